@@ -1,0 +1,14 @@
+// The whole C++ API.
+#pragma once
+
+#include "bagjit/backward.hpp"
+#include "bagjit/convert.hpp"
+#include "bagjit/error.hpp"
+#include "bagjit/execution.hpp"
+#include "bagjit/forward.hpp"
+#include "bagjit/lookups.hpp"
+#include "bagjit/norm.hpp"
+#include "bagjit/runtime.hpp"
+#include "bagjit/train.hpp"
+#include "bagjit/version.h"
+#include "bagjit/views.hpp"

@@ -1,0 +1,66 @@
+// What a batch looks up. Forward, backward and training all take the same description.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "bagjit/views.hpp"
+
+namespace bagjit {
+
+enum class Pooling : std::uint8_t {
+  sum = 0,
+  mean = 1,
+  max = 2,
+  none = 3,  // one output row for each index; `bags` is not read
+};
+
+// How the indices divide into B bags. Indices past the last bag belong to none and are not read.
+struct Bags {
+  enum class Form : std::uint8_t { offsets = 0, starts = 1, lengths = 2, fixed = 3 };
+
+  Form form = Form::fixed;
+  Indices values{};         // for every form but `fixed`
+  std::int64_t count = 0;   // for `fixed`
+  std::int64_t length = 0;  // for `fixed`
+
+  // B + 1 positions, from 0.
+  static Bags offsets(Indices values) { return {.form = Form::offsets, .values = values}; }
+  // B positions, from 0. The last bag runs to the end of the indices.
+  static Bags starts(Indices values) { return {.form = Form::starts, .values = values}; }
+  static Bags lengths(Indices values) { return {.form = Form::lengths, .values = values}; }
+  static Bags fixed(std::int64_t count, std::int64_t length) {
+    return {.form = Form::fixed, .count = count, .length = length};
+  }
+};
+
+// One feature of a many-table call. Features may share a table.
+struct Feature {
+  std::int64_t table = 0;          // its position in the call's tables
+  Pooling pooling = Pooling::sum;  // sum, mean or max
+  std::optional<std::int64_t> padding_idx{};
+  bool weighted = true;  // false leaves the call's sample weights out of this feature
+};
+
+struct Lookups {
+  Indices indices{};
+  Bags bags{};
+  Pooling pooling = Pooling::sum;
+  Vector sample_weights{};  // optional: one for each index, in any float format; sum only
+  std::optional<std::int64_t> padding_idx{};
+  bool skip_bad_indices = false;  // treat an index outside its table like padding
+
+  // With F features the call has TorchRec's layout: F * B bags, feature after feature, and an
+  // output of B rows with the features side by side. Each feature has its own pooling and padding,
+  // so the two fields above must keep their defaults. Without features, the lookups use `table`.
+  std::span<const Feature> features{};
+  std::int64_t table = 0;
+};
+
+// What a call reports besides its outputs.
+struct Report {
+  std::int64_t skipped = 0;  // the bad indices that `skip_bad_indices` passed over
+};
+
+}  // namespace bagjit
