@@ -2,29 +2,76 @@ cmake_minimum_required(VERSION 3.25)
 
 file(STRINGS include/bagjit/version.h version_line REGEX "define BAGJIT_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
-project(bagjit VERSION ${version} LANGUAGES C CXX)
+project(bagjit VERSION ${version} LANGUAGES C CXX
+        DESCRIPTION "EmbeddingBag kernels generated at run time for AVX2 and AVX-512")
 
-option(BAGJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(BAGJIT_BUILD_BENCH "Build bagjit-bench" ${PROJECT_IS_TOP_LEVEL})
-option(BAGJIT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
-
-if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+# As part of another project or of the Python package, only the library is built.
+set(standalone OFF)
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  set(standalone ON)
 endif()
+option(BAGJIT_BUILD_TESTS "Build the tests" ${standalone})
+option(BAGJIT_BUILD_BENCH "Build bagjit-bench" ${standalone})
+option(BAGJIT_BUILD_EXAMPLES "Build the examples" ${standalone})
+option(BAGJIT_INSTALL "Install the library, its headers and its package files" ${standalone})
+
+if(PROJECT_IS_TOP_LEVEL)
+  option(BUILD_SHARED_LIBS "Build a shared library, not a static one" OFF)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  endif()
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # A fused multiply-add happens only where the source asks for one, or the bits would differ.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
+include(GNUInstallDirs)
+
+# The library's code with its internal headers. Tests of internal parts link this target.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp codegen/*.cpp)
+add_library(bagjit_objects OBJECT ${sources})
+target_include_directories(bagjit_objects PUBLIC include src ${PROJECT_SOURCE_DIR})
+set_target_properties(bagjit_objects PROPERTIES
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 add_subdirectory(third_party)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp codegen/*.cpp)
-add_library(bagjit ${sources})
+add_library(bagjit $<TARGET_OBJECTS:bagjit_objects>)
 add_library(bagjit::bagjit ALIAS bagjit)
-target_compile_features(bagjit PUBLIC cxx_std_20)
-target_include_directories(bagjit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                           PRIVATE src ${PROJECT_SOURCE_DIR})
-target_link_libraries(bagjit PRIVATE asmjit::asmjit PkgConfig::cpuinfo OpenMP::OpenMP_CXX)
-set_target_properties(bagjit PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
-                                        VISIBILITY_INLINES_HIDDEN ON)
+target_compile_features(bagjit INTERFACE cxx_std_20)
+target_include_directories(bagjit INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(bagjit PRIVATE ${bagjit_link_items})
+set_target_properties(bagjit PROPERTIES
+  LINKER_LANGUAGE CXX VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+if(BUILD_SHARED_LIBS)
+  set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  # nodelete: threads still run the library's thread-local destructors after a dlclose.
+  target_link_options(bagjit PRIVATE LINKER:-z,nodelete LINKER:--version-script=${exports})
+  set_target_properties(bagjit PROPERTIES LINK_DEPENDS ${exports})
+  # The programs that are installed beside it find it under any prefix.
+  list(APPEND CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+endif()
+
+if(BAGJIT_INSTALL)
+  include(cmake/install.cmake)
+endif()
+
+if(BAGJIT_BUILD_TESTS)
+  enable_testing()
+endif()
+if(BAGJIT_BUILD_BENCH AND EXISTS ${PROJECT_SOURCE_DIR}/bench/CMakeLists.txt)
+  add_subdirectory(bench)
+endif()
+if(BAGJIT_BUILD_EXAMPLES AND EXISTS ${PROJECT_SOURCE_DIR}/examples/CMakeLists.txt)
+  add_subdirectory(examples)
+endif()
+if(BAGJIT_BUILD_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/test/CMakeLists.txt)
+  add_subdirectory(test)
+endif()
+if(SKBUILD)
+  add_subdirectory(python)
+endif()
