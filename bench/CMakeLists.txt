@@ -1,0 +1,5 @@
+add_subdirectory(cli)
+
+if(BAGJIT_BUILD_PEERS)
+  add_subdirectory(peers)
+endif()

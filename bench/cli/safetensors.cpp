@@ -1,0 +1,222 @@
+#include "safetensors.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <system_error>
+#include <tuple>
+#include <utility>
+
+namespace bagjit::safetensors {
+namespace {
+
+using Json = nlohmann::json;
+using std::to_string;
+
+constexpr const char* metadata_key = "__metadata__";
+constexpr std::size_t length_bytes = sizeof(std::uint64_t);
+constexpr int max_entry_items = 256;
+
+// The name comes from the file, so it is shortened and its control characters are escaped.
+[[noreturn]] void fail(const std::string& name, const std::string& problem) {
+  const auto quoted = Json(name.substr(0, 100)).dump(-1, ' ', true, Json::error_handler_t::replace);
+  throw FormatError("tensor " + quoted + ": " + problem);
+}
+
+std::vector<std::int64_t> read_sizes(const std::string& name, const Json& entry,
+                                     const std::string& field) {
+  const auto is_size = [](const Json& value) {
+    return value.is_number_unsigned() && std::in_range<std::int64_t>(value.get<std::uint64_t>());
+  };
+  const auto list = entry.find(field);
+  if (list == entry.end() || !list->is_array() ||
+      !std::all_of(list->begin(), list->end(), is_size)) {
+    fail(name, field + " must be a list of integers in [0, 2^63)");
+  }
+  return list->get<std::vector<std::int64_t>>();
+}
+
+void check_size(const std::string& name, const Tensor& tensor) {
+  const std::size_t element = element_bytes(tensor.dtype);
+  // Zeros are left out, so that no product of some of the extents can overflow either.
+  auto bound = static_cast<std::int64_t>(std::max<std::size_t>(element, 1));
+  for (const std::int64_t extent : tensor.shape) {
+    if (extent != 0 && __builtin_mul_overflow(bound, extent, &bound)) {
+      fail(name, "its shape is too large: the size overflows 63 bits");
+    }
+  }
+  const std::size_t needed = static_cast<std::size_t>(tensor.elements()) * element;
+  if (element != 0 && needed != tensor.data.size()) {
+    fail(name, "its shape and dtype need " + to_string(needed) + " bytes, but data_offsets give " +
+                   to_string(tensor.data.size()));
+  }
+}
+
+Tensor read_tensor(const std::string& name, const Json& entry, std::span<const std::byte> data) {
+  const auto dtype = entry.find("dtype");
+  if (dtype == entry.end() || !dtype->is_string()) fail(name, "dtype must be a string");
+  const auto range = read_sizes(name, entry, "data_offsets");
+  if (range.size() != 2 || range[0] > range[1]) {
+    fail(name, "data_offsets must be a start and an end, in that order");
+  }
+  if (range[1] > std::ssize(data)) {
+    fail(name, "it ends at byte " + to_string(range[1]) + " of the data, but there are only " +
+                   to_string(data.size()) + ": the file is truncated");
+  }
+  Tensor tensor{dtype->get<std::string>(), read_sizes(name, entry, "shape"),
+                data.first(range[1]).subspan(range[0])};
+  check_size(name, tensor);
+  return tensor;
+}
+
+// Takes each entry as the JSON parser finishes it and has the parser drop it, so that a hostile
+// header cannot build a deep or a large tree.
+class HeaderReader {
+ public:
+  HeaderReader(std::span<const std::byte> data, Contents& contents)
+      : data_(data), contents_(&contents) {}
+
+  bool operator()(int depth, Json::parse_event_t event, const Json& parsed) {
+    using enum Json::parse_event_t;
+    if (depth == 0) {
+      if (event != object_start && event != object_end) {
+        throw FormatError("the header must be a JSON object");
+      }
+    } else if (depth > 1) {
+      if (event == object_start || (event == array_start && depth > 2)) {
+        fail(name_, "its entry is nested too deeply");
+      }
+      if (name_ != metadata_key && ++items_ > max_entry_items) fail(name_, "its entry is too long");
+    } else if (event == key) {
+      name_ = parsed.get<std::string>();
+      items_ = 0;
+    } else if (event == object_end) {
+      take(parsed);
+      return false;
+    } else if (event != object_start && !(name_ == metadata_key && parsed.is_null())) {
+      fail(name_, "its entry must be a JSON object");
+    }
+    return true;
+  }
+
+ private:
+  void take(const Json& entry) {
+    if (name_ == metadata_key) {
+      for (const auto& [key, value] : entry.get_ref<const Json::object_t&>()) {
+        contents_->metadata[key] = value.is_string() ? value.get<std::string>() : value.dump();
+      }
+    } else if (!contents_->tensors.emplace(name_, read_tensor(name_, entry, data_)).second) {
+      fail(name_, "it is listed twice");
+    }
+  }
+
+  std::span<const std::byte> data_;
+  Contents* contents_;
+  std::string name_;
+  int items_ = 0;
+};
+
+// The format has every byte of the data belong to exactly one tensor.
+void check_coverage(const Contents& contents, std::span<const std::byte> data) {
+  std::vector<std::tuple<std::size_t, std::size_t, const std::string*>> ranges;
+  ranges.reserve(contents.tensors.size());
+  for (const auto& [name, tensor] : contents.tensors) {
+    if (tensor.data.empty()) continue;
+    ranges.emplace_back(tensor.data.data() - data.data(), tensor.data.size(), &name);
+  }
+  std::sort(ranges.begin(), ranges.end());
+  std::size_t end = 0;
+  for (const auto& [start, size, name] : ranges) {
+    if (start < end) fail(*name, "its bytes overlap another tensor's");
+    if (start > end) fail(*name, "the bytes before it belong to no tensor");
+    end += size;
+  }
+  if (end != data.size()) {
+    throw FormatError("the last " + to_string(data.size() - end) + " bytes belong to no tensor");
+  }
+}
+
+std::size_t header_length(std::span<const std::byte> file) {
+  if (file.size() < length_bytes) {
+    throw FormatError("the file is empty or truncated: it has " + to_string(file.size()) +
+                      " bytes, and the header's length alone takes 8");
+  }
+  std::uint64_t length = 0;
+  std::memcpy(&length, file.data(), length_bytes);
+  const std::string claim = "the header claims " + to_string(length) + " bytes, ";
+  if (length > max_header_bytes) {
+    throw FormatError(claim + "past the limit of " + to_string(max_header_bytes) +
+                      ": the file is damaged or is not safetensors (torch.save and numpy.save "
+                      "write other formats)");
+  }
+  if (length > file.size() - length_bytes) {
+    throw FormatError(claim + "but only " + to_string(file.size() - length_bytes) +
+                      " follow: the file is truncated");
+  }
+  return length;
+}
+
+}  // namespace
+
+std::int64_t Tensor::elements() const {
+  std::int64_t count = 1;
+  for (const std::int64_t extent : shape) count *= extent;
+  return count;
+}
+
+std::size_t element_bytes(const std::string& dtype) {
+  if (dtype == "U8" || dtype == "I8") return 1;
+  if (dtype == "U16" || dtype == "I16" || dtype == "F16" || dtype == "BF16") return 2;
+  if (dtype == "U32" || dtype == "I32" || dtype == "F32") return 4;
+  if (dtype == "U64" || dtype == "I64" || dtype == "F64") return 8;
+  return 0;
+}
+
+Contents parse(std::span<const std::byte> file) {
+  const std::size_t length = header_length(file);
+  const auto* header = reinterpret_cast<const char*>(file.data()) + length_bytes;
+  const auto data = file.subspan(length_bytes + length);
+  Contents contents;
+  try {
+    std::ignore = Json::parse(header, header + length, HeaderReader(data, contents));
+  } catch (const Json::parse_error& error) {
+    throw FormatError("the header is not valid JSON at its byte " + to_string(error.byte));
+  } catch (const Json::out_of_range&) {
+    throw FormatError("the header holds a number that is out of range");
+  }
+  check_coverage(contents, data);
+  return contents;
+}
+
+void save(const std::string& path, const Contents& contents) {
+  // Wide elements go first, which aligns every tensor.
+  std::multimap<std::size_t, const std::string*, std::greater<>> order;
+  for (const auto& [name, tensor] : contents.tensors) {
+    order.emplace(element_bytes(tensor.dtype), &name);
+  }
+  Json entries = Json::object();
+  if (!contents.metadata.empty()) entries[metadata_key] = contents.metadata;
+  std::size_t end = 0;
+  for (const auto& [element, name] : order) {
+    const Tensor& tensor = contents.tensors.at(*name);
+    const std::size_t start = std::exchange(end, end + tensor.data.size());
+    entries[*name] = {
+        {"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {start, end}}};
+  }
+  std::string header = entries.dump();
+  header.append((length_bytes - header.size() % length_bytes) % length_bytes, ' ');
+  const std::uint64_t length = header.size();
+
+  std::ofstream out(path, std::ios::binary);
+  out.write(reinterpret_cast<const char*>(&length), length_bytes) << header;
+  for (const auto& [element, name] : order) {
+    const auto data = contents.tensors.at(*name).data;
+    out.write(reinterpret_cast<const char*>(data.data()), std::ssize(data));
+  }
+  out.close();
+  if (!out) throw std::system_error(errno, std::generic_category(), "cannot write " + path);
+}
+
+}  // namespace bagjit::safetensors
