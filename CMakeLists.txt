@@ -13,6 +13,8 @@ endif()
 option(BAGJIT_BUILD_TESTS "Build the tests" ${standalone})
 option(BAGJIT_BUILD_BENCH "Build bagjit-bench" ${standalone})
 option(BAGJIT_BUILD_EXAMPLES "Build the examples" ${standalone})
+option(BAGJIT_BUILD_PEERS "Build the benchmarks against other libraries" OFF)
+option(BAGJIT_BUILD_FUZZERS "Build the libFuzzer programs; needs Clang and the tests" OFF)
 option(BAGJIT_INSTALL "Install the library, its headers and its package files" ${standalone})
 
 if(PROJECT_IS_TOP_LEVEL)

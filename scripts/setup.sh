@@ -1,0 +1,87 @@
+# The set-up that scripts/demo, scripts/test and .ci/run share. Source it from bash.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build
+venv=$build/venv
+
+# Each line is a Debian package, and what it is on any other system.
+demo_packages="\
+g++                 GCC 12 or later
+cmake               CMake 3.25 or later
+ninja-build         Ninja
+ccache              ccache
+pkg-config          pkg-config
+libasmjit-dev       asmjit 1.9 or later, with its CMake package
+libcpuinfo-dev      cpuinfo (PyTorch's), with libcpuinfo.pc
+libcli11-dev        CLI11
+nlohmann-json3-dev  nlohmann-json
+libcsv-dev          libcsv"
+
+test_packages="$demo_packages
+libgtest-dev        GoogleTest
+libgmock-dev        GoogleMock
+libzydis-dev        Zydis 4
+git                 git
+ca-certificates     CA certificates
+python3-dev         Python 3.10 or later, with its headers
+python3-venv        Python's venv module"
+
+# The tests compile the library several times over, for each package.
+export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
+CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export CMAKE_BUILD_PARALLEL_LEVEL
+
+step() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
+
+# install_packages LIST: installs those that are missing, or says how to.
+install_packages() {
+  local package what missing=()
+  if ! command -v apt-get >/dev/null; then
+    echo "This system has no apt-get, so nothing is installed for you. The build needs:" >&2
+    while read -r package what; do echo "  $what (Debian's $package)" >&2; done <<<"$1"
+    return
+  fi
+  while read -r package what; do
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done <<<"$1"
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    echo "Some packages are missing. Install them, and run this again:" >&2
+    echo "  sudo apt-get update && sudo apt-get install ${missing[*]}" >&2
+    exit 1
+  fi
+  step "Installing ${missing[*]}"
+  # A third party's broken repository must not stop packages that come from Debian's.
+  apt-get update -qq || true
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" \
+    >/dev/null
+}
+
+# configure DIRECTORY [CMAKE_OPTION]...
+configure() {
+  CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$@" --log-level=WARNING
+}
+
+# Makes $venv, with PyTorch and whatever else pyproject.toml asks for. PyTorch is that of $PYTHON
+# if it has one, or conda-forge's CPU build if micromamba is there, or else PyPI's far larger build.
+make_venv() {
+  if [[ ! -x $venv/bin/python ]]; then
+    local python=${PYTHON:-python3}
+    if [[ -z ${PYTHON:-} ]] && command -v micromamba >/dev/null; then
+      micromamba create -qy -p "$build/conda" --override-channels -c conda-forge \
+        python=3.13 'pytorch-cpu>=2.10' && python=$build/conda/bin/python
+    fi
+    "$python" -m venv --system-site-packages "$venv"
+  fi
+  "$venv/bin/pip" install -q --no-compile scikit-build-core 'tomli; python_version < "3.11"'
+  "$venv/bin/python" - "$root/pyproject.toml" >"$venv/requirements.txt" <<'PYTHON'
+import pathlib, sys
+
+toml = __import__("tomllib" if sys.version_info >= (3, 11) else "tomli")
+project = toml.loads(pathlib.Path(sys.argv[1]).read_text())["project"]
+extras = project["optional-dependencies"]
+print(*project["dependencies"], *extras["test"], *extras["lint"], sep="\n")
+PYTHON
+  "$venv/bin/pip" install -q --no-compile -r "$venv/requirements.txt"
+}
