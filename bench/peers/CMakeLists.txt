@@ -1,0 +1,30 @@
+set(BAGJIT_PEERS_PYTHON "" CACHE FILEPATH "A Python that has torch and perhaps fbgemm-gpu-cpu")
+
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+
+# A shared library, so that the Python driver can time its own peers in the same process. FBGEMM
+# is loaded at run time, so the build needs nothing of it.
+add_library(bagjit_peers SHARED
+  cells.cpp dlrm.cpp entry.cpp fbgemm.cpp forward.cpp limit.cpp report.cpp simulation.cpp
+  single.cpp timing.cpp training.cpp workload.cpp)
+target_link_libraries(bagjit_peers PRIVATE bagjit::bagjit bagjit_safetensors CLI11::CLI11
+                      nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+set_target_properties(bagjit_peers PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set_target_properties(bagjit_safetensors PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+add_executable(bagjit-peers main.cpp)
+target_link_libraries(bagjit-peers PRIVATE bagjit_peers)
+
+if(BAGJIT_PEERS_PYTHON)
+  execute_process(COMMAND ${BAGJIT_PEERS_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/locate.py
+                  OUTPUT_VARIABLE located OUTPUT_STRIP_TRAILING_WHITESPACE
+                  COMMAND_ERROR_IS_FATAL ANY)
+  list(GET located 0 libtorch)
+  list(GET located 1 fbgemm_wheel)
+  # PyTorch may bring a newer C++ runtime than the system's, and only one can be loaded.
+  get_filename_component(torch_libraries ${libtorch} DIRECTORY)
+  target_link_options(bagjit-peers PRIVATE LINKER:--disable-new-dtags,-rpath,${torch_libraries})
+endif()
+set_source_files_properties(fbgemm.cpp PROPERTIES COMPILE_DEFINITIONS
+                            "PEERS_LIBTORCH=\"${libtorch}\";PEERS_FBGEMM_WHEEL=\"${fbgemm_wheel}\"")

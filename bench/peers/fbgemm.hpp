@@ -1,0 +1,33 @@
+// FBGEMM's own kernels, called with nothing in between.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "bagjit/execution.hpp"
+#include "cells.hpp"
+
+namespace peers::fbgemm {
+
+inline constexpr int default_prefetch = 16;
+
+// Loads the libraries, limited to `isa`, and throws unless FBGEMM then runs that instruction set.
+void load(bagjit::Isa isa);
+
+using Forward = std::function<bool(
+    std::int64_t bags, std::int64_t lookups, std::int64_t rows, const void* table,
+    const std::int32_t* indices, const std::int32_t* offsets, const float* weights, void* output)>;
+Forward forward(const Cell& cell, int prefetch);
+
+// Backward fused with rowwise Adagrad. It updates a row once for each lookup, and subtracts only
+// if `lr` is negative.
+using Adagrad = std::function<bool(
+    std::int64_t bags, std::int64_t lookups, std::int64_t rows, void* table, const float* gradient,
+    float* state, const std::int32_t* indices, const std::int32_t* offsets, float eps, float lr)>;
+bool has_adagrad();  // only the fbgemm-gpu-cpu package has it
+Adagrad rowwise_adagrad(bagjit::Format format, int width, int prefetch, bool stochastic);
+
+// What PyTorch's embedding_bag_*_prepack operators call, from fp32.
+void quantize(const bagjit::Matrix& input, const bagjit::MutableMatrix& output);
+
+}  // namespace peers::fbgemm

@@ -1,0 +1,234 @@
+// Forward cells: bagjit beside FBGEMM, the guests and the limit.
+#include "bagjit/forward.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <stdexcept>
+
+#include "fbgemm.hpp"
+#include "limit.hpp"
+#include "suites.hpp"
+
+namespace peers {
+namespace {
+
+// The cell as it really runs, with a trace's own sizes.
+Cell resolved(Cell cell, const Batches& batches) {
+  if (cell.pattern != Pattern::trace) return cell;
+  cell.table_bytes = batches.rows * bagjit::row_bytes(cell.format, cell.width);
+  cell.bags = batches.bags;
+  cell.length = batches.lookups / batches.bags;
+  cell.ragged = true;
+  return cell;
+}
+
+std::string with_threads(std::string setting, int threads, const Cell& cell) {
+  return threads == cell.threads ? setting : setting + " t" + std::to_string(threads);
+}
+
+// One cell's memory, and the rivals that run on it. All write the same output buffer.
+class Contest {
+ public:
+  Contest(Session& session, const Cell& planned)
+      : batches(planned, session.trace),
+        cell(resolved(planned, batches)),
+        table(session.table.view(cell.format, batches.rows, cell.width)),
+        output(cell.output, batches.bags, cell.width) {}
+
+  Rival ours(int threads, std::optional<bagjit::Prefetch> prefetch = {}) {
+    std::vector<bagjit::Lookups> calls;
+    for (std::int64_t call = 0; call < batches.calls; ++call) {
+      calls.push_back(batches.describe(call));
+    }
+    const bagjit::Execution execution{.threads = threads, .prefetch = prefetch};
+    return timed("bagjit", prefetch ? name(*prefetch) : "", [this, calls, execution] {
+      for (const auto& lookups : calls) bagjit::forward(table, lookups, output.view, {}, execution);
+    });
+  }
+
+  // FBGEMM's kernels are serial, so each thread gets bags with an equal share of the lookups.
+  Rival fbgemm_with(int prefetch, int threads) {
+    const auto bag_bytes = bagjit::row_bytes(cell.output, cell.width);
+    const auto share = [this, threads, bag_bytes, kernel = fbgemm::forward(cell, prefetch)](
+                           std::int64_t call, int thread) {
+      const auto offsets = batches.offsets(call);
+      const auto boundary = [&](int part) -> std::int64_t {
+        if (part == 0 || part == threads) return part == 0 ? 0 : batches.bags;
+        return std::ranges::lower_bound(offsets, batches.lookups * part / threads) -
+               offsets.begin();
+      };
+      const auto first = boundary(thread);
+      const auto last = boundary(thread + 1);
+      const float* const weights = batches.weights();
+      kernel(last - first, offsets[last] - offsets[first], table.rows, table.data,
+             batches.indices(call).data() + offsets[first], &offsets[first],
+             weights == nullptr ? nullptr : weights + offsets[first],
+             static_cast<std::byte*>(output.view.data) + first * bag_bytes);
+    };
+    return timed("fbgemm", with_threads("prefetch " + std::to_string(prefetch), threads, cell),
+                 each_call(threads, share));
+  }
+
+  std::vector<Rival> fbgemm_settings() {
+    std::vector<Rival> settings;
+    for (int threads = 1; threads <= cell.threads; ++threads) {
+      for (const int prefetch : {0, 8, 16, 32, 64}) {
+        settings.push_back(fbgemm_with(prefetch, threads));
+      }
+    }
+    return settings;
+  }
+
+  Rival limit(int threads) {
+    std::vector<Rival> settings;
+    for (const auto prefetch : prefetch_settings()) {
+      const auto share = [this, threads, prefetch](std::int64_t call, int thread) {
+        read_rows(table, piece(batches.indices(call), thread, threads), prefetch);
+      };
+      settings.push_back(
+          timed("limit", with_threads(name(prefetch), threads, cell), each_call(threads, share)));
+    }
+    return best_of(std::move(settings));
+  }
+
+  Rival best_of(std::vector<Rival> settings) { return fastest(std::move(settings), refresh); }
+
+  // Runs bagjit and the rival on the same batches. `result` finds what the rival wrote.
+  void check(const Rival& rival, const std::function<const void*()>& result) {
+    const auto bytes = static_cast<std::size_t>(output.memory.bytes());
+    ours(cell.threads).sample();
+    expected_.resize(bytes);
+    std::memcpy(expected_.data(), output.view.data, bytes);
+    std::memset(output.view.data, 0xff, bytes);
+    rival.sample();
+    require_agreement({expected_.data(), cell.output, batches.bags, cell.width},
+                      {result(), cell.output, batches.bags, cell.width},
+                      label(cell) + ": " + rival.peer + " " + rival.setting);
+  }
+
+  Batches batches;
+  const Cell cell;
+  const bagjit::Matrix table;
+  OwnedMatrix output;
+  const Action refresh = [this] { batches.refresh(); };
+
+ private:
+  template <class Share>
+  Action each_call(int threads, Share share) {
+    return [this, threads, share] {
+      for (std::int64_t call = 0; call < batches.calls; ++call) {
+        on_threads(threads, [&](int thread) { share(call, thread); });
+      }
+    };
+  }
+
+  std::vector<std::byte> expected_;
+};
+
+// Each peer in its fastest setting, with its output checked.
+std::vector<Rival> checked_peers(const Session& session, Contest& contest) {
+  std::vector<Rival> peers{contest.best_of(contest.fbgemm_settings())};
+  contest.check(peers.front(), [&] { return contest.output.view.data; });
+  if (session.guests == nullptr) return peers;
+  std::map<std::string, std::vector<Rival>> settings;
+  for (Rival& guest : invite(*session.guests, contest.cell, contest.table, contest.batches)) {
+    settings[guest.peer].push_back(std::move(guest));
+  }
+  for (auto& [peer, own_settings] : settings) {
+    peers.push_back(contest.best_of(std::move(own_settings)));
+    contest.check(peers.back(), session.guests->output);
+  }
+  return peers;
+}
+
+CellResult compare(Session& session, const std::string& suite, const Cell& planned) {
+  Contest contest(session, planned);
+  const int threads = planned.threads;
+  const auto peers = checked_peers(session, contest);
+  std::vector<Rival> limits;
+  for (int count = 1; count <= threads; ++count) limits.push_back(contest.limit(count));
+  std::vector<Rival> rivals{contest.ours(threads),
+                            contest.fbgemm_with(fbgemm::default_prefetch, threads),
+                            contest.best_of(limits)};
+  const std::size_t first_peer = rivals.size();
+  rivals.insert(rivals.end(), peers.begin(), peers.end());
+  if (session.try_prefetch) {
+    std::vector<Rival> settings;
+    for (const auto prefetch : prefetch_settings()) {
+      settings.push_back(contest.ours(threads, prefetch));
+    }
+    rivals.push_back(contest.best_of(settings));
+  }
+
+  const Budget budget = Budget{}.times(session.effort);
+  const auto samples = interleave(rivals, contest.refresh, budget);
+  const auto lookups = static_cast<double>(contest.batches.calls * contest.batches.lookups);
+  const auto timing = [&](std::size_t i) {
+    return Timing{rivals[i].peer, rivals[i].setting, 1e9 * median(samples[i]) / lookups,
+                  ratio(samples[i], samples[0])};
+  };
+  CellResult result{suite, contest.cell, timing(0).ns, timing(1), timing(2), {}};
+  // The default is one of FBGEMM's settings too, and sometimes beats the one that was chosen.
+  std::size_t best = timing(1).ratio < timing(first_peer).ratio ? 1 : first_peer;
+  result.peers.push_back(timing(best));
+  for (auto i = first_peer + 1; i < first_peer + peers.size(); ++i) {
+    result.peers.push_back(timing(i));
+    if (timing(i).ratio < timing(best).ratio) best = i;
+  }
+  std::ranges::sort(result.peers, {}, &Timing::ratio);
+  if (session.try_prefetch) result.best_prefetch = timing(rivals.size() - 1);
+  if (timing(best).ratio < 1) {
+    const auto again = interleave({rivals[0], rivals[best]}, contest.refresh, budget.times(3));
+    result.recheck = ratio(again[1], again[0]);
+  }
+  return result;
+}
+
+std::vector<Cell> selected_cells(Session& session, const std::string& suite) {
+  auto cells = cells_of(suite);
+  std::erase_if(cells, [&](const Cell& cell) { return !session.filter.allows(cell); });
+  const auto without_trace = std::erase_if(cells, [&](const Cell& cell) {
+    return cell.pattern == Pattern::trace && session.trace.indices.empty();
+  });
+  if (without_trace > 0) {
+    session.report.skip(std::to_string(without_trace) + " cells of " + suite + ": no --trace");
+  }
+  return cells;
+}
+
+}  // namespace
+
+bool Filter::allows(const Cell& cell) const {
+  const auto among = [](const auto& values, const auto& value) {
+    return values.empty() || std::find(values.begin(), values.end(), value) != values.end();
+  };
+  const auto bytes = cell.pattern == Pattern::trace ? 0 : cell.table_bytes;
+  return cell.id % every == 0 && among(ids, cell.id) && among(formats, bagjit::name(cell.format)) &&
+         among(widths, cell.width) && among(table_bytes, bytes) &&
+         among(patterns, name(cell.pattern)) && among(threads, cell.threads);
+}
+
+void compare_cells(Session& session, const std::string& suite) {
+  const auto cells = selected_cells(session, suite);
+  for (std::size_t done = 0; const Cell& cell : cells) {
+    Report::progress(suite, done++, cells.size());
+    session.report.add(compare(session, suite, cell));
+  }
+  if (suite != "scalar") session.report.summarize(suite);
+}
+
+void measure_scaling(Session& session, const std::string& suite) {
+  for (const Cell& cell : selected_cells(session, suite)) {
+    Contest contest(session, cell);
+    const auto samples =
+        interleave({contest.ours(1), contest.ours(2), contest.limit(1), contest.limit(2)},
+                   contest.refresh, Budget{}.times(2 * session.effort));
+    const std::string text = label(cell);
+    const std::string shape = text.substr(0, text.rfind(' '));
+    session.report.add({suite, shape + ": bagjit", ratio(samples[0], samples[1]), "x"});
+    session.report.add({suite, shape + ": limit", ratio(samples[2], samples[3]), "x"});
+  }
+}
+
+}  // namespace peers

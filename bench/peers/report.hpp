@@ -1,0 +1,70 @@
+// Results, as a table on stdout and as JSON.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cells.hpp"
+#include "entry.hpp"
+#include "timing.hpp"
+#include "workload.hpp"
+
+namespace peers {
+
+struct Timing {
+  std::string peer;
+  std::string setting;
+  double ns = 0;     // a lookup
+  double ratio = 0;  // its time over bagjit's
+};
+
+struct CellResult {
+  std::string suite;
+  Cell cell;  // with the sizes that really ran
+  double ns = 0;
+  Timing fbgemm_default;
+  Timing limit;
+  std::vector<Timing> peers;              // each in its best setting, the fastest first
+  std::optional<double> recheck{};        // a lost cell's ratio, measured again for longer
+  std::optional<Timing> best_prefetch{};  // bagjit's own, on request
+};
+
+// A number from a suite that has no cells.
+struct Figure {
+  std::string suite;
+  std::string name;
+  double value = 0;
+  std::string unit;
+  std::optional<double> at_least{};
+  std::optional<double> at_most{};
+};
+
+// Such as "bf16 w128 1G 2048x20 uniform t1".
+std::string label(const Cell& cell);
+
+class Report {
+ public:
+  // Draws a bar on a terminal's stderr.
+  static void progress(const std::string& suite, std::size_t done, std::size_t total);
+
+  void add(const CellResult& result);
+  void add(const Figure& figure);
+  // Records something that could not be measured, and why.
+  void skip(const std::string& what);
+  // Prints the suite's geometric means by format.
+  void summarize(const std::string& suite) const;
+  void save(const std::string& path) const;
+
+ private:
+  std::vector<CellResult> cells_;
+  std::vector<Figure> figures_;
+  std::vector<std::string> skipped_;
+};
+
+// Hands a cell to the guests, and returns those that can run it.
+std::vector<Rival> invite(const Guests& guests, const Cell& cell, const bagjit::Matrix& table,
+                          const Batches& batches);
+
+}  // namespace peers

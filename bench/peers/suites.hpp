@@ -1,0 +1,50 @@
+// The suites, and what they share.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "entry.hpp"
+#include "report.hpp"
+#include "workload.hpp"
+
+namespace peers {
+
+// Which cells to run. An empty list allows every value.
+struct Filter {
+  std::vector<int> ids;
+  std::vector<std::string> formats;
+  std::vector<std::int64_t> widths;
+  std::vector<std::int64_t> table_bytes;
+  std::vector<std::string> patterns;
+  std::vector<int> threads;
+  int every = 1;  // keeps one cell in so many
+
+  [[nodiscard]] bool allows(const Cell& cell) const;
+};
+
+struct Session {
+  Filter filter;
+  double effort = 1;  // scales the rounds
+  bool try_prefetch = false;
+  std::int64_t dlrm_rows = 500'000;
+  Trace trace;  // empty if none was given
+  const Guests* guests = nullptr;
+  SharedTable table;
+  Report report;
+};
+
+// forward.cpp
+void compare_cells(Session& session, const std::string& suite);
+void measure_scaling(Session& session, const std::string& suite);
+// single.cpp
+void measure_latency(Session& session, const std::string& suite);
+void compare_quantize(Session& session, const std::string& suite);
+// training.cpp
+void measure_backward(Session& session, const std::string& suite);
+void compare_adagrad(Session& session, const std::string& suite);
+// dlrm.cpp
+void measure_parallelism(Session& session, const std::string& suite);
+
+}  // namespace peers
