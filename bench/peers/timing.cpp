@@ -42,6 +42,11 @@ std::vector<Samples> interleave(const std::vector<Rival>& rivals, const Action& 
   std::vector<std::size_t> order(rivals.size());
   std::iota(order.begin(), order.end(), 0);
   Random random(rivals.size());
+  // In a short sample, reloading what the rival before evicted would outweigh the work itself.
+  refresh();
+  rivals.front().sample();
+  refresh();
+  const bool short_samples = rivals.front().sample() < 100e-6;
   double spent = 0;
   for (int round = 0;
        round < budget.min_rounds || (round < budget.max_rounds && spent < budget.seconds);
@@ -49,6 +54,10 @@ std::vector<Samples> interleave(const std::vector<Rival>& rivals, const Action& 
     random.shuffle(std::span(order));
     spent += seconds_of([&] {
       for (const auto i : order) {
+        if (short_samples) {
+          refresh();
+          rivals[i].sample();
+        }
         refresh();
         samples[i].push_back(rivals[i].sample());
       }

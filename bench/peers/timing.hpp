@@ -37,6 +37,7 @@ struct Budget {
 };
 
 // Runs every rival once a round, in a new order each round, with `refresh` before every sample.
+// Where samples are short, each follows an untimed one of the same rival.
 std::vector<Samples> interleave(const std::vector<Rival>& rivals, const Action& refresh,
                                 const Budget& budget);
 
