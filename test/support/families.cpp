@@ -1,0 +1,145 @@
+#include "support/families.hpp"
+
+#include "support/bag_tester.hpp"
+#include "support/check.hpp"
+#include "support/conversions.hpp"
+#include "support/norm_tester.hpp"
+#include "support/quantizing.hpp"
+#include "support/training.hpp"
+
+namespace bagjit::test {
+namespace {
+
+using Families = std::vector<Family>;
+
+// Three rows, so that the first and the last are both looked up.
+Family bag_family(std::string name, const std::function<void(BagTester&)>& check) {
+  return {std::move(name), [check](const Variant& variant, const Executions& executions) {
+            BagTester tester(variant.width);
+            tester.table({.rows = 3, .width = variant.width, .format = variant.format})
+                .bags(5, 5)
+                .indices(index_types.at(variant.width % 3))
+                .output(variant.format)
+                .layout({variant.placement})
+                .on(executions);
+            check(tester);
+          }};
+}
+
+// Each pooling, plain and then with the options that add branches to its loop.
+void for_each_lookup(BagTester& tester, const std::function<void()>& check) {
+  for (const Pooling pooling : poolings) {
+    tester.pooling(pooling).weights({}).padding({}).bad_indices(false);
+    check();
+    if (pooling == Pooling::sum) tester.weights(tester.spec().output);
+    tester.padding(1).bad_indices();
+    check();
+  }
+}
+
+BagTester& with_table(BagTester& tester, Format format, bool pruned) {
+  return tester.table({3, tester.spec().tables[0].width, format, pruned});
+}
+
+void add_lookups(Families& all) {
+  all.push_back(bag_family("forward", [](BagTester& tester) {
+    for_each_lookup(tester, [&] { tester.check_forward(); });
+  }));
+  all.push_back(bag_family("pruned", [](BagTester& tester) {
+    with_table(tester, tester.spec().output, true);
+    for_each_lookup(tester, [&] { tester.check_forward(); });
+  }));
+  all.push_back(bag_family("renorm", [](BagTester& tester) {
+    for (const double p : {1.0, 2.0, HUGE_VAL}) tester.check_renorm({0.4, p});
+  }));
+  all.push_back(bag_family("backward", [](BagTester& tester) {
+    for_each_lookup(tester, [&] { tester.check_backward(); });
+    tester.check_backward({.accumulate = true, .scale_grad_by_freq = true});
+    tester.check_sparse_backward();
+  }));
+  all.push_back(bag_family("shared_table", [](BagTester& tester) {
+    tester.features({{.pooling = Pooling::max}, {.pooling = Pooling::mean}, {}}).batches(2);
+    tester.check_forward();
+    tester.check_backward();
+  }));
+  all.push_back(bag_family("hot_row", [](BagTester& tester) {
+    tester.form(Bags::Form::fixed).bags(2, 270).hot_share(1).check_backward();
+    tester.check_training({.rule = Rule::rowwise_adagrad}, 1);
+  }));
+  all.push_back(bag_family("sample_weights", [](BagTester& tester) {
+    tester.weights(tester.spec().output).check_sample_weights_backward();
+    tester.padding(1).bad_indices().check_sample_weights_backward();
+  }));
+}
+
+void add_training(Families& all) {
+  for (const Rule rule : rules) {
+    all.push_back(bag_family(name(rule), [rule](BagTester& tester) {
+      tester.check_training({.rule = rule}, 1);
+      tester.pooling(Pooling::mean)
+          .check_training({.rule = rule,
+                           .weight_decay = 0.1,
+                           .decay = Decay::decoupled,
+                           .clip = 0.5,
+                           .max_row_norm = 1,
+                           .rounding = Rounding::nearest},
+                          1);
+    }));
+  }
+}
+
+void add_quantized(Families& all) {
+  for (const Format format : quantized_formats) {
+    all.push_back(bag_family(name(format), [format](BagTester& tester) {
+      for_each_lookup(
+          tester, [&] { with_table(tester, format, tester.spec().bad_indices).check_forward(); });
+    }));
+    all.push_back(
+        {text("quantize_", name(format)), [format](const Variant& v, const Executions& on) {
+           Random random(v.width);
+           const std::int64_t width = packable_width(format, v.width);
+           const Layout layout{v.placement};
+           const Array input(v.format, random_values(random, 2, width), width, layout);
+           check_dequantize(check_quantize(input, format, layout, on), v.format, layout, on);
+         }});
+  }
+}
+
+NormCase norm_case(const Variant& v, NormKind kind) {
+  NormCase spec{0, kind, 3, v.width, v.format, v.format, v.format};
+  spec.accumulate = kind == NormKind::rms;
+  spec.layout.placement = v.placement;
+  return spec;
+}
+
+void add_rows(Families& all) {
+  all.push_back({"convert", [](const Variant& v, const Executions& on) {
+                   for (const Format to : float_formats) {
+                     check_conversion(v.format, to, v.width, v.placement, on);
+                   }
+                 }});
+  all.push_back({"norm", [](const Variant& v, const Executions& on) {
+                   check_norm(norm_case(v, NormKind::layer), on);
+                   check_norm(norm_case(v, NormKind::rms), on);
+                 }});
+  all.push_back({"input_block", [](const Variant& v, const Executions& on) {
+                   check_input_block(norm_case(v, NormKind::layer), 3, true, on);
+                   check_input_block(norm_case(v, NormKind::layer), 2, false, on);
+                 }});
+}
+
+}  // namespace
+
+const std::vector<Family>& families() {
+  static const Families all = [] {
+    Families list;
+    add_lookups(list);
+    add_training(list);
+    add_quantized(list);
+    add_rows(list);
+    return list;
+  }();
+  return all;
+}
+
+}  // namespace bagjit::test

@@ -1,0 +1,140 @@
+#include "support/training.hpp"
+
+#include "model/optimizers.hpp"
+#include "support/check.hpp"
+
+namespace bagjit::test {
+namespace {
+
+model::Trained numbers_of(const Trainee& trainee, std::size_t table) {
+  return {.weight = trainee.arrays[3 * table].values(),
+          .first_moment = trainee.arrays[3 * table + 1].values(),
+          .second_moment = trainee.arrays[3 * table + 2].values()};
+}
+
+void check_table(const Trainee& trainee, std::size_t table, const model::Trained& expected,
+                 const Optimizer& optimizer) {
+  const Array* arrays = &trainee.arrays[3 * table];
+  const bool stochastic =
+      optimizer.rounding == Rounding::stochastic && arrays[0].format() != Format::fp32;
+  in_context(text("the weights of table ", table),
+             [&] { arrays[0].check_close(expected.weight, {.spacings = stochastic ? 1 : 0.5}); });
+  in_context(text("the first moment of table ", table),
+             [&] { arrays[1].check_close(expected.first_moment); });
+  in_context(text("the second moment of table ", table),
+             [&] { arrays[2].check_close(expected.second_moment); });
+}
+
+Trainee after_step(const Trainee& before, const Workload& work, const Optimizer& optimizer,
+                   const Executions& executions) {
+  Trainee after = before;
+  for (std::int64_t& steps : after.steps) ++steps;
+  after.arrays = same_bits_on(executions, [&](const Execution& execution) {
+    Trainee trainee = before.clone();
+    require(trainee.step(work.batches, optimizer, execution).skipped == work.skipped,
+            "the count of skipped indices is wrong");
+    require(trainee.steps == after.steps, "a step count did not grow by 1");
+    return trainee.arrays;
+  });
+  return after;
+}
+
+}  // namespace
+
+Trainee::Trainee(const Arrays& tables, Rule rule, Placement placement) : steps(tables.size()) {
+  for (const Array& table : tables) {
+    arrays.push_back(table.clone());
+    for (const std::int64_t width : {model::first_moment_width(rule, table.width()),
+                                     model::second_moment_width(rule, table.width())}) {
+      const Layout layout{Buffer::aligned(placement)};
+      const std::span state =
+          arrays.emplace_back(Format::fp32, table.rows(), width, layout).floats();
+      std::fill(state.begin(), state.end(), 0.0F);
+    }
+  }
+}
+
+Trainee Trainee::clone() const {
+  Trainee copy = *this;
+  for (Array& array : copy.arrays) array = array.clone();
+  return copy;
+}
+
+std::vector<TrainedTable> Trainee::views() {
+  std::vector<TrainedTable> tables;
+  for (std::size_t t = 0; t < steps.size(); ++t) {
+    tables.push_back({.weight = arrays[3 * t].matrix(),
+                      .first_moment = arrays[3 * t + 1].floats(),
+                      .second_moment = arrays[3 * t + 2].floats(),
+                      .steps = &steps[t]});
+  }
+  return tables;
+}
+
+Report Trainee::step(std::span<const Batch> batches, const Optimizer& optimizer,
+                     const Execution& execution) {
+  return train_step(views(), batches, optimizer, execution);
+}
+
+void Trainee::check_same_bits(const Trainee& other) const {
+  require(steps == other.steps, "the step counts differ");
+  for (std::size_t i = 0; i < arrays.size(); ++i) arrays[i].check_same_bits(other.arrays[i]);
+}
+
+std::string describe(const Optimizer& o) {
+  return text(name(o.rule), ", lr ", o.lr, ", eps ", o.eps, ", decay ", o.weight_decay,
+              o.decay == Decay::l2 ? " (L2)" : " (decoupled)", ", clip ", o.clip.value_or(INFINITY),
+              ", scale ", o.grad_scale, ", row norm ", o.max_row_norm.value_or(INFINITY),
+              o.scale_grad_by_freq ? ", by frequency" : "",
+              o.rounding == Rounding::nearest ? ", nearest" : ", stochastic");
+}
+
+Optimizer random_optimizer(std::uint64_t seed, Rule rule) {
+  Random random(seed + 2'000'000);
+  Optimizer optimizer{.rule = rule,
+                      .lr = random.pick({0.01, 0.1, 0.3}),
+                      .eps = random.pick({1e-8, 1e-3, 0.1}),
+                      .beta1 = random.pick({0.9, 0.5, 0.0}),
+                      .beta2 = random.pick({0.999, 0.8}),
+                      .eta = random.pick({0.001, 0.2}),
+                      .momentum = random.pick({0.9, 0.3, 0.0}),
+                      .weight_decay = random.pick({0.0, 0.05}),
+                      .decay = random.pick({Decay::l2, Decay::decoupled}),
+                      .grad_scale = random.pick({1.0, 1.0, 0.3}),
+                      .scale_grad_by_freq = random.chance(0.2),
+                      .rounding = random.pick({Rounding::stochastic, Rounding::nearest}),
+                      .seed = random.next()};
+  if (random.chance(0.3)) optimizer.clip = 0.4;
+  if (random.chance(0.3)) optimizer.max_row_norm = random.pick({0.5, 3.0});
+  return optimizer;
+}
+
+void check_training(Workload& workload, const Optimizer& optimizer, int steps,
+                    const Executions& executions) {
+  Trainee trainee(workload.arrays, optimizer.rule, workload.spec.layout.placement);
+  std::vector<model::Trained> unaided;
+  for (std::size_t t = 0; t < workload.arrays.size(); ++t) {
+    unaided.push_back(numbers_of(trainee, t));
+  }
+  for (int step = 1; step <= steps; ++step) {
+    if (step > 1) workload.draw_batches();
+    const std::vector<model::RowGradients> gradients = model::backward(
+        workload.model_tables, workload.model_batches,
+        {.scale_by_frequency = optimizer.scale_grad_by_freq, .clip = optimizer.clip});
+    in_context(text("step ", step), [&] {
+      const Trainee after = after_step(trainee, workload, optimizer, executions);
+      for (std::size_t t = 0; t < unaided.size(); ++t) {
+        model::Trained expected = numbers_of(trainee, t);
+        model::update(expected, gradients[t], optimizer, step);
+        check_table(after, t, expected, optimizer);
+        if (step == 1) unaided[t] = expected;
+        if (step == 1 || workload.arrays[t].format() != Format::fp32) continue;
+        model::update(unaided[t], gradients[t], optimizer, step);
+        in_context("the unaided model", [&] { check_table(after, t, unaided[t], optimizer); });
+      }
+      trainee = after;
+    });
+  }
+}
+
+}  // namespace bagjit::test
