@@ -1,0 +1,205 @@
+#include "codegen/kernels/gather.hpp"
+
+#include "codegen/emit/vector_ops.hpp"
+#include "codegen/kernels/prefetch.hpp"
+
+namespace bagjit::codegen {
+namespace {
+
+// The most that one tile needs at once: its origin twice, a count, a row and two temporaries.
+constexpr int working_gps = 6;
+
+}  // namespace
+
+Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count)
+    : e_(e),
+      kernel_(key),
+      key_(key.gather),
+      cursor_(cursor),
+      wants_count_(wants_count),
+      indices_(e.gp(BAGJIT_ARG(indices))) {
+  if (!key_.addressed) {
+    stride_ = keep_close(BAGJIT_ARG(stride));
+    source_ = keep_close(BAGJIT_ARG(source));
+    rows_ = keep_close(BAGJIT_ARG(rows));
+  }
+  limit_ = keep_close(BAGJIT_ARG(limit));
+}
+
+Operand Gather::keep_close(const Mem& field) {
+  if (e_.spare_gps() <= working_gps) return field;
+  return kept_.emplace_back(e_.gp(field));
+}
+
+void Gather::warm_up(const Tile& tile) {
+  if (key_.prefetch.distance == 0) return;
+  const HeldGp position = e_.gp(cursor_.position);
+  const HeldGp end = e_.gp();
+  e_.op(kIdLea, end, x86::ptr(position, key_.prefetch.distance));
+  e_.op(kIdCmp, end, limit_);
+  e_.op(kIdCmovg, end, limit_);
+  const Label again = e_.label();
+  const Label test = e_.label();
+  e_.op(kIdJmp, test);
+  e_.bind(again);
+  prefetch(e_.gp(position), tile, {});
+  e_.op(kIdInc, position);
+  e_.bind(test);
+  e_.op(kIdCmp, position, end);
+  e_.op(kIdJl, again);
+}
+
+void Gather::find_lookups() {
+  const Gp& end = cursor_.end;
+  if (key_.offsets == Integer::absent) {
+    e_.op(kIdMov, end, cursor_.position);
+    e_.op(kIdAdd, end, BAGJIT_ARG(length));
+  } else {
+    const Label found = e_.label();
+    const HeldGp scratch = e_.gp();
+    e_.op(kIdMov, end, limit_);
+    e_.op(kIdLea, scratch, x86::ptr(cursor_.segment, 1));
+    e_.op(kIdCmp, scratch, BAGJIT_ARG(last));
+    e_.op(kIdJe, found);
+    e_.op(kIdMov, scratch, BAGJIT_ARG(offsets));
+    e_.load_integer(end, key_.offsets, scratch, cursor_.segment, 1);
+    e_.bind(found);
+  }
+  e_.op(kIdCmp, end, limit_);  // unsigned, so a negative end is too large
+  e_.op(kIdJa, cursor_.stop);
+  e_.op(kIdCmp, end, cursor_.position);
+  e_.op(kIdJb, cursor_.stop);
+  if (cursor_.begin.owned()) e_.op(kIdMov, cursor_.begin, cursor_.position);
+}
+
+Gathered Gather::reduce(const Tile& tile) {
+  const Gp& position = cursor_.position;
+  Totals totals(e_, kernel_, tile);
+  HeldGp scaled_origin;
+  const std::optional<Gp> origin = source_origin(tile, scaled_origin);
+  const bool counts = (wants_count_ && !kernel_.count_given) || key_.reduce == Reduce::max;
+  const HeldGp count = e_.gp();
+  if (counts) e_.op(kIdXor, low32(count), low32(count));
+  if (cursor_.begin.owned()) e_.op(kIdMov, position, cursor_.begin);
+
+  const Label again = e_.label();
+  const Label taken = e_.label();
+  const Label done = e_.label();
+  const Exits exits{e_.label(), key_.skips_bad ? e_.label() : cursor_.stop, e_.label()};
+  e_.op(kIdCmp, position, cursor_.end);
+  e_.op(kIdJe, done);
+  e_.bind_loop(again);
+  e_.mark_hot(true);
+  {
+    const HeldGp row = e_.gp();
+    if (key_.prefetch.distance != 0) {
+      if (key_.mapped) prefetch_map_entry();
+      look_ahead(e_, row, position, key_.prefetch.distance, limit_);
+      prefetch(row, tile, origin);
+    }
+    e_.load_integer(row, key_.indices, indices_, position);
+    if (!key_.addressed) check_index(row, totals, exits);
+    to_address(row);
+    totals.take_row({key_.format, row, origin}, position, count);
+  }
+  e_.mark_hot(false);
+  e_.bind(taken);
+  if (counts) e_.op(kIdInc, count);
+  e_.bind(exits.next);
+  e_.op(kIdInc, position);
+  e_.op(kIdCmp, position, cursor_.end);
+  e_.op(kIdJb, again);
+
+  if (key_.mapped || key_.skips_bad) e_.op(kIdJmp, done);
+  if (key_.mapped) {
+    e_.bind(exits.pruned);
+    totals.take_zeros(count);
+    e_.op(kIdJmp, taken);
+  }
+  if (key_.skips_bad) {
+    e_.bind(exits.bad);
+    e_.op(kIdMov, cursor_.status, kernel_skipped);
+    e_.op(kIdJmp, exits.next);
+  }
+  e_.bind(done);
+  totals.finish(cursor_.segment, count);
+  return {std::move(totals), wants_count_ ? count_as_float(count) : HeldVec()};
+}
+
+std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
+  const int bits = layout(key_.format).bits;
+  if (!tile.origin || bits >= 8) return tile.origin;
+  scaled = e_.gp(*tile.origin);
+  e_.op(kIdShr, scaled, 4 / bits);
+  return scaled;
+}
+
+// Overwrites `position`.
+void Gather::prefetch(const Gp& position, const Tile& tile, const std::optional<Gp>& origin) {
+  const Gp& row = position;
+  const Label done = e_.label();
+  e_.load_integer(row, key_.indices, indices_, position);
+  if (key_.mapped) {
+    e_.op(kIdCmp, row, rows_);
+    e_.op(kIdJae, done);
+    e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_ARG(row_map)), row);
+  }
+  to_address(row);
+
+  const Layout& parts = layout(key_.format);
+  const Mem values = RowAddress{key_.format, row, origin}.at(tile.first);
+  const int bytes = static_cast<int>(parts.bytes(tile.columns));
+  if (tile.columns == kernel_.width) {
+    prefetch_lines(e_, key_.prefetch, x86::ptr(row), bytes + parts.header_bytes);
+  } else {
+    prefetch_lines(e_, key_.prefetch, values, bytes);
+    const auto header = static_cast<std::int32_t>(parts.header_offset(kernel_.width));
+    if (parts.quantized())
+      prefetch_lines(e_, {.level = key_.prefetch.level}, x86::ptr(row, header), 1);
+  }
+  e_.bind(done);
+}
+
+// The map entry must arrive before its row can be asked for.
+void Gather::prefetch_map_entry() {
+  const HeldGp index = e_.gp();
+  look_ahead(e_, index, cursor_.position, 2 * key_.prefetch.distance, limit_);
+  e_.load_integer(index, key_.indices, indices_, index);
+  e_.op(kIdPrefetcht0, x86::ptr(e_.gp(BAGJIT_ARG(row_map)), index, 2));
+}
+
+// One unsigned compare rules out both a negative index and one that is too large.
+void Gather::check_index(const Gp& row, Totals& totals, const Exits& exits) {
+  if (key_.padded) {
+    e_.op(kIdCmp, row, BAGJIT_ARG(padding));
+    e_.op(kIdJe, exits.next);
+  }
+  e_.op(kIdCmp, row, rows_);
+  e_.op(kIdJae, exits.bad);
+  totals.note_index(row);
+  if (!key_.mapped) return;
+  e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_ARG(row_map)), row);
+  e_.op(kIdCmp, row, -1);
+  e_.op(kIdJe, exits.pruned);
+  e_.op(kIdCmp, row, BAGJIT_ARG(stored_rows));
+  e_.op(kIdJae, exits.bad);
+}
+
+void Gather::to_address(const Gp& row) {
+  if (key_.addressed) return;
+  e_.op(kIdImul, row, stride_);
+  e_.op(kIdAdd, row, source_);
+}
+
+// Overwrites `count`.
+HeldVec Gather::count_as_float(const Gp& count) {
+  if (kernel_.count_given) e_.op(kIdMov, count, BAGJIT_ARG(count));
+  e_.op(kIdCmp, count, 1);
+  e_.op(kIdAdc, count, 0);  // 0 becomes 1
+  HeldVec result = e_.vec();
+  e_.broadcast(result, count);
+  e_.op(kIdVcvtdq2ps, result, result);
+  return result;
+}
+
+}  // namespace bagjit::codegen

@@ -1,0 +1,15 @@
+// Fetching rows ahead of their use. A prefetch cannot fault, so its index needs no check.
+#pragma once
+
+#include "codegen/kernels/cursor.hpp"
+
+namespace bagjit::codegen {
+
+// Prefetches each cache line of `bytes` bytes.
+void prefetch_lines(Emitter& e, const PrefetchKey& key, const Mem& at, int bytes);
+
+// target = position + distance, or just position where that would reach `limit`.
+void look_ahead(Emitter& e, const Gp& target, const Gp& position, int distance,
+                const Operand& limit);
+
+}  // namespace bagjit::codegen

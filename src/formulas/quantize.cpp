@@ -1,0 +1,33 @@
+// The arithmetic of PyTorch's embedding_bag_*_prepack, operation for operation.
+#include "base/layout.hpp"
+#include "formulas/formulas.hpp"
+
+namespace bagjit {
+
+void quantize_formula::build(Formula& f, const KernelKey& key) {
+  const Layout& packed = layout(key.streams[codes].format);
+  const Value zero = f.constant(0);
+  const Value one = f.constant(1);
+  const Value levels = f.constant(static_cast<float>((1 << packed.bits) - 1));
+
+  const Value x = f.load(input);
+  const Value lowest = minimum(x);
+  const Value highest = maximum(x);
+  const Value poison = dot(x, zero);  // NaN if any value is not finite, else 0
+
+  const bool halves = packed.header_format() == Format::fp16;
+  const Value offset = halves ? through_fp16(lowest) : lowest;
+  const Value range = highest - offset;
+  Value step = range / levels;
+  if (halves) {
+    step = through_fp16(step);
+    step = select_less(zero, abs(step), step, one);
+  }
+  const Value inverse = halves ? one / step : levels / (range + f.constant(1e-8F));
+
+  f.store_row(scale, step + poison);
+  f.store_row(bias, offset);
+  f.store(codes, min(max((x - offset) * inverse, zero), levels));
+}
+
+}  // namespace bagjit

@@ -1,0 +1,149 @@
+// The optimizers. Each rule takes a row and its gradient, stores its state and returns the new row.
+#include "formulas/rules.hpp"
+
+#include <array>
+
+#include "formulas/formulas.hpp"
+#include "formulas/stochastic.hpp"
+
+namespace bagjit {
+namespace {
+
+using namespace train_formula;
+
+struct Step {
+  Formula& f;
+  const KernelKey& key;
+  bool rowwise;  // the second moment is one number for the row
+  Value w;
+  Value g;
+
+  [[nodiscard]] bool has(Option option) const { return (key.options & option) != 0; }
+
+  void decay() {
+    if (has(l2_decay)) g = fma(f.scalar(weight_decay), w, g);
+    if (has(decoupled_decay)) w = fma(f.scalar(minus_lr_decay), w, w);
+  }
+  // LAMB and LARS put the decay inside their direction, whichever kind was asked for.
+  [[nodiscard]] Value plus_decay(Value direction) const {
+    return has(l2_decay) || has(decoupled_decay) ? fma(f.scalar(weight_decay), w, direction)
+                                                 : direction;
+  }
+  [[nodiscard]] Value squared_gradient() const {
+    return rowwise ? per_column(dot(g, g), key) : g * g;
+  }
+  [[nodiscard]] Value load_second() const {
+    return rowwise ? f.load_row(second_moment) : f.load(second_moment);
+  }
+  void store_second(Value value) const {
+    f.node(rowwise ? Op::store_row : Op::store, {value}, second_moment);
+  }
+  // factor * numerator / (sqrt(moment) + eps), with one division a row where the moment allows it.
+  [[nodiscard]] Value adapted(Value factor, Value numerator, Value moment) const {
+    const Value denominator = sqrt(moment) + f.scalar(eps);
+    return rowwise ? numerator * (factor / denominator) : numerator * factor / denominator;
+  }
+};
+
+Value norm(Value x) { return sqrt(dot(x, x)); }
+
+// `ratio`, or `fallback` where either norm is 0.
+Value guarded(Value ratio, Value norm_a, Value norm_b, Value fallback) {
+  return select_less(ratio.formula->constant(0), min(norm_a, norm_b), ratio, fallback);
+}
+
+Value sgd(Step& s) {
+  s.decay();
+  return fma(s.f.scalar(minus_lr), s.g, s.w);
+}
+
+Value adagrad(Step& s) {
+  s.decay();
+  const Value squares = s.squared_gradient();
+  const Value total = s.load_second() + squares;
+  s.store_second(total);
+  return s.w + s.adapted(s.f.scalar(minus_lr), s.g, total);
+}
+
+Value adam_direction(Step& s) {
+  Formula& f = s.f;
+  const Value new_part = f.scalar(one_minus_beta2) * s.squared_gradient();
+  const Value v = fma(f.scalar(beta2), s.load_second(), new_part);
+  s.store_second(v);
+  const Value m = fma(f.scalar(beta1), f.load(first_moment), f.scalar(one_minus_beta1) * s.g);
+  f.store(first_moment, m);
+  return s.adapted(f.scalar(inverse_c1), m, v * f.scalar(inverse_c2));
+}
+
+Value adam(Step& s) {
+  s.decay();
+  return fma(s.f.scalar(minus_lr), adam_direction(s), s.w);
+}
+
+Value lamb(Step& s) {
+  const Value u = s.plus_decay(adam_direction(s));
+  const Value w_norm = norm(s.w);
+  const Value u_norm = norm(u);
+  const Value trust = guarded(w_norm / u_norm, w_norm, u_norm, s.f.constant(1));
+  return fma(s.f.scalar(minus_lr) * trust, u, s.w);
+}
+
+Value lars(Step& s) {
+  Formula& f = s.f;
+  const Value w_norm = norm(s.w);
+  const Value g_norm = norm(s.g);
+  const Value trusted = f.scalar(lr_eta) * w_norm / fma(f.scalar(weight_decay), w_norm, g_norm);
+  const Value rate = guarded(trusted, w_norm, g_norm, f.constant(0) - f.scalar(minus_lr));
+  const Value m = fma(f.scalar(momentum), f.load(first_moment), rate * s.plus_decay(s.g));
+  f.store(first_moment, m);
+  return s.w - m;
+}
+
+struct Registration {
+  const char* name;
+  RuleState state;
+  Value (*update)(Step&);
+};
+
+// In the order of Rule.
+constexpr std::array<Registration, 8> rules{{
+    {"sgd", {Moment::none, Moment::none}, sgd},
+    {"adagrad", {Moment::none, Moment::per_element}, adagrad},
+    {"rowwise_adagrad", {Moment::none, Moment::per_row}, adagrad},
+    {"adam", {Moment::per_element, Moment::per_element}, adam},
+    {"partial_rowwise_adam", {Moment::per_element, Moment::per_row}, adam},
+    {"lamb", {Moment::per_element, Moment::per_element}, lamb},
+    {"partial_rowwise_lamb", {Moment::per_element, Moment::per_row}, lamb},
+    {"lars", {Moment::per_element, Moment::none}, lars},
+}};
+
+}  // namespace
+
+bool known(Rule rule) { return static_cast<std::size_t>(rule) < rules.size(); }
+RuleState rule_state(Rule rule) { return rules[static_cast<int>(rule)].state; }
+
+const char* name(Rule rule) noexcept {
+  return known(rule) ? rules[static_cast<int>(rule)].name : "unknown";
+}
+
+void train_formula::build(Formula& f, const KernelKey& key) {
+  const Registration& rule = rules[key.variant];
+  Step step{f, key, rule.state.second == Moment::per_row, f.load(weight), f.gathered()};
+  if (step.has(divides_by_count)) step.g = step.g / f.count();
+  if (step.has(scales)) step.g = step.g * f.scalar(grad_scale);
+
+  Value w = rule.update(step);
+  if (step.has(caps_norm)) {
+    const Value length = norm(w);
+    const Value most = f.scalar(max_norm);
+    w = w * select_less(most, length, most / length, f.constant(1));
+  }
+  if (step.has(stochastic)) {
+    const Value random = random_bits(f, f.scalar(random_offset), f.scalar(random_key));
+    store_stochastically(f, weight, key.streams[weight].format, w, random);
+  } else {
+    f.store(weight, w);
+  }
+}
+
+}  // namespace bagjit

@@ -1,0 +1,174 @@
+#include "bagjit/forward.hpp"
+
+#include <atomic>
+
+#include "formulas/formulas.hpp"
+#include "ops/bags.hpp"
+
+namespace bagjit {
+namespace {
+
+// One feature's kernel, with all its arguments but the range of bags.
+struct Job {
+  KernelRef kernel;
+  KernelArgs args;
+  const Slice* slice = nullptr;
+  std::int64_t work = 0;
+
+  std::int64_t run(const BagRange& range, KernelArgs& mine) const {
+    mine.first = range.first;
+    mine.last = range.last;
+    mine.position = range.position;
+    mine.limit = range.limit;
+    return (*kernel)(mine);
+  }
+};
+
+class Forward {
+ public:
+  Forward(Call& call, std::span<const Table> tables)
+      : call_(call),
+        weights_(call_.list<Rows>(tables.size())),
+        shapes_(call_.list<TableShape>(tables.size())) {
+    for (const Table& table : tables) {
+      const auto name = [&](const char* tail) {
+        return one_of("table", "tables", std::ssize(shapes_), tables.size(), tail);
+      };
+      const Rows& weight = weights_.emplace_back(checked(name(""), table.weight, Accepts::any));
+      TableShape shape{weight.rows, weight.width, nullptr, weight.rows};
+      if (table.row_map) {
+        const Rows map = checked(name(".row_map"), *table.row_map);
+        require_at_most("rows in a row map", map.width, max_rows);
+        shape.rows = map.width;
+        shape.row_map = map.data;
+      }
+      shapes_.push_back(shape);
+    }
+  }
+
+  Report run(const Lookups& given, const MutableMatrix& output, const ForwardOptions& options) {
+    const CheckedLookups lookups(call_, given, shapes_);
+    check_outputs(lookups, output, options);
+
+    List<Job> jobs = call_.list<Job>(lookups.slices().size());
+    std::int64_t work = 0;
+    bool unread = false;  // no kernel will see some of the indices
+    for (const Slice& slice : lookups.slices()) {
+      unread |= shapes_[slice.table].width == 0;
+      if (shapes_[slice.table].width == 0 || slice.range.bags() == 0) continue;
+      prepare(jobs.emplace_back(), lookups, slice);
+      work += jobs.back().work;
+    }
+    const std::int64_t status = run_jobs(lookups, jobs, work);
+    return lookups.conclude(unread ? status | kernel_skipped : status);
+  }
+
+ private:
+  void check_outputs(const CheckedLookups& lookups, const MutableMatrix& output,
+                     const ForwardOptions& options) {
+    output_ = checked({"output"}, output, Accepts::floats, max_joined_width);
+    require_shape(output_, lookups.output_rows(), lookups.output_width());
+    require_own_memory(output_, lookups);
+    if (options.winners.empty()) return;
+    winners_ = checked({"winners"}, options.winners);
+    require_size(winners_, output_.rows * output_.width, "one for each element of the output");
+    require_own_memory(winners_, lookups);
+    require_apart(winners_, output_);
+  }
+
+  void require_own_memory(const Rows& written, const CheckedLookups& lookups) const {
+    for (const Rows& input : lookups.arrays()) require_apart(written, input);
+    for (const Rows& weight : weights_) require_apart(written, weight);
+    for (const TableShape& shape : shapes_) {
+      if (shape.row_map == nullptr) continue;
+      require_apart(written, checked_array({"row_map"}, shape.row_map, shape.rows, 4, false));
+    }
+  }
+
+  void prepare(Job& job, const CheckedLookups& lookups, const Slice& slice) const {
+    const Rows& table = weights_[slice.table];
+    const TableShape& shape = shapes_[slice.table];
+    KernelKey key{.width = static_cast<std::int32_t>(table.width)};
+    GatherKey& gather = key.gather;
+    KernelArgs& args = job.args;
+    lookups.describe(gather, args);
+
+    constexpr std::array reductions{Reduce::sum, Reduce::sum, Reduce::max, Reduce::copy};
+    gather.reduce = reductions[static_cast<int>(slice.pooling)];
+    if (slice.pooling == Pooling::mean) key.options = pool_formula::divides_by_count;
+    gather.format = table.format;
+    gather.prefetch = call_.prefetch(table);
+    gather.mapped = shape.row_map != nullptr;
+    gather.padded = slice.padding >= 0 && slice.pooling != Pooling::none;
+    args.source = table.data;
+    args.stride = table.stride;
+    args.rows = shape.rows;
+    args.row_map = shape.row_map;
+    args.stored_rows = shape.stored_rows;
+    args.padding = slice.padding;
+    if (slice.weighted) {
+      gather.weighted = true;
+      gather.weight_format = lookups.given().sample_weights.format;
+      args.weights = lookups.given().sample_weights.data;
+    }
+
+    // A kernel numbers bags through the whole call, while every feature starts at output row 0.
+    key.streams[pool_formula::output].format = output_.format;
+    args.streams[pool_formula::output] = {output_.at(-slice.range.first, slice.column),
+                                          output_.stride};
+    if (slice.pooling == Pooling::max && winners_.data != nullptr) {
+      gather.winners = true;
+      args.winners_stride = output_.width * 4;
+      args.winners =
+          advance(winners_.data, slice.column * 4 - slice.range.first * args.winners_stride);
+    }
+    // Copying 16-bit values two at a time needs no conversion.
+    if (gather.reduce == Reduce::copy && table.format == output_.format &&
+        layout(table.format).bits == 16 && key.width % 2 == 0) {
+      gather.format = key.streams[pool_formula::output].format = Format::fp32;
+      key.width /= 2;
+    }
+    job.kernel = call_.kernel(key);
+    job.slice = &slice;
+    job.work = (slice.range.lookups() + slice.range.bags()) * Call::work_of(table.row_bytes);
+  }
+
+  std::int64_t run_jobs(const CheckedLookups& lookups, List<Job>& jobs, std::int64_t work) {
+    const std::int64_t wanted = call_.team.tasks_for(work);
+    if (wanted == 1) {
+      std::int64_t status = kernel_done;
+      for (Job& job : jobs) status |= job.run(job.slice->range, job.args);
+      return status;
+    }
+    auto tasks = call_.list<std::pair<const Job*, BagRange>>(wanted + jobs.size());
+    for (const Job& job : jobs) {
+      lookups.split(job.slice->range, share(wanted, job.work, work),
+                    [&](const BagRange& range) { tasks.emplace_back(&job, range); });
+    }
+    std::atomic<std::int64_t> status = kernel_done;
+    call_.team.run(std::ssize(tasks), [&](std::int64_t i) {
+      const auto& [job, range] = tasks[i];
+      KernelArgs mine = job->args;
+      if (const std::int64_t result = job->run(range, mine); result != kernel_done)
+        status |= result;
+    });
+    return status;
+  }
+
+  Call& call_;
+  List<Rows> weights_;
+  List<TableShape> shapes_;
+  Rows output_;
+  Rows winners_;
+};
+
+}  // namespace
+
+Report forward(std::span<const Table> tables, const Lookups& lookups, const MutableMatrix& output,
+               const ForwardOptions& options, const Execution& execution) {
+  require_at_most("tables", std::ssize(tables), max_tables);
+  return with_call(execution,
+                   [&](Call& call) { return Forward(call, tables).run(lookups, output, options); });
+}
+
+}  // namespace bagjit

@@ -1,0 +1,98 @@
+// The gradient of the sample weights.
+#include <cstring>
+
+#include "bagjit/backward.hpp"
+#include "formulas/formulas.hpp"
+#include "ops/bags.hpp"
+
+namespace bagjit {
+namespace {
+
+struct Task {
+  KernelRef kernel;
+  const Slice* slice;
+  BagRange range;
+};
+
+// One kernel call for each stretch of a bag between padding and skipped indices.
+void run(const Task& task, const CheckedLookups& lookups, const Rows& table, const Rows& gradient,
+         const Rows& output) {
+  const Indices& indices = lookups.given().indices;
+  const Slice& slice = *task.slice;
+  KernelArgs args;
+  args.streams[dot_formula::output] = {output.data, layout(output.format).bytes(1)};
+  args.streams[dot_formula::left] = {table.data, table.stride, indices.data};
+  const auto counts = [&](std::int64_t position) {
+    const std::int64_t index = read(indices, position);
+    return index >= 0 && index < table.rows && index != slice.padding;
+  };
+  for (std::int64_t bag = task.range.first; bag < task.range.last; ++bag) {
+    args.streams[dot_formula::right] = {gradient.at(bag - slice.range.first, slice.column), 0};
+    const std::int64_t end = lookups.start(bag + 1);
+    for (args.first = lookups.start(bag); args.first < end; args.first = args.last + 1) {
+      args.last = args.first;
+      while (args.last < end && counts(args.last)) ++args.last;
+      (*task.kernel)(args);
+    }
+  }
+}
+
+Report differentiate(Call& call, std::span<const Matrix> given, const Batch& batch,
+                     const MutableVector& result) {
+  const Rows output = checked({"grad_sample_weights"}, result, Accepts::floats);
+  List<Rows> tables = call.list<Rows>(given.size());
+  List<TableShape> shapes = call.list<TableShape>(given.size());
+  for (const Matrix& matrix : given) {
+    const Name name = one_of("table", "tables", std::ssize(tables), given.size());
+    require_apart(output, tables.emplace_back(checked(name, matrix, Accepts::floats)));
+    shapes.push_back({matrix.rows, matrix.width});
+  }
+  const CheckedLookups lookups(call, batch.lookups, shapes);
+  const Rows gradient =
+      checked({"grad_output"}, batch.grad_output, Accepts::floats, max_joined_width);
+  require_shape(gradient, lookups.output_rows(), lookups.output_width());
+  require_size(output, batch.lookups.indices.size, "one for each index");
+  require_apart(output, gradient);
+  for (const Rows& input : lookups.arrays()) require_apart(output, input);
+  if (batch.lookups.pooling != Pooling::sum) {
+    fail(ErrorCode::invalid_argument, "pooling: must be sum for sample weights to have a gradient");
+  }
+  const Report report{lookups.scan()};
+
+  List<Task> tasks(&call.arena);
+  std::int64_t work = 0;
+  for (const Slice& slice : lookups.slices()) {
+    const Rows& table = tables[slice.table];
+    const auto& features = batch.lookups.features;
+    const bool weighted = features.empty() || features[&slice - lookups.slices().data()].weighted;
+    if (!weighted || slice.pooling != Pooling::sum || table.width == 0) continue;
+    KernelKey key{.width = static_cast<std::int32_t>(table.width), .formula = FormulaKind::dot};
+    key.streams[dot_formula::output].format = output.format;
+    key.streams[dot_formula::left] = {table.format, integer(batch.lookups.indices.type)};
+    key.streams[dot_formula::right].format = gradient.format;
+    const KernelRef kernel = call.kernel(key);
+    const std::int64_t own_work = slice.range.lookups() * Call::work_of(table.row_bytes);
+    lookups.split(slice.range, call.team.tasks_for(own_work), [&](const BagRange& range) {
+      tasks.push_back({kernel, &slice, range});
+    });
+    work += own_work;
+  }
+  if (output.bytes() != 0) std::memset(output.data, 0, output.bytes());
+  call.team.run(std::ssize(tasks), call.team.tasks_for(work) > 1, [&](std::int64_t i) {
+    run(tasks[i], lookups, tables[tasks[i].slice->table], gradient, output);
+  });
+  return report;
+}
+
+}  // namespace
+
+Report sample_weights_backward(std::span<const Matrix> tables, const Batch& batch,
+                               const MutableVector& grad_sample_weights,
+                               const Execution& execution) {
+  require_at_most("tables", std::ssize(tables), max_tables);
+  return with_call(execution, [&](Call& call) {
+    return differentiate(call, tables, batch, grad_sample_weights);
+  });
+}
+
+}  // namespace bagjit

@@ -1,0 +1,201 @@
+#include "bagjit/train.hpp"
+
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "formulas/formulas.hpp"
+#include "formulas/rules.hpp"
+#include "ops/row_sums.hpp"
+
+namespace bagjit {
+namespace {
+
+namespace formula = train_formula;
+
+void require_rule(Rule rule) {
+  if (!known(rule))
+    fail(ErrorCode::invalid_argument, "rule = %d: must be a Rule", static_cast<int>(rule));
+}
+
+void check(const Optimizer& optimizer) {
+  require_rule(optimizer.rule);
+  if (optimizer.decay > Decay::decoupled || optimizer.rounding > Rounding::nearest) {
+    fail(ErrorCode::invalid_argument, "decay = %d, rounding = %d: must be a Decay and a Rounding",
+         static_cast<int>(optimizer.decay), static_cast<int>(optimizer.rounding));
+  }
+  require_not_negative("lr", optimizer.lr);
+  require_not_negative("eps", optimizer.eps);
+  require_not_negative("eta", optimizer.eta);
+  require_not_negative("momentum", optimizer.momentum);
+  require_not_negative("weight_decay", optimizer.weight_decay);
+  require_not_negative("grad_scale", optimizer.grad_scale);
+  require_not_negative("clip", optimizer.clip.value_or(0));
+  require_not_negative("max_row_norm", optimizer.max_row_norm.value_or(0));
+  for (const auto& [name, beta] :
+       {std::pair("beta1", optimizer.beta1), {"beta2", optimizer.beta2}}) {
+    if (beta >= 0 && beta < 1) continue;
+    fail(ErrorCode::invalid_argument, "%s = %g: must be in [0, 1)", name, beta);
+  }
+}
+
+std::int64_t floats_per_row(Moment moment, std::int64_t width) {
+  if (moment == Moment::none) return 0;
+  return moment == Moment::per_row ? 1 : width;
+}
+
+// The finalizer of SplitMix64.
+std::uint64_t scramble(std::uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+std::uint8_t options_of(const Optimizer& optimizer, Format format) {
+  const auto when = [](bool wanted, formula::Option option) { return wanted ? option : 0; };
+  const bool decays = optimizer.weight_decay != 0;
+  return when(optimizer.scale_grad_by_freq, formula::divides_by_count) |
+         when(optimizer.grad_scale != 1, formula::scales) |
+         when(decays && optimizer.decay == Decay::l2, formula::l2_decay) |
+         when(decays && optimizer.decay == Decay::decoupled, formula::decoupled_decay) |
+         when(optimizer.max_row_norm.has_value(), formula::caps_norm) |
+         when(optimizer.rounding == Rounding::stochastic && format != Format::fp32,
+              formula::stochastic);
+}
+
+void set_scalars(KernelArgs& args, const Optimizer& o, std::int64_t step, std::int64_t id,
+                 std::int64_t first_row) {
+  const auto set = [&](formula::Scalar slot, double value) {
+    args.scalars[slot] = static_cast<float>(value);
+  };
+  set(formula::minus_lr, -o.lr);
+  set(formula::eps, o.eps);
+  set(formula::beta1, o.beta1);
+  set(formula::one_minus_beta1, 1 - o.beta1);
+  set(formula::beta2, o.beta2);
+  set(formula::one_minus_beta2, 1 - o.beta2);
+  set(formula::inverse_c1, 1 / (1 - std::pow(o.beta1, step)));
+  set(formula::inverse_c2, 1 / (1 - std::pow(o.beta2, step)));
+  set(formula::lr_eta, o.lr * o.eta);
+  set(formula::momentum, o.momentum);
+  set(formula::weight_decay, o.weight_decay);
+  set(formula::minus_lr_decay, -o.lr * o.weight_decay);
+  set(formula::grad_scale, o.grad_scale);
+  set(formula::max_norm, o.max_row_norm.value_or(0));
+  const auto clip = static_cast<float>(o.clip.value_or(0));
+  args.clip = {-clip, clip};
+
+  const std::uint64_t random = scramble(scramble(scramble(o.seed) ^ step) ^ id);
+  args.scalars[formula::random_offset] =
+      std::bit_cast<float>(static_cast<std::uint32_t>(random + first_row));
+  args.scalars[formula::random_key] =
+      std::bit_cast<float>(static_cast<std::uint32_t>(random >> 32));
+}
+
+class Step {
+ public:
+  Step(Call& call, std::span<const TrainedTable> tables, std::size_t batches,
+       const Optimizer& optimizer)
+      : call_(call),
+        tables_(tables),
+        optimizer_(optimizer),
+        weights_(call.list<Rows>(tables.size())),
+        views_(call.list<Rows>(3 * tables.size() + Groups::views_per_batch * batches)),
+        finishes_(call.list<RowFinish>(tables.size())),
+        steps_(call.list<std::int64_t>(tables.size())) {
+    for (std::int64_t number = 0; number < std::ssize(tables); ++number) add_table(number);
+  }
+
+  Report take(std::span<const Batch> batches) {
+    for (const Batch& batch : batches) {
+      const Vector& weights = batch.lookups.sample_weights;
+      if (batch.grad_output.format == Format::fp64 ||
+          (weights.data != nullptr && weights.format == Format::fp64)) {
+        fail(ErrorCode::invalid_argument,
+             "grad_output or sample_weights is fp64: training takes fp32, bf16 or fp16");
+      }
+    }
+    Groups groups(call_, weights_);
+    const Report report = groups.sort(batches, views_);
+    RowSums(call_, groups, finishes_).run();
+    // Assigned, not incremented, so that tables may share a count.
+    for (std::size_t t = 0; t < tables_.size(); ++t) write(tables_[t].steps, 0, steps_[t]);
+    return report;
+  }
+
+ private:
+  void add_table(std::int64_t number) {
+    const TrainedTable& table = tables_[number];
+    const auto name = [&](const char* field) {
+      return one_of("table", "tables", number, tables_.size(), field);
+    };
+    const Rows& weight =
+        weights_.emplace_back(checked(name(".weight"), table.weight, Accepts::fp32_or_16_bits));
+    views_.push_back(weight);
+    if (table.steps == nullptr) {
+      fail(ErrorCode::invalid_argument, "%s is null: must point to the count of steps taken",
+           name(".steps").text().data());
+    }
+    const auto taken = read<std::int64_t>(table.steps, 0);
+    require_range(name(""), "steps", taken, std::numeric_limits<std::int64_t>::max() - 1);
+    require_range(name(""), "first_row", table.first_row, std::numeric_limits<std::int64_t>::max());
+    steps_.push_back(taken + 1);
+
+    RowFinish& finish = finishes_.emplace_back();
+    finish.key.formula = FormulaKind::train;
+    finish.key.variant = static_cast<std::uint8_t>(optimizer_.rule);
+    finish.key.options = options_of(optimizer_, weight.format);
+    finish.key.gather.clipped = optimizer_.clip.has_value();
+    set_scalars(finish.args, optimizer_, taken + 1, table.id.value_or(number), table.first_row);
+    finish.scatter(formula::weight, weight);
+
+    bool straddles = call_.prefetch(weight, max_rows).straddles;
+    const auto add_state = [&](int stream, const char* field, std::span<float> given,
+                               Moment moment) {
+      Rows state = views_.emplace_back(checked(name(field), given));
+      const std::int64_t floats = floats_per_row(moment, weight.width);
+      require_size(state, weight.rows * floats, "as state_size says for this rule");
+      state.stride = state.row_bytes = floats * 4;
+      if (moment != Moment::none) finish.scatter(stream, state);
+      if (moment == Moment::per_element) straddles |= call_.prefetch(state, max_rows).straddles;
+    };
+    const RuleState state = rule_state(optimizer_.rule);
+    add_state(formula::first_moment, ".first_moment", table.first_moment, state.first);
+    add_state(formula::second_moment, ".second_moment", table.second_moment, state.second);
+
+    Rows together = weight;
+    together.row_bytes = finish.bytes_per_row;
+    finish.key.stream_prefetch = call_.prefetch(together, weight.rows * finish.bytes_per_row);
+    finish.key.stream_prefetch.straddles = straddles;
+  }
+
+  Call& call_;
+  std::span<const TrainedTable> tables_;
+  const Optimizer& optimizer_;
+  List<Rows> weights_;
+  List<Rows> views_;
+  List<RowFinish> finishes_;
+  List<std::int64_t> steps_;
+};
+
+}  // namespace
+
+StateSize state_size(Rule rule, std::int64_t rows, std::int64_t width) {
+  require_rule(rule);
+  require_range({"table"}, "rows", rows, max_rows);
+  require_range({"table"}, "width", width, max_width);
+  const RuleState state = rule_state(rule);
+  return {rows * floats_per_row(state.first, width), rows * floats_per_row(state.second, width)};
+}
+
+Report train_step(std::span<const TrainedTable> tables, std::span<const Batch> batches,
+                  const Optimizer& optimizer, const Execution& execution) {
+  require_at_most("tables", std::ssize(tables), max_tables);
+  check(optimizer);
+  return with_call(execution, [&](Call& call) {
+    return Step(call, tables, batches.size(), optimizer).take(batches);
+  });
+}
+
+}  // namespace bagjit

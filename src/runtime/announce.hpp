@@ -1,0 +1,11 @@
+// Telling of a new kernel, where BAGJIT_VERBOSE, BAGJIT_DUMP or BAGJIT_PERF_MAP asks for it.
+#pragma once
+
+#include "codegen/generate.hpp"
+#include "runtime/kernel.hpp"
+
+namespace bagjit {
+
+void announce(const Kernel& kernel, const codegen::Code& code);
+
+}  // namespace bagjit

@@ -1,0 +1,127 @@
+#include "runtime/host.hpp"
+
+#include <cpuinfo.h>
+#include <pthread.h>
+
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+
+#include "bagjit/runtime.hpp"
+#include "base/fail.hpp"
+#include "codegen/generate.hpp"
+
+namespace bagjit {
+namespace {
+
+struct BadSetting {
+  const char* variable = nullptr;
+  const char* value = nullptr;
+  const char* rule = nullptr;
+};
+
+constinit Host the_host;
+constinit BadSetting bad_setting;
+
+// Calls `parse` on a variable that is set and not empty.
+template <class Parse>
+void read_setting(const char* variable, const char* rule, Parse parse) {
+  const char* value = secure_getenv(variable);
+  if (value != nullptr && *value != 0 && !parse(std::string_view(value))) {
+    bad_setting = {variable, value, rule};
+  }
+}
+
+void read_switch(const char* variable, bool& setting) {
+  read_setting(variable, "0 or 1", [&](std::string_view value) {
+    setting = value == "1";
+    return setting || value == "0";
+  });
+}
+
+bool parse_prefetch(std::string_view value) {
+  Prefetch& prefetch = the_host.prefetch.emplace();
+  if (value == "off") return true;
+  if (!value.starts_with("l1:") && !value.starts_with("l2:")) return false;
+  prefetch.level = value[1] == '1' ? CacheLevel::l1 : CacheLevel::l2;
+  const auto [end, error] = std::from_chars(value.begin() + 3, value.end(), prefetch.distance);
+  return error == std::errc() && end == value.end() && prefetch.distance >= 0 &&
+         prefetch.distance <= max_prefetch_distance;
+}
+
+void read_environment() {
+  read_setting("BAGJIT_ISA", "portable, avx2 or avx512", [](std::string_view value) {
+    for (const Isa isa : {Isa::portable, Isa::avx2, Isa::avx512}) {
+      if (value == name(isa)) the_host.isa_cap = isa;
+    }
+    return the_host.isa_cap.has_value();
+  });
+  read_setting("BAGJIT_PREFETCH", "off, l1:N or l2:N, with N up to 1024", parse_prefetch);
+  read_setting("BAGJIT_DUMP", "a shorter path", [](std::string_view value) {
+    auto& path = the_host.dump_directory;
+    return value.copy(path.data(), path.size() - 1) == value.size();
+  });
+  read_switch("BAGJIT_VERBOSE", the_host.verbose);
+  read_switch("BAGJIT_PERF_MAP", the_host.perf_map);
+}
+
+// Only cpuinfo's functions and the first fields of their results are used: beside libtorch they may
+// come from a newer copy, whose cpuinfo_isa has another layout.
+void read_processor() {
+  the_host.best_isa = codegen::host_isa();
+  if (!cpuinfo_initialize()) return;
+  const auto size = [](const cpuinfo_cache* cache, std::int64_t& bytes) {
+    if (cache != nullptr && cache->size != 0) bytes = cache->size;
+  };
+  size(cpuinfo_get_l1d_cache(0), the_host.l1_bytes);
+  size(cpuinfo_get_l2_cache(0), the_host.l2_bytes);
+  size(cpuinfo_get_l3_cache(0), the_host.l3_bytes);
+  const cpuinfo_package* package = cpuinfo_get_package(0);
+  if (package == nullptr || package->name[0] == 0) return;
+  the_host.cpu_name = {};
+  std::string_view(package->name).copy(the_host.cpu_name.data(), the_host.cpu_name.size() - 1);
+}
+
+}  // namespace
+
+const Host& host() {
+  // Unlike a guarded static, pthread_once starts afresh in a child forked in the middle of it.
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] {
+    read_processor();
+    read_environment();
+  });
+  if (bad_setting.variable != nullptr) {
+    fail(ErrorCode::invalid_argument, "%s = \"%.80s\": must be %s", bad_setting.variable,
+         bad_setting.value, bad_setting.rule);
+  }
+  return the_host;
+}
+
+Isa default_isa() {
+  const Host& here = host();
+  return std::min(here.best_isa, here.isa_cap.value_or(here.best_isa));
+}
+
+bool supports(Isa isa) { return isa <= default_isa(); }
+
+Isa choose_isa(const Execution& execution) {
+  if (!execution.isa) return default_isa();
+  const Isa isa = *execution.isa;
+  if (!supports(isa)) {
+    fail(ErrorCode::unsupported, "isa = %s: %s", name(isa),
+         isa > host().best_isa ? "this processor does not have it" : "BAGJIT_ISA rules it out");
+  }
+  return isa;
+}
+
+const char* name(Isa isa) noexcept {
+  constexpr std::array<const char*, 3> names{"portable", "avx2", "avx512"};
+  return isa <= Isa::avx512 ? names[static_cast<int>(isa)] : "unknown";
+}
+
+const char* cpu_name() { return host().cpu_name.data(); }
+
+const char* version() noexcept { return BAGJIT_VERSION; }
+
+}  // namespace bagjit

@@ -1,0 +1,37 @@
+// The processor and the environment's settings, read once.
+#pragma once
+
+#include <array>
+#include <climits>
+#include <cstdint>
+#include <optional>
+
+#include "bagjit/execution.hpp"
+
+namespace bagjit {
+
+// Trivially destructible, so that a call from a global destructor still finds it.
+struct Host {
+  Isa best_isa = Isa::portable;
+  std::optional<Isa> isa_cap;
+  std::array<char, 64> cpu_name{"unknown"};
+  // What a core has when cpuinfo cannot say.
+  std::int64_t l1_bytes = 32 << 10;
+  std::int64_t l2_bytes = 1 << 20;
+  std::int64_t l3_bytes = 16 << 20;
+
+  bool verbose = false;
+  bool perf_map = false;
+  std::array<char, PATH_MAX> dump_directory{};
+  std::optional<Prefetch> prefetch;
+};
+
+// Throws if an environment variable has a bad value.
+const Host& host();
+
+// The instruction set of a call. Throws if it is not supported.
+Isa choose_isa(const Execution& execution);
+
+inline constexpr int max_prefetch_distance = 1024;
+
+}  // namespace bagjit

@@ -1,0 +1,41 @@
+// A kernel that is ready to run: generated code, or else the portable interpreter.
+#pragma once
+
+#include <memory>
+
+#include "base/formula.hpp"
+#include "base/kernel_args.hpp"
+#include "portable/kernel.hpp"
+#include "runtime/code_memory.hpp"
+
+namespace bagjit {
+
+class Kernel {
+ public:
+  explicit Kernel(const KernelKey& key);
+
+  std::int64_t operator()(const KernelArgs& args) const noexcept {
+    return entry() != nullptr ? entry()(&args) : portable::run(key_, formula_, args);
+  }
+
+  [[nodiscard]] const KernelKey& key() const { return key_; }
+  // Null for a portable kernel.
+  [[nodiscard]] KernelEntry entry() const { return reinterpret_cast<KernelEntry>(code_.start()); }
+  // The errno with which executable memory was refused, or 0.
+  [[nodiscard]] int refusal() const { return refusal_; }
+  [[nodiscard]] std::int64_t bytes() const;
+
+ private:
+  KernelKey key_;
+  Formula formula_;
+  CodeMemory code_;
+  int refusal_ = 0;
+};
+
+// Holding one keeps the kernel alive, whatever the cache does.
+using KernelRef = std::shared_ptr<const Kernel>;
+
+// From the cache, which makes it at most once however many threads ask.
+KernelRef find_kernel(const KernelKey& key);
+
+}  // namespace bagjit

@@ -1,0 +1,44 @@
+// The threads of one call: the caller's executor, or OpenMP.
+#pragma once
+
+#include <cstdint>
+
+#include "bagjit/execution.hpp"
+
+namespace bagjit {
+
+class Team {
+ public:
+  explicit Team(const Execution& execution);
+
+  // How many tasks to cut this much work into. A unit of work is about one cache line read; a
+  // call that is too small to repay waking other threads gets 1.
+  [[nodiscard]] std::int64_t tasks_for(std::int64_t work) const;
+
+  // Runs body(i) for each i in [0, count), in the caller's floating-point mode. One task stays on
+  // the calling thread. The body must not throw.
+  template <class Body>
+  void run(std::int64_t count, Body body) const {
+    if (count == 1) return body(0);
+    if (count == 0) return;
+    spread(
+        count, [](void* context, std::int64_t i) noexcept { (*static_cast<Body*>(context))(i); },
+        &body);
+  }
+
+  // As `run`, for work that `tasks_for` may have found too small to share.
+  template <class Body>
+  void run(std::int64_t count, bool shared, Body body) const {
+    if (shared) return run(count, body);
+    for (std::int64_t i = 0; i < count; ++i) body(i);
+  }
+
+ private:
+  [[nodiscard]] int workers() const;
+  void spread(std::int64_t count, Executor::Task task, void* context) const;
+
+  Executor* executor_;
+  int threads_;
+};
+
+}  // namespace bagjit
