@@ -2,6 +2,7 @@ set(BAGJIT_PEERS_PYTHON "" CACHE FILEPATH "A Python that has torch and perhaps f
 
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # A shared library, so that the Python driver can time its own peers in the same process. FBGEMM
 # is loaded at run time, so the build needs nothing of it.
