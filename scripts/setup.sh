@@ -26,6 +26,11 @@ ca-certificates     CA certificates
 python3-dev         Python 3.10 or later, with its headers
 python3-venv        Python's venv module"
 
+clang_packages="\
+clang               Clang 14 or later
+libclang-rt-dev     Clang's sanitizer and libFuzzer runtimes
+libomp-dev          LLVM's OpenMP runtime"
+
 # The tests compile the library several times over, for each package.
 export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
 CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
@@ -63,8 +68,8 @@ configure() {
   CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$@" --log-level=WARNING
 }
 
-# Makes $venv, with PyTorch and whatever else pyproject.toml asks for. PyTorch is that of $PYTHON
-# if it has one, or conda-forge's CPU build if micromamba is there, or else PyPI's far larger build.
+# make_venv [EXTRA]...: makes $venv, with what pyproject.toml needs for those extras. PyTorch is that
+# of $PYTHON, or conda-forge's CPU build if micromamba is there, or else PyPI's far larger build.
 make_venv() {
   if [[ ! -x $venv/bin/python ]]; then
     local python=${PYTHON:-python3}
@@ -75,13 +80,13 @@ make_venv() {
     "$python" -m venv --system-site-packages "$venv"
   fi
   "$venv/bin/pip" install -q --no-compile scikit-build-core 'tomli; python_version < "3.11"'
-  "$venv/bin/python" - "$root/pyproject.toml" >"$venv/requirements.txt" <<'PYTHON'
+  "$venv/bin/python" - "$root/pyproject.toml" "$@" >"$venv/requirements.txt" <<'PYTHON'
 import pathlib, sys
 
 toml = __import__("tomllib" if sys.version_info >= (3, 11) else "tomli")
 project = toml.loads(pathlib.Path(sys.argv[1]).read_text())["project"]
-extras = project["optional-dependencies"]
-print(*project["dependencies"], *extras["test"], *extras["lint"], sep="\n")
+extras = [name for extra in sys.argv[2:] for name in project["optional-dependencies"][extra]]
+print(*project["dependencies"], *extras, sep="\n")
 PYTHON
   "$venv/bin/pip" install -q --no-compile -r "$venv/requirements.txt"
 }

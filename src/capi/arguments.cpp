@@ -1,0 +1,222 @@
+#include "capi/arguments.hpp"
+
+namespace bagjit::capi {
+namespace {
+
+class CallbackExecutor final : public Executor {
+ public:
+  explicit CallbackExecutor(const bagjit_executor& callbacks) : callbacks_(callbacks) {}
+  [[nodiscard]] int workers() const override { return callbacks_.workers; }
+  void parallel_for(std::int64_t count, Task task, void* context) override {
+    callbacks_.parallel_for(callbacks_.pool, count, task, context);
+  }
+
+ private:
+  bagjit_executor callbacks_;
+};
+
+template <class T>
+std::optional<T> if_set(std::int32_t flag, T value) {
+  return flag != 0 ? std::optional(value) : std::nullopt;
+}
+
+// `path` names the size.
+template <class T>
+std::span<T> read_span(T* data, std::int64_t size, const Path& path) {
+  constexpr auto most = std::numeric_limits<std::int64_t>::max() / std::int64_t{sizeof(T)};
+  if (size < 0) refuse(path, size, "must not be negative");
+  if (size > most) refuse(path, size, "its bytes must fit in 63 bits", ErrorCode::too_large);
+  if (data == nullptr && size != 0) refuse(path, size, "must be 0 when its array is NULL");
+  return {data, static_cast<std::size_t>(size)};
+}
+
+template <class View, class Struct>
+View read_vector(const Struct& vector, const Path& path) {
+  return {vector.data, read_enum<Format>(vector.format, path.field("format")), vector.size};
+}
+
+template <class View, class Struct>
+View read_matrix(const Struct& matrix, const Path& path) {
+  if (matrix.stride_bytes == 0 && matrix.rows > 1 && matrix.width > 0) {
+    refuse(path.field("stride_bytes"), 0,
+           "must be the bytes between rows, BAGJIT_DENSE or BAGJIT_BROADCAST");
+  }
+  std::int64_t stride = matrix.stride_bytes;
+  if (stride == 0) stride = dense;  // at most one row has anything in it
+  if (stride == BAGJIT_BROADCAST) stride = 0;
+  return {matrix.data, read_enum<Format>(matrix.format, path.field("format")), matrix.rows,
+          matrix.width, stride};
+}
+
+}  // namespace
+
+void Arguments::check_count(std::int64_t count, const Path& path) {
+  static_assert(max_tables == 65'536);
+  if (count < 0) refuse(path, count, "must not be negative");
+  if (count > max_tables) refuse(path, count, "must be at most 65536", ErrorCode::too_large);
+}
+
+Indices Arguments::read(const bagjit_indices& indices, const Path& path) {
+  return {indices.data, read_enum<IndexType>(indices.type, path.field("type")), indices.size};
+}
+
+Vector Arguments::read(const bagjit_vector& vector, const Path& path) {
+  return read_vector<Vector>(vector, path);
+}
+
+MutableVector Arguments::read(const bagjit_mutable_vector& vector, const Path& path) {
+  return read_vector<MutableVector>(vector, path);
+}
+
+Matrix Arguments::read(const bagjit_matrix& matrix, const Path& path) {
+  return read_matrix<Matrix>(matrix, path);
+}
+
+MutableMatrix Arguments::read(const bagjit_mutable_matrix& matrix, const Path& path) {
+  return read_matrix<MutableMatrix>(matrix, path);
+}
+
+Bags Arguments::read(const bagjit_bags& bags, const Path& path) {
+  return {.form = read_enum<Bags::Form>(bags.form, path.field("form")),
+          .values = read(bags.values, path.field("values")),
+          .count = bags.count,
+          .length = bags.length};
+}
+
+Executor* Arguments::read(const bagjit_executor& executor, const Path& path) {
+  if (executor.parallel_for == nullptr) refuse_null(path.field("parallel_for"));
+  if (executor.workers < 1) refuse(path.field("workers"), executor.workers, "must be at least 1");
+  return allocator().new_object<CallbackExecutor>(executor);  // holds nothing to release
+}
+
+Execution Arguments::read(const bagjit_execution& execution, const Path& path) {
+  Execution result{.threads = execution.threads,
+                   .executor = optional(execution.executor, path.field("executor")),
+                   .workspace = execution.workspace};
+  if (execution.has_isa != 0) result.isa = read_enum<Isa>(execution.isa, path.field("isa"));
+  if (execution.has_prefetch != 0) {
+    result.prefetch = Prefetch{.distance = execution.prefetch_distance};
+    if (execution.prefetch_level != 0) {
+      result.prefetch->level =
+          read_enum<CacheLevel>(execution.prefetch_level, path.field("prefetch_level"));
+    }
+  }
+  return result;
+}
+
+Feature Arguments::read(const bagjit_feature& feature, const Path& path) {
+  return {.table = feature.table,
+          .pooling = read_enum<Pooling>(feature.pooling, path.field("pooling")),
+          .padding_idx = if_set(feature.has_padding_idx, feature.padding_idx),
+          .weighted = feature.unweighted == 0};
+}
+
+Lookups Arguments::read(const bagjit_lookups& lookups, const Path& path) {
+  return {.indices = read(lookups.indices, path.field("indices")),
+          .bags = read(lookups.bags, path.field("bags")),
+          .pooling = read_enum<Pooling>(lookups.pooling, path.field("pooling")),
+          .sample_weights = read(lookups.sample_weights, path.field("sample_weights")),
+          .padding_idx = if_set(lookups.has_padding_idx, lookups.padding_idx),
+          .skip_bad_indices = lookups.skip_bad_indices != 0,
+          .features = many(lookups.features, lookups.feature_count, path.field("features"),
+                           path.field("feature_count")),
+          .table = lookups.table};
+}
+
+Table Arguments::read(const bagjit_table& table, const Path& path) {
+  Table result = read(table.weight, path.field("weight"));
+  const auto row_map = read_span(table.row_map, table.row_map_size, path.field("row_map_size"));
+  if (table.row_map != nullptr) result.row_map = row_map;
+  return result;
+}
+
+ForwardOptions Arguments::read(const bagjit_forward_options& options, const Path& path) {
+  return {.winners = read_span(options.winners, options.winners_size, path.field("winners_size"))};
+}
+
+RenormOptions Arguments::read(const bagjit_renorm_options& options, const Path& /*path*/) {
+  return {.max_norm = options.max_norm, .norm_type = options.norm_type};
+}
+
+Batch Arguments::read(const bagjit_batch& batch, const Path& path) {
+  return {.lookups = one(batch.lookups, path.field("lookups")),
+          .grad_output = read(batch.grad_output, path.field("grad_output")),
+          .winners = read_span(batch.winners, batch.winners_size, path.field("winners_size"))};
+}
+
+BackwardOptions Arguments::read(const bagjit_backward_options& options, const Path& /*path*/) {
+  return {.accumulate = options.accumulate != 0,
+          .scale_grad_by_freq = options.scale_grad_by_freq != 0};
+}
+
+SparseGradient Arguments::read(const bagjit_sparse_gradient& gradient, const Path& path) {
+  return {.table_rows = gradient.table_rows,
+          .rows = read_span(gradient.rows, gradient.rows_size, path.field("rows_size")),
+          .values = read(gradient.values, path.field("values"))};
+}
+
+Optimizer Arguments::read(const bagjit_optimizer& optimizer, const Path& path) {
+  return {.rule = read_enum<Rule>(optimizer.rule, path.field("rule")),
+          .lr = optimizer.lr,
+          .eps = optimizer.eps,
+          .beta1 = optimizer.beta1,
+          .beta2 = optimizer.beta2,
+          .eta = optimizer.eta,
+          .momentum = optimizer.momentum,
+          .weight_decay = optimizer.weight_decay,
+          .decay = read_enum<Decay>(optimizer.decay, path.field("decay")),
+          .clip = if_set(optimizer.has_clip, optimizer.clip),
+          .grad_scale = optimizer.grad_scale,
+          .max_row_norm = if_set(optimizer.has_max_row_norm, optimizer.max_row_norm),
+          .scale_grad_by_freq = optimizer.scale_grad_by_freq != 0,
+          .rounding = read_enum<Rounding>(optimizer.rounding, path.field("rounding")),
+          .seed = optimizer.seed};
+}
+
+TrainedTable Arguments::read(const bagjit_trained_table& table, const Path& path) {
+  return {.weight = read(table.weight, path.field("weight")),
+          .first_moment = read_span(table.first_moment, table.first_moment_size,
+                                    path.field("first_moment_size")),
+          .second_moment = read_span(table.second_moment, table.second_moment_size,
+                                     path.field("second_moment_size")),
+          .steps = table.steps,
+          .id = if_set(table.has_id, table.id),
+          .first_row = table.first_row};
+}
+
+Norm Arguments::read(const bagjit_norm& norm, const Path& path) {
+  return {.kind = read_enum<NormKind>(norm.kind, path.field("kind")),
+          .weight = read(norm.weight, path.field("weight")),
+          .bias = read(norm.bias, path.field("bias")),
+          .eps = norm.eps};
+}
+
+NormGradients Arguments::read(const bagjit_norm_gradients& gradients, const Path& path) {
+  return {.weight = read(gradients.weight, path.field("weight")),
+          .bias = read(gradients.bias, path.field("bias")),
+          .accumulate = gradients.accumulate != 0};
+}
+
+Embedding Arguments::read(const bagjit_embedding& embedding, const Path& path) {
+  return {.table = read(embedding.table, path.field("table")),
+          .indices = read(embedding.indices, path.field("indices")),
+          .padding_idx = if_set(embedding.has_padding_idx, embedding.padding_idx)};
+}
+
+InputBlock Arguments::read(const bagjit_input_block& block, const Path& path) {
+  InputBlock result{.embeddings = many(block.embeddings, block.embedding_count,
+                                       path.field("embeddings"), path.field("embedding_count"))};
+  if (block.norm != nullptr) result.norm = one(block.norm, path.field("norm"));
+  return result;
+}
+
+InputBlockGradients Arguments::read(const bagjit_input_block_gradients& gradients,
+                                    const Path& path) {
+  return {.sum = read(gradients.sum, path.field("sum")),
+          .tables = many(gradients.tables, gradients.table_count, path.field("tables"),
+                         path.field("table_count")),
+          .accumulate = gradients.accumulate != 0,
+          .norm = optional(gradients.norm, path.field("norm"))};
+}
+
+}  // namespace bagjit::capi

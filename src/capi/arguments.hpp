@@ -1,0 +1,84 @@
+// Reads a C call's arguments as the C++ API's.
+#pragma once
+
+#include <array>
+#include <memory_resource>
+#include <new>
+#include <optional>
+#include <span>
+
+#include "bagjit/bagjit.hpp"
+#include "capi/boundary.hpp"
+
+struct bagjit_workspace : bagjit::Workspace {};
+
+namespace bagjit::capi {
+
+// Owns whatever the arguments of one call point to. A small call allocates nothing.
+class Arguments {
+ public:
+  template <class Struct>
+  auto one(const Struct* source, const Path& path) {
+    return read(load(source, path), path);
+  }
+
+  // A null pointer gives the defaults.
+  template <class Struct>
+  auto optional(const Struct* source, const Path& path) {
+    return source == nullptr ? decltype(one(source, path)){} : one(source, path);
+  }
+
+  template <class Struct>
+  auto many(const Struct* source, std::int64_t count, const Path& path, const Path& count_path) {
+    using Result = decltype(one(source, path));
+    static_assert(std::is_trivially_destructible_v<Result>);
+    if (count == 0) return std::span<Result>{};
+    check_count(count, count_path);
+    const std::size_t stride = size_of(source, path.at(0));
+    Result* results = allocator().allocate_object<Result>(count);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const Path place = path.at(i);
+      const Struct* item = element(source, stride, i);
+      if (const std::size_t size = size_of(item, place); size != stride) {
+        refuse(place.field("struct_size"), static_cast<std::int64_t>(size),
+               "must equal that of the array's first struct");
+      }
+      new (results + i) Result(one(item, place));
+    }
+    return std::span<Result>(results, count);
+  }
+
+ private:
+  static void check_count(std::int64_t count, const Path& path);
+  std::pmr::polymorphic_allocator<> allocator() { return &memory_; }
+
+  static Indices read(const bagjit_indices& indices, const Path& path);
+  static Vector read(const bagjit_vector& vector, const Path& path);
+  static MutableVector read(const bagjit_mutable_vector& vector, const Path& path);
+  static Matrix read(const bagjit_matrix& matrix, const Path& path);
+  static MutableMatrix read(const bagjit_mutable_matrix& matrix, const Path& path);
+  static Bags read(const bagjit_bags& bags, const Path& path);
+  static Feature read(const bagjit_feature& feature, const Path& path);
+  static Table read(const bagjit_table& table, const Path& path);
+  static ForwardOptions read(const bagjit_forward_options& options, const Path& path);
+  static RenormOptions read(const bagjit_renorm_options& options, const Path& path);
+  static BackwardOptions read(const bagjit_backward_options& options, const Path& path);
+  static SparseGradient read(const bagjit_sparse_gradient& gradient, const Path& path);
+  static Optimizer read(const bagjit_optimizer& optimizer, const Path& path);
+  static TrainedTable read(const bagjit_trained_table& table, const Path& path);
+  static Norm read(const bagjit_norm& norm, const Path& path);
+  static NormGradients read(const bagjit_norm_gradients& gradients, const Path& path);
+  static Embedding read(const bagjit_embedding& embedding, const Path& path);
+  Executor* read(const bagjit_executor& executor, const Path& path);
+  Execution read(const bagjit_execution& execution, const Path& path);
+  Lookups read(const bagjit_lookups& lookups, const Path& path);
+  Batch read(const bagjit_batch& batch, const Path& path);
+  InputBlock read(const bagjit_input_block& block, const Path& path);
+  InputBlockGradients read(const bagjit_input_block_gradients& gradients, const Path& path);
+
+  alignas(std::max_align_t) std::array<std::byte, 4096> buffer_;
+  std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size(),
+                                              std::pmr::new_delete_resource()};
+};
+
+}  // namespace bagjit::capi

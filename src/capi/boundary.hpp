@@ -1,0 +1,119 @@
+// The rules at the edge of the C API: no exception leaves it, and structs come with their size.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "bagjit/bagjit.h"
+#include "bagjit/error.hpp"
+
+namespace bagjit::capi {
+
+// An argument's place in a call, such as batches[1].lookups. It becomes text only in an error.
+struct Path {
+  const char* name;
+  const Path* parent = nullptr;
+  std::int64_t index = -1;
+
+  Path(const char* name, const Path* parent = nullptr, std::int64_t index = -1)
+      : name(name), parent(parent), index(index) {}
+  [[nodiscard]] Path field(const char* field) const { return {field, this}; }
+  [[nodiscard]] Path at(std::int64_t position) const { return {name, parent, position}; }
+};
+
+[[noreturn]] void refuse(const Path& path, std::int64_t value, const char* rule,
+                         ErrorCode code = ErrorCode::invalid_argument);
+[[noreturn]] void refuse_null(const Path& path);
+
+// Keeps the message of the exception in flight as this thread's last error.
+bagjit_status record_exception() noexcept;
+
+template <class Body>
+bagjit_status guarded(Body body) noexcept {
+  try {
+    body();
+    return BAGJIT_OK;
+  } catch (...) {
+    return record_exception();
+  }
+}
+
+template <class T>
+T& required(T* pointer, const Path& path) {
+  if (pointer == nullptr) refuse_null(path);
+  return *pointer;
+}
+
+// The C++ enums are narrower than C's. The C++ API checks every value that fits.
+template <class Enum>
+Enum read_enum(std::int32_t value, const Path& path) {
+  if (value < 0 || value > std::numeric_limits<std::uint8_t>::max()) {
+    refuse(path, value, "must be one of its enumerators");
+  }
+  return static_cast<Enum>(value);
+}
+
+template <class Struct>
+concept Sized = requires(Struct value) {
+  value.struct_size;
+};
+
+// A struct's size in the release that introduced it. Specialize this when the struct first grows.
+template <Sized Struct>
+constexpr std::size_t oldest_size = sizeof(Struct);
+
+// The `struct_size` at `source`, once it is known to be plausible.
+std::size_t checked_size(const void* source, std::size_t oldest, const Path& path);
+
+// Fills `size` bytes from a struct of any release. Fields that it lacks become 0, their default;
+// fields that this release lacks must be 0.
+void copy_struct(void* target, std::size_t size, const void* source, std::size_t source_size,
+                 const Path& path);
+
+template <class Struct>
+std::size_t size_of(const Struct* source, const Path& path) {
+  if (source == nullptr) refuse_null(path);
+  if constexpr (Sized<Struct>) {
+    return checked_size(source, oldest_size<Struct>, path);
+  } else {
+    return sizeof(Struct);
+  }
+}
+
+template <class Struct>
+Struct load(const Struct* source, const Path& path) {
+  const std::size_t size = size_of(source, path);
+  if (size == sizeof(Struct)) return *source;
+  Struct copy;
+  copy_struct(&copy, sizeof copy, source, size, path);
+  return copy;
+}
+
+// An array's stride is the caller's size of the struct, which its first element states.
+template <class Struct>
+Struct* element(Struct* array, std::size_t stride, std::int64_t index) {
+  using Byte = std::conditional_t<std::is_const_v<Struct>, const std::byte, std::byte>;
+  return reinterpret_cast<Struct*>(reinterpret_cast<Byte*>(array) + stride * index);
+}
+
+// A struct that a call fills. Making it checks the size, so that no error follows the work.
+template <Sized Struct>
+class Output {
+ public:
+  Output(Struct* target, const Path& path) : target_(target), size_(size_of(target, path)) {}
+
+  // Writes the fields that both releases have.
+  void store(Struct value) const {
+    value.struct_size = size_;
+    std::memcpy(target_, &value, size_ < sizeof value ? size_ : sizeof value);
+  }
+
+ private:
+  Struct* target_;
+  std::size_t size_;
+};
+
+}  // namespace bagjit::capi

@@ -1,0 +1,352 @@
+// Each C function gives the bits of its C++ namesake, with every field away from its default.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <vector>
+
+#include "bagjit/bagjit.h"
+#include "bagjit/bagjit.hpp"
+
+namespace bagjit {
+namespace {
+
+#define ASSERT_OK(call) ASSERT_EQ(call, BAGJIT_OK) << bagjit_last_error()
+
+constexpr std::int64_t rows = 7;
+constexpr std::int64_t width = 12;
+using Floats = std::vector<float>;
+
+Floats wave(std::int64_t count, float phase) {
+  Floats values(count);
+  for (std::int64_t i = 0; i < count; ++i) values[i] = std::sin(phase + static_cast<float>(i));
+  return values;
+}
+
+// One array of fp32 rows, with its views for both languages.
+struct Array {
+  Array(std::int64_t rows, std::int64_t width, float phase)
+      : rows(rows), width(width), values(wave(rows * width, phase)) {}
+  MutableMatrix cpp() { return {values.data(), rows, width}; }
+  bagjit_matrix in() { return {values.data(), BAGJIT_FORMAT_FP32, rows, width, BAGJIT_DENSE}; }
+  bagjit_mutable_matrix out() {
+    return {values.data(), BAGJIT_FORMAT_FP32, rows, width, BAGJIT_DENSE};
+  }
+  bagjit_vector flat_in() { return {values.data(), BAGJIT_FORMAT_FP32, rows * width}; }
+  bagjit_mutable_vector flat_out() { return {values.data(), BAGJIT_FORMAT_FP32, rows * width}; }
+
+  std::int64_t rows;
+  std::int64_t width;
+  Floats values;
+};
+
+// `actual` goes to the C function and `expected` to the C++ one.
+struct Pair {
+  Pair(std::int64_t rows, std::int64_t width, float phase)
+      : actual(rows, width, phase), expected(actual), before(actual.values) {}
+  [[nodiscard]] testing::AssertionResult changed_alike() const {
+    if (actual.values == before) return testing::AssertionFailure() << "nothing was written";
+    if (actual.values != expected.values) return testing::AssertionFailure() << "they differ";
+    return testing::AssertionSuccess();
+  }
+
+  Array actual;
+  Array expected;
+  Floats before;
+};
+
+template <class T>
+const T* address(const T& temporary) {
+  return &temporary;
+}
+
+// Four weighted bags, with a padding row, a repeated row and one bad index.
+class CApi : public testing::Test {
+ protected:
+  std::vector<std::int32_t> indices{3, 1, 3, 6, 99, 0, 2, 3};
+  std::vector<std::int16_t> lengths{3, 0, 3, 2};
+  Array weights{1, 8, 1};
+  Array table{rows, width, 2};
+  Array grad{4, width, 3};
+
+  Lookups lookups{.indices = indices,
+                  .bags = Bags::lengths(lengths),
+                  .sample_weights = weights.values,
+                  .padding_idx = 1,
+                  .skip_bad_indices = true};
+  bagjit_lookups c_lookups{
+      .struct_size = sizeof c_lookups,
+      .indices = {indices.data(), BAGJIT_INDEX_INT32, 8},
+      .bags = {.form = BAGJIT_BAGS_LENGTHS, .values = {lengths.data(), BAGJIT_INDEX_INT16, 4}},
+      .sample_weights = weights.flat_in(),
+      .has_padding_idx = 1,
+      .padding_idx = 1,
+      .skip_bad_indices = 1};
+  Batch batch{.lookups = lookups, .grad_output = grad.cpp()};
+  bagjit_batch c_batch{sizeof c_batch, &c_lookups, grad.in()};
+  bagjit_report report{sizeof report, -1};
+};
+
+TEST_F(CApi, Forward) {
+  Pair output(4, width, 4);
+  const bagjit_table c_table{sizeof c_table, table.in()};
+  ASSERT_OK(bagjit_forward(&c_table, 1, &c_lookups, address(output.actual.out()), nullptr, nullptr,
+                           &report));
+  forward(table.cpp(), lookups, output.expected.cpp());
+  EXPECT_TRUE(output.changed_alike());
+  EXPECT_EQ(report.skipped, 1);
+}
+
+TEST_F(CApi, ForwardWithFeaturesAndAPrunedTable) {
+  Array narrow(3, 5, 5);
+  const std::vector<std::int32_t> row_map{2, -1, 0, 1, 1, 0, 2};
+  const std::vector<Table> tables{table.cpp(), {narrow.cpp(), row_map}};
+  const std::vector<bagjit_table> c_tables{{sizeof(bagjit_table), table.in()},
+                                           {sizeof(bagjit_table), narrow.in(), row_map.data(), 7}};
+  const std::vector<Feature> features{{.table = 1, .pooling = Pooling::mean, .weighted = false},
+                                      {.padding_idx = 3},
+                                      {.weighted = false},
+                                      {.table = 1}};
+  const std::vector<bagjit_feature> c_features{
+      {sizeof(bagjit_feature), 1, BAGJIT_POOLING_MEAN, 1},
+      {.struct_size = sizeof(bagjit_feature), .has_padding_idx = 1, .padding_idx = 3},
+      {.struct_size = sizeof(bagjit_feature), .unweighted = 1},
+      {.struct_size = sizeof(bagjit_feature), .table = 1}};
+  lookups.bags = Bags::fixed(4, 2);
+  lookups.padding_idx.reset();
+  lookups.features = features;
+  c_lookups.bags = {.form = BAGJIT_BAGS_FIXED, .count = 4, .length = 2};
+  c_lookups.has_padding_idx = 0;
+  c_lookups.features = c_features.data();
+  c_lookups.feature_count = 4;
+
+  Pair output(1, 2 * (width + 5), 4);
+  ASSERT_OK(bagjit_forward(c_tables.data(), 2, &c_lookups, address(output.actual.out()), nullptr,
+                           nullptr, nullptr));
+  forward(tables, lookups, output.expected.cpp());
+  EXPECT_TRUE(output.changed_alike());
+}
+
+TEST_F(CApi, MaxPoolingPassesItsWinnersToBackward) {
+  batch.lookups.pooling = Pooling::max;
+  batch.lookups.sample_weights = {};
+  c_lookups.pooling = BAGJIT_POOLING_MAX;
+  c_lookups.sample_weights = {};
+  std::vector<std::int32_t> winners(4 * width);
+  std::vector<std::int32_t> c_winners(4 * width);
+  Pair output(4, width, 4);
+  const bagjit_table c_table{sizeof c_table, table.in()};
+  const bagjit_forward_options options{sizeof options, c_winners.data(), 4 * width};
+  ASSERT_OK(bagjit_forward(&c_table, 1, &c_lookups, address(output.actual.out()), &options, nullptr,
+                           nullptr));
+  forward(table.cpp(), batch.lookups, output.expected.cpp(), {.winners = winners});
+  EXPECT_EQ(c_winners, winners);
+
+  batch.winners = winners;
+  c_batch.winners = c_winners.data();
+  c_batch.winners_size = 4 * width;
+  Pair gradient(rows, width, 5);
+  ASSERT_OK(
+      bagjit_backward(address(gradient.actual.out()), 1, &c_batch, 1, nullptr, nullptr, nullptr));
+  backward(gradient.expected.cpp(), batch);
+  EXPECT_TRUE(gradient.changed_alike());
+}
+
+TEST_F(CApi, Renorm) {
+  Pair scaled(rows, width, 2);
+  const bagjit_renorm_options options{sizeof options, 0.5, 3};
+  ASSERT_OK(bagjit_renorm(address(scaled.actual.out()), &c_lookups, &options, nullptr, &report));
+  renorm(scaled.expected.cpp(), lookups, {.max_norm = 0.5, .norm_type = 3});
+  EXPECT_TRUE(scaled.changed_alike());
+  EXPECT_EQ(report.skipped, 1);
+}
+
+TEST_F(CApi, BackwardOfTwoBatches) {
+  for (const bool accumulate : {false, true}) {
+    Pair gradient(rows, width, 5);
+    const std::vector batches{batch, batch};
+    const std::vector c_batches{c_batch, c_batch};
+    const bagjit_backward_options options{sizeof options, accumulate, !accumulate};
+    ASSERT_OK(bagjit_backward(address(gradient.actual.out()), 1, c_batches.data(), 2, &options,
+                              nullptr, &report));
+    backward({address(gradient.expected.cpp()), 1}, batches,
+             {.accumulate = accumulate, .scale_grad_by_freq = !accumulate});
+    EXPECT_TRUE(gradient.changed_alike());
+    EXPECT_EQ(report.skipped, 2);
+  }
+}
+
+TEST_F(CApi, SparseBackwardIntoTheSecondTable) {
+  Pair values(rows, width, 5);
+  std::vector<std::int64_t> found(rows, -1);
+  std::vector<std::int64_t> spare(rows);
+  c_lookups.table = 1;
+  Array unused(rows, width, 6);
+  std::vector<bagjit_sparse_gradient> gradients{
+      {sizeof(bagjit_sparse_gradient), rows, spare.data(), rows, unused.out(), -1},
+      {sizeof(bagjit_sparse_gradient), rows, found.data(), rows, values.actual.out(), -1}};
+  ASSERT_OK(bagjit_sparse_backward(gradients.data(), 2, &c_batch, 1, nullptr, nullptr, nullptr));
+  SparseGradient gradient{.table_rows = rows, .rows = spare, .values = values.expected.cpp()};
+  sparse_backward(gradient, batch);
+  EXPECT_TRUE(values.changed_alike());
+  EXPECT_EQ(gradients[0].count, 0);
+  found.resize(gradients[1].count);
+  EXPECT_EQ(found, (std::vector<std::int64_t>{0, 2, 3, 6}));
+}
+
+TEST_F(CApi, SampleWeightsBackward) {
+  Pair gradient(1, 8, 5);
+  ASSERT_OK(bagjit_sample_weights_backward(address(table.in()), 1, &c_batch,
+                                           address(gradient.actual.flat_out()), nullptr, nullptr));
+  sample_weights_backward(table.cpp(), batch, gradient.expected.values);
+  EXPECT_TRUE(gradient.changed_alike());
+}
+
+TEST_F(CApi, TrainStepWithEveryRule) {
+  for (bagjit_rule rule = BAGJIT_RULE_SGD; rule <= BAGJIT_RULE_LARS; ++rule) {
+    SCOPED_TRACE(bagjit_rule_name(rule));
+    const int odd = rule % 2;
+    const Optimizer optimizer{Rule(rule), 0.3,  0.02, 0.8, 0.7,  0.6,           0.5, 0.1,
+                              Decay(odd), 0.75, 1.5,  2.4, true, Rounding(odd), 77};
+    const bagjit_optimizer c_optimizer{sizeof c_optimizer,
+                                       rule,
+                                       0.3,
+                                       0.02,
+                                       0.8,
+                                       0.7,
+                                       0.6,
+                                       0.5,
+                                       1.5,
+                                       0.1,
+                                       odd,
+                                       1,
+                                       0.75,
+                                       1,
+                                       2.4,
+                                       1,
+                                       odd,
+                                       77};
+    bagjit_state_size size{sizeof size};
+    ASSERT_OK(bagjit_get_state_size(rule, rows, width, &size));
+
+    struct Side {
+      std::vector<std::uint16_t> weight;
+      Floats first, second;
+      std::int64_t steps = 4;
+      bool operator==(const Side&) const = default;
+    };
+    Side c{std::vector<std::uint16_t>(rows * width), Floats(size.first_moment, 0.25F),
+           Floats(size.second_moment, 0.5F)};
+    ASSERT_OK(bagjit_convert(
+        address(table.flat_in()),
+        address(bagjit_mutable_vector{c.weight.data(), BAGJIT_FORMAT_BF16, rows * width}),
+        nullptr));
+    Side cpp = c;
+    const auto before = c.weight;
+    const bagjit_trained_table trained{
+        .struct_size = sizeof trained,
+        .weight = {c.weight.data(), BAGJIT_FORMAT_BF16, rows, width, BAGJIT_DENSE},
+        .first_moment = c.first.data(),
+        .first_moment_size = size.first_moment,
+        .second_moment = c.second.data(),
+        .second_moment_size = size.second_moment,
+        .steps = &c.steps,
+        .has_id = 1,
+        .id = 9,
+        .first_row = 1000};
+    ASSERT_OK(bagjit_train_step(&trained, 1, &c_batch, 1, &c_optimizer, nullptr, nullptr));
+    const MutableMatrix weight(cpp.weight.data(), Format::bf16, rows, width);
+    train_step({weight, cpp.first, cpp.second, &cpp.steps, 9, 1000}, batch, optimizer);
+    EXPECT_TRUE(c == cpp);
+    EXPECT_NE(c.weight, before);
+    EXPECT_EQ(c.steps, 5);
+  }
+}
+
+TEST_F(CApi, QuantizeAndDequantize) {
+  for (bagjit_format format = BAGJIT_FORMAT_INT8; format <= BAGJIT_FORMAT_INT2_TBE; ++format) {
+    std::int64_t bytes = 0;
+    ASSERT_OK(bagjit_row_bytes(format, width, &bytes));
+    EXPECT_EQ(bytes, row_bytes(Format(format), width));
+    const std::int64_t stride = bytes + 3;
+    std::vector<std::uint8_t> codes(rows * stride);
+    std::vector<std::uint8_t> c_codes(rows * stride);
+    const bagjit_mutable_matrix packed{c_codes.data(), format, rows, width, stride};
+    ASSERT_OK(bagjit_quantize(address(table.in()), &packed, nullptr));
+    quantize(table.cpp(), {codes.data(), Format(format), rows, width, stride});
+    EXPECT_EQ(c_codes, codes);
+
+    Pair restored(rows, width, 5);
+    const bagjit_matrix input{c_codes.data(), format, rows, width, stride};
+    ASSERT_OK(bagjit_dequantize(&input, address(restored.actual.out()), nullptr));
+    dequantize({codes.data(), Format(format), rows, width, stride}, restored.expected.cpp());
+    EXPECT_TRUE(restored.changed_alike());
+  }
+}
+
+class CApiNorm : public CApi {
+ protected:
+  Array scale{1, width, 6};
+  Array shift{1, width, 7};
+  Norm norm{NormKind::rms, scale.values, shift.values, 0.125};
+  bagjit_norm c_norm{sizeof c_norm, BAGJIT_NORM_RMS, scale.flat_in(), shift.flat_in(), 0.125};
+  Pair grad_scale{1, width, 8};
+  Pair grad_shift{1, width, 9};
+  NormGradients parameters{grad_scale.expected.values, grad_shift.expected.values, true};
+  bagjit_norm_gradients c_parameters{sizeof c_parameters, 1, grad_scale.actual.flat_out(),
+                                     grad_shift.actual.flat_out()};
+  Pair output{4, width, 10};
+  Pair grad_input{4, width, 11};
+
+  void expect_all_alike() const {
+    for (const Pair* pair : {&output, &grad_input, &grad_scale, &grad_shift}) {
+      EXPECT_TRUE(pair->changed_alike());
+    }
+  }
+};
+
+TEST_F(CApiNorm, ForwardAndBackward) {
+  Array input(4, width, 12);
+  ASSERT_OK(
+      bagjit_norm_forward(address(input.in()), &c_norm, address(output.actual.out()), nullptr));
+  ASSERT_OK(bagjit_norm_backward(address(input.in()), &c_norm, address(grad.in()),
+                                 address(grad_input.actual.out()), &c_parameters, nullptr));
+  norm_forward(input.cpp(), norm, output.expected.cpp());
+  norm_backward(input.cpp(), norm, grad.cpp(), grad_input.expected.cpp(), parameters);
+  expect_all_alike();
+}
+
+TEST_F(CApiNorm, InputBlock) {
+  const Embedding embedding{table.cpp(), {indices.data(), IndexType::int32, 4}, 3};
+  const bagjit_embedding c_embedding{
+      sizeof c_embedding, table.in(), {indices.data(), BAGJIT_INDEX_INT32, 4}, 1, 3};
+  const InputBlock block{{&embedding, 1}, norm};
+  const bagjit_input_block c_block{sizeof c_block, &c_embedding, 1, &c_norm};
+  Pair grad_table(rows, width, 12);
+  const bagjit_mutable_matrix c_grad_table = grad_table.actual.out();
+  const bagjit_input_block_gradients c_gradients{
+      sizeof c_gradients, grad_input.actual.out(), &c_grad_table, 1, 1, &c_parameters};
+
+  ASSERT_OK(bagjit_input_block_forward(&c_block, address(output.actual.out()), nullptr));
+  ASSERT_OK(bagjit_input_block_backward(&c_block, address(grad.in()), &c_gradients, nullptr));
+  input_block_forward(block, output.expected.cpp());
+  input_block_backward(
+      block, grad.cpp(),
+      {grad_input.expected.cpp(), {address(grad_table.expected.cpp()), 1}, true, parameters});
+  expect_all_alike();
+  EXPECT_TRUE(grad_table.changed_alike());
+}
+
+TEST(CApiDefaults, AreThoseOfCpp) {
+  const bagjit_optimizer c = bagjit_default_optimizer();
+  const Optimizer cpp;
+  EXPECT_EQ(
+      (std::vector{c.lr, c.eps, c.beta1, c.beta2, c.eta, c.momentum, c.weight_decay, c.grad_scale}),
+      (std::vector{cpp.lr, cpp.eps, cpp.beta1, cpp.beta2, cpp.eta, cpp.momentum, cpp.weight_decay,
+                   cpp.grad_scale}));
+  EXPECT_EQ(bagjit_default_norm().eps, Norm{}.eps);
+  EXPECT_EQ(bagjit_default_renorm_options().max_norm, RenormOptions{}.max_norm);
+  EXPECT_EQ(bagjit_default_renorm_options().norm_type, RenormOptions{}.norm_type);
+}
+
+}  // namespace
+}  // namespace bagjit
