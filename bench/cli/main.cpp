@@ -1,0 +1,62 @@
+// bagjit-bench: runs, checks and times the library on a file or on a seeded workload.
+#include <exception>
+#include <iostream>
+#include <stdexcept>
+
+#include "flags.hpp"
+#include "measure.hpp"
+
+namespace bagjit::cli {
+namespace {
+
+std::vector<Record> measure_all(const std::vector<Settings>& runs) {
+  Progress progress(runs.size());
+  std::vector<Record> records;
+  for (const Settings& run : runs) {
+    records.push_back(measure(run));
+    progress.advance();
+  }
+  return records;
+}
+
+void print_tuning(Tuning tuning, bool json) {
+  const std::string setting = "BAGJIT_PREFETCH=" + tuning.best;
+  if (json) {
+    tuning.workload.insert(tuning.workload.end(), {{"prefetch", tuning.best},
+                                                   {"ns_per_lookup", tuning.best_ns_per_lookup},
+                                                   {"setting", setting}});
+    print_json(tuning.workload, "candidates", tuning.candidates);
+    return;
+  }
+  for (Record& candidate : tuning.candidates) {
+    candidate.insert(candidate.begin(), tuning.workload.begin(), tuning.workload.end());
+  }
+  print_table(tuning.candidates);
+  std::cout << '\n' << setting << '\n';
+}
+
+void run(const std::vector<Settings>& runs) {
+  const Settings& first = runs.front();
+  if (first.command == Command::tune) {
+    print_tuning(tune(first), first.json);
+  } else if (first.json) {
+    print_json(measure_all(runs));
+  } else {
+    print_table(measure_all(runs));
+  }
+  if (!std::cout.flush()) throw std::runtime_error("cannot write to standard output");
+}
+
+}  // namespace
+}  // namespace bagjit::cli
+
+int main(int argc, char** argv) {
+  try {
+    const auto command_line = bagjit::cli::parse_command_line(argc, argv);
+    if (!command_line.runs.empty()) bagjit::cli::run(command_line.runs);
+    return command_line.exit_code;
+  } catch (const std::exception& error) {
+    std::cerr << "bagjit-bench: error: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,179 @@
+#include "workload.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "dlrm_v2.hpp"
+#include "packed_table.hpp"
+
+namespace bagjit::cli {
+
+using std::to_string;
+
+std::int64_t rows_needed(const Source& source, const Integers& indices, std::int64_t count) {
+  const Settings& settings = source.settings();
+  if (settings.rows) return *settings.rows;
+  std::int64_t last = std::clamp<std::int64_t>(settings.padding_idx.value_or(0), 0, max_rows - 1);
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::int64_t index = indices.at(i);
+    if (index < max_rows) {
+      last = std::max(last, index);
+    } else if (!settings.skip_bad_indices) {
+      source.fail("indices[" + to_string(i) + "] = " + to_string(index) + ": must be below " +
+                  to_string(max_rows) + ", the most rows that a table can have");
+    }
+  }
+  return last + 1;
+}
+
+Workload::Workload(const Source& source)
+    : source_(&source),
+      settings_(&source.settings()),
+      random_(settings_->seed, "indices"),
+      width_(settings_->width.value_or(default_width)),
+      dtype_(settings_->dtype.value_or(default_dtype)) {
+  if (source.has_file()) {
+    read_lookups();
+    read_table_shape();
+  } else {
+    generate_lookups();
+  }
+}
+
+void Workload::generate_lookups() {
+  std::vector<std::int64_t> lengths{settings_->bag_length};
+  if (settings_->dlrm_v2) {
+    lengths.assign(dlrm_v2::bag_lengths.begin(), dlrm_v2::bag_lengths.end());
+    for (const std::int64_t rows : dlrm_v2::rows) {
+      features_.push_back({.table = std::ssize(rows_),
+                           .pooling = settings_->mode,
+                           .padding_idx = settings_->padding_idx});
+      rows_.push_back(std::min(rows, settings_->max_rows));
+    }
+  } else {
+    rows_ = {settings_->rows.value_or(default_rows)};
+  }
+  bag_count_ = settings_->bags;
+  lookup_count_ = bag_count_ * std::reduce(lengths.begin(), lengths.end());
+  if (lookup_count_ > max_lookups) {
+    source_->fail("the bags hold " + to_string(lookup_count_) + " lookups: must be at most " +
+                  to_string(max_lookups));
+  }
+  indices_ = Integers::zeros({lookup_count_});
+  offsets_ = Integers::zeros({bag_count_ * std::ssize(lengths) + 1});
+  for (std::int64_t bag = 0; bag + 1 < offsets_.view.size; ++bag) {
+    offsets_.values[bag + 1] = offsets_.values[bag] + lengths[bag / bag_count_];
+  }
+  bags_ = Bags::offsets(offsets_.view);
+  if (settings_->weighted) {
+    sample_weights_ = source_->generate("per_sample_weights", Format::fp32, {lookup_count_});
+  }
+  redraw();
+}
+
+void Workload::redraw() {
+  if (source_->has_file()) return;
+  for (std::size_t table = 0; table < tables(); ++table) {
+    const std::int64_t begin = offsets_.values[table * bag_count_];
+    const std::int64_t end = offsets_.values[(table + 1) * bag_count_];
+    random_.draw_indices(indices_.values.subspan(begin, end - begin), rows_[table],
+                         settings_->distribution);
+  }
+}
+
+void Workload::read_lookups() {
+  indices_ = source_->integers("indices");
+  lookup_count_ = indices_.view.size;
+  if (source_->has("per_sample_weights")) sample_weights_ = source_->floats("per_sample_weights");
+  if (settings_->mode != Pooling::none) read_bags();
+}
+
+void Workload::read_bags() {
+  const Shape& shape = indices_.shape;
+  if (shape.size() == 2 && !source_->has("offsets")) {
+    bag_count_ = shape[0];
+    bags_ = Bags::fixed(shape[0], shape[1]);
+    return;
+  }
+  offsets_ = source_->integers("offsets");
+  if (shape.size() != 1) {
+    source_->fail("indices has shape " + to_text(shape) + ": must be [N] beside offsets");
+  }
+  if (offsets_.shape.size() != 1 || offsets_.view.size == 0) {
+    source_->fail("offsets has shape " + to_text(offsets_.shape) + ": must be [B + 1]");
+  }
+  bag_count_ = offsets_.view.size - 1;
+  bags_ = Bags::offsets(offsets_.view);
+  const std::int64_t end = offsets_.at(bag_count_);
+  if (end >= 0 && end < lookup_count_) {
+    source_->note("offsets ends at " + to_string(end) + " of " + to_string(lookup_count_) +
+                  " indices, so the rest are in no bag; if it holds each bag's start, append " +
+                  to_string(lookup_count_));
+    lookup_count_ = end;
+  }
+}
+
+void Workload::read_table_shape() {
+  if (source_->has("weight")) {
+    const Command command = settings_->command;
+    const bool packed =
+        has_packed_table(*source_) && (command == Command::forward || command == Command::tune);
+    stored_table_ = packed ? read_packed_table(*source_) : source_->table("weight");
+    source_->check_flags("weight", stored_table_);
+    rows_ = {stored_table_.rows()};
+    width_ = stored_table_.width();
+    dtype_ = stored_table_.format();
+    return;
+  }
+  rows_ = {rows_needed(*source_, indices_, lookup_count_)};
+  if (source_->has("grad_output")) {
+    const Array gradient = source_->floats("grad_output");
+    width_ = settings_->width.value_or(gradient.width());
+    dtype_ = settings_->dtype.value_or(gradient.format());
+  }
+}
+
+Array Workload::table(std::size_t table) const {
+  if (stored_table_) return stored_table_;
+  return source_->generate(tensor_name("weight", table), dtype_, table_shape(table));
+}
+
+std::string Workload::tensor_name(const std::string& base, std::size_t table) const {
+  return tables() == 1 ? base : base + "." + to_string(table);
+}
+
+Lookups Workload::lookups() const {
+  Lookups lookups{.indices = indices_.view,
+                  .bags = bags_,
+                  .sample_weights = sample_weights_.vector(),
+                  .skip_bad_indices = settings_->skip_bad_indices,
+                  .features = features_};
+  if (features_.empty()) {
+    lookups.pooling = settings_->mode;
+    lookups.padding_idx = settings_->padding_idx;
+  }
+  return lookups;
+}
+
+Shape Workload::output_shape() const {
+  Shape shape = settings_->mode == Pooling::none ? indices_.shape : Shape{bag_count_};
+  shape.push_back(width_ * std::ssize(rows_));
+  return shape;
+}
+
+Record Workload::describe() const {
+  Record record{{"mode", name_in(mode_names, settings_->mode)},
+                {"dtype", name(dtype_)},
+                {"tables", std::ssize(rows_)},
+                {"rows", std::reduce(rows_.begin(), rows_.end())},
+                {"width", width_},
+                {"bags", bag_count_},
+                {"lookups", lookup_count_}};
+  if (!source_->has_file()) {
+    record.emplace_back("distribution", name_in(distribution_names, settings_->distribution));
+  }
+  if (settings_->dlrm_v2) record.emplace_back("max_rows", settings_->max_rows);
+  return record;
+}
+
+}  // namespace bagjit::cli
