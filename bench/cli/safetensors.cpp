@@ -13,6 +13,7 @@ namespace bagjit::safetensors {
 namespace {
 
 using Json = nlohmann::json;
+using Event = Json::parse_event_t;
 using std::to_string;
 
 constexpr const char* metadata_key = "__metadata__";
@@ -78,24 +79,23 @@ class HeaderReader {
   HeaderReader(std::span<const std::byte> data, Contents& contents)
       : data_(data), contents_(&contents) {}
 
-  bool operator()(int depth, Json::parse_event_t event, const Json& parsed) {
-    using enum Json::parse_event_t;
+  bool operator()(int depth, Event event, const Json& parsed) {
     if (depth == 0) {
-      if (event != object_start && event != object_end) {
+      if (event != Event::object_start && event != Event::object_end) {
         throw FormatError("the header must be a JSON object");
       }
     } else if (depth > 1) {
-      if (event == object_start || (event == array_start && depth > 2)) {
+      if (event == Event::object_start || (event == Event::array_start && depth > 2)) {
         fail(name_, "its entry is nested too deeply");
       }
       if (name_ != metadata_key && ++items_ > max_entry_items) fail(name_, "its entry is too long");
-    } else if (event == key) {
+    } else if (event == Event::key) {
       name_ = parsed.get<std::string>();
       items_ = 0;
-    } else if (event == object_end) {
+    } else if (event == Event::object_end) {
       take(parsed);
       return false;
-    } else if (event != object_start && !(name_ == metadata_key && parsed.is_null())) {
+    } else if (event != Event::object_start && !(name_ == metadata_key && parsed.is_null())) {
       fail(name_, "its entry must be a JSON object");
     }
     return true;
