@@ -1,0 +1,20 @@
+"""Fast, exact EmbeddingBag, fused optimizers and norms for PyTorch on x86 CPUs."""
+
+import importlib as _importlib
+import typing as _typing
+
+from bagjit import _ops, functional, nn, optim
+from bagjit._convert import convert
+
+__all__ = ["convert", "functional", "nn", "optim"]
+__version__: str = _ops.ops.version()
+
+if _typing.TYPE_CHECKING:
+    from bagjit import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, because torch.distributed.checkpoint is slow to import.
+        if name == "distributed":
+            return _importlib.import_module("bagjit.distributed")
+        raise AttributeError(f"module 'bagjit' has no attribute {name!r}")

@@ -1,0 +1,69 @@
+"""Reads PyTorch's arguments, and refuses bad ones with the exception types that PyTorch uses."""
+
+from typing import Any
+
+from torch import Tensor
+
+from bagjit._lookups import MAX, NO_PADDING, POOLINGS, SUM, Form
+
+
+class BadIndexError(IndexError, RuntimeError):
+    """PyTorch raises the first of these for `embedding`, and the second for `embedding_bag`."""
+
+
+def form_of(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> int:
+    dims = input.ndim
+    if dims == 1:
+        if offsets is None:
+            raise ValueError("offsets = None: must be a 1-D tensor when input is 1-D")
+        if offsets.ndim != 1:
+            raise ValueError(f"offsets has {offsets.ndim} dimensions: must have 1")
+        return Form.OFFSETS if include_last_offset else Form.STARTS
+    if dims != 2:
+        raise ValueError(f"input has {dims} dimensions: must have 1 or 2")
+    if offsets is not None:
+        raise ValueError("offsets must be None when input is 2-D, since each row is a bag")
+    return Form.FIXED
+
+
+def pooling_of(mode: str, sparse: bool = False, scale_grad_by_freq: bool = False) -> int:
+    pooling = POOLINGS.get(mode)
+    if pooling is None:
+        raise ValueError(f"mode = {mode!r}: must be 'sum', 'mean' or 'max'")
+    if pooling == MAX and (sparse or scale_grad_by_freq):
+        raise ValueError("mode = 'max': supports neither sparse nor scale_grad_by_freq")
+    return pooling
+
+
+def padding_of(padding_idx: int | None, rows: int, error: type[Exception] = RuntimeError) -> int:
+    if padding_idx is None:
+        return NO_PADDING
+    if not -rows <= padding_idx < rows:
+        raise error(
+            f"padding_idx = {padding_idx}: must be in [{-rows}, {rows}), the rows of the table"
+        )
+    return padding_idx + rows if padding_idx < 0 else padding_idx
+
+
+def check_sample_weights(sample_weights: Tensor, input: Tensor, pooling: int) -> None:
+    if sample_weights.shape != input.shape:
+        raise ValueError(
+            f"per_sample_weights has shape {list(sample_weights.shape)}: "
+            f"must have that of the indices, {list(input.shape)}"
+        )
+    if pooling != SUM:
+        raise NotImplementedError("per_sample_weights: is only supported for mode='sum'")
+
+
+def unnest(input: Any, sample_weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The indices, the B + 1 offsets and the sample weights of a jagged input."""
+    if sample_weights is not None:
+        if not sample_weights.is_nested:
+            raise ValueError("per_sample_weights must be nested when input is")
+        sample_weights = _without_holes(sample_weights).values()
+    input = _without_holes(input)
+    return input.values(), input.offsets(), sample_weights
+
+
+def _without_holes(nested: Any) -> Any:
+    return nested if nested.lengths() is None else nested.contiguous()

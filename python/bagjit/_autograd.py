@@ -1,0 +1,132 @@
+"""Gradients of lookups: a light function for eager calls, and the formula of `bagjit::pool`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from bagjit import _handback
+from bagjit._arguments import BadIndexError
+from bagjit._backward import sample_weights_gradient
+from bagjit._forward import pool
+from bagjit._holders import held, note_data_parallel
+from bagjit._lookups import MAX, Batch, Feature, Lookups, features_of
+from bagjit._ops import ops
+from bagjit._routing import SPARSE, routed_gradients
+
+# The bound functions behind the operators: a one-bag call can feel each layer of Python.
+_pool_one = ops.pool_one.default._op
+_pool_one_with_winners = ops.pool_one_with_winners.default._op
+
+
+def lookup(
+    table: Tensor,
+    indices: Tensor,
+    bags: Tensor | None,
+    sample_weights: Tensor | None,
+    form: int,
+    pooling: int,
+    padding_idx: int,
+    sparse: bool,
+    by_freq: bool,
+) -> Tensor:
+    """Pools one float table."""
+    if is_compiling():
+        feature = Feature(0, pooling, padding_idx, table.shape[1])
+        lookups = Lookups(indices, bags, sample_weights, form, (feature,))
+        return pool([table], lookups, table.dtype, sparse=[sparse], by_freq=by_freq)[0]
+    output: Tensor
+    try:
+        if is_grad_enabled() and (
+            table.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
+        ):
+            call = indices, bags, form, pooling, padding_idx, sparse, by_freq
+            output = _Lookup.apply(table, sample_weights, call)
+        else:
+            output = _pool_one(table, indices, bags, sample_weights, form, pooling, padding_idx)
+    except IndexError as error:
+        raise BadIndexError(*error.args) from None
+    return output
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, weights: Tensor | None, call: tuple[Any, ...]) -> Any:
+        indices, bags, form, pooling, padding_idx, _, _ = call
+        if pooling == MAX:
+            output, winners = _pool_one_with_winners(
+                table, indices, bags, weights, form, pooling, padding_idx
+            )
+        else:
+            output = _pool_one(table, indices, bags, weights, form, pooling, padding_idx)
+            winners = None
+        if held:
+            note_data_parallel(table)
+        # Only the sample weights' gradient reads the table, which may otherwise change meanwhile.
+        read = table if weights is not None and weights.requires_grad else None
+        ctx.save_for_backward(indices, bags, weights, winners, read)
+        ctx.call = table, call
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        table, (_, _, form, pooling, padding_idx, sparse, by_freq) = ctx.call
+        indices, bags, weights, winners, _ = ctx.saved_tensors
+        feature = Feature(0, pooling, padding_idx, table.shape[1])
+        batch = Batch(Lookups(indices, bags, weights, form, (feature,)), grad_output, winners)
+        gradients = _gradients([table], batch, ctx.needs_input_grad[:2], [int(sparse)], by_freq)
+        return *gradients[:2], None
+
+
+def _gradients(
+    tables: Sequence[Tensor],
+    batch: Batch,
+    needed: Sequence[bool],
+    routes: Sequence[int],
+    by_freq: bool,
+) -> list[Tensor | None]:
+    """Of each table, the sample weights and the anchor. `needed` covers all but the last."""
+    if _handback.can_run_backward(batch.grad_output):
+        gradients, grad_anchor = routed_gradients(tables, batch, needed, routes, by_freq)
+        grad_weights = sample_weights_gradient(tables, batch) if needed[-1] else None
+        return [*gradients, grad_weights, grad_anchor]
+
+    def in_pytorch(*inputs: Any) -> Tensor:
+        lookups = batch.lookups._replace(sample_weights=inputs[-1])
+        return _handback.pool(inputs[:-1], lookups, [r == SPARSE for r in routes], by_freq)
+
+    inputs = [*tables, batch.lookups.sample_weights]
+    return [*_handback.gradients(in_pytorch, inputs, needed, batch.grad_output), None]
+
+
+def _setup_pool(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    tables, indices, bags, weights, form, codes, packing, _, _, keep_winners, *rest = inputs
+    trains_weights = weights is not None and weights.requires_grad
+    if trains_weights and packing:
+        raise NotImplementedError("per_sample_weights has no gradient over a quantized table")
+    winners = output[1] if keep_winners else None
+    ctx.save_for_backward(indices, bags, weights, winners, *(tables if trains_weights else ()))
+    ctx.call = tables, form, features_of(codes), *rest[:2]
+
+
+def _pool_backward(ctx: Any, grad_output: Tensor, grad_winners: object) -> tuple[Any, ...]:
+    tables, form, features, routes, by_freq = ctx.call
+    indices, bags, weights, winners, *saved_tables = ctx.saved_tensors
+    batch = Batch(Lookups(indices, bags, weights, form, features), grad_output, winners)
+    needed = [*ctx.needs_input_grad[0], ctx.needs_input_grad[3]]
+    *grad_tables, grad_weights, grad_anchor = _gradients(
+        saved_tables or tables, batch, needed, routes, by_freq
+    )
+    result = no_gradients(ctx)
+    result[0], result[3], result[-1] = grad_tables, grad_weights, grad_anchor
+    return tuple(result)
+
+
+def no_gradients(ctx: Any) -> list[Any]:
+    """None for each input of an operator, in the nesting that its lists of tensors need."""
+    return [[None] * len(need) if isinstance(need, list) else None for need in ctx.needs_input_grad]
+
+
+torch.library.register_autograd("bagjit::pool", _pool_backward, setup_context=_setup_pool)

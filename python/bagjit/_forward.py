@@ -1,0 +1,60 @@
+"""Calls that pool any number of tables, and `max_norm`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bagjit._arguments import BadIndexError
+from bagjit._lookups import MAX, Lookups, codes_of
+from bagjit._ops import ops
+from bagjit._routing import plan_routes
+
+
+def pool(
+    tables: Sequence[Tensor],
+    lookups: Lookups,
+    dtype: torch.dtype,
+    keep_winners: bool | None = None,
+    *,
+    sparse: Sequence[bool] = (),
+    by_freq: bool = False,
+    packing: Sequence[int] = (),
+    row_maps: Sequence[Tensor | None] = (),
+) -> tuple[Tensor, Tensor]:
+    """The output, which has gradients, and max's winners: by default, only if backward needs them.
+
+    `packing` holds each table's quantized format (-1 for a float table) and width.
+    """
+    if keep_winners is None:
+        keep_winners = torch.is_grad_enabled() or torch.compiler.is_exporting()
+        keep_winners &= any(feature.pooling == MAX for feature in lookups.features)
+    inputs, routes, anchor = plan_routes(tables, sparse or [False] * len(tables))
+    try:
+        output, winners = ops.pool.default(
+            inputs,
+            *lookups[:4],
+            codes_of(lookups.features),
+            list(packing),
+            list(row_maps),
+            dtype,
+            keep_winners,
+            routes,
+            by_freq,
+            anchor,
+        )
+    except IndexError as error:
+        raise BadIndexError(*error.args) from None
+    return output, winners
+
+
+def renorm(
+    table: Tensor, indices: Tensor, bags: Tensor | None, form: int, max_norm: float, p: float
+) -> None:
+    """Shrinks, in place, the rows that are looked up and whose p-norm is above `max_norm`."""
+    try:
+        ops.renorm_.default(table.detach(), indices, bags, form, max_norm, p)
+    except IndexError as error:
+        raise BadIndexError(*error.args) from None
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(table)

@@ -1,0 +1,121 @@
+"""Decides which calls go back to PyTorch, and makes them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn import functional as pytorch
+
+from bagjit._lookups import MAX_WIDTH, NO_PADDING, NO_POOLING, POOLINGS, SUM, Form, Lookups
+
+FP32_OR_LESS = frozenset((torch.float32, torch.bfloat16, torch.float16))
+FLOATS = FP32_OR_LESS | {torch.float64}
+_MODES = {pooling: mode for mode, pooling in POOLINGS.items()}
+_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN_WHILE_COMPILING = (*_PLAIN, FakeTensor)
+
+
+def can_run(*tensors: Tensor | None) -> bool:
+    """Whether these are plain CPU tensors, under no transform that lacks a rule for our kernels."""
+    plain: tuple[type, ...] = _PLAIN
+    if is_compiling():
+        if torch.onnx.is_in_onnx_export():
+            return False
+        plain = _PLAIN_WHILE_COMPILING
+    elif _is_tracing():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in plain or not tensor.is_cpu or tensor.is_nested
+        ):
+            return False
+    return not _are_functorch_transforms_active() and forward_ad._current_level < 0
+
+
+def is_table(weight: Tensor, error: type[Exception] = ValueError) -> bool:
+    """Whether the kernels take a table of this type and width."""
+    shape = weight.shape
+    if len(shape) != 2:
+        raise error(f"weight has {len(shape)} dimensions: must have 2")
+    return weight.dtype in FLOATS and shape[1] <= MAX_WIDTH
+
+
+def can_run_backward(grad_output: Tensor) -> bool:
+    """Our gradients cannot be differentiated again, nor batched."""
+    return not (
+        torch.is_grad_enabled()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._functorch.is_legacy_batchedtensor(grad_output)
+    )
+
+
+def gradients(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    grad_output: Tensor,
+) -> list[Tensor | None]:
+    """Runs `function(*inputs)`, which is PyTorch's form of a call, and then its backward."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep apart two uses of one tensor, and keep its hooks from running twice.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        output = function(*aliases).to(grad_output.dtype)
+    wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
+    found = iter(
+        torch.autograd.grad(
+            output,
+            wanted,  # type: ignore[arg-type]
+            grad_output,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    )
+    return [next(found) if need else None for need in needed]
+
+
+def pool(
+    tables: Sequence[Tensor], lookups: Lookups, sparse: Sequence[bool], by_freq: bool = False
+) -> Tensor:
+    outputs = []
+    for indices, bags, sample_weights, form, (feature,) in features_apart(lookups):
+        table = tables[feature.table]
+        padding_idx = None if feature.padding_idx == NO_PADDING else feature.padding_idx
+        if feature.pooling == NO_POOLING:
+            return pytorch.embedding(indices, table, padding_idx, None, 2.0, by_freq, sparse[0])
+        if sample_weights is not None:
+            sample_weights = sample_weights.to(table.dtype) if feature.pooling == SUM else None
+        output = pytorch.embedding_bag(
+            indices,
+            table,
+            bags,
+            scale_grad_by_freq=by_freq,
+            mode=_MODES[feature.pooling],
+            sparse=sparse[feature.table],
+            per_sample_weights=sample_weights,
+            include_last_offset=form == Form.OFFSETS,
+            padding_idx=padding_idx,
+        )
+        outputs.append(output)
+    return torch.cat(outputs, dim=1)
+
+
+def features_apart(lookups: Lookups) -> list[Lookups]:
+    indices, offsets, weights, form, features = lookups
+    if offsets is None or (len(features) == 1 and form != Form.LENGTHS):
+        return [lookups]
+    if form == Form.LENGTHS:
+        offsets = pytorch.pad(offsets.cumsum(0), (1, 0))
+    bags = (len(offsets) - 1) // len(features)
+    apart = []
+    for position, feature in enumerate(features):
+        own = offsets[position * bags : (position + 1) * bags + 1]
+        span = slice(int(own[0]), int(own[-1]))
+        own_weights = None if weights is None else weights[span]
+        apart.append(Lookups(indices[span], own - own[0], own_weights, Form.OFFSETS, (feature,)))
+    return apart

@@ -1,0 +1,66 @@
+"""The gradients of `bagjit::input_block`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as pytorch
+
+from bagjit import _handback, _norm
+from bagjit._autograd import no_gradients
+from bagjit._lookups import NO_PADDING, batch_of_rows
+from bagjit._ops import ops
+from bagjit._routing import SPARSE, routed_gradients
+
+NO_NORM = -1
+input_block = ops.input_block.default
+
+
+def _setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    tables, indices, kind, weight, bias, eps, _, paddings, routes, by_freq, _ = inputs
+    # Only a norm's backward reads the tables, which may otherwise change meanwhile.
+    ctx.save_for_backward(weight, bias, *indices, *(() if kind == NO_NORM else tables))
+    ctx.call = tables, kind, eps, list(zip(paddings, routes, by_freq, strict=True))
+
+
+def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
+    tables, kind, eps, settings = ctx.call
+    weight, bias, *saved = ctx.saved_tensors
+    indices, read = saved[: len(tables)], saved[len(tables) :]
+    needed = [*ctx.needs_input_grad[0], *ctx.needs_input_grad[3:5]]
+    result = no_gradients(ctx)
+
+    def in_pytorch(*inputs: Any) -> Tensor:
+        terms = [
+            pytorch.embedding(
+                rows, table, None if pad == NO_PADDING else pad, None, 2.0, by_freq, route == SPARSE
+            ).float()
+            for rows, table, (pad, route, by_freq) in zip(indices, inputs, settings, strict=False)
+        ]
+        total = sum(terms[1:], terms[0])
+        return total if kind == NO_NORM else _norm.in_pytorch(total, 1, kind, *inputs[-2:], eps)
+
+    if not _handback.can_run_backward(grad_output):
+        found = _handback.gradients(in_pytorch, [*tables, weight, bias], needed, grad_output)
+        result[0], result[3:5] = found[:-2], found[-2:]
+        return tuple(result)
+
+    grad_sum = grad_output
+    if kind != NO_NORM:
+        grad_sum, *found = ops.input_block_backward.default(
+            grad_output, read, indices, kind, weight, bias, eps, any(needed[-2:])
+        )
+        result[3:5] = [g if need else None for g, need in zip(found, needed[-2:], strict=True)]
+    grad_sum = grad_sum.contiguous()
+    for term, (padding_idx, route, by_freq) in enumerate(settings):
+        batch = batch_of_rows(indices[term], grad_sum, padding_idx)
+        (result[0][term],), grad_anchor = routed_gradients(
+            [tables[term]], batch, [needed[term]], [route], by_freq
+        )
+        if grad_anchor is not None:
+            result[-1] = grad_anchor if result[-1] is None else result[-1] + grad_anchor
+    return tuple(result)
+
+
+torch.library.register_autograd("bagjit::input_block", _backward, setup_context=_setup)

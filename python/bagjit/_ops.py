@@ -1,0 +1,119 @@
+"""Loads the C++ operators, and tells PyTorch's tracers the shapes of their results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bagjit._lookups import NO_POOLING, Form, features_of
+
+torch.ops.load_library(str(Path(__file__).with_name("_C.so")))
+ops = torch.ops.bagjit
+library = torch.library.Library("bagjit", "FRAGMENT")
+
+# Only our own autograd functions call these, so PyTorch's guard against a missing formula is waste.
+for _name in ("pool_one", "pool_one_with_winners", "norm_forward"):
+    library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+
+
+@torch.library.register_fake("bagjit::pool")
+def _pool(
+    weights: Sequence[Tensor],
+    indices: Tensor,
+    bags: Tensor | None,
+    sample_weights: Tensor | None,
+    form: int,
+    feature_codes: Sequence[int],
+    packing: object,
+    row_maps: object,
+    dtype: torch.dtype,
+    keep_winners: bool,
+    *for_backward: object,
+) -> tuple[Tensor, Tensor]:
+    features = features_of(feature_codes)
+    if features[0].pooling == NO_POOLING:
+        rows = list(indices.shape)
+    elif bags is None:
+        rows = [indices.shape[0] // len(features)]
+    else:
+        rows = [(bags.numel() - int(form == Form.OFFSETS)) // len(features)]
+    shape = [*rows, sum(feature.width for feature in features)]
+    winners = indices.new_empty(shape if keep_winners else [0], dtype=torch.int32)
+    return indices.new_empty(shape, dtype=dtype), winners
+
+
+@torch.library.register_fake("bagjit::renorm_")
+def _renorm(*arguments: object) -> None:
+    return None
+
+
+@torch.library.register_fake("bagjit::dense_gradient")
+def _dense_gradient(
+    arrays: Sequence[Tensor], layouts: object, rows: int, width: int, dtype: torch.dtype, _: bool
+) -> Tensor:
+    return arrays[0].new_empty((rows, width), dtype=dtype)
+
+
+@torch.library.register_fake("bagjit::sample_weights_gradient")
+def _sample_weights_gradient(weights: object, arrays: Sequence[Tensor], layouts: object) -> Tensor:
+    return arrays[2].new_empty(arrays[2].shape)
+
+
+@torch.library.register_fake("bagjit::norm")
+def _norm(input: Tensor, *settings: object) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+def _norm_gradients(
+    grad_input: Tensor, weight: Tensor | None, bias: Tensor | None, for_parameters: bool
+) -> tuple[Tensor, ...]:
+    return grad_input, *(
+        parameter.new_empty(parameter.shape)
+        if parameter is not None and for_parameters
+        else grad_input.new_empty(0, dtype=torch.float32)
+        for parameter in (weight, bias)
+    )
+
+
+@torch.library.register_fake("bagjit::norm_backward")
+def _norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    row_dims: int,
+    kind: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    for_parameters: bool,
+) -> tuple[Tensor, ...]:
+    return _norm_gradients(input.new_empty(input.shape), weight, bias, for_parameters)
+
+
+@torch.library.register_fake("bagjit::input_block")
+def _input_block(
+    tables: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    kind: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    *for_backward: object,
+) -> Tensor:
+    return tables[0].new_empty((*indices[0].shape, tables[0].shape[1]), dtype=dtype)
+
+
+@torch.library.register_fake("bagjit::input_block_backward")
+def _input_block_backward(
+    grad_output: Tensor,
+    tables: object,
+    indices: object,
+    kind: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    for_parameters: bool,
+) -> tuple[Tensor, ...]:
+    grad_sum = grad_output.new_empty(grad_output.shape, dtype=torch.float32)
+    return _norm_gradients(grad_sum, weight, bias, for_parameters)

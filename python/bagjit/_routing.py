@@ -1,0 +1,151 @@
+"""Gives each table its kind of gradient: dense, sparse, or recorded for a fused optimizer.
+
+A compiled backward graph can return dense tensors only. So under torch.compile a table of the other
+kinds enters the graph detached, with a ticket as its route, and a scalar anchor takes its place in
+autograd. The graph hands the batch to `defer`, and the anchor's hook delivers the gradients.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bagjit._backward import dense_gradient, sparse_gradient
+from bagjit._handback import FP32_OR_LESS
+from bagjit._holders import group_of, held, note_data_parallel, wants_record
+from bagjit._lookups import Batch, Lookups, features_of
+from bagjit._ops import library, ops
+from bagjit._recorded import from_parts, from_rows
+
+__all__ = ["group_of", "plan_routes", "routed_gradients", "table_gradients"]
+
+DENSE, SPARSE, _FIRST_TICKET = range(3)
+
+_ticket_numbers = itertools.count(_FIRST_TICKET)
+_tickets: dict[int, tuple["weakref.ref[Tensor]", bool]] = {}
+# By backward pass: the tables and the gradients that wait for the anchor's hook.
+_deferred: dict[int, list[tuple[Tensor, Tensor]]] = {}
+
+
+def table_gradients(
+    tables: Sequence[Tensor],
+    batch: Batch,
+    needed: Sequence[bool],
+    sparse: Sequence[bool],
+    by_freq: bool = False,
+) -> list[Tensor | None]:
+    """What a backward function returns for the tables of `batch`."""
+    used = {feature.table for feature in batch.lookups.features}
+    snapshot = None
+    gradients: list[Tensor | None] = [None] * len(tables)
+    for position, table in enumerate(tables):
+        if not needed[position] or position not in used:
+            continue
+        parts = [(batch, position)]
+        if not wants_record(table) or table.dtype not in FP32_OR_LESS:
+            if sparse[position]:
+                rows, values = sparse_gradient(table.shape, parts, table.dtype, by_freq)
+                gradients[position] = torch.sparse_coo_tensor(
+                    rows[None], values, table.shape, check_invariants=False, is_coalesced=True
+                )
+            else:
+                gradients[position] = dense_gradient(table.shape, parts, table.dtype, by_freq)
+        elif by_freq:  # the counts are this call's, not the whole step's
+            rows, values = sparse_gradient(table.shape, parts, by_freq=True)
+            gradients[position] = from_rows(table, rows, values)
+        else:
+            snapshot = snapshot or batch.snapshot()
+            gradients[position] = from_parts(table, [(snapshot, position)])
+    return gradients
+
+
+def plan_routes(
+    tables: Sequence[Tensor], sparse: Sequence[bool]
+) -> tuple[list[Tensor], list[int], Tensor | None]:
+    """The tables as an operator should get them, their routes, and the anchor if it is needed."""
+    inputs, routes, anchor = list(tables), [SPARSE if s else DENSE for s in sparse], None
+    if not torch.compiler.is_compiling():
+        for table in tables:
+            note_data_parallel(table)
+    elif torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        for position, table in enumerate(tables):
+            if not (isinstance(table, torch.nn.Parameter) and table.requires_grad):
+                routes[position] = DENSE
+            elif sparse[position] or (held and id(table) in held):
+                routes[position] = _ticket(id(table), table, sparse[position])
+                if routes[position] != DENSE:
+                    inputs[position], anchor = table.detach(), _anchor
+    return inputs, routes, anchor
+
+
+def routed_gradients(
+    tables: Sequence[Tensor],
+    batch: Batch,
+    needed: Sequence[bool],
+    routes: Sequence[int],
+    by_freq: bool,
+) -> tuple[list[Tensor | None], Tensor | None]:
+    """The gradients of the tables and of the anchor."""
+    gradients = table_gradients(tables, batch, needed, [r == SPARSE for r in routes], by_freq)
+    if max(routes) < _FIRST_TICKET:
+        return gradients, None
+    return gradients, ops.defer.default(batch.arrays(), batch.layout(), routes, by_freq)
+
+
+def _ticket(table_id: int, table: Tensor, sparse: bool) -> int:
+    """Runs once, while compiling. Taking the id makes the graph specific to this parameter."""
+    note_data_parallel(table)
+    if not sparse and not wants_record(table):
+        return DENSE
+    ticket = next(_ticket_numbers)
+    _tickets[ticket] = weakref.ref(table), sparse
+    return ticket
+
+
+# What torch.compiler.assume_constant_result does, without its slow import of the compiler.
+_ticket._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _defer(
+    arrays: Sequence[Any], layout: Sequence[int], routes: list[int], by_freq: bool
+) -> Tensor:
+    indices, bags, sample_weights, winners, grad_output = arrays
+    lookups = Lookups(indices, bags, sample_weights, layout[0], features_of(layout[2:]))
+    tickets = [_tickets.get(route, (lambda: None, False)) for route in routes]
+    tables: list[Any] = [reference() for reference, _ in tickets]
+    gradients = table_gradients(
+        tables,
+        Batch(lookups, grad_output, winners),
+        [table is not None for table in tables],
+        [sparse for _, sparse in tickets],
+        by_freq,
+    )
+
+    backward_pass = torch._C._current_graph_task_id()
+    waiting = _deferred.setdefault(backward_pass, [])
+    waiting += [(t, g) for t, g in zip(tables, gradients, strict=True) if g is not None]
+    # A pass that asks only for other gradients never reaches the hook.
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: _deferred.pop(backward_pass, None))  # type: ignore[arg-type]
+    return _anchor.new_zeros(())
+
+
+def _deliver(grad_anchor: Tensor) -> None:
+    if waiting := _deferred.pop(torch._C._current_graph_task_id(), None):
+        torch.autograd.backward(*zip(*waiting, strict=True))
+
+
+with torch.inference_mode(False):
+    _anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+_anchor.register_hook(_deliver)
+
+library.define(
+    "defer(Tensor?[] arrays, SymInt[] layout, int[] routes, bool scale_grad_by_freq) -> Tensor"
+)
+library.impl("defer", _defer, "CPU")
+torch.library.register_fake(
+    "bagjit::defer", lambda arrays, *settings: arrays[0].new_empty((), dtype=torch.float32)
+)

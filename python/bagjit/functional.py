@@ -1,0 +1,126 @@
+"""PyTorch's functions of the same names, on generated kernels.
+
+Each has PyTorch's signature, and hands back to PyTorch a call that it cannot run.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
+from torch.nn import functional as _pytorch
+
+from bagjit import _norm
+from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
+from bagjit._autograd import lookup
+from bagjit._forward import renorm
+from bagjit._handback import can_run, is_table
+from bagjit._lookups import NO_PADDING, NO_POOLING, Form
+
+__all__ = ["embedding", "embedding_bag", "layer_norm", "rms_norm"]
+
+
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The sum, mean or max of each bag of rows, computed in fp32 and rounded once."""
+    if type(input) is NestedTensor and input.ndim == 2:
+        input, offsets, per_sample_weights = unnest(input, per_sample_weights)
+        include_last_offset = True
+    if not (can_run(input, weight, offsets, per_sample_weights) and is_table(weight)):
+        return _pytorch.embedding_bag(
+            input,
+            weight,
+            offsets,
+            max_norm,
+            norm_type,
+            scale_grad_by_freq,
+            mode,
+            sparse,
+            per_sample_weights,
+            include_last_offset,
+            padding_idx,
+        )
+    form = form_of(input, offsets, include_last_offset)
+    pooling = pooling_of(mode, sparse, scale_grad_by_freq)
+    padding = NO_PADDING if padding_idx is None else padding_of(padding_idx, weight.shape[0])
+    if per_sample_weights is not None:
+        check_sample_weights(per_sample_weights, input, pooling)
+    if max_norm is not None:
+        renorm(weight, input, offsets, form, max_norm, norm_type)
+    return lookup(
+        weight,
+        input,
+        offsets,
+        per_sample_weights,
+        form,
+        pooling,
+        padding,
+        sparse,
+        scale_grad_by_freq,
+    )
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The row of each index. A row's gradient is summed in fp32 and rounded once."""
+    options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    if type(input) is NestedTensor and input._ragged_idx == 1:
+        return torch.nested.nested_tensor_from_jagged(
+            embedding(input.values(), weight, *options),
+            input.offsets(),
+            input.lengths(),
+            min_seqlen=input._maybe_min_seqlen,
+            max_seqlen=input._maybe_max_seqlen,
+        )
+    if not (can_run(input, weight) and is_table(weight, RuntimeError)):
+        return _pytorch.embedding(input, weight, *options)
+    padding = padding_of(padding_idx, weight.shape[0], AssertionError)
+    if max_norm is not None:
+        renorm(weight, input, None, Form.FIXED, max_norm, norm_type)
+    return lookup(
+        weight, input, None, None, Form.FIXED, NO_POOLING, padding, sparse, scale_grad_by_freq
+    )
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """LayerNorm over the last dimensions, computed in fp32 and rounded once."""
+    if not _norm.can_normalize(input, normalized_shape, weight, bias):
+        return _pytorch.layer_norm(input, normalized_shape, weight, bias, eps)
+    return _norm.normalize(input, normalized_shape, _norm.LAYER, weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """RMSNorm over the last dimensions, computed in fp32 and rounded once."""
+    if not _norm.can_normalize(input, normalized_shape, weight):
+        return _pytorch.rms_norm(input, normalized_shape, weight, eps)
+    eps = _norm.DEFAULT_RMS_EPS if eps is None else eps
+    return _norm.normalize(input, normalized_shape, _norm.RMS, weight, None, eps)

@@ -1,0 +1,86 @@
+"""PyTorch's modules with our `forward`. They add no state, so `convert` only switches a class.
+
+TorchScript compiles only the branch that it takes, which is PyTorch's.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as pytorch
+
+from bagjit import functional
+from bagjit._ops import ops
+
+
+def _prefer_huge_pages(weight: Tensor) -> None:
+    if type(weight) is torch.nn.Parameter and weight.is_cpu:
+        ops.advise_huge_pages(weight.detach())
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag` on generated kernels."""
+
+    def reset_parameters(self) -> None:
+        _prefer_huge_pages(self.weight)
+        super().reset_parameters()
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        arguments = (
+            input,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )
+        if torch.jit.is_scripting():
+            return pytorch.embedding_bag(*arguments)
+        return functional.embedding_bag(*arguments)
+
+
+class Embedding(torch.nn.Embedding):
+    """`torch.nn.Embedding` on generated kernels."""
+
+    def reset_parameters(self) -> None:
+        _prefer_huge_pages(self.weight)
+        super().reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        arguments = (
+            input,
+            self.weight,
+            self.padding_idx,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
+        )
+        if torch.jit.is_scripting():
+            return pytorch.embedding(*arguments)
+        return functional.embedding(*arguments)
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` on generated kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        arguments = input, self.normalized_shape, self.weight, self.bias, self.eps
+        if torch.jit.is_scripting():
+            return pytorch.layer_norm(*arguments)
+        return functional.layer_norm(*arguments)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` on generated kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        arguments = x, self.normalized_shape, self.weight, self.eps
+        if torch.jit.is_scripting():
+            return pytorch.rms_norm(*arguments)
+        return functional.rms_norm(*arguments)

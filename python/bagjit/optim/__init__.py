@@ -1,0 +1,35 @@
+"""Optimizers that fuse a table's backward pass with its update, so no table-sized gradient exists.
+
+They take any fp32, bf16 or fp16 parameter on the CPU. Their state is fp32. Besides its own
+arguments each takes these, which a parameter group may override:
+
+    weight_decay   default 0
+    decay          "l2" (the default) or "decoupled"; LAMB and LARS have their own form
+    clip           clamps each element of a bag's gradient, before any sum
+    max_grad_norm  scales the gradients down if their 2-norm, over all groups, is above it
+    max_row_norm   caps the 2-norm of each updated row
+    rounding       of 16-bit parameters: "stochastic" (the default) or "nearest"
+    seed           of stochastic rounding; default 0
+"""
+
+from bagjit.optim._rules import (
+    LAMB,
+    LARS,
+    SGD,
+    Adagrad,
+    Adam,
+    PartialRowwiseAdam,
+    PartialRowwiseLAMB,
+    RowwiseAdagrad,
+)
+
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "PartialRowwiseAdam",
+    "PartialRowwiseLAMB",
+    "RowwiseAdagrad",
+]

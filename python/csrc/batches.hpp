@@ -1,0 +1,55 @@
+// Decodes the lookups and batches that bagjit/_lookups.py encodes.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "bagjit/backward.hpp"
+#include "tensors.hpp"
+
+namespace bagjit::python {
+
+// One feature, as four integers.
+struct FeatureCode {
+  std::int64_t table;  // -1 leaves the feature out of a backward call
+  std::int64_t pooling;
+  std::int64_t padding_idx;  // -1 for none
+  std::int64_t width;
+};
+
+std::optional<std::int64_t> padding_of(std::int64_t padding_idx);
+std::vector<FeatureCode> feature_codes(std::span<const std::int64_t> integers);
+
+// Without `bags`, each row of `indices` is a bag.
+Lookups lookups_of(Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
+                   std::int64_t form);
+std::int64_t bag_count(const Bags& bags);
+
+void set_feature(Lookups& lookups, const FeatureCode& code);
+// `lookups` points into the result.
+[[nodiscard]] std::vector<Feature> set_features(Lookups& lookups,
+                                                std::span<const FeatureCode> codes);
+
+// Each batch is five of `arrays` (indices, bags, sample weights, winners and grad_output) and a run
+// of `layouts` (the form of the bags, the number of features, and their codes).
+class Batches {
+ public:
+  Batches(std::vector<OptionalTensor>& arrays, const Integers& layouts);
+  [[nodiscard]] std::span<const Batch> all() const { return batches_; }
+
+ private:
+  void add(std::span<OptionalTensor> arrays, std::int64_t form, std::span<const FeatureCode> codes);
+  void add_features_apart(const Batch& whole, std::span<const FeatureCode> codes);
+  Bags lengths_of(const Bags& bags, std::int64_t first, std::int64_t count);
+  std::span<const std::int32_t> winners_of(const Batch& whole, std::int64_t column,
+                                           std::int64_t width);
+
+  std::vector<Batch> batches_;
+  // What the batches point into.
+  std::deque<std::vector<Feature>> features_;
+  std::deque<Integers> lengths_;
+  std::deque<std::vector<std::int32_t>> winners_;
+};
+
+}  // namespace bagjit::python

@@ -1,0 +1,118 @@
+// The lookup operators.
+#include "bagjit/forward.hpp"
+
+#include <tuple>
+
+#include "batches.hpp"
+#include "runtime.hpp"
+
+namespace bagjit::python {
+namespace {
+
+Tensor allocate_output(const Tensor& indices, const Lookups& lookups, std::int64_t width,
+                       ScalarType type) {
+  if (lookups.pooling == Pooling::none) {
+    Integers shape = indices.sizes().vec();
+    shape.push_back(width);
+    return allocate(shape, type);
+  }
+  const std::int64_t features = std::max<std::int64_t>(std::ssize(lookups.features), 1);
+  return allocate({bag_count(lookups.bags) / features, width}, type);
+}
+
+std::tuple<Tensor, Tensor> forward_with_winners(std::span<const Table> tables,
+                                                const Lookups& lookups, const Tensor& output,
+                                                bool keep_winners) {
+  const Tensor winners =
+      keep_winners ? allocate(output.sizes(), ScalarType::Int) : allocate({0}, ScalarType::Int);
+  const auto positions = elements_of<std::int32_t>(winners, ScalarType::Int, "winners");
+  // Other poolings leave their columns as they were, and an operator's result must be defined.
+  if (!lookups.features.empty()) std::ranges::fill(positions, -1);
+  forward(tables, lookups, output_matrix(output), {.winners = positions}, execution());
+  return {output, winners};
+}
+
+// One float table with no list to unpack: what a small call from Python can afford.
+template <bool keep_winners>
+auto pool_one(Tensor& weight, Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
+              std::int64_t form, std::int64_t pooling, std::int64_t padding_idx) {
+  const Table table = matrix_of(weight, "weight");
+  Lookups lookups = lookups_of(indices, bags, sample_weights, form);
+  set_feature(lookups, {0, pooling, padding_idx, table.weight.width});
+  Tensor output = allocate_output(indices, lookups, table.weight.width, weight.scalar_type());
+  if constexpr (keep_winners) {
+    return forward_with_winners({&table, 1}, lookups, output, true);
+  } else {
+    forward(table, lookups, output_matrix(output), {}, execution());
+    return output;
+  }
+}
+
+// `packing` is empty, or holds each table's quantized format (-1 for a float table) and width.
+// `row_maps` is empty, or holds each table's map.
+std::vector<Table> tables_of(std::vector<Tensor>& weights, const Integers& packing,
+                             std::vector<OptionalTensor>& row_maps) {
+  std::vector<Table> tables;
+  for (std::size_t t = 0; t < weights.size(); ++t) {
+    const bool packed = !packing.empty() && packing.at(2 * t) >= 0;
+    Table& table = tables.emplace_back(
+        packed ? packed_matrix_of(weights[t], packing[2 * t], packing.at(2 * t + 1))
+               : matrix_of(weights[t], "weight"));
+    if (row_maps.empty()) continue;
+    if (OptionalTensor& map = row_maps.at(t)) table.row_map = int32s_of(*map, "row_map");
+  }
+  return tables;
+}
+
+// The last three arguments are for the backward formula in bagjit/_autograd.py.
+std::tuple<Tensor, Tensor> pool(std::vector<Tensor>& weights, Tensor& indices, OptionalTensor& bags,
+                                OptionalTensor& sample_weights, std::int64_t form,
+                                const Integers& feature_integers, const Integers& packing,
+                                std::vector<OptionalTensor>& row_maps, ScalarType type,
+                                bool keep_winners, const Integers& /*routes*/,
+                                bool /*scale_grad_by_freq*/, const OptionalTensor& /*anchor*/) {
+  const std::vector<FeatureCode> codes = feature_codes(feature_integers);
+  Lookups lookups = lookups_of(indices, bags, sample_weights, form);
+  const std::vector<Feature> features = set_features(lookups, codes);
+  std::int64_t width = 0;
+  for (const FeatureCode& code : codes) width += code.width;
+  return forward_with_winners(tables_of(weights, packing, row_maps), lookups,
+                              allocate_output(indices, lookups, width, type), keep_winners);
+}
+
+void renorm_rows(const Tensor& weight, Tensor& indices, OptionalTensor& bags, std::int64_t form,
+                 double max_norm, double norm_type) {
+  OptionalTensor no_weights;
+  Lookups lookups = lookups_of(indices, bags, no_weights, form);
+  if (!bags) lookups.pooling = Pooling::none;
+  WritableTable table(weight);
+  renorm(table.matrix(), lookups, {.max_norm = max_norm, .norm_type = norm_type}, execution());
+  table.commit();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
+  library.def(
+      "pool_one(Tensor weight, Tensor indices, Tensor? bags, Tensor? sample_weights, int form, "
+      "int pooling, int padding_idx) -> Tensor");
+  library.def(
+      "pool_one_with_winners(Tensor weight, Tensor indices, Tensor? bags, Tensor? sample_weights, "
+      "int form, int pooling, int padding_idx) -> (Tensor, Tensor)");
+  library.def(
+      "pool(Tensor[] weights, Tensor indices, Tensor? bags, Tensor? sample_weights, int form, "
+      "SymInt[] features, int[] packing, Tensor?[] row_maps, ScalarType dtype, bool keep_winners, "
+      "int[] routes, bool scale_grad_by_freq, Tensor? anchor) -> (Tensor, Tensor)");
+  library.def(
+      "renorm_(Tensor(a!) weight, Tensor indices, Tensor? bags, int form, float max_norm, "
+      "float norm_type) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(bagjit, CPU, library) {
+  library.impl("pool_one", BAGJIT_BOX(&pool_one<false>));
+  library.impl("pool_one_with_winners", BAGJIT_BOX(&pool_one<true>));
+  library.impl("pool", BAGJIT_BOX(&pool));
+  library.impl("renorm_", BAGJIT_BOX(&renorm_rows));
+}
+
+}  // namespace bagjit::python

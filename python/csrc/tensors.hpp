@@ -1,0 +1,67 @@
+// PyTorch's tensors as bagjit's views. A function that takes `Tensor&` replaces it with a copy when
+// its strides have no view, so the view lives as long as that handle.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bagjit/views.hpp"
+
+namespace bagjit::python {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Integers = std::vector<std::int64_t>;
+using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Becomes a RuntimeError.
+[[noreturn]] void refuse(const std::string& message);
+
+// The last `row_dims` dimensions make a row.
+Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims = 1);
+// Rows of bytes that hold `width` quantized values each.
+Matrix packed_matrix_of(Tensor& tensor, std::int64_t format, std::int64_t width);
+Vector vector_of(OptionalTensor& tensor, const char* name);
+Indices indices_of(Tensor& tensor, const char* name);
+std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name);
+
+// Contiguous and uninitialized.
+Tensor allocate(Shape shape, ScalarType type);
+Tensor allocate_like(const Tensor& tensor);
+// Asks for huge pages under a large tensor. It acts on pages that are not yet touched.
+void advise_huge_pages(const Tensor& tensor);
+
+// Views of what `allocate` returned.
+MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims = 1);
+MutableVector output_vector(const Tensor& tensor);
+
+// A table to change in place. If its rows are not contiguous, `commit` brings a copy back.
+class WritableTable {
+ public:
+  explicit WritableTable(const Tensor& table);
+  [[nodiscard]] const MutableMatrix& matrix() const { return matrix_; }
+  void commit();
+
+ private:
+  Tensor table_;
+  Tensor rows_;
+  MutableMatrix matrix_;
+};
+
+// The elements of a tensor that must already be contiguous and of this type.
+template <class Element>
+std::span<Element> elements_of(const Tensor& tensor, ScalarType type, const char* name) {
+  if (tensor.scalar_type() != type || !tensor.is_contiguous()) {
+    refuse(std::string(name) + ": must be a contiguous tensor of " + toString(type));
+  }
+  return {static_cast<Element*>(tensor.mutable_data_ptr()),
+          static_cast<std::size_t>(tensor.numel())};
+}
+
+}  // namespace bagjit::python

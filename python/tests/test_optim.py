@@ -1,0 +1,226 @@
+"""The rules of the fused optimizers."""
+
+import copy
+
+import pytest
+import torch
+from support import BF16, FP64, assert_same, leaf, random_bags
+from torch import nn
+
+import bagjit
+from bagjit.functional import embedding, embedding_bag
+
+NAMES = bagjit.optim.__all__
+
+
+def ratio(numerator, denominator):
+    return torch.where((numerator == 0) | (denominator == 0), 1, numerator / denominator)
+
+
+def model_step(name, w, g, m, v, t, lr, weight_decay, decay):
+    """One step of some rows in fp64, with default settings. Returns the new w, m and v."""
+
+    def norm(rows):
+        return rows.norm(dim=1, keepdim=True)
+
+    if name == "LARS":
+        trust = ratio(1e-3 * norm(w), norm(g) + weight_decay * norm(w))
+        m = 0.9 * m + lr * torch.where(norm(g) == 0, 1, trust) * (g + weight_decay * w)
+        return w - m, m, v
+    if "LAMB" not in name and decay == "l2":
+        g, weight_decay = g + weight_decay * w, 0
+    squares = g.square().mean(1, keepdim=True) if "Rowwise" in name else g.square()
+    if "Adagrad" in name:
+        v = v + squares
+        g = g / (v.sqrt() + 1e-10)
+    elif name != "SGD":
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * squares
+        g = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-8)
+    g = g + weight_decay * w
+    return w - lr * g * (ratio(norm(w), norm(g)) if "LAMB" in name else 1), m, v
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("weight_decay", "decay"), [(0, "l2"), (0.1, "l2"), (0.1, "decoupled")])
+def test_tables_and_ordinary_parameters_follow_an_fp64_model(name, weight_decay, decay):
+    shapes = [(30, 5), (3, 5), (5,), (), (2, 3, 4, 5)]
+    parameters = [leaf(torch.randn(shape)) for shape in shapes]
+    parameters[-1].data = parameters[-1].data.contiguous(memory_format=torch.channels_last)
+    settings = {"lr": 0.05, "weight_decay": weight_decay, "decay": decay}
+    optimizer = getattr(bagjit.optim, name)(parameters, **settings)
+    exact = [p.detach().double().reshape(len(p) if p.ndim > 1 else 1, -1) for p in parameters]
+    models = [(w, torch.zeros_like(w), torch.zeros_like(w)) for w in exact]
+
+    for t in range(1, 11):
+        indices = torch.randint(30, (12,))
+        grad, *grads = (torch.randn(shape) for shape in [(12, 5), *shapes[1:]])
+        optimizer.zero_grad()
+        torch.autograd.backward(
+            [embedding(indices, parameters[0]), *parameters[1:]], [grad, *grads]
+        )
+        optimizer.step()
+
+        grads.insert(0, torch.zeros(30, 5, dtype=FP64).index_add(0, indices, grad.double()))
+        for position, ((w, m, v), g) in enumerate(zip(models, grads, strict=True)):
+            rows = slice(None) if position else indices.unique()
+            g = g.double().view_as(w)
+            w[rows], m[rows], v[rows] = model_step(
+                name, w[rows], g[rows], m[rows], v[rows], t, **settings
+            )
+    for parameter, (w, _, _) in zip(parameters, models, strict=True):
+        torch.testing.assert_close(parameter.detach(), w.view(parameter.shape).float())
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_follows_pytorch_for_100_steps_with_a_scheduler_and_accumulation(name, sparse):
+    theirs = nn.EmbeddingBag(200, 16, mode="mean", sparse=True, padding_idx=3)
+    ours = bagjit.convert(copy.deepcopy(theirs))
+    ours.sparse = sparse
+    optimizers = [
+        getattr(bagjit.optim, name.removeprefix("Sparse"))(ours.parameters(), lr=0.05),
+        getattr(torch.optim, name)(theirs.parameters(), lr=0.05),
+    ]
+    schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(o, 120) for o in optimizers]
+    start = theirs.weight.detach().clone()
+
+    for step in range(1, 101):
+        batches = [(*random_bags(200, 8), torch.randn(8, 16)) for _ in range(3)]
+        if name == "SparseAdam":  # it adds eps before correcting the second moment's bias
+            optimizers[0].param_groups[0]["eps"] = 1e-8 / (1 - 0.999**step) ** 0.5
+        for module, optimizer, scheduler in zip(
+            (ours, theirs), optimizers, schedulers, strict=True
+        ):
+            optimizer.zero_grad()
+            for indices, offsets, target in batches:
+                (module(indices, offsets[:-1]) - target).square().sum().backward()
+            optimizer.step()
+            scheduler.step()
+    assert (theirs.weight - start).abs().mean() > 0.05  # the comparison is not of untrained tables
+    torch.testing.assert_close(ours.weight, theirs.weight, rtol=1e-5, atol=2e-5)
+
+
+def stepped(grad, indices=(0, 0), value=0.0, dtype=torch.float32, **options):
+    """A table of two rows after one step of SGD with lr = 1."""
+    table = leaf(torch.full((2, len(grad[0])), value), dtype)
+    optimizer = bagjit.optim.SGD([table], lr=1, **options)
+    embedding(torch.tensor(indices), table).backward(torch.tensor(grad, dtype=dtype))
+    optimizer.step()
+    return table.detach()
+
+
+def test_clip_clamps_before_the_sum():
+    assert stepped([[5.0, -0.25], [-3.0, -9.0]], clip=1).tolist() == [[0, 1.25], [0, 0]]
+
+
+def test_max_row_norm_applies_after_the_update():
+    table = stepped([[3.0, 4.0], [0.3, 0.4]], (0, 1), max_row_norm=1)
+    torch.testing.assert_close(table, torch.tensor([[-0.6, -0.8], [-0.3, -0.4]]))
+
+
+def test_rounding_and_seed():
+    def rounded(**options):
+        return stepped([[2**-10] * 256], (0,), 1.0, BF16, **options)
+
+    assert (rounded(rounding="nearest") == 1).all()
+    assert_same(rounded(seed=2**64 - 1), rounded(seed=2**64 - 1))
+    assert not torch.equal(rounded(seed=1), rounded(seed=2))
+
+
+@pytest.mark.parametrize(("limit", "shrink"), [(6.5, 0.5), (100, 1)])
+def test_max_grad_norm_spans_the_groups(limit, shrink):
+    table, bias = leaf(torch.zeros(2, 2)), leaf(torch.zeros(1))
+    groups = [{"params": [table]}, {"params": [bias]}]
+    optimizer = bagjit.optim.SGD(groups, lr=1, max_grad_norm=limit)
+    embedding(torch.tensor([1, 1]), table).backward(torch.tensor([[1.0, 1], [2, 3]]))
+    (12 * bias).backward()
+    optimizer.step()
+    torch.testing.assert_close(
+        torch.cat([table[1], bias]).detach(), -shrink * torch.tensor([3.0, 4, 12])
+    )
+
+
+def test_scale_grad_by_freq_counts_within_each_call():
+    table = leaf(torch.zeros(2, 1))
+    optimizer = bagjit.optim.SGD([table], lr=1)
+    for _ in range(2):
+        embedding(torch.tensor([0, 0, 0, 1]), table, scale_grad_by_freq=True).sum().backward()
+    optimizer.step()
+    assert table.flatten().tolist() == [-2, -2]
+
+
+def test_sparse_gradient_from_pytorch_updates_its_rows_only():
+    module = nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=True)
+    optimizer = bagjit.optim.SGD(module.parameters(), lr=1, weight_decay=0.5)
+    module(torch.tensor([2, 2])).sum().backward()
+    optimizer.step()
+    assert module.weight[:, 0].tolist() == [1, 1, -1.5]
+
+
+def test_table_whose_rows_are_not_contiguous():
+    table = torch.zeros(3, 4).T.requires_grad_()
+    optimizer = bagjit.optim.SGD([table], lr=1)
+    embedding_bag(torch.tensor([[1]]), table).backward(torch.tensor([[1.0, 2, 3]]))
+    optimizer.step()
+    assert table.tolist() == [[0, 0, 0], [-1, -2, -3], [0, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("shape", [(65_537,), (2, 70_000), (0, 3), (3, 0)])
+def test_parameters_that_are_empty_or_wider_than_a_row(shape):
+    parameter = leaf(torch.zeros(shape))
+    optimizer = bagjit.optim.RowwiseAdagrad([parameter], lr=0.5)
+    parameter.sum().backward()
+    optimizer.step()
+    assert_same(parameter.detach(), torch.full(shape, -0.5))
+
+
+def test_closure_and_one_cycle():
+    table = leaf(torch.ones(2, 2))
+    optimizer = bagjit.optim.Adam([table])
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2.5, total_steps=10)
+
+    def closure():
+        loss = embedding(torch.tensor([0]), table).sum()
+        loss.backward()
+        return loss
+
+    assert optimizer.step(closure) == 2
+    scheduler.step()
+    assert table[:, 0].tolist() == pytest.approx([0.9, 1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": -1},
+        {"eps": float("nan")},
+        {"betas": (0.9, 1)},
+        {"weight_decay": -1},
+        {"decay": "l1"},
+        {"clip": 0},
+        {"max_grad_norm": -1},
+        {"rounding": "up"},
+        {"seed": -1},
+    ],
+)
+def test_bad_settings_are_named(options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))} = "):
+        bagjit.optim.Adam([leaf(torch.ones(1))], **options)
+
+
+def test_unknown_setting():
+    with pytest.raises(TypeError, match="'momentum'"):
+        bagjit.optim.SGD([leaf(torch.ones(1))], momentum=0.9)
+
+
+@pytest.mark.parametrize("fault", ["fp64", "lr", "norm"])
+def test_fault_in_a_later_group_changes_nothing(fault):
+    good, bad = leaf(torch.ones(2, 2)), leaf(torch.ones(2, 2), FP64 if fault == "fp64" else None)
+    optimizer = bagjit.optim.Adam([{"params": [good]}, {"params": [bad], "max_grad_norm": 1}])
+    optimizer.param_groups[1]["lr"] = -1 if fault == "lr" else 1
+    embedding(torch.tensor([0]), good).sum().backward()
+    (embedding(torch.tensor([0]), bad) / (fault != "norm")).sum().backward()
+    with pytest.raises((RuntimeError, ValueError), match=r"float64|lr = -1|not finite"):
+        optimizer.step()
+    assert (good == 1).all()
+    assert not optimizer.state
