@@ -73,7 +73,7 @@ class Contest {
   std::vector<Rival> fbgemm_settings() {
     std::vector<Rival> settings;
     for (int threads = 1; threads <= cell.threads; ++threads) {
-      for (const int prefetch : {0, 8, 16, 32, 64}) {
+      for (const int prefetch : {0, 8, 16, 32, 64, 128}) {
         settings.push_back(fbgemm_with(prefetch, threads));
       }
     }

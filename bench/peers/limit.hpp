@@ -17,11 +17,11 @@ std::vector<bagjit::Prefetch> prefetch_settings();
 // As BAGJIT_PREFETCH spells it.
 std::string name(const bagjit::Prefetch& prefetch);
 
-// Reads one byte of each line.
+// Reads 16 bytes of each line.
 void read_rows(const bagjit::Matrix& table, std::span<const std::int32_t> indices,
                const bagjit::Prefetch& prefetch);
 
-// Reads one byte of each line and writes it back.
+// Reads 16 bytes of each line and writes them back.
 void rewrite_rows(const bagjit::MutableMatrix& table, std::span<const std::int32_t> indices,
                   const bagjit::Prefetch& prefetch);
 

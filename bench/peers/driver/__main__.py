@@ -20,7 +20,8 @@ HUGE_TENSORS = {"THP_MEM_ALLOC_ENABLE": "1"}
 # conda-forge's PyTorch holds two copies of cpuinfo. fbgemm-gpu-cpu binds to the one that nobody
 # fills in, sees no AVX2 and falls back to scalar code. Loading libc10 first leaves one copy in use.
 ONE_CPUINFO = {"LD_PRELOAD": str(Path(find_spec("torch").origin).parent / "lib/libc10.so")}
-TUNED = WARM_HEAP | HUGE_TENSORS | ONE_CPUINFO
+PINNED = {"OMP_PROC_BIND": "close", "OMP_PLACES": "cores"}
+TUNED = WARM_HEAP | HUGE_TENSORS | ONE_CPUINFO | PINNED
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2", "BAGJIT_ISA": "avx2"}
 
 # Each part is a process of its own, since these variables are read once.
