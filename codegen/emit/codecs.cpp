@@ -49,11 +49,8 @@ namespace bf16_rows {
 
 // The result is in the high half of each lane. vcvtneps2bf16 would flush subnormals.
 HeldVec rounded(Emitter& e, const Vec& value, Narrowing narrowing) {
+  if (narrowing == Narrowing::high_half) return HeldVec(value);
   HeldVec result = e.vec();
-  if (narrowing == Narrowing::high_half) {
-    copy(e, result, value);
-    return result;
-  }
   if (e.avx512()) {
     const HeldVec last_kept = e.splat(0x10000);
     e.op(kIdVptestmd, x86::k3, value, last_kept);
@@ -65,22 +62,34 @@ HeldVec rounded(Emitter& e, const Vec& value, Narrowing narrowing) {
     e.op(kIdVpaddd, result, result, value);
     e.op(kIdVpaddd, result, result, e.splat(0x7fff));
   }
-  if (narrowing == Narrowing::nearest) {
-    Condition(e, Condition::unordered, value, value).ones_or(result, result);
-  }
+  if (narrowing == Narrowing::nearest) keep_nan(e, result, value, result);
   return result;
 }
 
 void load(Emitter& e, const Vec& target, const Mem& at, int count) {
-  widen(e, kIdVpmovzxwd, target, at, count, 16);
-  e.op(kIdVpslld, target, target, 16);
+  if (!e.avx512()) {
+    widen(e, kIdVpmovzxwd, target, at, count, 16);
+    return e.op(kIdVpslld, target, target, 16);
+  }
+  LaneBytes picks{};  // half lanes from 16 on are zero after the load
+  for (int half = 0; half < 32; ++half) picks[half] = half % 2 == 0 ? 16 : half / 2;
+  load_part(e, target, at, count, 16);
+  e.op(kIdVpermw, target, e.half_lane_bytes(picks), target);
 }
 
 void store(Emitter& e, const Mem& at, const Vec& value, int count, Narrowing narrowing) {
-  const HeldVec result = rounded(e, value, narrowing);
-  e.op(kIdVpsrld, result, result, 16);
-  pack_lanes(e, result, 16);
-  store_part(e, at, result, count, 16);
+  HeldVec halves = rounded(e, value, narrowing);
+  const Vec result = halves;
+  if (!halves.owned()) halves = e.vec();
+  if (e.avx512()) {
+    LaneBytes picks{};
+    for (int half = 0; half < 16; ++half) picks[half] = 2 * half + 1;
+    e.op(kIdVpermw, halves, e.half_lane_bytes(picks), result);
+  } else {
+    e.op(kIdVpsrld, halves, result, 16);
+    pack_lanes(e, halves, 16);
+  }
+  store_part(e, at, halves, count, 16);
 }
 
 void load_pair(Emitter& e, const Vec& even, const Vec& odd, const Mem& at) {
@@ -90,9 +99,9 @@ void load_pair(Emitter& e, const Vec& even, const Vec& odd, const Mem& at) {
 }
 
 void store_pair(Emitter& e, const Mem& at, const Vec& even, const Vec& odd, Narrowing narrowing) {
-  const HeldVec low = rounded(e, even, narrowing);
+  const HeldVec low = e.vec();
+  e.op(kIdVpsrld, low, rounded(e, even, narrowing), 16);
   const HeldVec high = rounded(e, odd, narrowing);
-  e.op(kIdVpsrld, low, low, 16);
   if (e.avx512()) {
     e.op(kIdVpternlogd, low, high, e.splat(0xffff0000), 0xf8);  // low | (high & mask)
   } else {

@@ -48,19 +48,23 @@ HeldVec Emitter::float_argument(std::size_t offset) {
 }
 
 HeldVec Emitter::ramp(int step) {
-  std::array<std::uint8_t, 16> bytes{};
+  LaneBytes bytes{};
   for (int lane = 0; lane < lanes(); ++lane) bytes[lane] = lane * step;
   return lane_bytes(bytes);
 }
 
 HeldVec Emitter::float_ramp(int period) {
-  std::array<std::uint8_t, 16> bytes{};
+  LaneBytes bytes{};
   for (int lane = 0; lane < lanes(); ++lane) bytes[lane] = lane % period;
   return constant({Constant::Kind::float_lanes, std::bit_cast<decltype(Constant::words)>(bytes)});
 }
 
-HeldVec Emitter::lane_bytes(const std::array<std::uint8_t, 16>& bytes) {
+HeldVec Emitter::lane_bytes(const LaneBytes& bytes) {
   return constant({Constant::Kind::lanes, std::bit_cast<decltype(Constant::words)>(bytes)});
+}
+
+HeldVec Emitter::half_lane_bytes(const LaneBytes& bytes) {
+  return constant({Constant::Kind::half_lanes, std::bit_cast<decltype(Constant::words)>(bytes)});
 }
 
 void Emitter::broadcast(const Vec& target, const Gp& value) {
@@ -87,17 +91,29 @@ HeldVec Emitter::build(const Constant& wanted) {
     op(kIdVbroadcastss, result, argument(wanted.words[0], 4));
     return result;
   }
-  const Vec low = xmm(result);
-  op(kIdVxorps, low, low, low);  // or vpinsrd would wait for the register's last value
-  if (wanted == Constant{}) return result;
-  const bool splat = wanted.kind == Constant::Kind::splat;
-  const HeldGp word = gp();
-  for (int n = 0; n < (splat ? 1 : lanes() / 4); ++n) {
-    op(kIdMov, low32(word), wanted.words[n]);
-    op(kIdVpinsrd, low, low, low32(word), n);
+  const auto insert = [&](const Vec& target, int first, int count) {
+    const Vec low = xmm(target);
+    op(kIdVxorps, low, low, low);  // or vpinsrd would wait for the register's last value
+    const HeldGp word = gp();
+    for (int n = 0; n < count; ++n) {
+      op(kIdMov, low32(word), wanted.words[first + n]);
+      op(kIdVpinsrd, low, low, low32(word), n);
+    }
+  };
+  if (wanted.kind == Constant::Kind::splat) {
+    insert(result, 0, 1);
+    op(kIdVpbroadcastd, result, xmm(result));
+  } else if (wanted.kind == Constant::Kind::half_lanes) {
+    const HeldVec high = vec();
+    insert(result, 0, 4);
+    insert(high, 4, 4);
+    op(kIdVinserti32x4, narrowed(result, 32), narrowed(result, 32), xmm(high), 1);
+    op(kIdVpmovzxbw, result, narrowed(result, 32));
+  } else {
+    insert(result, 0, lanes() / 4);
+    op(kIdVpmovzxbd, result, xmm(result));
+    if (wanted.kind == Constant::Kind::float_lanes) op(kIdVcvtdq2ps, result, result);
   }
-  op(splat ? kIdVpbroadcastd : kIdVpmovzxbd, result, low);
-  if (wanted.kind == Constant::Kind::float_lanes) op(kIdVcvtdq2ps, result, result);
   return result;
 }
 

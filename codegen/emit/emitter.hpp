@@ -15,14 +15,16 @@ namespace bagjit::codegen {
 
 // A vector that is the same for a whole call.
 struct Constant {
-  enum class Kind { splat, lanes, float_lanes, argument };
+  enum class Kind { splat, lanes, float_lanes, half_lanes, argument };
 
   Kind kind = Kind::splat;
-  // The bits of every lane, or one byte for each lane, or the argument's offset.
-  std::array<std::uint32_t, 4> words{};
+  // The bits of every lane, or one byte for each lane or half lane, or the argument's offset.
+  std::array<std::uint32_t, 8> words{};
 
   bool operator==(const Constant&) const = default;
 };
+
+using LaneBytes = std::array<std::uint8_t, 32>;
 
 struct ConstantUse {
   Constant constant;
@@ -64,7 +66,9 @@ class Emitter : public Assembly {
   HeldVec ramp(int step);
   // Lane l holds the float l % period.
   HeldVec float_ramp(int period);
-  HeldVec lane_bytes(const std::array<std::uint8_t, 16>& bytes);
+  // Lane l holds the integer bytes[l]; or, on AVX-512, each 16-bit half lane does.
+  HeldVec lane_bytes(const LaneBytes& bytes);
+  HeldVec half_lane_bytes(const LaneBytes& bytes);
   // Sets every lane of `target` from a general register.
   void broadcast(const Vec& target, const Gp& value);
 

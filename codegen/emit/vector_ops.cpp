@@ -109,10 +109,18 @@ void Condition::keep_or_zero(const Vec& target, const Vec& value) {
   e_.op(kIdVandps, target, value, lanes_);
 }
 
-void Condition::ones_or(const Vec& target, const Vec& otherwise) {
-  if (!e_.avx512()) return e_.op(kIdVorps, target, otherwise, lanes_);
-  copy(e_, target, otherwise);
-  e_.where(condition_mask()).op(kIdVpternlogd, target, target, target, 0xff);
+void keep_nan(Emitter& e, const Vec& target, const Vec& probe, const Vec& value) {
+  if (e.avx512() && !same(target, probe)) {
+    copy(e, target, value);
+    return e.op(kIdVfixupimmps, target, probe, e.splat(0x33), 0);  // either kind of NaN gives one
+  }
+  const HeldVec spare = e.vec();
+  if (e.avx512()) {
+    keep_nan(e, spare, probe, value);
+    return copy(e, target, spare);
+  }
+  e.op(kIdVcmpps, spare, probe, probe, 0x03);  // unordered: all bits set, which is a NaN
+  e.op(kIdVorps, target, value, spare);
 }
 
 void load_part(Emitter& e, const Vec& target, const Mem& at, int count, int bits) {
@@ -165,7 +173,7 @@ void interleave(Emitter& e, const Vec& even, const Vec& odd) {
   }
   // Picks 0 to 15 name lanes of the target, and 16 to 31 those of the other operand.
   const auto picks = [&](int first, int second) {
-    std::array<std::uint8_t, 16> bytes{};
+    LaneBytes bytes{};
     for (int lane = 0; lane < 16; ++lane) bytes[lane] = lane / 2 + (lane % 2 == 0 ? first : second);
     return e.lane_bytes(bytes);
   };

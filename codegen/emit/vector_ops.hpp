@@ -17,20 +17,21 @@ void multiply_add(Emitter& e, const Vec& target, const Vec& a, const Vec& b, con
 // Condition may be alive at a time.
 class Condition {
  public:
-  enum Test { less = 0x11, unordered = 0x03, ordered = 0x07, not_less_equal = 0x16, same_bits };
+  enum Test { less = 0x11, ordered = 0x07, not_less_equal = 0x16, same_bits };
 
   Condition(Emitter& e, Test test, const Vec& a, const Vec& b);
   void also(Test test, const Vec& a, const Vec& b);
 
   void select(const Vec& target, const Vec& then, const Vec& otherwise);
   void keep_or_zero(const Vec& target, const Vec& value);
-  // All bits set where the condition holds, and `otherwise` elsewhere.
-  void ones_or(const Vec& target, const Vec& otherwise);
 
  private:
   Emitter& e_;
   HeldVec lanes_;
 };
+
+// target = value, but a quiet NaN wherever `probe` is any NaN.
+void keep_nan(Emitter& e, const Vec& target, const Vec& probe, const Vec& value);
 
 // `count` elements of `bits` each, in the low bytes of a register; nothing past them is touched.
 // A load zeroes the rest. A store may overwrite nothing but memory.

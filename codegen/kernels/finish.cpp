@@ -11,6 +11,7 @@ namespace {
 
 // Past this many bytes of a row, the hardware's own prefetcher has caught on.
 constexpr std::int64_t most_prefetched = 1024;
+constexpr std::int64_t least_streamed_ahead = 8192;
 
 // clang-format off
 Instruction instruction_of(Op op) {
@@ -95,13 +96,15 @@ void Finish::begin(const Pass& pass) {
   for (const NodeId id : pass.row_nodes) compute_row_node(id);
   for (const NodeId id : pass.column_nodes) {
     const Op op = formula_[id].op;
-    if (op == Op::column) {
-      columns_ = e_.vec();
-      copy(e_, columns_, e_.ramp(1));
-    }
-    if (!reduces(op)) continue;
+    if (!reduces(op) && op != Op::random) continue;
     for (int lane = 0; lane < reduction_lanes; lane += e_.lanes()) {
       const Vec& lanes = lanes_[id].emplace_back(e_.vec());
+      if (op == Op::random) {
+        e_.op(kIdVpmulld, lanes, use(formula_[id].operands[0], true),
+              argument(offsetof(KernelArgs, lane_multipliers) + lane * sizeof(std::uint32_t),
+                       e_.lanes() * 4));
+        continue;
+      }
       const auto start = std::bit_cast<std::uint32_t>(reduction_start(op));
       start == 0 ? zero(e_, lanes) : copy(e_, lanes, e_.splat(start));
     }
@@ -144,7 +147,7 @@ bool Finish::stores_pairs(const Pass& pass) const {
   const Node& last = formula_[pass.column_nodes.back()];
   const auto minds_order = [&](NodeId id) {
     const Op op = formula_[id].op;
-    return op == Op::load || op == Op::column || reduces(op) || stores(op);
+    return op == Op::load || op == Op::random || reduces(op) || stores(op);
   };
   return formula_.passes().size() == 1 && stores(last.op) &&
          codec(key_.streams[last.detail].format).store_pair != nullptr &&
@@ -181,18 +184,31 @@ void Finish::sweep(const Pass& pass, const Tile& tile, Gathered* gathered) {
 
 void Finish::end(const Pass& pass) {
   for (HeldGp& row : rows_) row.release();
-  columns_.release();
+
   for (const NodeId id : pass.column_nodes) {
     const Node& node = formula_[id];
     for (const NodeId operand : node.operands) {
       if (!formula_[operand].per_column && --uses_left_[operand] == 0) values_[operand].release();
     }
+    if (node.op == Op::random) lanes_[id].clear();
     if (!reduces(node.op)) continue;
     std::vector<HeldVec>& lanes = lanes_[id];
     if (lanes.size() == 2) e_.op(instruction_of(node.op), lanes[0], lanes[0], lanes[1]);
     values_[id] = std::move(lanes[0]);
     lanes.clear();
     fold(e_, instruction_of(node.op), values_[id]);
+  }
+}
+
+// The last pass works in the cache, so it is the one that fetches what a later row needs.
+void Finish::prefetch_ahead(const Chunk& chunk) {
+  for (int stream = 0; stream < max_streams; ++stream) {
+    const Layout& parts = layout(key_.streams[stream].format);
+    if (!key_.streams[stream].streamed || !rows_[stream].owned() ||
+        parts.bytes(chunk.tile.column(e_, chunk.vector)) % cache_line != 0)
+      continue;
+    const std::int64_t ahead = std::max(parts.row_bytes(key_.width), least_streamed_ahead);
+    e_.op(kIdPrefetcht0, compat::shifted(address(stream, chunk), ahead));
   }
 }
 
@@ -206,11 +222,11 @@ void Finish::count_column_uses(const Pass& pass) {
 }
 
 void Finish::compute_chunk(const Pass& pass, const Chunk& chunk, bool with_stores) {
+  if (&pass == &formula_.passes().back()) prefetch_ahead(chunk);
   count_column_uses(pass);
   for (const NodeId id : pass.column_nodes) {
     if (with_stores || !stores(formula_[id].op)) compute_column_node(id, chunk);
   }
-  if (columns_.owned()) e_.op(kIdVpaddd, columns_, columns_, e_.splat(e_.lanes()));
 }
 
 // A value's register. At its last use the caller gets to own it.
@@ -255,8 +271,10 @@ void Finish::compute_column_node(NodeId id, const Chunk& chunk) {
     values_[id] = borrow(chunk.gathered->totals[chunk.vector]);
   } else if (node.op == Op::count) {
     values_[id] = borrow(chunk.gathered->count);
-  } else if (node.op == Op::column) {
-    values_[id] = borrow(columns_);
+  } else if (node.op == Op::random) {
+    const Vec& state = lanes_[id][chunk.vector % lanes_[id].size()];
+    e_.op(kIdVpmulld, state, state, e_.splat(random_multiplier));
+    values_[id] = borrow(state);
   } else if (node.op == Op::load) {
     values_[id] = e_.vec();
     codec(key_.streams[stream].format).load(e_, values_[id], address(stream, chunk), count);
@@ -296,7 +314,7 @@ void Finish::emit_arithmetic(const Node& node, const Vec& target, const std::vec
     case Op::select_less:
       return Condition(e_, Condition::less, in[0], in[1]).select(target, in[2], in[3]);
     case Op::keep_nan:
-      return Condition(e_, Condition::unordered, in[0], in[0]).ones_or(target, in[1]);
+      return keep_nan(e_, target, in[0], in[1]);
     case Op::through_fp16:
       e_.op(kIdVcvtps2ph, narrowed(target, e_.lanes() * 2), in[0], 0);
       return e_.op(kIdVcvtph2ps, target, narrowed(target, e_.lanes() * 2));

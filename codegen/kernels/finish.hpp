@@ -36,6 +36,7 @@ class Finish {
   [[nodiscard]] Narrowing narrowing(const Node& store) const;
   [[nodiscard]] bool stores_pairs(const Pass& pass) const;
 
+  void prefetch_ahead(const Chunk& chunk);
   void count_column_uses(const Pass& pass);
   void compute_chunk(const Pass& pass, const Chunk& chunk, bool with_stores);
   void compute_row_node(NodeId id);
@@ -50,9 +51,8 @@ class Finish {
   const Cursor& cursor_;
   std::vector<HeldVec> values_;
   std::vector<int> uses_left_;
-  std::vector<std::vector<HeldVec>> lanes_;  // of each reduction in progress
+  std::vector<std::vector<HeldVec>> lanes_;  // of each reduction or generator in progress
   std::array<HeldGp, max_streams> rows_;
-  HeldVec columns_;  // the numbers of the next vector's columns
 };
 
 }  // namespace bagjit::codegen

@@ -6,20 +6,21 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/kernel_key.hpp"
+#include "base/kernel_args.hpp"
 
 namespace bagjit {
 
-// Column c of a row goes to lane c % 16 of a reduction; then lane l takes in lane l + 8, + 4, + 2
-// and + 1.
-inline constexpr int reduction_lanes = 16;
+// `random` gives column c the 32 bits of seed * lane_multipliers[c % 16] * this^(c / 16 + 1). It is
+// the golden ratio's fraction, nudged to 5 modulo 8 for the longest period.
+inline constexpr std::uint32_t random_multiplier = 0x9e3779b5;
+
 inline constexpr int max_nodes = 128;
 
 // clang-format off
 enum class Op : std::uint8_t {
   // One value for each column.
-  gathered, count, column, load,
-  // One value for the row. `row` and `column` are integers.
+  gathered, count, random, load,
+  // One value for the row. `row` is an integer.
   constant, scalar, row, load_row,
   // min and max give their second operand when either is NaN.
   add, sub, mul, div, min, max, sqrt, fma, through_fp16,

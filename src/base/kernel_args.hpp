@@ -9,6 +9,9 @@
 namespace bagjit {
 
 inline constexpr int max_scalars = 16;
+// Column c of a row goes to lane c % 16 of a reduction; then lane l takes in lane l + 8, + 4, + 2
+// and + 1.
+inline constexpr int reduction_lanes = 16;
 
 struct StreamArgs {
   const void* data = nullptr;  // written only where the formula stores to this stream
@@ -47,6 +50,7 @@ struct KernelArgs {
   std::array<float, 2> clip{};  // the lowest and the highest
   std::array<float, max_scalars> scalars{};
   std::array<StreamArgs, max_streams> streams{};
+  std::array<std::uint32_t, reduction_lanes> lane_multipliers{};  // odd, for Op::random
 };
 
 // What a kernel returns.

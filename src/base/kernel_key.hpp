@@ -46,6 +46,7 @@ struct GatherKey {
 struct StreamKey {
   Format format = Format::fp32;
   Integer rows = Integer::absent;  // absent: segment i uses row i
+  bool streamed = false;  // its rows follow each other through more memory than the cache holds
 };
 
 enum class FormulaKind : std::uint8_t { pool, convert, dot, quantize, train, norm, norm_backward };

@@ -1,6 +1,7 @@
 // Every finishing step: its streams, its scalars and its options.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "base/formula.hpp"
@@ -82,7 +83,10 @@ void build_backward(Formula& f, const KernelKey& key);
 
 // The mean across a row, from its sum.
 inline Value per_column(Value total, const KernelKey& key) {
-  return total / total.formula->constant(static_cast<float>(key.width));
+  const auto width = static_cast<float>(key.width);
+  const bool exact_inverse = std::has_single_bit(static_cast<unsigned>(key.width));
+  return exact_inverse ? total * total.formula->constant(1 / width)
+                       : total / total.formula->constant(width);
 }
 
 }  // namespace bagjit

@@ -9,8 +9,8 @@ Value random_bits(Formula& f, Value row_offset, Value key) {
   const auto stir = [](Value x, Value multiplier) { return int_mul(x ^ (x >> 15), multiplier); };
 
   const Value row = stir(int_mul(int_add(f.node(Op::row), row_offset), first), second);
-  const Value row_seed = stir(stir(row ^ key, first), second);
-  return stir(stir(int_mul(int_add(f.node(Op::column), row_seed), first), second), first);
+  // An odd seed that is uniform gives a uniform product with any odd multiplier.
+  return f.node(Op::random, {stir(stir(row ^ key, first), second) | f.bits(1)});
 }
 
 void store_stochastically(Formula& f, int stream, Format format, Value value, Value random) {

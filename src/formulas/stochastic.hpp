@@ -1,4 +1,5 @@
-// Stochastic rounding, with random bits that are a hash of the row and the column.
+// Stochastic rounding, with random bits that are a hash of the row times a multiplier for each
+// column.
 #pragma once
 
 #include "base/formula.hpp"

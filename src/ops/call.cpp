@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "runtime/host.hpp"
-
 namespace bagjit {
 namespace {
 
@@ -16,12 +14,29 @@ bool straddles(const Rows& table) {
   return divide_up(latest + table.row_bytes, cache_line) > divide_up(table.row_bytes, cache_line);
 }
 
-Prefetch default_prefetch(std::int64_t bytes, std::int64_t row_bytes) {
-  const Host& here = host();
-  if (bytes <= here.l2_bytes) return {};
-  const auto lines = static_cast<int>(std::clamp<std::int64_t>(row_bytes / cache_line, 1, 16));
-  if (bytes <= here.l3_bytes / 2) return {std::clamp(64 / lines, 8, 32), CacheLevel::l1};
-  return {std::clamp(256 / lines, 16, 64), CacheLevel::l2};
+// Memory is kept busy by so many cache lines on their way, whatever the size of a row. Rows that
+// are written back, and take long to finish, do best with fewer.
+constexpr std::int64_t lines_ahead_of_reads = 256;
+constexpr std::int64_t lines_ahead_of_updates = 96;
+constexpr std::int64_t lines_ahead_in_l2 = 48;
+constexpr std::int64_t longest_distance = 128;
+
+Prefetch lines_ahead(const Host& here, std::int64_t lines, std::int64_t row_bytes) {
+  const std::int64_t per_row = std::clamp<std::int64_t>(divide_up(row_bytes, cache_line), 1, 16);
+  return {static_cast<int>(std::min(longest_distance, lines / per_row)), here.prefetch_level};
+}
+
+// Within L2, a prefetch pays only if converting a row takes longer than fetching it.
+Prefetch default_prefetch(const Host& here, const Rows& table, std::int64_t bytes) {
+  if (bytes > here.l2_bytes / 2) return lines_ahead(here, lines_ahead_of_reads, table.row_bytes);
+  if (bytes <= here.l1_bytes || table.format == Format::fp32 || table.width < 128) return {};
+  return {std::min(16, lines_ahead(here, lines_ahead_in_l2, table.row_bytes).distance),
+          CacheLevel::l1};
+}
+
+PrefetchKey as_key(const Prefetch& chosen, bool straddles) {
+  if (chosen.distance == 0) return {};
+  return {static_cast<std::uint16_t>(chosen.distance), chosen.level, straddles};
 }
 
 }  // namespace
@@ -29,8 +44,9 @@ Prefetch default_prefetch(std::int64_t bytes, std::int64_t row_bytes) {
 Call::Call(const Execution& execution)
     : team(execution),
       arena(execution.workspace),
-      isa_(choose_isa(execution)),
-      prefetch_(execution.prefetch ? execution.prefetch : host().prefetch) {
+      host_(host()),
+      isa_(choose_isa(host_, execution)),
+      prefetch_(execution.prefetch ? execution.prefetch : host_.prefetch) {
   if (!prefetch_) return;
   if (prefetch_->distance < 0 || prefetch_->distance > max_prefetch_distance) {
     fail(ErrorCode::invalid_argument, "prefetch.distance = %d: must be in [0, %d]",
@@ -42,7 +58,7 @@ Call::Call(const Execution& execution)
   }
 }
 
-KernelRef Call::kernel(KernelKey key) const {
+KernelRef Call::kernel(KernelKey& key) const {
   key.fp64 |= key.gather.format == Format::fp64 || key.gather.weight_format == Format::fp64;
   for (const StreamKey& stream : key.streams) key.fp64 |= stream.format == Format::fp64;
   key.isa = key.fp64 ? Isa::portable : isa_;
@@ -53,9 +69,26 @@ KernelRef Call::kernel(KernelKey key) const {
 PrefetchKey Call::prefetch(const Rows& table) const { return prefetch(table, table.bytes()); }
 
 PrefetchKey Call::prefetch(const Rows& table, std::int64_t bytes) const {
-  const Prefetch chosen = prefetch_ ? *prefetch_ : default_prefetch(bytes, table.row_bytes);
-  if (chosen.distance == 0) return {};
-  return {static_cast<std::uint16_t>(chosen.distance), chosen.level, straddles(table)};
+  return as_key(prefetch_ ? *prefetch_ : default_prefetch(host_, table, bytes), straddles(table));
+}
+
+PrefetchKey Call::prefetch_for_update(std::span<const Rows> views) const {
+  std::int64_t bytes = 0;
+  std::int64_t row_bytes = 0;
+  bool any_straddles = false;
+  for (const Rows& view : views) {
+    bytes += view.bytes();
+    row_bytes += view.row_bytes;
+    any_straddles |= straddles(view);
+  }
+  if (!prefetch_ && bytes <= host_.l2_bytes / 2) return {};
+  return as_key(prefetch_.value_or(lines_ahead(host_, lines_ahead_of_updates, row_bytes)),
+                any_straddles);
+}
+
+bool Call::streams(const Rows& view) const {
+  const bool off = prefetch_ && prefetch_->distance == 0;
+  return !off && view.stride == view.row_bytes && view.bytes() > host_.l2_bytes / 2;
 }
 
 void Call::run_rows(const Kernel& kernel, const KernelArgs& args, std::int64_t rows,

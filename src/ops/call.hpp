@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <new>
 #include <optional>
+#include <span>
 
 #include "ops/checks.hpp"
 #include "runtime/arena.hpp"
+#include "runtime/host.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/team.hpp"
 
@@ -17,12 +19,17 @@ class Call {
   explicit Call(const Execution& execution);
 
   // Fills in the key's instruction set. Any fp64 array makes its arithmetic fp64.
-  [[nodiscard]] KernelRef kernel(KernelKey key) const;
+  [[nodiscard]] KernelRef kernel(KernelKey& key) const;
 
   // How to fetch rows that a kernel reads from anywhere in this table.
   [[nodiscard]] PrefetchKey prefetch(const Rows& table) const;
   // The same, with `bytes` in all competing for the caches.
   [[nodiscard]] PrefetchKey prefetch(const Rows& table, std::int64_t bytes) const;
+  // How to fetch the rows that a formula writes, in each of these views.
+  [[nodiscard]] PrefetchKey prefetch_for_update(std::span<const Rows> views) const;
+
+  // Whether reading or writing this view from end to end is worth prefetching.
+  [[nodiscard]] bool streams(const Rows& view) const;
 
   template <class T>
   List<T> list(std::size_t capacity) {
@@ -49,6 +56,7 @@ class Call {
   Arena arena;
 
  private:
+  const Host& host_;
   Isa isa_;
   std::optional<Prefetch> prefetch_;
 };

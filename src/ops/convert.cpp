@@ -27,9 +27,11 @@ void convert_as_rows(const Call& call, const Rows& input, const Rows& output, st
 bool has_finite_header(const Rows& packed, std::int64_t row) {
   const Layout& parts = layout(packed.format);
   const void* header = advance(packed.at(row), parts.header_offset(packed.width));
-  std::array<float, 2> both{};
-  portable::load(parts.header_format(), header, 0, 2, both.data());
-  return std::isfinite(both[0]) && std::isfinite(both[1]);
+  if (parts.header_format() == Format::fp32) {
+    return std::isfinite(read<float>(header, 0)) && std::isfinite(read<float>(header, 1));
+  }
+  const auto finite = [&](int n) { return (read<std::uint16_t>(header, n) & 0x7c00) != 0x7c00; };
+  return finite(0) && finite(1);
 }
 
 [[noreturn]] void fail_for_row(const Rows& input, const Rows& output, std::int64_t row) {
@@ -60,6 +62,8 @@ void quantize_rows(const Call& call, const Rows& input, const Rows& output) {
   KernelArgs args;
   attach(key, args, quantize_formula::input, input);
   attach(key, args, quantize_formula::codes, output);
+  key.streams[quantize_formula::input].streamed = call.streams(input);
+  key.streams[quantize_formula::codes].streamed = call.streams(output);
   Rows header = output;
   header.format = parts.header_format();
   header.data = advance(output.data, parts.header_offset(output.width));

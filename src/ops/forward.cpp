@@ -10,9 +10,11 @@ namespace {
 
 // One feature's kernel, with all its arguments but the range of bags.
 struct Job {
+  explicit Job(const Slice& slice) : slice(&slice) {}
+
   KernelRef kernel;
   KernelArgs args;
-  const Slice* slice = nullptr;
+  const Slice* slice;
   std::int64_t work = 0;
 
   std::int64_t run(const BagRange& range, KernelArgs& mine) const {
@@ -56,7 +58,7 @@ class Forward {
     for (const Slice& slice : lookups.slices()) {
       unread |= shapes_[slice.table].width == 0;
       if (shapes_[slice.table].width == 0 || slice.range.bags() == 0) continue;
-      prepare(jobs.emplace_back(), lookups, slice);
+      prepare(jobs.emplace_back(slice), lookups);
       work += jobs.back().work;
     }
     const std::int64_t status = run_jobs(lookups, jobs, work);
@@ -85,7 +87,8 @@ class Forward {
     }
   }
 
-  void prepare(Job& job, const CheckedLookups& lookups, const Slice& slice) const {
+  void prepare(Job& job, const CheckedLookups& lookups) const {
+    const Slice& slice = *job.slice;
     const Rows& table = weights_[slice.table];
     const TableShape& shape = shapes_[slice.table];
     KernelKey key{.width = static_cast<std::int32_t>(table.width)};
@@ -129,7 +132,7 @@ class Forward {
       key.width /= 2;
     }
     job.kernel = call_.kernel(key);
-    job.slice = &slice;
+
     job.work = (slice.range.lookups() + slice.range.bags()) * Call::work_of(table.row_bytes);
   }
 

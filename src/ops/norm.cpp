@@ -131,6 +131,7 @@ class Block {
 
   void use(int stream, const Rows& view) {
     attach(key_, args_, stream, view);
+    key_.streams[stream].streamed = call_.streams(view);
     views_.push_back(view);
     bytes_per_row_ += view.row_bytes;
   }
@@ -150,7 +151,7 @@ class Block {
     static_cast<void>(lookups.scan());
 
     use(formula::input + term, table);
-    key_.streams[formula::input + term].rows = integer(embedding.indices.type);
+    key_.streams[formula::input + term] = {table.format, integer(embedding.indices.type)};
     args_.streams[formula::input + term].rows = embedding.indices.data;
     // Rows are wide and slow to finish, so the next one is far enough ahead.
     if (call_.prefetch(table).distance != 0) key_.stream_prefetch = {1, CacheLevel::l2};

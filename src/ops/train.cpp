@@ -91,6 +91,9 @@ void set_scalars(KernelArgs& args, const Optimizer& o, std::int64_t step, std::i
       std::bit_cast<float>(static_cast<std::uint32_t>(random + first_row));
   args.scalars[formula::random_key] =
       std::bit_cast<float>(static_cast<std::uint32_t>(random >> 32));
+  for (int lane = 0; lane < reduction_lanes; ++lane) {
+    args.lane_multipliers[lane] = static_cast<std::uint32_t>(scramble(random + lane)) | 1;
+  }
 }
 
 class Step {
@@ -150,24 +153,23 @@ class Step {
     set_scalars(finish.args, optimizer_, taken + 1, table.id.value_or(number), table.first_row);
     finish.scatter(formula::weight, weight);
 
-    bool straddles = call_.prefetch(weight, max_rows).straddles;
+    std::array<Rows, 3> touched{weight};
     const auto add_state = [&](int stream, const char* field, std::span<float> given,
                                Moment moment) {
       Rows state = views_.emplace_back(checked(name(field), given));
       const std::int64_t floats = floats_per_row(moment, weight.width);
       require_size(state, weight.rows * floats, "as state_size says for this rule");
       state.stride = state.row_bytes = floats * 4;
-      if (moment != Moment::none) finish.scatter(stream, state);
-      if (moment == Moment::per_element) straddles |= call_.prefetch(state, max_rows).straddles;
+      state.rows = weight.rows;
+      if (moment == Moment::none) return;
+      finish.scatter(stream, state);
+      touched[stream] = state;
     };
     const RuleState state = rule_state(optimizer_.rule);
     add_state(formula::first_moment, ".first_moment", table.first_moment, state.first);
     add_state(formula::second_moment, ".second_moment", table.second_moment, state.second);
 
-    Rows together = weight;
-    together.row_bytes = finish.bytes_per_row;
-    finish.key.stream_prefetch = call_.prefetch(together, weight.rows * finish.bytes_per_row);
-    finish.key.stream_prefetch.straddles = straddles;
+    finish.key.stream_prefetch = call_.prefetch_for_update(touched);
   }
 
   Call& call_;

@@ -94,6 +94,7 @@ class Interpreter {
   void compute(NodeId id) {
     const Node& node = formula_[id];
     if (node.operands.empty()) return compute_leaf(node, values_[id]);
+    if (node.op == Op::random) return advance_random(values_[node.operands[0]], values_[id]);
     if (stores(node.op)) return compute_store(node, values_[node.operands[0]]);
     compute_arithmetic(node, values_[id]);
   }
@@ -107,9 +108,7 @@ class Interpreter {
       case Op::count:
         return out.fill(static_cast<Real>(
             std::max<std::int64_t>(key_.count_given ? args_.count : gather_.count(), 1)));
-      case Op::column:
-        for (int l = 0; l < columns_; ++l) out[l] = from_bits(column_ + l);
-        return;
+
       case Op::load:
         return load(key_.streams[slot].format, row(slot), column_, columns_, out.data());
       case Op::constant:
@@ -120,6 +119,14 @@ class Interpreter {
         return out.fill(from_bits(static_cast<std::uint32_t>(row_number(0))));
       default:
         return out.fill(load_one<Real>(key_.streams[slot].format, row(slot), 0));
+    }
+  }
+
+  void advance_random(const Lanes& seed, Lanes& state) const {
+    for (int l = 0; l < columns_; ++l) {
+      const std::uint32_t before =
+          column_ == 0 ? bits_of(seed[l]) * args_.lane_multipliers[l] : bits_of(state[l]);
+      state[l] = from_bits(before * random_multiplier);
     }
   }
 

@@ -14,7 +14,6 @@ struct Workspace::Block {
   std::size_t capacity;
   std::size_t used;
 
-  // Whole cache lines, so that no two arrays share one.
   void* take(std::size_t bytes) {
     const auto start = reinterpret_cast<std::uintptr_t>(this + 1);
     void* memory = reinterpret_cast<std::byte*>(this + 1) + (-start % cache_line) + used;
@@ -45,8 +44,8 @@ std::size_t Workspace::bytes() const noexcept {
 }
 
 // A call that outgrew the workspace leaves it as one block, with a little room for a larger batch.
-Arena::~Arena() {
-  if (taken_ == 0 || &workspace_ == &own_) return;
+void Arena::reset_workspace() noexcept {
+  if (&workspace_ == &own_) return;
   if (workspace_.blocks_->next == nullptr) {
     workspace_.blocks_->used = 0;
     return;
@@ -57,12 +56,6 @@ Arena::~Arena() {
   } catch (const std::bad_alloc&) {
     return;  // the call itself is done, and the next one allocates
   }
-}
-
-void* Arena::do_allocate(std::size_t bytes, std::size_t /*alignment*/) {
-  bytes = (bytes + cache_line - 1) / cache_line * cache_line;
-  if (bytes > small_.size() - small_used_) return from_workspace(bytes);
-  return small_.data() + std::exchange(small_used_, small_used_ + bytes);
 }
 
 void* Arena::from_workspace(std::size_t bytes) {

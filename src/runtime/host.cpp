@@ -69,13 +69,16 @@ void read_environment() {
 // come from a newer copy, whose cpuinfo_isa has another layout.
 void read_processor() {
   the_host.best_isa = codegen::host_isa();
+  __builtin_cpu_init();
   if (!cpuinfo_initialize()) return;
   const auto size = [](const cpuinfo_cache* cache, std::int64_t& bytes) {
     if (cache != nullptr && cache->size != 0) bytes = cache->size;
   };
   size(cpuinfo_get_l1d_cache(0), the_host.l1_bytes);
   size(cpuinfo_get_l2_cache(0), the_host.l2_bytes);
-  size(cpuinfo_get_l3_cache(0), the_host.l3_bytes);
+  // Zen 5, the AMD core with a 48 KiB L1, tracks over 100 misses there. Others track about 20.
+  if (the_host.l1_bytes >= 48 << 10 && __builtin_cpu_is("amd"))
+    the_host.prefetch_level = CacheLevel::l1;
   const cpuinfo_package* package = cpuinfo_get_package(0);
   if (package == nullptr || package->name[0] == 0) return;
   the_host.cpu_name = {};
@@ -98,19 +101,16 @@ const Host& host() {
   return the_host;
 }
 
-Isa default_isa() {
-  const Host& here = host();
-  return std::min(here.best_isa, here.isa_cap.value_or(here.best_isa));
-}
+Isa default_isa() { return host().default_isa(); }
 
 bool supports(Isa isa) { return isa <= default_isa(); }
 
-Isa choose_isa(const Execution& execution) {
-  if (!execution.isa) return default_isa();
+Isa choose_isa(const Host& here, const Execution& execution) {
+  if (!execution.isa) return here.default_isa();
   const Isa isa = *execution.isa;
-  if (!supports(isa)) {
+  if (isa > here.default_isa()) {
     fail(ErrorCode::unsupported, "isa = %s: %s", name(isa),
-         isa > host().best_isa ? "this processor does not have it" : "BAGJIT_ISA rules it out");
+         isa > here.best_isa ? "this processor does not have it" : "BAGJIT_ISA rules it out");
   }
   return isa;
 }

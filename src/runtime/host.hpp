@@ -1,6 +1,7 @@
 // The processor and the environment's settings, read once.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstdint>
@@ -18,19 +19,21 @@ struct Host {
   // What a core has when cpuinfo cannot say.
   std::int64_t l1_bytes = 32 << 10;
   std::int64_t l2_bytes = 1 << 20;
-  std::int64_t l3_bytes = 16 << 20;
+  CacheLevel prefetch_level = CacheLevel::l2;  // for rows that come from memory
 
   bool verbose = false;
   bool perf_map = false;
   std::array<char, PATH_MAX> dump_directory{};
   std::optional<Prefetch> prefetch;
+
+  [[nodiscard]] Isa default_isa() const { return std::min(best_isa, isa_cap.value_or(best_isa)); }
 };
 
 // Throws if an environment variable has a bad value.
 const Host& host();
 
 // The instruction set of a call. Throws if it is not supported.
-Isa choose_isa(const Execution& execution);
+Isa choose_isa(const Host& here, const Execution& execution);
 
 inline constexpr int max_prefetch_distance = 1024;
 

@@ -14,7 +14,12 @@ class Kernel {
  public:
   explicit Kernel(const KernelKey& key);
 
-  std::int64_t operator()(const KernelArgs& args) const noexcept {
+  // The sanitizer would read a signature from before the code's first page.
+#ifdef __clang__
+  [[clang::no_sanitize("function")]]
+#endif
+  std::int64_t
+  operator()(const KernelArgs& args) const noexcept {
     return entry() != nullptr ? entry()(&args) : portable::run(key_, formula_, args);
   }
 
