@@ -1,0 +1,16 @@
+"""Tables beyond one machine, on torch.distributed."""
+
+from bagjit.distributed._checkpoint import load, save
+from bagjit.distributed._collection import ShardedEmbeddingBagCollection, data_parallel
+from bagjit.distributed._plan import Placement, Plan
+from bagjit.distributed._planner import plan
+
+__all__ = [
+    "Placement",
+    "Plan",
+    "ShardedEmbeddingBagCollection",
+    "data_parallel",
+    "load",
+    "plan",
+    "save",
+]

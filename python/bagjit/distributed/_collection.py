@@ -1,0 +1,165 @@
+"""The sharded collection, and DistributedDataParallel around a model that has one."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from bagjit._forward import pool
+from bagjit._lookups import Form, Lookups
+from bagjit.distributed import _planner
+from bagjit.distributed._exchange import Exchange
+from bagjit.distributed._plan import Layout, Plan
+from bagjit.distributed._routing import Bags
+from bagjit.distributed._step import Step
+from bagjit.distributed._table import TableShard
+from bagjit.nn import EmbeddingBagCollection
+
+
+class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
+    """An EmbeddingBagCollection whose tables are spread over the ranks of a gloo process group.
+
+    Every rank must construct it, call it and run its backward at the same points. Each builds only
+    its own rows: `tables[i].weight` holds the rows `tables[i].rows`, and may be empty.
+
+    Rows are copied from `collection`. Those of a table on the meta device are drawn instead, with
+    values that depend on rank 0's seed and not on the plan: `init(table, block)` fills a block of
+    rows of the table at that position from PyTorch's default generator. The default is N(0, 1).
+    """
+
+    def __init__(
+        self,
+        collection: EmbeddingBagCollection,
+        plan: Plan | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        init: Callable[[int, Tensor], object] | None = None,
+    ) -> None:
+        exchange = Exchange(group)
+        with exchange.together():
+            plan = plan or _planner.plan(collection, exchange.size)
+            _check_plan(plan, collection, exchange.size)
+        _check_agreement(plan, collection, exchange)
+        super().__init__(
+            collection.tables, collection.features, output_dtype=collection.output_dtype
+        )  # type: ignore[arg-type]
+        self.plan = plan
+        self._exchange = exchange
+
+        seed = torch.randint(2**31, (), device="cpu")
+        exchange.copy_from_first(seed)
+        with exchange.together(), torch.device("cpu"):
+            self.tables = nn.ModuleList(self._build(int(seed), init or _standard_normal))
+        for shard in self._shards:
+            if shard._layout.replicated:
+                exchange.copy_from_first(shard.weight.detach())
+
+    @torch._disable_dynamo
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+    ) -> Tensor:
+        """Takes this rank's batch, of any size, and returns what the plain collection would.
+
+        Bad input on one rank raises the same error on all, and changes nothing.
+        """
+
+        def split_batch() -> list[Bags]:
+            self._check_not_averaged()
+            return self._split(self._lookups(indices, offsets, lengths, per_sample_weights))
+
+        dtypes = (shard._output_dtype for shard in self._shards)
+        dtype = self.output_dtype or functools.reduce(torch.promote_types, dtypes)
+        step = Step(self._exchange, self._shards, self.features, dtype)
+        return step.run(split_batch, per_sample_weights)
+
+    @property
+    def _shards(self) -> list[TableShard]:
+        return list(self.tables)  # type: ignore[arg-type]
+
+    def _build(self, seed: int, init: Callable[[int, Tensor], object]) -> list[TableShard]:
+        tables: list[Any] = list(self.tables)
+        shards = []
+        for number, (table, placement) in enumerate(zip(tables, self.plan.placements, strict=True)):
+            shard = TableShard(table, Layout.of(len(table.weight), placement), self._exchange)
+            if table.weight.is_meta:
+                shard._draw(seed, functools.partial(init, number))
+            else:
+                shard.weight.detach().copy_(
+                    table.weight.detach()[shard.rows.start : shard.rows.stop]
+                )
+            seed += shard._seeds_needed()
+            shards.append(shard)
+        return shards
+
+    def _split(self, lookups: Lookups) -> list[Bags]:
+        """Checks a batch, and cuts it into features."""
+        # The kernels do the checking, with their usual messages, on tables that take no memory.
+        stand_ins = [torch.zeros(1, 1).expand(shard.num_embeddings, 1) for shard in self._shards]
+        narrow = tuple(feature._replace(width=1) for feature in lookups.features)
+        pool(stand_ins, lookups._replace(features=narrow), torch.float32)
+
+        indices, bags, weights, form, features = lookups
+        assert bags is not None
+        lengths = bags.diff() if form == Form.OFFSETS else bags
+        lengths = lengths.view(len(features), len(lengths) // len(features))
+        ends = lengths.sum(dim=1).cumsum(dim=0).tolist()
+        return [
+            Bags(indices[start:end], own, None if weights is None else weights[start:end])
+            for start, end, own in zip([0, *ends], ends, lengths, strict=False)
+        ]
+
+    def _check_not_averaged(self) -> None:
+        wrapper = DistributedDataParallel._active_ddp_module
+        if wrapper is not None:
+            synced = set(map(id, [*wrapper._module_parameters, *wrapper.modules_buffers]))
+            if any(id(shard.weight) in synced for shard in self._shards):
+                raise RuntimeError(
+                    "DistributedDataParallel has overwritten the shards with rank 0's: "
+                    "wrap the model with bagjit.distributed.data_parallel instead"
+                )
+
+
+def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
+    """DistributedDataParallel(model, **options), for all of the model but its sharded tables."""
+    shards = [
+        f"{name}.weight"
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, TableShard)
+    ]
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *shards]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    return DistributedDataParallel(model, **options)
+
+
+def _standard_normal(table: int, block: Tensor) -> None:
+    block.normal_()
+
+
+def _check_plan(plan: Plan, collection: EmbeddingBagCollection, world_size: int) -> None:
+    if plan.world_size != world_size:
+        raise ValueError(f"the plan is for {plan.world_size} ranks, and the group has {world_size}")
+    if plan.shapes != (shapes := _planner.shapes_of(collection)):
+        raise ValueError(f"the plan is for tables of shapes {plan.shapes}, not {shapes}")
+    for number, (table, at) in enumerate(zip(collection.tables, plan.placements, strict=True)):
+        if at.sharding == "replicated" and getattr(table, "max_norm", None) is not None:
+            raise ValueError(f"table {number} has a max_norm, which would make its replicas differ")
+
+
+def _check_agreement(plan: Plan, collection: EmbeddingBagCollection, exchange: Exchange) -> None:
+    tables: list[Any] = list(collection.tables)
+    settings = [(t.mode, t.padding_idx, t.weight.dtype, t.weight.requires_grad) for t in tables]
+    shared = plan.shapes, plan.placements, settings, collection.features, collection.output_dtype
+    digests = exchange.gather_text(hashlib.sha256(repr(shared).encode()).hexdigest())
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise ValueError(f"ranks 0 and {rank} have different collections or plans")

@@ -1,0 +1,148 @@
+"""Turns a collection and what is known of its use into a plan."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from bagjit._ops import ops
+from bagjit.distributed._costs import Workload, bytes_sent
+from bagjit.distributed._exchange import Exchange
+from bagjit.distributed._placing import Placer
+from bagjit.distributed._plan import Layout, Placement, Plan, Sharding
+from bagjit.nn import EmbeddingBagCollection, QuantizedEmbeddingBag
+from bagjit.optim._fused import FusedOptimizer
+
+
+def plan(
+    collection: EmbeddingBagCollection,
+    world_size: int | None = None,
+    *,
+    memory_budget: float | None = None,
+    optimizer: type[Optimizer] | None = None,
+    bag_lengths: float | Sequence[float] = 1,
+    batch_size: int = 1024,
+    overrides: Mapping[int, Placement | Sharding] | None = None,
+) -> Plan:
+    """Places the tables so that each rank has a like share of memory and of lookups.
+
+    It needs no process group if `world_size` is given, and the tables may be on the meta device.
+
+    `memory_budget` is the most bytes of tables and state on one rank, and `optimizer` is the class
+    in `bagjit.optim` whose state to count. `bag_lengths` is the mean for all features or for each,
+    and `batch_size` is one rank's. `overrides` fixes the placements of some tables, by position.
+    Raises ValueError if nothing fits.
+    """
+    world_size = Exchange(None).size if world_size is None else world_size
+    budget = math.inf if memory_budget is None else memory_budget
+    sizes = {"world_size": world_size, "memory_budget": budget, "batch_size": batch_size}
+    for name, value in sizes.items():
+        if not value >= 1:
+            raise ValueError(f"{name} = {value}: must be at least 1")
+    tables = _workloads(collection, optimizer, bag_lengths, batch_size)
+    fixed = {
+        number: _checked_override(number, override, tables, world_size)
+        for number, override in (overrides or {}).items()
+    }
+    placements, loads = Placer(tables, world_size, budget, fixed).search()
+    layouts = [Layout.of(table.rows, at) for table, at in zip(tables, placements, strict=True)]
+    sent = bytes_sent(zip(tables, layouts, strict=True), world_size)
+    return Plan(
+        shapes=shapes_of(collection),
+        placements=tuple(placements),
+        memory=tuple(loads.memory),
+        lookups=tuple(map(round, loads.lookups)),
+        sent=tuple(map(round, sent)),
+    )
+
+
+def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]:
+    """Refuses what cannot be sharded."""
+    if not isinstance(collection, EmbeddingBagCollection):
+        raise TypeError(
+            f"collection is a {type(collection).__name__}: not an EmbeddingBagCollection"
+        )
+    tables: list[Any] = list(collection.tables)
+    first_use: dict[int, int] = {}
+    for number, table in enumerate(tables):
+        if not isinstance(table, torch.nn.EmbeddingBag | QuantizedEmbeddingBag):
+            raise TypeError("the collection is sharded already")
+        if getattr(table, "row_map", None) is not None:
+            raise ValueError(f"table {number} is pruned, and cannot be sharded")
+        if (first := first_use.setdefault(id(table.weight), number)) != number:
+            raise ValueError(
+                f"tables {first} and {number} share a weight: list it once, and use `features`"
+            )
+    return tuple((len(table.weight), table.embedding_dim) for table in tables)
+
+
+def _workloads(
+    collection: EmbeddingBagCollection,
+    optimizer: type[Optimizer] | None,
+    bag_lengths: float | Sequence[float],
+    batch_size: int,
+) -> list[Workload]:
+    shapes, features = shapes_of(collection), collection.features
+    lengths = [bag_lengths] * len(features) if isinstance(bag_lengths, int | float) else bag_lengths
+    if len(lengths) != len(features) or not all(0 <= length < math.inf for length in lengths):
+        raise ValueError(
+            f"bag_lengths = {bag_lengths}: must be one number from 0 up, "
+            f"or one for each of the {len(features)} features"
+        )
+    lengths_of_table: list[list[float]] = [[] for _ in shapes]
+    for number, length in zip(features, lengths, strict=True):
+        lengths_of_table[number].append(float(length))
+
+    tables: list[Any] = list(collection.tables)
+    dtypes = [getattr(table, "output_dtype", table.weight.dtype) for table in tables]
+    output = collection.output_dtype or functools.reduce(torch.promote_types, dtypes)
+    workloads = []
+    for table, (rows, width), its_lengths in zip(tables, shapes, lengths_of_table, strict=True):
+        weight = table.weight
+        state = _state_bytes(optimizer, width) if weight.requires_grad else 0
+        workloads.append(
+            Workload(
+                rows=rows,
+                width=width,
+                row_bytes=weight.shape[1] * weight.element_size() + state,
+                mode=table.mode,
+                trained=weight.requires_grad,
+                replicable=getattr(table, "max_norm", None) is None,
+                bag_lengths=tuple(its_lengths),
+                batch_size=batch_size,
+                output_bytes=output.itemsize,
+                sum_bytes=max(4, output.itemsize, weight.element_size()),
+            )
+        )
+    return workloads
+
+
+def _state_bytes(optimizer: type[Optimizer] | None, width: int) -> int:
+    """Of one row."""
+    if optimizer is None:
+        return 0
+    if not (isinstance(optimizer, type) and issubclass(optimizer, FusedOptimizer)):
+        raise TypeError(f"optimizer = {optimizer!r}: must be a class in bagjit.optim")
+    floats: int = sum(ops.state_layout(optimizer._rule, 1, width)[1:])
+    return floats * torch.float32.itemsize
+
+
+def _checked_override(
+    number: int, override: Placement | Sharding, tables: Sequence[Workload], world_size: int
+) -> Placement:
+    if number not in range(len(tables)):
+        raise ValueError(f"overrides has the key {number!r}: must be in [0, {len(tables)})")
+    placement = override if isinstance(override, Placement) else Placement(override)
+    if not all(rank in range(world_size) for rank in placement.ranks):
+        raise ValueError(
+            f"overrides[{number}] has the ranks {placement.ranks}: must be in [0, {world_size})"
+        )
+    if placement.sharding == "replicated":
+        if len(placement.ranks) not in (0, world_size):
+            raise ValueError(f"overrides[{number}]: a replicated table is on every rank")
+        if not tables[number].replicable:
+            raise ValueError(f"overrides[{number}]: max_norm would make the replicas differ")
+    return placement

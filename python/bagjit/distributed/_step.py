@@ -1,0 +1,311 @@
+"""One batch's round trips between the ranks.
+
+Forward makes three all-to-all calls: sizes, requests and pooled replies. Backward makes one for the
+gradients, an all-reduce for replicated tables, and one more if sample weights need gradients.
+Every list of tensors between two ranks is in the order of the features.
+"""
+
+import enum
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bagjit._lookups import Batch
+from bagjit.distributed._exchange import Exchange, Slot
+from bagjit.distributed._routing import Bags, Route, divisors, join_maxima, join_sums, route
+from bagjit.distributed._serving import Service, gradient_of, sum_over_replicas
+from bagjit.distributed._table import TableShard
+
+
+class _Flag(enum.IntFlag):
+    """What a rank tells the others about its call."""
+
+    FAILED = enum.auto()
+    HAS_BACKWARD = enum.auto()
+    WEIGHTED = enum.auto()
+    TRAINS_WEIGHTS = enum.auto()
+
+
+class _Served(NamedTuple):
+    """One rank's request to this one, for one feature."""
+
+    feature: int
+    rank: int
+    bags: int
+    lookups: int
+
+
+class Step:
+    def __init__(
+        self,
+        exchange: Exchange,
+        tables: Sequence[TableShard],
+        features: Sequence[int],
+        output_dtype: torch.dtype,
+    ) -> None:
+        self._exchange = exchange
+        self._tables = tables
+        self._features = features
+        self._table_of = [tables[number] for number in features]
+        self._widths = [table.embedding_dim for table in self._table_of]
+        self._output_dtype = output_dtype
+        is_double = torch.float64 in (output_dtype, *(table.weight.dtype for table in tables))
+        self._sum_dtype = torch.float64 if is_double else torch.float32
+
+        self._batch: list[Bags] = []  # by feature
+        self._routes: list[dict[int, Route]] = []  # by feature and serving rank
+        self._divisors: dict[int, Tensor] = {}  # of the means that this rank finishes
+        self._winning_ranks: dict[int, Tensor] = {}  # of the maxima that this rank joins
+        self._flags: list[_Flag] = []  # by rank
+        self._served: list[_Served] = []
+        self._services: dict[int, tuple[Service, list[_Served]]] = {}  # by table
+
+    def run(self, split_batch: Callable[[], list[Bags]], sample_weights: Any) -> Tensor:
+        """If `split_batch` raises on any rank, all raise, and before any table is read."""
+        weights = [table.weight for table in self._tables]
+        flags, error = _Flag(0), None
+        try:
+            with torch.no_grad():
+                self._route(split_batch())
+            flags = _flags_of(weights, sample_weights)
+        except Exception as caught:
+            flags, error, self._routes = _Flag.FAILED, caught, [{} for _ in self._features]
+        self._swap_sizes(flags)
+        if any(_Flag.FAILED in flags for flags in self._flags):
+            self._exchange.raise_together(error)
+        has_backward = [_Flag.HAS_BACKWARD in flags for flags in self._flags]
+        if len(set(has_backward)) > 1:
+            raise RuntimeError(
+                f"rank {has_backward.index(True)} needs gradients and rank "
+                f"{has_backward.index(False)} does not: every rank must take part in backward"
+            )
+        output: Tensor = _Lookup.apply(self, sample_weights, *weights)
+        return output
+
+    def forward(self) -> Tensor:
+        self._swap_requests()
+        replies = {}
+        for service, served in self._services.values():
+            pooled = service.pool(self._reply_dtype(service.table))
+            replies.update(zip(served, pooled, strict=True))
+        arrived = self._answer(replies.__getitem__, self._reply_slots)
+
+        output = torch.empty(
+            len(self._batch[0].lengths), sum(self._widths), dtype=self._output_dtype
+        )
+        for feature, columns in enumerate(output.split(self._widths, dim=1)):
+            columns.copy_(self._join(feature, [arrived[rank] for rank in self._routes[feature]]))
+        return output
+
+    def backward(self, grad_output: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+        """The gradients of the looked-up sample weights, and of the tables that are `needed`."""
+        trains_weights = any(_Flag.TRAINS_WEIGHTS in flags for flags in self._flags)
+        wanted = [
+            is_needed or (trains_weights and table.mode == "sum")
+            for table, is_needed in zip(self._tables, needed, strict=True)
+        ]
+        received = self._swap_gradients(grad_output, [wanted[n] for n in self._features])
+
+        batches: dict[int, Batch] = {}
+        for number, (service, served) in self._services.items():
+            if needed[number]:
+                grads = [received[each][0] for each in served]
+                counts = [count for each in served for count in received[each][1:]]
+                batches[number] = service.average(
+                    grads, counts, self._exchange.size, self._sum_dtype
+                )
+        if copies := [number for number in batches if self._tables[number]._layout.replicated]:
+            tables, own = [self._tables[n] for n in copies], [batches[n] for n in copies]
+            sums = sum_over_replicas(tables, own, self._exchange, self._sum_dtype)
+            batches.update(zip(copies, sums, strict=True))
+
+        gradients = [self._grad_weights(received) if trains_weights else None]
+        for number, table in enumerate(self._tables):
+            used = needed[number] and number in self._features
+            gradients.append(gradient_of(table, batches.pop(number, None)) if used else None)
+        return gradients
+
+    def _route(self, batch: list[Bags]) -> None:
+        for feature, (table, (indices, lengths, weights)) in enumerate(
+            zip(self._table_of, batch, strict=True)
+        ):
+            if weights is not None:
+                weights = weights.to(self._sum_dtype) if table.mode == "sum" else None
+            bags = Bags(indices.to(_index_dtype(table)), lengths.int(), weights)
+            self._batch.append(bags)
+            # max_norm applies to the padding row too, so then its owner must see the lookups.
+            drop = table.padding_idx if table.max_norm is None else None
+            self._routes.append(route(bags, table._layout, self._exchange.rank, drop))
+            if _is_split(table, "mean"):
+                self._divisors[feature] = divisors(bags, table.padding_idx)
+
+    def _swap_sizes(self, flags: _Flag) -> None:
+        # For each rank: the flags, and each feature's bags and lookups, or -1 for no request.
+        rows = [[flags.value] + [-1, -1] * len(self._features) for _ in range(self._exchange.size)]
+        for feature, routes in enumerate(self._routes):
+            for rank, (request, _, _) in routes.items():
+                rows[rank][1 + 2 * feature] = len(request.lengths)
+                rows[rank][2 + 2 * feature] = len(request.indices)
+        rows = self._exchange.swap_rows(rows)
+        self._flags = [_Flag(row[0]) for row in rows]
+        self._served = [
+            _Served(feature, rank, row[1 + 2 * feature], row[2 + 2 * feature])
+            for feature in range(len(self._features))
+            for rank, row in enumerate(rows)
+            if row[1 + 2 * feature] >= 0
+        ]
+
+    def _ask(
+        self, parts: Callable[[int, int], list[Tensor]], slots: Callable[[_Served], list[Slot]]
+    ) -> dict[_Served, list[Tensor]]:
+        """Sends parts(feature, rank) along each route."""
+        outgoing: list[list[Tensor]] = [[] for _ in self._flags]
+        incoming: list[list[Slot]] = [[] for _ in self._flags]
+        for feature, routes in enumerate(self._routes):
+            for rank in routes:
+                outgoing[rank] += parts(feature, rank)
+        expected = {served: slots(served) for served in self._served}
+        for served, its_slots in expected.items():
+            incoming[served.rank] += its_slots
+        arrived = self._exchange.all_to_all(outgoing, incoming)
+        return {s: list(itertools.islice(arrived[s.rank], len(expected[s]))) for s in expected}
+
+    def _answer(
+        self, parts: Callable[[_Served], list[Tensor]], slots: Callable[[int, Route], list[Slot]]
+    ) -> list[Iterator[Tensor]]:
+        """Sends parts(request) back along each route."""
+        outgoing: list[list[Tensor]] = [[] for _ in self._flags]
+        incoming: list[list[Slot]] = [[] for _ in self._flags]
+        for served in self._served:
+            outgoing[served.rank] += parts(served)
+        for feature, routes in enumerate(self._routes):
+            for rank, each in routes.items():
+                incoming[rank] += slots(feature, each)
+        return self._exchange.all_to_all(outgoing, incoming)
+
+    def _swap_requests(self) -> None:
+        def parts(feature: int, rank: int) -> list[Tensor]:
+            return [part for part in self._routes[feature][rank].request if part is not None]
+
+        def slots(served: _Served) -> list[Slot]:
+            table = self._table_of[served.feature]
+            result = [
+                Slot((served.lookups,), _index_dtype(table)),
+                Slot((served.bags,), torch.int32),
+            ]
+            if table.mode == "sum" and _Flag.WEIGHTED in self._flags[served.rank]:
+                result.append(Slot((served.lookups,), self._sum_dtype))
+            return result
+
+        requests = self._ask(parts, slots)
+        by_table: dict[int, list[_Served]] = {}
+        for served in self._served:
+            by_table.setdefault(self._features[served.feature], []).append(served)
+        for number, of_table in by_table.items():
+            service = Service(self._tables[number], [Bags(*requests[each]) for each in of_table])
+            self._services[number] = service, of_table
+
+    def _reply_dtype(self, table: TableShard) -> torch.dtype:
+        """A finished bag is rounded where it is pooled; a partial one is not rounded at all."""
+        return self._sum_dtype if table._layout.split else self._output_dtype
+
+    def _reply_slots(self, feature: int, each: Route) -> list[Slot]:
+        table = self._table_of[feature]
+        shape = len(each.request.lengths), table.embedding_dim
+        winners = [Slot(shape, torch.int32)] if _is_split(table, "max") else []
+        return [Slot(shape, self._reply_dtype(table)), *winners]
+
+    def _join(self, feature: int, sources: Sequence[Iterator[Tensor]]) -> Tensor:
+        table, bags, routes = self._table_of[feature], self._batch[feature], self._routes[feature]
+        if not table._layout.split:
+            return next(sources[0])
+        if table.mode == "max":
+            replies = [(next(source), next(source)) for source in sources]
+            maxima, self._winning_ranks[feature] = join_maxima(bags, table._layout, routes, replies)
+            return maxima
+        total = join_sums(routes, [next(source) for source in sources], len(bags.lengths))
+        return total.div_(self._divisors[feature][:, None]) if table.mode == "mean" else total
+
+    def _swap_gradients(
+        self, grad_output: Tensor, wanted: Sequence[bool]
+    ) -> dict[_Served, list[Tensor]]:
+        """Each request's gradient, and with it the divisors of a mean."""
+        columns = grad_output.split(self._widths, dim=1)
+
+        def parts(feature: int, rank: int) -> list[Tensor]:
+            if not wanted[feature]:
+                return []
+            bags = self._routes[feature][rank].bags
+            grad = columns[feature][bags]
+            if feature in self._winning_ranks:
+                grad = grad.where(self._winning_ranks[feature][bags] == rank, 0)
+            return [grad, self._divisors[feature][bags]] if feature in self._divisors else [grad]
+
+        def slots(served: _Served) -> list[Slot]:
+            table = self._table_of[served.feature]
+            grad = Slot((served.bags, table.embedding_dim), self._output_dtype)
+            counts = [Slot((served.bags,), torch.int32)] if _is_split(table, "mean") else []
+            return [grad, *counts] if wanted[served.feature] else []
+
+        return self._ask(parts, slots)
+
+    def _grad_weights(self, received: dict[_Served, list[Tensor]]) -> Tensor:
+        replies: dict[_Served, list[Tensor]] = {served: [] for served in self._served}
+        for service, served in self._services.values():
+            if service.table.mode == "sum":
+                grads = service.grad_weights([received[s][0] for s in served], self._sum_dtype)
+                replies.update((each, [grad]) for each, grad in zip(served, grads, strict=True))
+
+        def slots(feature: int, each: Route) -> list[Slot]:
+            is_sum = self._table_of[feature].mode == "sum"
+            return [Slot(each.request.indices.shape, self._sum_dtype)] if is_sum else []
+
+        arrived = self._answer(replies.__getitem__, slots)
+        result = [torch.zeros(len(bags.indices), dtype=self._sum_dtype) for bags in self._batch]
+        for table, routes, grad in zip(self._table_of, self._routes, result, strict=True):
+            for rank, each in routes.items() if table.mode == "sum" else ():
+                grad[each.positions] = next(arrived[rank])
+        return torch.cat(result)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, sample_weights: Tensor | None, *tables: Tensor) -> Tensor:
+        ctx.step = step
+        output = step.forward()
+        ctx.weights_count = 0 if sample_weights is None else len(sample_weights)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        grad_weights, *grad_tables = ctx.step.backward(grad_output, ctx.needs_input_grad[2:])
+        if not ctx.needs_input_grad[1]:
+            return None, None, *grad_tables
+        outside_bags = ctx.weights_count - len(grad_weights)
+        return None, torch.nn.functional.pad(grad_weights, (0, outside_bags)), *grad_tables
+
+
+def _flags_of(tables: Sequence[Tensor], sample_weights: Tensor | None) -> _Flag:
+    flags = _Flag(0) if sample_weights is None else _Flag.WEIGHTED
+    if torch.is_grad_enabled():
+        if sample_weights is not None and sample_weights.requires_grad:
+            if not all(table.is_floating_point() for table in tables):
+                raise NotImplementedError(
+                    "per_sample_weights has no gradient over a quantized table"
+                )
+            flags |= _Flag.TRAINS_WEIGHTS | _Flag.HAS_BACKWARD
+        if any(table.requires_grad for table in tables):
+            flags |= _Flag.HAS_BACKWARD
+    return flags
+
+
+def _is_split(table: TableShard, mode: str) -> bool:
+    return table._layout.split and table.mode == mode
+
+
+def _index_dtype(table: TableShard) -> torch.dtype:
+    return torch.int32 if table.num_embeddings < 2**31 else torch.int64

@@ -1,0 +1,129 @@
+"""One rank's rows of one table."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bagjit._lookups import NO_PADDING, POOLINGS, Feature
+from bagjit._ops import ops
+from bagjit._record import Shard
+from bagjit.distributed._chunks import in_chunks
+from bagjit.distributed._exchange import Exchange
+from bagjit.distributed._plan import Layout
+from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag
+
+_VALUES_PER_SEED = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsOfTable(Shard):
+    table_rows: int = 0
+
+
+class TableShard(nn.Module):
+    """`weight` holds the rows `rows` of a table. On a rank that has none, it is empty."""
+
+    weight: Tensor
+
+    def __init__(self, table: Any, layout: Layout, exchange: Exchange) -> None:
+        super().__init__()
+        self.rows = layout.rows_of(exchange.rank)
+        self.num_embeddings = layout.rows
+        self.embedding_dim: int = table.embedding_dim
+        self.mode: str = table.mode
+        self.padding_idx: int | None = table.padding_idx
+        self.max_norm: float | None = getattr(table, "max_norm", None)
+        self.norm_type: float = getattr(table, "norm_type", 2.0)
+        self.sparse: bool = getattr(table, "sparse", False)
+        self._layout = layout
+        self._exchange = exchange
+        self._packing: tuple[int, ...] = ()
+        self._quantized_output: torch.dtype | None = None
+
+        shape = len(self.rows), table.weight.shape[1]
+        weight = torch.empty(shape, dtype=table.weight.dtype, device="cpu")
+        ops.advise_huge_pages(weight)
+        if isinstance(table, QuantizedEmbeddingBag):
+            self._packing = FORMATS[table.format], table.embedding_dim
+            self._quantized_output = table.output_dtype
+            self.register_buffer("weight", weight)
+        else:
+            self.weight = nn.Parameter(weight, table.weight.requires_grad)
+        self._mark()
+
+    def extra_repr(self) -> str:
+        held = f"rows {self.rows.start} to {self.rows.stop} of {self.num_embeddings}"
+        return f"{held}, {self.embedding_dim}, mode={self.mode!r}"
+
+    @property
+    def _output_dtype(self) -> torch.dtype:
+        return self._quantized_output or self.weight.dtype
+
+    @property
+    def _feature(self) -> Feature:
+        """How the kernels look up these rows."""
+        padding = NO_PADDING
+        if self.padding_idx is not None and self.padding_idx in self.rows:
+            padding = self.padding_idx - self.rows.start
+        return Feature(0, POOLINGS[self.mode], padding, self.embedding_dim)
+
+    def _mark(self) -> None:
+        """Lets the fused optimizers round, clamp and take norms as for the whole table."""
+        replicated = self._layout.replicated
+        vars(self.weight)["_bagjit_shard"] = RowsOfTable(
+            first_row=self.rows.start,
+            all_reduce=None if replicated else self._exchange.all_reduce,
+            clamped=replicated,
+            table_rows=self.num_embeddings,
+        )
+
+    def _seeds_needed(self) -> int:
+        return -(-self.num_embeddings // self._rows_per_seed())
+
+    def _rows_per_seed(self) -> int:
+        return _VALUES_PER_SEED // max(1, self.embedding_dim)
+
+    @torch.no_grad()
+    def _draw(self, first_seed: int, fill: Callable[[Tensor], object]) -> None:
+        """Each block of the table has its own seed, so that no value depends on the plan."""
+        if self._packing:
+            self.weight.zero_()
+            return
+        step = self._rows_per_seed()
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        room = torch.empty(min(step, self.num_embeddings), self.embedding_dim, dtype=dtype)
+        with torch.random.fork_rng(devices=[]):
+            for start in range(self.rows.start // step * step, self.rows.stop, step):
+                block = room[: self.num_embeddings - start]
+                torch.default_generator.manual_seed(first_seed + start // step)
+                fill(block)
+                kept = block[max(0, self.rows.start - start) : self.rows.stop - start]
+                self.weight[max(0, start - self.rows.start) :][: len(kept)] = kept
+        if self._feature.padding_idx != NO_PADDING:
+            self.weight[self._feature.padding_idx] = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            rows = in_chunks(self.weight, self.rows.start, self.num_embeddings)
+            destination[prefix + "weight"] = rows
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """Takes this rank's rows, or the whole table."""
+        saved = state.get(prefix + "weight")
+        if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):
+            state[prefix + "weight"] = saved[self.rows.start : self.rows.stop]
+        elif (offsets := getattr(saved, "global_offsets", ())) and offsets[0][0] != self.rows.start:
+            raise RuntimeError(
+                f"{prefix}weight starts at row {offsets[0][0]}, and this rank's shard at row "
+                f"{self.rows.start}: use bagjit.distributed.save and load"
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+        self._mark()

@@ -1,0 +1,108 @@
+"""Bad input and misuse raise the same error on every rank, and change nothing."""
+
+import copy
+import os
+import signal
+import time
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+import workloads
+from torch.nn.parallel import DistributedDataParallel
+from workloads import SHARDINGS, collection, shard, single
+
+import bagjit
+from bagjit.distributed import ShardedEmbeddingBagCollection
+
+GOOD = {"indices": torch.arange(5) % 3, "offsets": torch.arange(6)}
+BAD = [
+    (
+        {"indices": torch.tensor([0, 0, 0, 0, 3])},
+        IndexError,
+        r"indices\[4\] = 3: must be in \[0, 3\)",
+    ),
+    ({"indices": torch.tensor([0, -1, 0, 0, 0])}, IndexError, r"indices\[1\] = -1"),
+    (
+        {"indices": torch.tensor([2**32 + 1, 0, 0, 0, 0])},
+        RuntimeError,
+        r"indices\[0\] = 4294967297",
+    ),
+    ({"indices": torch.zeros(5)}, Exception, "indices"),
+    ({"indices": None}, RuntimeError, "NoneType"),
+    ({"offsets": torch.tensor([0, 3, 1, 3, 4, 5])}, RuntimeError, r"offsets\[2\] = 1"),
+    ({"offsets": torch.tensor([0, 1, 2, 3, 4, 6])}, RuntimeError, r"offsets\[5\] = 6"),
+    ({"offsets": torch.arange(5)}, ValueError, "offsets has 5 elements"),
+    ({"offsets": None, "lengths": torch.tensor([1, -1, 1, 1, 1])}, RuntimeError, r"\[1\] = -1"),
+    ({"per_sample_weights": torch.ones(4)}, ValueError, "per_sample_weights has shape"),
+]
+
+
+def bad_input_on_rank_one():
+    messages = []
+    for sharding in SHARDINGS:
+        # With max_norm even a forward call would change the tables.
+        plain = collection(max_norm=None if sharding == "replicated" else 0.5)
+        sharded = shard(plain, sharding)
+        optimizer = bagjit.optim.Adam(sharded.parameters())
+        for change, kind, message in BAD:
+            with pytest.raises(kind, match=f"^rank 1: .*{message}") as caught:
+                sharded(**GOOD | (change if dist.get_rank() == 1 else {}))
+            messages.append((caught.type, str(caught.value)))
+            optimizer.step()
+        workloads.compare_tables(sharded, plain)
+        assert not optimizer.state
+        torch.testing.assert_close(sharded(**GOOD), plain(**GOOD))
+    return messages
+
+
+def test_bad_input_on_one_rank():
+    first, *others = ranks.run(3, bad_input_on_rank_one)
+    assert others == [first, first]
+
+
+def misuse():
+    rank = dist.get_rank()
+    sharded = shard(collection(), "row_wise")
+    with (
+        torch.set_grad_enabled(rank == 1),
+        pytest.raises(RuntimeError, match="rank 1 needs gradients and rank 0 does not"),
+    ):
+        sharded(**GOOD)
+    with pytest.raises(ValueError, match="ranks 0 and 1 have different collections or plans"):
+        shard(collection(), SHARDINGS[rank])
+    with pytest.raises(ValueError, match="rank 1: the plan is for 3 ranks, and the group has 2"):
+        ShardedEmbeddingBagCollection(collection(), bagjit.distributed.plan(collection(), 2 + rank))
+    with pytest.raises(ValueError, match="the plan is for tables of shapes"):
+        ShardedEmbeddingBagCollection(single(torch.nn.EmbeddingBag(2, 2)), sharded.plan)
+    with pytest.raises(TypeError, match="sharded already"):
+        ShardedEmbeddingBagCollection(sharded)
+    with pytest.raises(RuntimeError, match="rank 1: division by zero"):
+        shard(collection(device="meta"), "replicated", init=lambda table, block: 1 / (1 - rank))
+
+    even = shard(single(torch.nn.EmbeddingBag(8, 2)), "row_wise")
+    with pytest.raises(
+        RuntimeError, match=r"wrap the model with bagjit\.distributed\.data_parallel"
+    ):
+        DistributedDataParallel(copy.deepcopy(even))(**GOOD)
+
+
+def test_misuse():
+    ranks.run(2, misuse)
+
+
+def freeze_rank_one():
+    sharded = shard(collection(), workloads.MIXED)
+    output = sharded(**GOOD)
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    output.sum().backward()
+
+
+def test_a_frozen_rank_fails_the_others_by_the_timeout():
+    start = time.monotonic()
+    results = ranks.outcomes(3, freeze_rank_one, timeout=3, frozen=[1])
+    assert [how for how, _ in results] == ["raised", "died", "raised"]
+    assert any("Timed out" in str(what) for _, what in results)
+    assert time.monotonic() - start < 50  # the group's first timeout was 60 s
