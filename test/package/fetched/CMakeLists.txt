@@ -1,0 +1,16 @@
+# A user's project that builds bagjit as a part of itself.
+cmake_minimum_required(VERSION 3.25)
+project(server LANGUAGES C CXX)
+add_executable(server v0_1_0.cpp)
+
+include(FetchContent)
+FetchContent_Declare(bagjit GIT_REPOSITORY ${BAGJIT_URL} GIT_TAG main)
+FetchContent_MakeAvailable(bagjit)
+target_link_libraries(server PRIVATE bagjit::bagjit)
+
+add_executable(c_server v0_1_0.c)
+target_link_libraries(c_server PRIVATE bagjit::bagjit)
+
+if(TARGET bagjit-bench OR CMAKE_BUILD_TYPE)
+  message(FATAL_ERROR "bagjit built more than its library, or changed this project's build type")
+endif()
