@@ -3,3 +3,4 @@ target_link_libraries(capi_test PRIVATE bagjit::bagjit GTest::gtest_main)
 # C's designated initializers leave fields zero on purpose.
 target_compile_options(capi_test PRIVATE -Wno-missing-field-initializers)
 add_test(NAME capi COMMAND capi_test)
+set_tests_properties(capi PROPERTIES LABELS capi)
