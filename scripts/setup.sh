@@ -21,6 +21,7 @@ test_packages="$demo_packages
 libgtest-dev        GoogleTest
 libgmock-dev        GoogleMock
 libzydis-dev        Zydis 4
+libzycore-dev       Zycore
 git                 git
 ca-certificates     CA certificates
 python3-dev         Python 3.10 or later, with its headers
@@ -31,7 +32,8 @@ clang               Clang 14 or later
 libclang-rt-dev     Clang's sanitizer and libFuzzer runtimes
 libomp-dev          LLVM's OpenMP runtime"
 
-# The tests compile the library several times over, for each package.
+# The tests build the library once for each package. With one compiler and ccache, it compiles once.
+export CC=${CC:-gcc} CXX=${CXX:-g++} CMAKE_GENERATOR=Ninja
 export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
 CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CMAKE_BUILD_PARALLEL_LEVEL
@@ -65,13 +67,13 @@ install_packages() {
 
 # configure DIRECTORY [CMAKE_OPTION]...
 configure() {
-  CMAKE_GENERATOR=Ninja cmake -S "$root" -B "$@" --log-level=WARNING
+  cmake -S "$root" -B "$@" --log-level=WARNING
 }
 
-# make_venv [EXTRA]...: makes $venv, with what pyproject.toml needs for those extras. PyTorch is that
-# of $PYTHON, or conda-forge's CPU build if micromamba is there, or else PyPI's far larger build.
+# Makes $venv, with what building the Python package takes. Its PyTorch is that of $PYTHON, or
+# conda-forge's CPU build if micromamba is there, or else PyPI's far larger build.
 make_venv() {
-  if [[ ! -x $venv/bin/python ]]; then
+  if [[ ! -x $venv/bin/pip ]]; then
     local python=${PYTHON:-python3}
     if [[ -z ${PYTHON:-} ]] && command -v micromamba >/dev/null; then
       micromamba create -qy -p "$build/conda" --override-channels -c conda-forge \
@@ -79,14 +81,12 @@ make_venv() {
     fi
     "$python" -m venv --system-site-packages "$venv"
   fi
-  "$venv/bin/pip" install -q --no-compile scikit-build-core 'tomli; python_version < "3.11"'
-  "$venv/bin/python" - "$root/pyproject.toml" "$@" >"$venv/requirements.txt" <<'PYTHON'
-import pathlib, sys
+  "$venv/bin/pip" install -q --no-compile 'scikit-build-core>=1.0' 'torch>=2.10'
+}
 
-toml = __import__("tomllib" if sys.version_info >= (3, 11) else "tomli")
-project = toml.loads(pathlib.Path(sys.argv[1]).read_text())["project"]
-extras = [name for extra in sys.argv[2:] for name in project["optional-dependencies"][extra]]
-print(*project["dependencies"], *extras, sep="\n")
-PYTHON
-  "$venv/bin/pip" install -q --no-compile -r "$venv/requirements.txt"
+# install_python_package EXTRA: builds bagjit into $venv, with one of pyproject.toml's extras.
+install_python_package() {
+  source "$venv/bin/activate"
+  pip install -q --no-compile --no-build-isolation --config-settings=build-dir=build/python \
+    "${root}[$1]"
 }
