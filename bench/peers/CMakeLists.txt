@@ -4,15 +4,19 @@ find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
+add_library(bagjit_peers_method STATIC cells.cpp limit.cpp simulation.cpp timing.cpp workload.cpp)
+target_link_libraries(bagjit_peers_method PUBLIC bagjit::bagjit bagjit_safetensors
+                                                 OpenMP::OpenMP_CXX)
+
 # A shared library, so that the Python driver can time its own peers in the same process. FBGEMM
 # is loaded at run time, so the build needs nothing of it.
-add_library(bagjit_peers SHARED
-  cells.cpp dlrm.cpp entry.cpp fbgemm.cpp forward.cpp limit.cpp report.cpp simulation.cpp
-  single.cpp timing.cpp training.cpp workload.cpp)
-target_link_libraries(bagjit_peers PRIVATE bagjit::bagjit bagjit_safetensors CLI11::CLI11
-                      nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-set_target_properties(bagjit_peers PROPERTIES CXX_VISIBILITY_PRESET hidden)
-set_target_properties(bagjit_safetensors PROPERTIES POSITION_INDEPENDENT_CODE ON)
+add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp report.cpp single.cpp
+                                training.cpp)
+target_link_libraries(bagjit_peers PRIVATE bagjit_peers_method CLI11::CLI11
+                                           nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+set_target_properties(bagjit_peers bagjit_peers_method PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set_target_properties(bagjit_peers_method bagjit_safetensors PROPERTIES
+                      POSITION_INDEPENDENT_CODE ON)
 
 add_executable(bagjit-peers main.cpp)
 target_link_libraries(bagjit-peers PRIVATE bagjit_peers)
@@ -29,3 +33,10 @@ if(BAGJIT_PEERS_PYTHON)
 endif()
 set_source_files_properties(fbgemm.cpp PROPERTIES COMPILE_DEFINITIONS
                             "PEERS_LIBTORCH=\"${libtorch}\";PEERS_FBGEMM_WHEEL=\"${fbgemm_wheel}\"")
+
+if(BAGJIT_BUILD_TESTS)
+  find_package(GTest CONFIG REQUIRED)
+  add_executable(bagjit_peers_test method_test.cpp)
+  target_link_libraries(bagjit_peers_test PRIVATE bagjit_peers_method GTest::gtest_main)
+  add_test(NAME peers.method COMMAND bagjit_peers_test)
+endif()

@@ -1,9 +1,9 @@
 // Whole training steps on two threads and on 16 simulated workers.
 #include <algorithm>
-#include <array>
 #include <deque>
 
 #include "bagjit/bagjit.hpp"
+#include "dlrm_v2.hpp"
 #include "limit.hpp"
 #include "simulation.hpp"
 #include "suites.hpp"
@@ -12,18 +12,12 @@ namespace peers {
 namespace {
 
 using bagjit::Format;
+namespace dlrm_v2 = bagjit::cli::dlrm_v2;
 
 constexpr std::int64_t width = 128;
 constexpr std::int64_t dlrm_bags = 2048;
 constexpr int simulated_workers = 16;
-constexpr bagjit::Optimizer adagrad{.rule = bagjit::Rule::adagrad, .lr = 0.005};
-
-constexpr std::array<std::int64_t, 26> dlrm_rows{
-    40000000, 39060,    17295,    7424,     20265,  3,     7122, 1543, 63,
-    40000000, 3067956,  405282,   10,       2209,   11938, 155,  4,    976,
-    14,       40000000, 40000000, 40000000, 590152, 12973, 108,  36};
-constexpr std::array<std::int64_t, 26> dlrm_lengths{3, 2, 1, 2, 6, 1, 1,  1,   1,  7,  3, 8, 1,
-                                                    6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1};
+constexpr bagjit::Optimizer adagrad{.rule = dlrm_v2::rule, .lr = dlrm_v2::lr};
 
 // fp32 tables with one feature each, trained with Adagrad.
 class Model {
@@ -108,10 +102,10 @@ class Model {
 Model dlrm(std::int64_t row_cap) {
   std::vector<std::int64_t> rows;
   Trace batch{.indices = {}, .offsets = {0}};
-  for (std::size_t table = 0; table < dlrm_rows.size(); ++table) {
-    rows.push_back(std::min(dlrm_rows[table], row_cap));
+  for (std::size_t table = 0; table < dlrm_v2::rows.size(); ++table) {
+    rows.push_back(std::min(dlrm_v2::rows[table], row_cap));
     for (std::int64_t bag = 0; bag < dlrm_bags; ++bag) {
-      batch.offsets.push_back(batch.offsets.back() + static_cast<int>(dlrm_lengths[table]));
+      batch.offsets.push_back(batch.offsets.back() + static_cast<int>(dlrm_v2::bag_lengths[table]));
     }
   }
   batch.indices.resize(batch.offsets.back());

@@ -1,6 +1,7 @@
 // FBGEMM's own kernels, called with nothing in between.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 
@@ -10,6 +11,7 @@
 namespace peers::fbgemm {
 
 inline constexpr int default_prefetch = 16;
+inline constexpr std::array prefetch_distances{0, 8, 16, 32, 64, 128};  // those that are tried
 
 // Loads the libraries, limited to `isa`, and throws unless FBGEMM then runs that instruction set.
 void load(bagjit::Isa isa);

@@ -73,7 +73,7 @@ class Contest {
   std::vector<Rival> fbgemm_settings() {
     std::vector<Rival> settings;
     for (int threads = 1; threads <= cell.threads; ++threads) {
-      for (const int prefetch : {0, 8, 16, 32, 64, 128}) {
+      for (const int prefetch : fbgemm::prefetch_distances) {
         settings.push_back(fbgemm_with(prefetch, threads));
       }
     }
@@ -219,16 +219,19 @@ void compare_cells(Session& session, const std::string& suite) {
 }
 
 void measure_scaling(Session& session, const std::string& suite) {
+  GeometricMean ours;
+  GeometricMean limit;
   for (const Cell& cell : selected_cells(session, suite)) {
     Contest contest(session, cell);
     const auto samples =
         interleave({contest.ours(1), contest.ours(2), contest.limit(1), contest.limit(2)},
                    contest.refresh, Budget{}.times(2 * session.effort));
-    const std::string text = label(cell);
-    const std::string shape = text.substr(0, text.rfind(' '));
-    session.report.add({suite, shape + ": bagjit", ratio(samples[0], samples[1]), "x"});
-    session.report.add({suite, shape + ": limit", ratio(samples[2], samples[3]), "x"});
+    ours.add(ratio(samples[0], samples[1]));
+    limit.add(ratio(samples[2], samples[3]));
   }
+  if (ours.count == 0) return;
+  session.report.add({suite, "the limit, gain from two threads", limit.value(), "x"});
+  session.report.add({suite, "forward, gain from two threads", ours.value(), "x", limit.value()});
 }
 
 }  // namespace peers

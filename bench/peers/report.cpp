@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdio>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -54,6 +53,7 @@ Json json_of(const CellResult& result) {
   json["ns"] = result.ns;
   json["fbgemm_default"] = json_of(result.fbgemm_default);
   json["limit"] = json_of(result.limit);
+  json["share_of_limit"] = result.share_of_limit();
   for (const Timing& peer : result.peers) json["peers"].push_back(json_of(peer));
   if (result.recheck) json["recheck"] = *result.recheck;
   return json;
@@ -68,17 +68,6 @@ Json json_of(const Figure& figure) {
   if (figure.at_most) json["at_most"] = *figure.at_most;
   return json;
 }
-
-struct GeometricMean {
-  double logs = 0;
-  int count = 0;
-
-  void add(double value) {
-    logs += std::log(value);
-    ++count;
-  }
-  [[nodiscard]] double value() const { return count == 0 ? NAN : std::exp(logs / count); }
-};
 
 std::uintptr_t address(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
@@ -161,7 +150,7 @@ void Report::summarize(const std::string& suite) const {
       if (result.suite != suite || result.cell.format != format) continue;
       by_default.add(result.fbgemm_default.ratio);
       best.add(result.peers.front().ratio);
-      if (result.cell.table_bytes >= gib) limit.add(result.limit.ratio);
+      if (result.cell.table_bytes >= gib) limit.add(result.share_of_limit());
       lost += static_cast<int>(result.recheck.value_or(1) < 1);
     }
     if (best.count == 0) continue;

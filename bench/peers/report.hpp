@@ -1,6 +1,7 @@
-// Results, as a table on stdout and as JSON.
+// Results, as a table on stdout and as JSON, and the cells that guests get as JSON.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -29,6 +30,11 @@ struct CellResult {
   std::vector<Timing> peers;              // each in its best setting, the fastest first
   std::optional<double> recheck{};        // a lost cell's ratio, measured again for longer
   std::optional<Timing> best_prefetch{};  // bagjit's own, on request
+
+  // Where a kernel beats the loop, that kernel is the limit.
+  [[nodiscard]] double share_of_limit() const {
+    return std::min({limit.ratio, peers.front().ratio, 1.0});
+  }
 };
 
 // A number from a suite that has no cells.

@@ -1,6 +1,7 @@
 // Timing rivals against each other on a machine whose speed drifts.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -27,6 +28,17 @@ using Samples = std::vector<double>;
 
 // The median over the rounds of top / bottom.
 double ratio(const Samples& top, const Samples& bottom);
+
+struct GeometricMean {
+  double logs = 0;
+  int count = 0;
+
+  void add(double value) {
+    logs += std::log(value);
+    ++count;
+  }
+  [[nodiscard]] double value() const { return count == 0 ? NAN : std::exp(logs / count); }
+};
 
 struct Budget {
   int min_rounds = 11;

@@ -33,16 +33,14 @@ struct Step {
     });
   }
 
-  // In its fastest setting. Its fp16 may round either way, though ours is timed stochastic.
-  Rival theirs(const bagjit::TrainedTable& table) {
+  // At its fastest prefetch distance.
+  Rival theirs(const bagjit::TrainedTable& table, bagjit::Rounding rounding) {
     std::vector<Rival> settings;
-    for (const bool stochastic : {false, true}) {
-      for (const int prefetch : {0, 8, 16, 32}) {
-        const auto kernel =
-            fbgemm::rowwise_adagrad(table.weight.format, width, prefetch, stochastic);
-        settings.push_back(timed(
-            "fbgemm", "", [this, table, kernel] { apply(kernel, table, batches.indices(0)); }));
-      }
+    for (const int prefetch : fbgemm::prefetch_distances) {
+      const auto kernel = fbgemm::rowwise_adagrad(table.weight.format, width, prefetch,
+                                                  rounding == bagjit::Rounding::stochastic);
+      settings.push_back(
+          timed("fbgemm", "", [this, table, kernel] { apply(kernel, table, batches.indices(0)); }));
     }
     return fastest(settings, [this] { batches.refresh(); });
   }
@@ -126,8 +124,9 @@ void compare_adagrad(Session& session, const std::string& suite) {
   if (fbgemm::has_adagrad()) {
     check_adagrad(Format::fp32);
     check_adagrad(Format::fp16);
-    rivals.push_back(step.theirs(fp32.table()));
-    rivals.push_back(step.theirs(fp16.table()));
+    rivals.push_back(step.theirs(fp32.table(), nearest));
+    rivals.push_back(step.theirs(fp16.table(), stochastic));
+    rivals.push_back(step.theirs(fp16.table(), nearest));
   } else {
     session.report.skip("FBGEMM's fused rowwise Adagrad: fbgemm-gpu-cpu is not installed");
   }
@@ -139,8 +138,9 @@ void compare_adagrad(Session& session, const std::string& suite) {
   add("bf16 with stochastic rounding, a lookup", ns_each(samples[1], lookups), "ns");
   if (fbgemm::has_adagrad()) {
     add("fp32 against FBGEMM's fp32", ratio(samples[5], samples[0]), "x", 1);
-    add("bf16 against FBGEMM's fp16", ratio(samples[6], samples[1]), "x", 1.3);
-    add("fp16 against FBGEMM's fp16", ratio(samples[6], samples[3]), "x");
+    add("bf16 against FBGEMM's fp16, both stochastic", ratio(samples[6], samples[1]), "x", 1.3);
+    add("fp16 against FBGEMM's fp16, both stochastic", ratio(samples[6], samples[3]), "x");
+    add("bf16 against FBGEMM's fp16, both to nearest", ratio(samples[7], samples[2]), "x");
   }
   add("cost of stochastic rounding, bf16", 100 * (ratio(samples[1], samples[2]) - 1), "%", {}, 15);
   add("cost of stochastic rounding, fp16", 100 * (ratio(samples[3], samples[4]) - 1), "%", {}, 15);

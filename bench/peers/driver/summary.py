@@ -53,7 +53,7 @@ def against_each(parts: Parts) -> Iterator[list[str]]:
 def share_of_limit(cells: list[Json], target: float = 0) -> str:
     if not cells:
         return ""
-    share = 100 * geometric_mean(cell["limit"]["ratio"] for cell in cells)
+    share = 100 * geometric_mean(cell["share_of_limit"] for cell in cells)
     return f"{share:.0f}%" + (f" (**misses** {target}%)" if share < target else "")
 
 
