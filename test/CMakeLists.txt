@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 include(GoogleTest)
 
@@ -22,6 +23,8 @@ file(GLOB support_sources CONFIGURE_DEPENDS model/*.cpp support/*.cpp)
 add_library(bagjit_test_support STATIC ${support_sources})
 target_include_directories(bagjit_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(bagjit_test_support PRIVATE -O1)
+set_source_files_properties(support/conversions.cpp PROPERTIES COMPILE_OPTIONS -O3)  # 2^32 values
+set_target_properties(bagjit_test_support PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_definitions(bagjit_test_support PUBLIC
   BAGJIT_TEST_SANITIZED=${sanitized} BAGJIT_TEST_THREAD_SANITIZED=${thread_sanitized})
 target_link_libraries(bagjit_test_support PUBLIC Threads::Threads)
@@ -40,3 +43,41 @@ function(bagjit_add_suite target folder)
 endfunction()
 
 bagjit_add_suite(bagjit_tests ops LABEL ops LIBRARIES bagjit::bagjit)
+bagjit_add_suite(bagjit_process_tests process LABEL stress
+                 LIBRARIES bagjit::bagjit OpenMP::OpenMP_CXX)
+# It replaces operator new, which ThreadSanitizer needs for itself.
+if(NOT thread_sanitized)
+  bagjit_add_suite(bagjit_allocation_tests allocation LABEL allocation LIBRARIES bagjit::bagjit)
+endif()
+
+# Looks inside the library, and puts its own caller in front of each kernel: see checking_caller.cpp.
+find_package(zydis CONFIG REQUIRED)
+set(load_symbol _ZN6bagjit10CodeMemory4loadESt4spanIKhLm18446744073709551615EE)
+bagjit_add_suite(bagjit_kernel_tests kernels LABEL kernels LIBRARIES bagjit_objects Zydis::Zydis)
+target_compile_definitions(bagjit_kernel_tests PRIVATE BAGJIT_TEST_LOAD_SYMBOL="${load_symbol}")
+target_link_options(bagjit_kernel_tests PRIVATE LINKER:--wrap=${load_symbol})
+
+# Programs that start or end in an unusual way.
+foreach(program global_lifetime without_cpuinfo)
+  add_executable(bagjit_${program} startup/${program}.cpp)
+  target_compile_options(bagjit_${program} PRIVATE -O0)
+  target_link_libraries(bagjit_${program} PRIVATE bagjit_test_support bagjit::bagjit)
+  add_test(NAME Startup.${program} COMMAND bagjit_${program})
+  set_tests_properties(Startup.${program} PROPERTIES LABELS stress)
+endforeach()
+
+if(NOT sanitized)
+  set(BAGJIT_TEST_PYTHON python3 CACHE STRING "A Python with PyTorch, to load beside the library")
+  add_library(bagjit_beside_libtorch MODULE startup/beside_libtorch_plugin.cpp)
+  target_compile_options(bagjit_beside_libtorch PRIVATE -O0)
+  target_link_libraries(bagjit_beside_libtorch PRIVATE bagjit_test_support bagjit::bagjit)
+  add_test(NAME Startup.beside_libtorch
+           COMMAND ${BAGJIT_TEST_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/startup/beside_libtorch.py
+                   $<TARGET_FILE:bagjit_beside_libtorch>)
+  set_tests_properties(Startup.beside_libtorch PROPERTIES LABELS stress SKIP_RETURN_CODE 77)
+endif()
+
+# Run by hand: it takes 10 minutes.
+add_executable(bagjit_soak soak/soak.cpp)
+target_compile_options(bagjit_soak PRIVATE -O0)
+target_link_libraries(bagjit_soak PRIVATE bagjit_test_support bagjit::bagjit)

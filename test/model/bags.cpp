@@ -235,8 +235,8 @@ Grid renorm(const Tables& tables, const Batch& batch, double max_norm, double p)
   for (const std::int64_t row : rows) {
     const double norm = p_norm(values[row], p);
     if (norm <= max_norm) continue;
-    const double roundings = 16 + std::sqrt(static_cast<double>(values[row].size()));
-    const Bounded factor = max_norm / Bounded(norm + 1e-7, roundings * fp32_unit * norm);
+    const double error = roundings(values[row]) * fp32_unit * norm;
+    const Bounded factor = max_norm / rounded(norm + 1e-7, error);
     for (Bounded& x : values[row]) x = x * factor;
   }
   return values;

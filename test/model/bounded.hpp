@@ -21,7 +21,8 @@ using Row = std::vector<Bounded>;
 
 // One rounding to fp32, on top of the error so far.
 inline Bounded rounded(double value, double error = 0) {
-  return {value, error + fp32_unit * (std::abs(value) + error) + 0x1p-149};
+  // The cap keeps a bound that has lost all meaning, after a division by nearly 0, a number.
+  return {value, std::min(error + fp32_unit * (std::abs(value) + error) + 0x1p-149, 0x1p100)};
 }
 
 inline Bounded operator+(Bounded a, Bounded b) {
@@ -47,7 +48,9 @@ inline Bounded sqrt(Bounded a) {
   return rounded(root, std::max(below, std::sqrt(a.value + a.error) - root));
 }
 
-// A sum across a row, in an order that the model leaves open.
+// The most roundings that a term meets in a sum across a row: 16 lanes, then a tree.
+inline double roundings(const Row& terms) { return 4 + static_cast<double>(terms.size()) / 16; }
+
 inline Bounded sum(const Row& terms) {
   Bounded total;
   double size = 0;
@@ -55,8 +58,7 @@ inline Bounded sum(const Row& terms) {
     total = {total.value + term.value, total.error + term.error};
     size += std::abs(term.value);
   }
-  const double roundings = 4 + std::sqrt(static_cast<double>(terms.size()) / 16);
-  return rounded(total.value, total.error + roundings * fp32_unit * size);
+  return rounded(total.value, total.error + roundings(terms) * fp32_unit * size);
 }
 
 inline Row plus(Row a, const Row& b) {

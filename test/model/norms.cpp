@@ -8,9 +8,21 @@ struct Standardized {
   Bounded inverse_spread;
 };
 
+// The sum's roundings may scale with the row's spread, but not with the mean itself.
+Bounded accurate_mean(const Row& row) {
+  const double centre = mean(row).value;
+  double spread = 0;
+  double inherited = 0;
+  for (const Bounded& x : row) {
+    spread = std::max(spread, std::abs(x.value - centre));
+    inherited = std::max(inherited, x.error);
+  }
+  return rounded(centre, inherited + roundings(row) * fp32_unit * spread);
+}
+
 Standardized standardize(Row row, const Norm& norm) {
   if (norm.kind == NormKind::layer) {
-    const Bounded centre = mean(row);
+    const Bounded centre = accurate_mean(row);
     for (Bounded& x : row) x = x - centre;
   }
   const Bounded inverse_spread = 1 / sqrt(mean(products(row, row)) + rounded(norm.eps));

@@ -37,8 +37,9 @@ Row adam_direction(const Row& g, Row& m, Row& v, const Optimizer& o, std::int64_
                     rounded(1 / (1 - std::pow(o.beta2, step))) * v, o.eps);
 }
 
-// What the step subtracts from w.
-Row change(const Row& w, Row g, Row& m, Row& v, const Optimizer& o, std::int64_t step) {
+Row operator-(Row a, const Row& b) { return std::move(a) + -1 * b; }
+
+Row stepped(const Row& w, Row g, Row& m, Row& v, const Optimizer& o, std::int64_t step) {
   const Bounded lr = rounded(o.lr);
   const Bounded decay = rounded(o.weight_decay);
   if (o.rule == Rule::lars) {
@@ -46,12 +47,12 @@ Row change(const Row& w, Row g, Row& m, Row& v, const Optimizer& o, std::int64_t
     const Bounded ratio =
         degenerate ? 1 : rounded(o.eta) * length(w) / (length(g) + decay * length(w));
     m = rounded(o.momentum) * m + lr * ratio * (g + decay * w);
-    return m;
+    return w - m;
   }
   if (is_lamb(o.rule)) {
     const Row u = adam_direction(g, m, v, o, step) + decay * w;
     const bool degenerate = length(w).value == 0 || length(u).value == 0;
-    return lr * (degenerate ? 1 : length(w) / length(u)) * u;
+    return w - lr * (degenerate ? 1 : length(w) / length(u)) * u;
   }
   if (o.decay == Decay::l2) g = g + decay * w;
   Row u = g;
@@ -61,7 +62,7 @@ Row change(const Row& w, Row g, Row& m, Row& v, const Optimizer& o, std::int64_t
   } else if (o.rule != Rule::sgd) {
     u = adam_direction(g, m, v, o, step);
   }
-  return o.decay == Decay::decoupled ? lr * u + lr * decay * w : lr * u;
+  return (o.decay == Decay::decoupled ? w - lr * decay * w : w) - lr * u;
 }
 
 Row capped(const Row& w, double max_norm) {
@@ -84,8 +85,8 @@ void update(Trained& table, const RowGradients& gradients, const Optimizer& opti
             std::int64_t step) {
   for (const auto& [row, gradient] : gradients) {
     Row& w = table.weight[row];
-    w = w + -1 * change(w, rounded(optimizer.grad_scale) * gradient, table.first_moment[row],
-                        table.second_moment[row], optimizer, step);
+    w = stepped(w, rounded(optimizer.grad_scale) * gradient, table.first_moment[row],
+                table.second_moment[row], optimizer, step);
     if (optimizer.max_row_norm) w = capped(w, *optimizer.max_row_norm);
   }
 }

@@ -194,10 +194,10 @@ TEST(Numbers, TheLastRowOfAHugeTable) {
     std::fill_n(static_cast<bf16*>(memory) + (rows - 1) * width, width, bf16{0x4040});  // 3
     backward(table, batch, {.accumulate = true}, execution);
     std::int64_t steps = 0;
-    train_step({.weight = table, .steps = &steps}, batch, {.lr = -2}, execution);
+    train_step({.weight = table, .steps = &steps}, batch, {.lr = 0.5}, execution);
     const Array output(Format::fp32, 1, width);
     forward(table, batch.lookups, output.matrix(), {}, execution);
-    EXPECT_EQ(row_values(output), Values{6}) << describe(execution);
+    EXPECT_EQ(row_values(output), Values{3 + 1 - 0.5}) << describe(execution);
   }
   munmap(memory, bytes);
 }

@@ -120,6 +120,8 @@ TEST(StochasticRounding, IsUnrelatedAcrossStepsSeedsAndTables) {
                                 {.steps = 2}, {.steps = far}, {.id = 1},     {.first_row = far}};
   std::vector<Moves> all;
   for (const Step& step : steps) {
+    SCOPED_TRACE(text("seed ", step.seed, ", steps ", step.steps, ", id ", step.id, ", first row ",
+                      step.first_row));
     const Moves moved = moves(step);
     for (const Moves& other : all) {
       for (const std::int64_t shift : Ints{0, 1, side, cells - 1, cells - side}) {
