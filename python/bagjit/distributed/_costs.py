@@ -32,6 +32,9 @@ class Workload:
         """In one rank's batch."""
         return self.batch_size * sum(self.bag_lengths)
 
+    def shard_memory(self, shards: int) -> int:
+        return -(-self.rows // shards) * self.row_bytes
+
     def sent_if_replicated(self, world_size: int) -> float:
         """By each rank, in a ring all-reduce of the gradient and a mark for each row."""
         summed = self.rows * (self.width + 1) * self.sum_bytes if self.trained else 0

@@ -1,15 +1,24 @@
 """The search for placements that fit a budget and balance memory and lookups."""
 
+import heapq
+import math
 from collections.abc import Sequence
 
 from bagjit.distributed._costs import Loads, Workload
 from bagjit.distributed._plan import Layout, Placement, in_units
 
-_IMBALANCE = 1.1  # how far the fullest rank may exceed the mean before a table is split
+_IMBALANCE = 1.1  # how far a rank may exceed the mean before one of its tables is cut finer
+_REJOINED = 16  # each try places all tables anew
+_REPLICATED = 0  # in place of a number of shards
+_WORK = 1  # its place in a (memory, work) pair
+
+
+def _limit(totals: Sequence[float]) -> float:
+    return _IMBALANCE * sum(totals) / len(totals)
 
 
 class Placer:
-    """Starts from whole tables, since splitting costs traffic, and splits one at a time."""
+    """Each shard of a table adds to the traffic, so tables are cut no finer than balance needs."""
 
     def __init__(
         self,
@@ -24,97 +33,130 @@ class Placer:
         self.overrides = overrides
         self.fair_memory = max(1, sum(table.memory for table in tables) / world_size)
         self.fair_work = max(1, sum(table.lookups * table.width for table in tables))
+        # Each whole table's memory and work, as parts of one rank's fair share.
+        self.sizes = [
+            (t.memory / self.fair_memory, world_size * t.lookups * t.width / self.fair_work)
+            for t in tables
+        ]
+        self.shards = [self._first_choice(number) for number in range(len(tables))]
 
     def search(self) -> tuple[list[Placement], Loads]:
-        wanted = [
-            self.overrides.get(number) or self._first_choice(table)
-            for number, table in enumerate(self.tables)
-        ]
         fitting = None
         while True:
-            placements, loads = self._assign(wanted)
+            placements, loads = self._assign()
             if max(loads.memory) <= self.budget:
                 fitting = placements, loads
-            number = self._table_to_split(placements, loads)
-            if number is None:
+            too_coarse = self._tables_to_cut(placements, loads)
+            if not too_coarse:
                 break
-            wanted[number] = Placement("row_wise")
+            for number in too_coarse:
+                self.shards[number] = self._possible(number, 2 * self.shards[number])
         if fitting is None:
             raise ValueError(self._why_nothing_fits(loads))
-        return fitting
+        return self._rejoin() or fitting
 
-    def _first_choice(self, table: Workload) -> Placement:
-        world_size = len(self.ranks)
+    def _rejoin(self) -> tuple[list[Placement], Loads] | None:
+        """Later cuts can make an earlier one needless. Tries the tables with the most traffic."""
+        cut = [n for n, count in enumerate(self.shards) if count > 1 and n not in self.overrides]
+        best = None
+        for number in heapq.nlargest(_REJOINED, cut, key=lambda n: self.sizes[n][_WORK]):
+            while (before := self.shards[number]) > 1:
+                self.shards[number] = before // 2
+                placements, loads = self._assign()
+                even = all(max(total) <= _limit(total) for total in (loads.memory, loads.work))
+                if not even or max(loads.memory) > self.budget:
+                    self.shards[number] = before
+                    break
+                best = placements, loads
+        return best
+
+    def _possible(self, number: int, shards: int) -> int:
+        return max(1, min(shards, len(self.ranks), self.tables[number].rows))
+
+    def _first_choice(self, number: int) -> int:
+        table, world_size = self.tables[number], len(self.ranks)
+        if override := self.overrides.get(number):
+            row_wise = len(override.ranks) or world_size
+            return {"replicated": _REPLICATED, "table_wise": 1}.get(override.sharding, row_wise)
         whole = sum(table.sent_to_and_from(1, split=False)) * (world_size - 1) / world_size
         small = table.rows <= table.batch_size * len(table.bag_lengths)
-        cheaper = table.sent_if_replicated(world_size) < whole
-        return Placement("replicated" if table.replicable and small and cheaper else "table_wise")
+        if table.replicable and small and table.sent_if_replicated(world_size) < whole:
+            return _REPLICATED
+        needed = max(max(self.sizes[number]) / _IMBALANCE, table.memory / self.budget)
+        return self._possible(number, math.ceil(needed))
 
-    def _size(self, number: int) -> tuple[float, float]:
-        """A whole table's memory and work, as parts of one rank's fair share."""
-        table = self.tables[number]
-        work = len(self.ranks) * table.lookups * table.width
-        return table.memory / self.fair_memory, work / self.fair_work
+    def _assign(self) -> tuple[list[Placement], Loads]:
+        """Chooses ranks: first for the tables that leave no choice, then from large shards down."""
 
-    def _assign(self, wanted: Sequence[Placement]) -> tuple[list[Placement], Loads]:
-        """Chooses ranks: first for the tables that leave no choice, then from large to small."""
+        def turn(number: int) -> tuple[int, float]:
+            shards = self.shards[number]
+            if shards == _REPLICATED or (number in self.overrides and self.overrides[number].ranks):
+                return 0, 0
+            return 1 if shards == len(self.ranks) else 2, -max(self.sizes[number]) / shards
 
-        def turn(number: int) -> tuple[bool, bool, float]:
-            free = not wanted[number].ranks and wanted[number].sharding != "replicated"
-            return free, wanted[number].sharding == "table_wise", -max(self._size(number))
-
-        placements, loads = list(wanted), Loads(len(self.ranks))
-        for number in sorted(range(len(wanted)), key=turn):
-            table, sharding = self.tables[number], wanted[number].sharding
-            if sharding == "replicated":
+        placements, loads = {}, Loads(len(self.ranks))
+        for number in sorted(range(len(self.tables)), key=turn):
+            table, shards = self.tables[number], self.shards[number]
+            wanted = self.overrides.get(number) or Placement(
+                "row_wise" if shards > 1 else "table_wise" if shards else "replicated"
+            )
+            if shards == _REPLICATED:
                 ranks = self.ranks
-            elif wanted[number].ranks:
-                ranks = tuple(wanted[number].ranks)
-            elif sharding == "row_wise":
+            elif wanted.ranks:
+                ranks = tuple(wanted.ranks)
+            elif shards == len(self.ranks):
                 ranks = self._ranks_with_room(table, loads)
             else:
-                ranks = (self._lightest_rank(number, loads),)
-            layout = Layout.of(table.rows, Placement(sharding, ranks))
-            placements[number] = Placement(sharding, layout.ranks)
+                ranks = self._lightest_ranks(number, loads)
+            layout = Layout.of(table.rows, Placement(wanted.sharding, ranks))
+            placements[number] = Placement(wanted.sharding, layout.ranks)
             loads.add(table, layout)
-        return placements, loads
+        return [placements[number] for number in range(len(self.tables))], loads
 
     def _ranks_with_room(self, table: Workload, loads: Loads) -> tuple[int, ...]:
         emptiest = sorted(self.ranks, key=loads.memory.__getitem__)
         for count in range(min(len(emptiest), table.rows), 0, -1):
-            block = -(-table.rows // count) * table.row_bytes
-            if loads.memory[emptiest[count - 1]] + block <= self.budget:
+            if loads.memory[emptiest[count - 1]] + table.shard_memory(count) <= self.budget:
                 return tuple(sorted(emptiest[:count]))
         return self.ranks
 
-    def _lightest_rank(self, number: int, loads: Loads) -> int:
-        memory, work = self._size(number)
-
-        def burden(rank: int) -> tuple[bool, float]:
-            overflows = loads.memory[rank] + self.tables[number].memory > self.budget
-            by_memory = memory * loads.memory[rank] / self.fair_memory
-            return overflows, by_memory + work * loads.work[rank] / self.fair_work
-
-        return min(self.ranks, key=burden)
-
-    def _table_to_split(self, placements: Sequence[Placement], loads: Loads) -> int | None:
-        """The largest whole table of the rank that is furthest over the budget or the mean."""
-        over_budget = max(loads.memory) > self.budget
-        kinds = ("table_wise", "replicated") if over_budget else ("table_wise",)
-        excesses = [
-            (max(load) * len(load) / max(1, sum(load)), measure, load.index(max(load)))
-            for measure, load in enumerate(([*map(float, loads.memory)], loads.work))
+    def _lightest_ranks(self, number: int, loads: Loads) -> tuple[int, ...]:
+        """Those with the least of what this table needs most."""
+        memory, work = self.sizes[number]
+        memory, work = memory / self.fair_memory, work / self.fair_work
+        room = self.budget - self.tables[number].shard_memory(self.shards[number])
+        burdens = [
+            (held > room, memory * held + work * busy, rank)
+            for rank, held, busy in zip(self.ranks, loads.memory, loads.work, strict=True)
         ]
-        for excess, measure, rank in excesses[:1] if over_budget else sorted(excesses)[::-1]:
-            candidates = [
-                number
-                for number, at in enumerate(placements)
-                if at.sharding in kinds and rank in at.ranks and number not in self.overrides
-            ]
-            if candidates and (over_budget or excess > _IMBALANCE):
-                # Of equal tables, the one with fewer lookups is cheaper to split.
-                return max(candidates, key=lambda n: (self._size(n)[measure], -self._size(n)[1]))
-        return None
+        return tuple(sorted(rank for *_, rank in heapq.nsmallest(self.shards[number], burdens)))
+
+    def _tables_to_cut(self, placements: Sequence[Placement], loads: Loads) -> set[int]:
+        """On each rank over the budget, or else too far over the mean, the largest shard's table."""
+        over_budget = max(loads.memory) > self.budget
+        cuttable: list[list[int]] = [[] for _ in self.ranks]
+        for number, (shards, at) in enumerate(zip(self.shards, placements, strict=True)):
+            finer = self._possible(number, 2 * shards) > shards
+            if finer and number not in self.overrides and (over_budget or shards != _REPLICATED):
+                for rank in at.ranks:
+                    cuttable[rank].append(number)
+
+        def largest(numbers: list[int], measure: int) -> int:
+            # Of equal shards, that of the table with fewer lookups is cheaper to cut.
+            return max(
+                numbers,
+                key=lambda n: (
+                    self.sizes[n][measure] / (self.shards[n] or 1),
+                    -self.sizes[n][_WORK],
+                ),
+            )
+
+        totals: Sequence[Sequence[float]] = loads.memory, loads.work
+        for measure, limit in enumerate([self.budget] if over_budget else map(_limit, totals)):
+            overloaded = [cuttable[rank] for rank in self.ranks if totals[measure][rank] > limit]
+            if chosen := {largest(numbers, measure) for numbers in overloaded if numbers}:
+                return chosen
+        return set()
 
     def _why_nothing_fits(self, loads: Loads) -> str:
         total, fullest = sum(table.memory for table in self.tables), max(loads.memory)

@@ -65,6 +65,11 @@ def test_random_collections_are_balanced_and_fit(seed):
     assert imbalance(result.lookups) <= 1.1 + 1e-3
 
 
+def test_a_table_is_cut_no_finer_than_needed():
+    result = plan(tables(*[10**6] * 4), 16)
+    assert sorted(rank for at in result.placements for rank in at.ranks) == list(range(16))
+
+
 def test_optimizer_state_counts():
     half = tables(1000, dtype=torch.bfloat16)
     sizes = {
