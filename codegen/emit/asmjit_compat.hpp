@@ -57,6 +57,7 @@ inline Mem sized(Mem memory, int bytes) {
   memory.setSize(bytes);
   return memory;
 }
+inline bool is_memory(const Operand& operand) { return operand.isMem(); }
 inline Mem shifted(const Mem& memory, std::int64_t bytes) { return memory.cloneAdjusted(bytes); }
 
 inline bool host_has_avx2() {

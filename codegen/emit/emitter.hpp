@@ -50,6 +50,10 @@ class Emitter : public Assembly {
 
   HeldGp gp() { return HeldGp(x86::gpq(general_.take()), &general_); }
   HeldGp gp(const Operand& value);
+  // Borrows the value's register, if it has one.
+  HeldGp in_gp(const Operand& value) {
+    return compat::is_memory(value) ? gp(value) : HeldGp(x86::gpq(value.id()));
+  }
   HeldVec vec() { return HeldVec(narrowed(x86::xmm(vectors_.take()), lanes() * 4), &vectors_); }
   [[nodiscard]] int spare_gps() const { return general_.available(); }
   [[nodiscard]] int peak_vectors() const { return vectors_.peak(); }

@@ -6,8 +6,9 @@
 namespace bagjit::codegen {
 namespace {
 
-// The most that one tile needs at once: its origin twice, a count, a row and two temporaries.
-constexpr int working_gps = 6;
+// The most that a tile needs at once: a count, a row and two temporaries, and in a loop over tiles
+// also its origin, in columns and in bytes.
+int working_gps(const Cursor& cursor) { return cursor.begin.owned() ? 6 : 4; }
 
 }  // namespace
 
@@ -24,10 +25,12 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
     rows_ = keep_close(BAGJIT_ARG(rows));
   }
   limit_ = keep_close(BAGJIT_ARG(limit));
+  if (key_.weighted) weights_ = keep_close(BAGJIT_ARG(weights));
+  if (key_.offsets != Integer::absent) offsets_ = keep_close(BAGJIT_ARG(offsets));
 }
 
 Operand Gather::keep_close(const Mem& field) {
-  if (e_.spare_gps() <= working_gps) return field;
+  if (e_.spare_gps() <= working_gps(cursor_)) return field;
   return kept_.emplace_back(e_.gp(field));
 }
 
@@ -56,19 +59,18 @@ void Gather::find_lookups() {
     e_.op(kIdAdd, end, BAGJIT_ARG(length));
   } else {
     const Label found = e_.label();
-    const HeldGp scratch = e_.gp();
-    e_.op(kIdMov, end, limit_);
-    e_.op(kIdLea, scratch, x86::ptr(cursor_.segment, 1));
-    e_.op(kIdCmp, scratch, BAGJIT_ARG(last));
-    e_.op(kIdJe, found);
-    e_.op(kIdMov, scratch, BAGJIT_ARG(offsets));
-    e_.load_integer(end, key_.offsets, scratch, cursor_.segment, 1);
+    if (!key_.closed) {
+      const HeldGp next = e_.gp();
+      e_.op(kIdMov, end, limit_);
+      e_.op(kIdLea, next, x86::ptr(cursor_.segment, 1));
+      e_.op(kIdCmp, next, BAGJIT_ARG(last));
+      e_.op(kIdJe, found);
+    }
+    e_.load_integer(end, key_.offsets, e_.in_gp(offsets_), cursor_.segment, 1);
     e_.bind(found);
   }
   e_.op(kIdCmp, end, limit_);  // unsigned, so a negative end is too large
   e_.op(kIdJa, cursor_.stop);
-  e_.op(kIdCmp, end, cursor_.position);
-  e_.op(kIdJb, cursor_.stop);
   if (cursor_.begin.owned()) e_.op(kIdMov, cursor_.begin, cursor_.position);
 }
 
@@ -88,6 +90,7 @@ Gathered Gather::reduce(const Tile& tile) {
   const Exits exits{e_.label(), key_.skips_bad ? e_.label() : cursor_.stop, e_.label()};
   e_.op(kIdCmp, position, cursor_.end);
   e_.op(kIdJe, done);
+  e_.op(kIdJa, cursor_.stop);
   e_.bind_loop(again);
   e_.mark_hot(true);
   {
@@ -100,7 +103,7 @@ Gathered Gather::reduce(const Tile& tile) {
     e_.load_integer(row, key_.indices, indices_, position);
     if (!key_.addressed) check_index(row, totals, exits);
     to_address(row);
-    totals.take_row({key_.format, row, origin}, position, count);
+    totals.take_row({key_.format, row, origin}, weights_, position, count);
   }
   e_.mark_hot(false);
   e_.bind(taken);

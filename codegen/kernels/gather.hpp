@@ -17,7 +17,7 @@ class Gather {
 
   // Prefetches the call's first rows, which no earlier lookup does.
   void warm_up(const Tile& tile);
-  // Sets the cursor's `end` for its segment, and stops the kernel at a bad offset.
+  // Sets the cursor's `end` for its segment, and stops the kernel past the last lookup.
   void find_lookups();
   Gathered reduce(const Tile& tile);
 
@@ -49,6 +49,8 @@ class Gather {
   Operand source_;
   Operand rows_;
   Operand limit_;
+  Operand weights_;
+  Operand offsets_;
 };
 
 }  // namespace bagjit::codegen

@@ -31,9 +31,10 @@ void Totals::note_index(const Gp& index) {
   if (key_.winners) e_.broadcast(index_, index);
 }
 
-void Totals::take_row(const RowAddress& row, const Gp& position, const Gp& count) {
+void Totals::take_row(const RowAddress& row, const Operand& weights, const Gp& position,
+                      const Gp& count) {
   start_winners(count);
-  const Lookup lookup = describe(row, position);
+  const Lookup lookup = describe(row, weights, position);
   const Codec& rows = codec(key_.format);
   const bool plain_fp32 = key_.format == Format::fp32 && key_.reduce == Reduce::sum &&
                           !key_.clipped && !key_.divided && !key_.masked;
@@ -66,15 +67,15 @@ void Totals::take_zeros(const Gp& count) {
   for (int vector = 0; vector < tile_.vectors(e_); ++vector) keep_larger(vector, zeros);
 }
 
-Totals::Lookup Totals::describe(const RowAddress& row, const Gp& position) {
+Totals::Lookup Totals::describe(const RowAddress& row, const Operand& weights, const Gp& position) {
   Lookup lookup;
-  const auto per_lookup = [&](const Mem& array, Format format) {
-    const HeldGp base = e_.gp(array);
+  const auto per_lookup = [&](const Operand& array, Format format) {
+    const HeldGp base = e_.in_gp(array);
     HeldVec value = e_.vec();
     load_broadcast(e_, format, value, x86::ptr(base, position, layout(format).bits / 16));
     return value;
   };
-  if (key_.weighted) lookup.factor = per_lookup(BAGJIT_ARG(weights), key_.weight_format);
+  if (key_.weighted) lookup.factor = per_lookup(weights, key_.weight_format);
   if (key_.divided) lookup.divisor = per_lookup(BAGJIT_ARG(divisors), Format::fp32);
   if (key_.masked) {
     lookup.winner_key = per_lookup(BAGJIT_ARG(winner_keys), Format::fp32);

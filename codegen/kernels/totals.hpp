@@ -14,7 +14,7 @@ class Totals {
   Totals(Emitter& e, const KernelKey& key, const Tile& tile);
 
   // Emit the work of one lookup. `count` holds how many came before it.
-  void take_row(const RowAddress& row, const Gp& position, const Gp& count);
+  void take_row(const RowAddress& row, const Operand& weights, const Gp& position, const Gp& count);
   void take_zeros(const Gp& count);
   void note_index(const Gp& index);
 
@@ -35,7 +35,7 @@ class Totals {
     HeldGp winner_row;
   };
 
-  Lookup describe(const RowAddress& row, const Gp& position);
+  Lookup describe(const RowAddress& row, const Operand& weights, const Gp& position);
   void read_header(Lookup& lookup, const RowAddress& row);
   void take_vector(int vector, const Vec& x, const Lookup& lookup);
   void prepare_gradient(int vector, const Vec& x, const Lookup& lookup);

@@ -146,6 +146,7 @@ BagRange CheckedLookups::cut_front(BagRange& rest, std::int64_t pieces) const {
 void CheckedLookups::describe(GatherKey& key, KernelArgs& args) const {
   key.indices = integer(lookups_.indices.type);
   key.offsets = offsets_type_;
+  key.closed = offsets_type_ != Integer::absent && lookups_.bags.form == Bags::Form::offsets;
   key.skips_bad = lookups_.skip_bad_indices;
   args.indices = lookups_.indices.data;
   args.offsets = offsets_;

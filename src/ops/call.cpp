@@ -18,17 +18,20 @@ bool straddles(const Rows& table) {
 // are written back, and take long to finish, do best with fewer.
 constexpr std::int64_t lines_ahead_of_reads = 256;
 constexpr std::int64_t lines_ahead_of_updates = 96;
+constexpr std::int64_t lines_ahead_near_l2 = 64;
 constexpr std::int64_t lines_ahead_in_l2 = 48;
-constexpr std::int64_t longest_distance = 128;
+constexpr std::int64_t longest_distance = 192;
 
 Prefetch lines_ahead(const Host& here, std::int64_t lines, std::int64_t row_bytes) {
-  const std::int64_t per_row = std::clamp<std::int64_t>(divide_up(row_bytes, cache_line), 1, 16);
-  return {static_cast<int>(std::min(longest_distance, lines / per_row)), here.prefetch_level};
+  const std::int64_t per_row = std::clamp<std::int64_t>(divide_up(row_bytes, cache_line), 1, 32);
+  return {static_cast<int>(std::clamp<std::int64_t>(lines / per_row, 4, longest_distance)),
+          here.prefetch_level};
 }
 
 // Within L2, a prefetch pays only if converting a row takes longer than fetching it.
 Prefetch default_prefetch(const Host& here, const Rows& table, std::int64_t bytes) {
-  if (bytes > here.l2_bytes / 2) return lines_ahead(here, lines_ahead_of_reads, table.row_bytes);
+  if (bytes > here.l2_bytes * 4) return lines_ahead(here, lines_ahead_of_reads, table.row_bytes);
+  if (bytes > here.l2_bytes / 2) return lines_ahead(here, lines_ahead_near_l2, table.row_bytes);
   if (bytes <= here.l1_bytes || table.format == Format::fp32 || table.width < 128) return {};
   return {std::min(16, lines_ahead(here, lines_ahead_in_l2, table.row_bytes).distance),
           CacheLevel::l1};
@@ -88,7 +91,7 @@ PrefetchKey Call::prefetch_for_update(std::span<const Rows> views) const {
 
 bool Call::streams(const Rows& view) const {
   const bool off = prefetch_ && prefetch_->distance == 0;
-  return !off && view.stride == view.row_bytes && view.bytes() > host_.l2_bytes / 2;
+  return !off && view.stride == view.row_bytes && view.bytes() > host_.l2_bytes / 4;
 }
 
 void Call::run_rows(const Kernel& kernel, const KernelArgs& args, std::int64_t rows,

@@ -52,6 +52,11 @@ class Call {
   // The work of touching one row, in the team's unit.
   static std::int64_t work_of(std::int64_t row_bytes) { return 1 + row_bytes / cache_line; }
 
+  // The same for a row from anywhere in a table, which may have to come from memory.
+  [[nodiscard]] std::int64_t work_of_lookup(const Rows& table) const {
+    return work_of(table.row_bytes) * (table.bytes() > host_.l2_bytes ? 6 : 1) + 1;
+  }
+
   Team team;
   Arena arena;
 

@@ -15,8 +15,11 @@ struct Job {
   KernelRef kernel;
   KernelArgs args;
   const Slice* slice;
-  std::int64_t work = 0;
+  std::int64_t work_per_row = 0;
 
+  [[nodiscard]] std::int64_t work(const BagRange& range) const {
+    return (range.lookups() + range.bags()) * work_per_row;
+  }
   std::int64_t run(const BagRange& range, KernelArgs& mine) const {
     mine.first = range.first;
     mine.last = range.last;
@@ -24,6 +27,12 @@ struct Job {
     mine.limit = range.limit;
     return (*kernel)(mine);
   }
+};
+
+struct Task {
+  const Job* job;
+  BagRange range;
+  std::int64_t work;
 };
 
 class Forward {
@@ -59,7 +68,7 @@ class Forward {
       unread |= shapes_[slice.table].width == 0;
       if (shapes_[slice.table].width == 0 || slice.range.bags() == 0) continue;
       prepare(jobs.emplace_back(slice), lookups);
-      work += jobs.back().work;
+      work += jobs.back().work(slice.range);
     }
     const std::int64_t status = run_jobs(lookups, jobs, work);
     return lookups.conclude(unread ? status | kernel_skipped : status);
@@ -117,6 +126,8 @@ class Forward {
 
     // A kernel numbers bags through the whole call, while every feature starts at output row 0.
     key.streams[pool_formula::output].format = output_.format;
+    key.streams[pool_formula::output].streamed =
+        table.width == output_.width && call_.streams(output_);
     args.streams[pool_formula::output] = {output_.at(-slice.range.first, slice.column),
                                           output_.stride};
     if (slice.pooling == Pooling::max && winners_.data != nullptr) {
@@ -133,7 +144,7 @@ class Forward {
     }
     job.kernel = call_.kernel(key);
 
-    job.work = (slice.range.lookups() + slice.range.bags()) * Call::work_of(table.row_bytes);
+    job.work_per_row = call_.work_of_lookup(table);
   }
 
   std::int64_t run_jobs(const CheckedLookups& lookups, List<Job>& jobs, std::int64_t work) {
@@ -143,16 +154,21 @@ class Forward {
       for (Job& job : jobs) status |= job.run(job.slice->range, job.args);
       return status;
     }
-    auto tasks = call_.list<std::pair<const Job*, BagRange>>(wanted + jobs.size());
+    List<Task> tasks = call_.list<Task>(wanted + jobs.size());
     for (const Job& job : jobs) {
-      lookups.split(job.slice->range, share(wanted, job.work, work),
-                    [&](const BagRange& range) { tasks.emplace_back(&job, range); });
+      lookups.split(job.slice->range, share(wanted, job.work(job.slice->range), work),
+                    [&](const BagRange& range) {
+                      tasks.push_back({&job, range, job.work(range)});
+                    });
     }
+    // With the long tasks first, the threads end together.
+    std::sort(tasks.begin(), tasks.end(),
+              [](const Task& a, const Task& b) { return a.work > b.work; });
     std::atomic<std::int64_t> status = kernel_done;
     call_.team.run(std::ssize(tasks), [&](std::int64_t i) {
-      const auto& [job, range] = tasks[i];
-      KernelArgs mine = job->args;
-      if (const std::int64_t result = job->run(range, mine); result != kernel_done)
+      const Task& task = tasks[i];
+      KernelArgs mine = task.job->args;
+      if (const std::int64_t result = task.job->run(task.range, mine); result != kernel_done)
         status |= result;
     });
     return status;

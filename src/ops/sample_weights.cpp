@@ -71,7 +71,7 @@ Report differentiate(Call& call, std::span<const Matrix> given, const Batch& bat
     key.streams[dot_formula::left] = {table.format, integer(batch.lookups.indices.type)};
     key.streams[dot_formula::right].format = gradient.format;
     const KernelRef kernel = call.kernel(key);
-    const std::int64_t own_work = slice.range.lookups() * Call::work_of(table.row_bytes);
+    const std::int64_t own_work = slice.range.lookups() * call.work_of_lookup(table);
     lookups.split(slice.range, call.team.tasks_for(own_work), [&](const BagRange& range) {
       tasks.push_back({kernel, &slice, range});
     });
