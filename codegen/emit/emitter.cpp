@@ -140,6 +140,7 @@ void Emitter::load_integer(const Gp& target, Integer type, const Gp& array, cons
     case Integer::uint32:
       return op(kIdMov, low32(target), element);
     case Integer::int64:
+    case Integer::address:
       return op(kIdMov, target, element);
     case Integer::absent:
       return op(kIdLea, target, x86::ptr(position, ahead));

@@ -19,7 +19,7 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
       cursor_(cursor),
       wants_count_(wants_count),
       indices_(e.gp(BAGJIT_ARG(indices))) {
-  if (!key_.addressed) {
+  if (!key_.addressed()) {
     stride_ = keep_close(BAGJIT_ARG(stride));
     source_ = keep_close(BAGJIT_ARG(source));
     rows_ = keep_close(BAGJIT_ARG(rows));
@@ -101,7 +101,7 @@ Gathered Gather::reduce(const Tile& tile) {
       prefetch(row, tile, origin);
     }
     e_.load_integer(row, key_.indices, indices_, position);
-    if (!key_.addressed) check_index(row, totals, exits);
+    if (!key_.addressed()) check_index(row, totals, exits);
     to_address(row);
     totals.take_row({key_.format, row, origin}, weights_, position, count);
   }
@@ -189,7 +189,7 @@ void Gather::check_index(const Gp& row, Totals& totals, const Exits& exits) {
 }
 
 void Gather::to_address(const Gp& row) {
-  if (key_.addressed) return;
+  if (key_.addressed()) return;
   e_.op(kIdImul, row, stride_);
   e_.op(kIdAdd, row, source_);
 }

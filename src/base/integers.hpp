@@ -9,8 +9,9 @@
 
 namespace bagjit {
 
-// The element type of an array of indices, offsets or rows.
-enum class Integer : std::uint8_t { absent, int16, int32, int64, uint32 };
+// The element type of an array of indices, offsets or rows. An address is a row's own, and needs no
+// check.
+enum class Integer : std::uint8_t { absent, int16, int32, int64, uint32, address };
 
 constexpr Integer integer(IndexType type) {
   return static_cast<Integer>(static_cast<int>(type) + 1);
@@ -18,7 +19,7 @@ constexpr Integer integer(IndexType type) {
 
 // log2 of the element's size.
 constexpr int size_shift(Integer type) {
-  return type == Integer::uint32 ? 2 : static_cast<int>(type);
+  return static_cast<int>(type) - (type >= Integer::uint32 ? 2 : 0);
 }
 
 // Through an integer, since a kernel's base pointer may lie before its array or be null.

@@ -4,7 +4,6 @@
 // rows of a source, and then it applies a formula, which reads and writes one row of each stream.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -31,7 +30,6 @@ struct GatherKey {
   Integer indices = Integer::absent;  // absent: lookup i reads row i
   Integer offsets = Integer::absent;  // absent: segments have a fixed length
   bool closed = false;                // the offsets also hold the last segment's end
-  bool addressed = false;             // the indices are the rows' addresses, and need no check
   bool padded = false;
   bool skips_bad = false;
   bool mapped = false;   // through a pruned table's row map
@@ -42,8 +40,9 @@ struct GatherKey {
   bool masked = false;  // only the columns that the lookup won in max pooling
   bool weighted = false;
   Format weight_format = Format::fp32;
-  std::uint8_t unused = 0;  // so that no byte of a key is padding
   PrefetchKey prefetch{};
+
+  [[nodiscard]] bool addressed() const { return indices == Integer::address; }
 };
 
 struct StreamKey {
@@ -70,15 +69,13 @@ struct KernelKey {
     return std::memcmp(this, &other, sizeof(KernelKey)) == 0;
   }
 };
-static_assert(std::has_unique_object_representations_v<KernelKey> && sizeof(KernelKey) >= 8);
+static_assert(std::has_unique_object_representations_v<KernelKey> && sizeof(KernelKey) % 8 == 0);
 
 struct KernelKeyHash {
   std::size_t operator()(const KernelKey& key) const noexcept {
     std::uint64_t hash = 0;
-    constexpr std::int64_t size = sizeof(KernelKey);
-    for (std::int64_t at = 0; at < size; at += 8) {
-      hash = (hash ^ read<std::uint64_t>(advance<const void>(&key, std::min(at, size - 8)), 0)) *
-             0x9e3779b97f4a7c15;
+    for (std::int64_t word = 0; word < std::int64_t{sizeof(KernelKey) / 8}; ++word) {
+      hash = (hash ^ read<std::uint64_t>(&key, word)) * 0x9e3779b97f4a7c15;
       hash ^= hash >> 32;
     }
     return hash;

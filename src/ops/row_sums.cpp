@@ -66,9 +66,9 @@ void RowSums::make_kernels(const Part& part) {
   GatherKey& gather = key.gather;
   gather.reduce = Reduce::sum;
   gather.format = gradient.format;
-  gather.indices = Integer::int64;
+  gather.indices = Integer::address;
   gather.offsets = Integer::uint32;
-  gather.addressed = true;
+
   gather.divided = table.divided;
   gather.masked = table.masked;
   gather.weighted = table.weighted;

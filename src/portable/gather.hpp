@@ -53,7 +53,7 @@ class Gather {
  private:
   // False at a bad index.
   bool take(std::int64_t position) {
-    if (key_.addressed) {
+    if (key_.addressed()) {
       reduce(read<const void*>(args_.indices, position), position, 0);
       return true;
     }
