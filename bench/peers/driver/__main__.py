@@ -30,7 +30,7 @@ PARTS = {
     "grid": ("native.py", ["--suite", "grid"], TUNED),
     "confirm": ("native.py", ["--suite", "confirm"], TUNED),
     "avx2": ("native.py", ["--suite", "basic,grid"], TUNED | AVX2),
-    "python": ("functional.py", [], {}),
+    "python": ("functional.py", [], PINNED),
     "dlrm": ("dlrm_step.py", [], TUNED),
 }
 

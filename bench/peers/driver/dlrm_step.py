@@ -64,6 +64,7 @@ def ours(rows: list[int], dtype: torch.dtype = torch.float32) -> Trainer:
 
 
 def pytorch(rows: list[int]) -> Trainer:
+    torch.sparse.check_sparse_tensor_invariants.disable()
     bags = modules(torch.nn.EmbeddingBag, rows, torch.float32)
     optimizer = torch.optim.Adagrad([bag.weight for bag in bags], lr=LR, eps=EPS)
     # Each table keeps its own output and gradient, which spares PyTorch a concatenation.
@@ -142,7 +143,7 @@ def main() -> None:
         require_vector_code()
         peers.insert(0, ("fbgemm-gpu-cpu", table_batched, 2, 11))
     steps = {"fp32": ours(rows).step, "bf16": ours(rows, torch.bfloat16).step}
-    figures = [figure("cap on each table's rows", options.dlrm_rows / 1000, "k")]
+    figures = [figure("cap on each table", options.dlrm_rows, "rows")]
     for name, peer, target, rounds in peers:  # one at a time, to fit in memory
         require_agreement(peer)
         steps["peer"] = peer(rows).step

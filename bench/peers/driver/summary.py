@@ -7,6 +7,7 @@ from results import FAMILIES, Json, cells_of, grids, host, speedup, with_formats
 
 GIB = 1 << 30
 LIMIT_TARGET = 90
+FLOOR = 0.95  # no cell should be slower
 Parts = dict[str, Json]
 
 
@@ -26,13 +27,29 @@ def mean(ratios: Sequence[float], target: float = 0) -> str:
     return times(value) + (f" (**misses** {target})" if value < target else "")
 
 
+def losers(cells: list[Json], below: float = 1) -> list[Json]:
+    """The cells whose loss a second, longer measurement confirmed, the worst first."""
+    lost = [cell for cell in cells if cell.get("recheck", 1) < below]
+    return sorted(lost, key=lambda cell: cell["recheck"])
+
+
 def against_fastest(parts: Parts) -> Iterator[list[str]]:
     for title, isa, cells in grids(parts):
         means = [
             mean([speedup(cell) for cell in with_formats(cells, formats)], targets[isa])
             for formats, targets in FAMILIES.values()
         ]
-        yield [title, str(len(cells)), *means, mean([speedup(cell) for cell in cells])]
+        overall = mean([speedup(cell) for cell in cells])
+        losses = [str(len(losers(cells, below))) for below in (1, FLOOR)]
+        yield [title, str(len(cells)), *means, overall, *losses]
+
+
+def against_default(parts: Parts) -> Iterator[list[str]]:
+    for title, _, cells in grids(parts):
+        if "fbgemm_default" in cells[0]:
+            groups = [*(with_formats(cells, formats) for formats, _ in FAMILIES.values()), cells]
+            means = [mean([cell["fbgemm_default"]["ratio"] for cell in own]) for own in groups]
+            yield [title, str(len(cells)), *means]
 
 
 def against_each(parts: Parts) -> Iterator[list[str]]:
@@ -40,8 +57,7 @@ def against_each(parts: Parts) -> Iterator[list[str]]:
     ratios: dict[str, dict[str, list[float]]] = {}
     for family, (formats, _) in FAMILIES.items():
         for cell in with_formats(cells, formats):
-            default = cell["fbgemm_default"] | {"peer": "fbgemm, default prefetch"}
-            for peer in (*cell["peers"], default):
+            for peer in cell["peers"]:
                 ratios.setdefault(peer["peer"], {}).setdefault(family, []).append(peer["ratio"])
     for peer, own in sorted(ratios.items()):
         count = sum(map(len, own.values()))
@@ -81,6 +97,13 @@ def scalar(parts: Parts) -> Iterator[list[str]]:
         yield [f"`{cell['label']}`", ratios["fbgemm"], ratios.get("pytorch", "")]
 
 
+def amount(value: float, unit: str) -> str:
+    if unit == "x":
+        return times(value)
+    number = f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+    return number + unit if unit == "%" else f"{number} {unit}"
+
+
 def figures(parts: Parts) -> Iterator[list[str]]:
     for figure in (figure for part in parts.values() for figure in part["figures"]):
         value, target = figure["value"], ""
@@ -88,7 +111,7 @@ def figures(parts: Parts) -> Iterator[list[str]]:
             target = f"at least {bound:.3g}" + (": **missed**" if value < bound else "")
         if (bound := figure.get("at_most")) is not None:
             target = f"at most {bound:.4g}" + (": **missed**" if value > bound else "")
-        yield [figure["suite"], figure["name"], f"{value:.2f} {figure['unit']}", target]
+        yield [figure["suite"], figure["name"], amount(value, figure["unit"]), target]
 
 
 def lost(parts: Parts) -> Iterator[list[str]]:
@@ -96,7 +119,7 @@ def lost(parts: Parts) -> Iterator[list[str]]:
     runs.append(("Bags of 20", cells_of(parts, "kernels", "basic", "scalar")))
     runs.append(("Bags of 20, AVX2", cells_of(parts, "avx2", "basic")))
     for title, cells in runs:
-        for cell in sorted((cell for cell in cells if "recheck" in cell), key=speedup):
+        for cell in losers(cells):
             peer = "{peer} {setting}".format(**cell["peers"][0]).strip()
             yield [title, f"`{cell['label']}`", peer, times(speedup(cell)), times(cell["recheck"])]
 
@@ -105,12 +128,16 @@ def summarize(parts: Parts) -> str:
     versions = {k: v for part in parts.values() for k, v in part.get("versions", {}).items()}
     skipped = dict.fromkeys(reason for part in parts.values() for reason in part["skipped"])
     by_family = ["Cells", *FAMILIES]
+    by_run = ["Run", *by_family, "All"]
     settings = ["FBGEMM's default", "Fastest peer"]
     sections = [
         f"CPU: {host(parts)['cpu']}. Peers: {', '.join(map(' '.join, versions.items()))}.\n",
-        table("Against the fastest peer", ["Run", *by_family, "All"], against_fastest(parts)),
+        table(
+            "Against the fastest peer", [*by_run, "Lost", f"Under {FLOOR}"], against_fastest(parts)
+        ),
+        table("Against FBGEMM's default prefetch", by_run, against_default(parts)),
         table("Against each peer", ["Peer", *by_family, "Fastest in"], against_each(parts)),
-        table("Share of the limit, from 1 GiB", ["Run", *by_family, "All"], against_limit(parts)),
+        table("Share of the limit, from 1 GiB", by_run, against_limit(parts)),
         table(
             "2,048 bags of 20",
             ["Format", *settings, *(f"{s}, AVX2" for s in settings)],
