@@ -142,7 +142,7 @@ class Step {
     }
     const auto taken = read<std::int64_t>(table.steps, 0);
     require_range(name(""), "steps", taken, std::numeric_limits<std::int64_t>::max() - 1);
-    require_range(name(""), "first_row", table.first_row, std::numeric_limits<std::int64_t>::max());
+    require_range(name(""), "first_row", table.first_row, max_rows - weight.rows);
     steps_.push_back(taken + 1);
 
     RowFinish& finish = finishes_.emplace_back();

@@ -1,6 +1,7 @@
 #include "runtime/host.hpp"
 
 #include <cpuinfo.h>
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <charconv>
@@ -65,24 +66,45 @@ void read_environment() {
   read_switch("BAGJIT_PERF_MAP", the_host.perf_map);
 }
 
-// Only cpuinfo's functions and the first fields of their results are used: beside libtorch they may
-// come from a newer copy, whose cpuinfo_isa has another layout.
-void read_processor() {
-  the_host.best_isa = codegen::host_isa();
-  __builtin_cpu_init();
-  if (!cpuinfo_initialize()) return;
+// cpuinfo is loaded privately, not linked. libtorch exports a newer copy whose cpuinfo_isa has
+// another layout, and whichever came first in the global scope would serve both. Where the process
+// already has a copy, that one is asked. Only its functions, and their results' first fields, are
+// the same in every version.
+void read_cpuinfo() {
+  void* library = RTLD_DEFAULT;
+  if (dlsym(library, "cpuinfo_initialize") == nullptr) {
+    library = dlopen("libcpuinfo.so.0", RTLD_NOW | RTLD_LOCAL);
+    if (library == nullptr) return;
+  }
+#define BAGJIT_FIND(function) reinterpret_cast<decltype(&(function))>(dlsym(library, #function))
+  const auto initialize = BAGJIT_FIND(cpuinfo_initialize);
+  const auto get_l1 = BAGJIT_FIND(cpuinfo_get_l1d_cache);
+  const auto get_l2 = BAGJIT_FIND(cpuinfo_get_l2_cache);
+  const auto get_package = BAGJIT_FIND(cpuinfo_get_package);
+#undef BAGJIT_FIND
+  if (initialize == nullptr || get_l1 == nullptr || get_l2 == nullptr || get_package == nullptr ||
+      !initialize())
+    return;
+
   const auto size = [](const cpuinfo_cache* cache, std::int64_t& bytes) {
     if (cache != nullptr && cache->size != 0) bytes = cache->size;
   };
-  size(cpuinfo_get_l1d_cache(0), the_host.l1_bytes);
-  size(cpuinfo_get_l2_cache(0), the_host.l2_bytes);
-  // Zen 5, the AMD core with a 48 KiB L1, tracks over 100 misses there. Others track about 20.
-  if (the_host.l1_bytes >= 48 << 10 && __builtin_cpu_is("amd"))
-    the_host.prefetch_level = CacheLevel::l1;
-  const cpuinfo_package* package = cpuinfo_get_package(0);
+  size(get_l1(0), the_host.l1_bytes);
+  size(get_l2(0), the_host.l2_bytes);
+  const cpuinfo_package* package = get_package(0);
   if (package == nullptr || package->name[0] == 0) return;
   the_host.cpu_name = {};
   std::string_view(package->name).copy(the_host.cpu_name.data(), the_host.cpu_name.size() - 1);
+}
+
+void read_processor() {
+  the_host.best_isa = codegen::host_isa();
+  read_cpuinfo();
+  // Zen 5, the AMD core with a 48 KiB L1, does best fetching straight into it. Earlier cores do
+  // better with L2.
+  __builtin_cpu_init();
+  if (the_host.l1_bytes >= 48 << 10 && __builtin_cpu_is("amd"))
+    the_host.prefetch_level = CacheLevel::l1;
 }
 
 }  // namespace

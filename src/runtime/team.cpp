@@ -12,9 +12,10 @@ namespace bagjit {
 namespace {
 
 constexpr int max_threads = 4096;
+constexpr std::int64_t most_tasks_per_worker = 8;
 constexpr std::int64_t least_work_per_worker = 8192;
 // More tasks even out a slow one, but each starts with nothing prefetched.
-constexpr std::int64_t least_work_per_extra_task = 32768;
+constexpr std::int64_t least_work_per_extra_task = 98304;
 
 // GNU libgomp waits for ever in a forked child, on threads that only the parent has. Each thread
 // has its own pool there, so just the one that forked must keep away.
@@ -56,12 +57,12 @@ int Team::workers() const {
   return threads_ == 0 ? omp_get_max_threads() : threads_;
 }
 
-std::int64_t Team::tasks_for(std::int64_t work, std::int64_t most_per_worker) const {
+std::int64_t Team::tasks_for(std::int64_t work) const {
   if (work < 2 * least_work_per_worker) return 1;
   const std::int64_t count = std::min<std::int64_t>(workers(), work / least_work_per_worker);
   if (count == 1) return 1;
-  return count *
-         std::clamp<std::int64_t>(work / count / least_work_per_extra_task, 1, most_per_worker);
+  return count * std::clamp<std::int64_t>(work / count / least_work_per_extra_task, 1,
+                                          most_tasks_per_worker);
 }
 
 void Team::spread(std::int64_t count, Executor::Task task, void* context) const {

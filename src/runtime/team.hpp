@@ -13,7 +13,7 @@ class Team {
 
   // How many tasks to cut this much work into. A unit of work is about one cache line read; a
   // call that is too small to repay waking other threads gets 1.
-  [[nodiscard]] std::int64_t tasks_for(std::int64_t work, std::int64_t most_per_worker = 8) const;
+  [[nodiscard]] std::int64_t tasks_for(std::int64_t work) const;
 
   // Runs body(i) for each i in [0, count), in the caller's floating-point mode. One task stays on
   // the calling thread. The body must not throw.
