@@ -92,8 +92,24 @@ void Finish::prefetch_streams() {
   }
 }
 
-void Finish::begin(const Pass& pass) {
+std::vector<HeldVec*> Finish::row_values(const Pass& pass) {
+  std::vector<HeldVec*> handles;
+  for (const NodeId id : pass.column_nodes) {
+    for (const NodeId operand : formula_[id].operands) {
+      const Node& node = formula_[operand];
+      if (node.per_column || node.op == Op::constant || node.op == Op::scalar) continue;
+      if (std::count(handles.begin(), handles.end(), &values_[operand]) == 0)
+        handles.push_back(&values_[operand]);
+    }
+  }
+  return handles;
+}
+
+void Finish::compute_row_values(const Pass& pass) {
   for (const NodeId id : pass.row_nodes) compute_row_node(id);
+}
+
+void Finish::begin(const Pass& pass) {
   for (const NodeId id : pass.column_nodes) {
     const Op op = formula_[id].op;
     if (!reduces(op) && op != Op::random) continue;

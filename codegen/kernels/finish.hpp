@@ -16,10 +16,14 @@ class Finish {
   // Prefetches the rows of a later segment, in the streams whose rows are scattered.
   void prefetch_streams();
 
-  // For each pass in turn: begin it, sweep each tile, and end it.
+  // For each pass in turn: compute its row values, begin it, sweep each tile, and end it.
+  void compute_row_values(const Pass& pass);
   void begin(const Pass& pass);
   void sweep(const Pass& pass, const Tile& tile, Gathered* gathered);
   void end(const Pass& pass);
+
+  // The handles of the row values that a pass's sweep reads.
+  std::vector<HeldVec*> row_values(const Pass& pass);
 
  private:
   // One vector of columns.

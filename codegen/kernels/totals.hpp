@@ -24,6 +24,7 @@ class Totals {
   void put_in_order();
   [[nodiscard]] int paired() const { return paired_; }
   [[nodiscard]] const Vec& operator[](int vector) const { return totals_[vector]; }
+  std::vector<HeldVec>& handles() { return totals_; }
 
  private:
   // What is the same for all the columns of one lookup.

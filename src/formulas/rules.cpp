@@ -38,10 +38,9 @@ struct Step {
   void store_second(Value value) const {
     f.node(rowwise ? Op::store_row : Op::store, {value}, second_moment);
   }
-  // factor * numerator / (sqrt(moment) + eps), with one division a row where the moment allows it.
-  [[nodiscard]] Value adapted(Value factor, Value numerator, Value moment) const {
-    const Value denominator = sqrt(moment) + f.scalar(eps);
-    return rowwise ? numerator * (factor / denominator) : numerator * factor / denominator;
+  // factor / (sqrt(moment) + eps): one division a row, where the moment is rowwise.
+  [[nodiscard]] Value adapted(Scalar factor, Value moment) const {
+    return f.scalar(factor) / (sqrt(moment) + f.scalar(eps));
   }
 };
 
@@ -62,7 +61,7 @@ Value adagrad(Step& s) {
   const Value squares = s.squared_gradient();
   const Value total = s.load_second() + squares;
   s.store_second(total);
-  return s.w + s.adapted(s.f.scalar(minus_lr), s.g, total);
+  return fma(s.g, s.adapted(minus_lr, total), s.w);
 }
 
 Value adam_direction(Step& s) {
@@ -72,7 +71,7 @@ Value adam_direction(Step& s) {
   s.store_second(v);
   const Value m = fma(f.scalar(beta1), f.load(first_moment), f.scalar(one_minus_beta1) * s.g);
   f.store(first_moment, m);
-  return s.adapted(f.scalar(inverse_c1), m, v * f.scalar(inverse_c2));
+  return m * s.adapted(inverse_c1, v * f.scalar(inverse_c2));
 }
 
 Value adam(Step& s) {
