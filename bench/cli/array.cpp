@@ -16,6 +16,8 @@
 namespace bagjit::cli {
 namespace {
 
+double held = 0;  // the bytes that are allocated now
+
 std::int64_t product(std::span<const std::int64_t> extents) {
   return std::accumulate(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies());
 }
@@ -47,16 +49,19 @@ std::string dtype_of(Format format) {
   return is_packed(format) ? "U8" : name_in(std::array{"F32", "BF16", "F16", "F64"}, format);
 }
 
-std::shared_ptr<void> allocate(const Shape& shape, std::int64_t element_bytes) {
-  static double held = 0;
+void require_memory(double bytes) {
   const double machine = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
-  auto bytes = static_cast<double>(element_bytes);  // exact up to any machine's memory
-  for (const std::int64_t extent : shape) bytes *= static_cast<double>(extent);
   if (held + bytes > machine) {
     throw std::runtime_error("the workload is too large: it needs at least " +
                              mebibytes(held + bytes) + " of memory, and this machine has " +
                              mebibytes(machine));
   }
+}
+
+std::shared_ptr<void> allocate(const Shape& shape, std::int64_t element_bytes) {
+  auto bytes = static_cast<double>(element_bytes);  // exact up to any machine's memory
+  for (const std::int64_t extent : shape) bytes *= static_cast<double>(extent);
+  require_memory(bytes);
   // An empty array still gets an address, since a null one means "absent".
   auto memory = std::make_shared<TableMemory>(std::max<std::size_t>(bytes, 1));
   held += bytes;

@@ -20,8 +20,9 @@ bool is_packed(Format format);
 // The format's safetensors type: "U8" if it is packed.
 std::string dtype_of(Format format);
 
-// Zeroed memory, on huge pages where the system grants them. Asking for more than the machine has
-// is an error at once, rather than a kill when the pages are touched.
+// Fails if the machine could not hold this much more, rather than be killed on touching it.
+void require_memory(double bytes);
+// Zeroed memory, on huge pages where the system grants them.
 std::shared_ptr<void> allocate(const Shape& shape, std::int64_t element_bytes);
 
 // Floats or quantized rows. The last extent is the width, and the others make up the rows.

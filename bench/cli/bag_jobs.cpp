@@ -25,11 +25,8 @@ class BagJob : public Job {
   [[nodiscard]] std::int64_t lookups() const override { return workload_.lookup_count(); }
 
  protected:
-  void load_tables(Array (*prepare)(const Array&, const Source&)) {
-    for (std::size_t i = 0; i < workload_.tables(); ++i) {
-      tables_.push_back(prepare(workload_.table(i), source_));
-      table_views_.emplace_back(tables_.back().matrix());
-    }
+  void add_table(const Array& table) {
+    table_views_.emplace_back(tables_.emplace_back(table).matrix());
   }
 
   [[nodiscard]] Record describe_with(const Record& own) const {
@@ -56,9 +53,9 @@ class BagJob : public Job {
 class ForwardJob final : public BagJob {
  public:
   explicit ForwardJob(const Source& source) : BagJob(source) {
-    load_tables([](const Array& table, const Source& from) {
-      return table.as(from.settings().format.value_or(table.format()), from.execution());
-    });
+    for (const Array& table : workload_.load_tables()) {
+      add_table(table.as(settings_.format.value_or(table.format()), source.execution()));
+    }
     const Format natural = is_packed(format()) ? Format::fp32 : format();
     output_ = Array(settings_.out_dtype.value_or(natural), workload_.output_shape());
     output_view_ = output_.mutable_matrix();
@@ -127,7 +124,7 @@ class BackwardJob final : public GradientJob {
  public:
   explicit BackwardJob(const Source& source) : GradientJob(source) {
     if (settings_.mode == Pooling::max) {
-      load_tables([](const Array& table, const Source& /*from*/) { return table; });
+      for (const Array& table : workload_.load_tables()) add_table(table);
     }
     for (std::size_t i = 0; i < workload_.tables(); ++i) {
       Shape shape = workload_.table_shape(i);
@@ -185,13 +182,20 @@ class TrainJob final : public GradientJob {
       : GradientJob(source), optimizer_(settings_.optimizer), steps_(workload_.tables()) {
     optimizer_.seed = settings_.seed;
     optimizer_.scale_grad_by_freq = settings_.scale_grad_by_freq;
-    load_tables([](const Array& table, const Source& /*from*/) { return table.writable(); });
-    for (std::size_t i = 0; i < tables_.size(); ++i) {
-      const StateSize size = state_size(optimizer_.rule, tables_[i].rows(), tables_[i].width());
-      trained_.push_back({.weight = tables_[i].mutable_matrix(),
-                          .first_moment = zero_state(size.first_moment),
-                          .second_moment = zero_state(size.second_moment),
+    // The state is reserved first, so that a workload that is too large fails at once.
+    for (std::size_t i = 0; i < workload_.tables(); ++i) {
+      const Shape shape = workload_.table_shape(i);
+      const StateSize size = state_size(optimizer_.rule, shape[0], shape[1]);
+      trained_.push_back({.first_moment = reserve_state(size.first_moment),
+                          .second_moment = reserve_state(size.second_moment),
                           .steps = &steps_[i]});
+    }
+    for (const Array& table : workload_.load_tables()) add_table(table.writable());
+    for (std::size_t i = 0; i < tables_.size(); ++i) {
+      trained_[i].weight = tables_[i].mutable_matrix();
+      // Written now, so that no timed step pays for a page's first touch.
+      std::ranges::fill(trained_[i].first_moment, 0.0F);
+      std::ranges::fill(trained_[i].second_moment, 0.0F);
     }
   }
 
@@ -219,12 +223,9 @@ class TrainJob final : public GradientJob {
   }
 
  private:
-  // Written now, so that no timed step pays for a page's first touch.
-  std::span<float> zero_state(std::int64_t size) {
+  std::span<float> reserve_state(std::int64_t size) {
     state_.push_back(allocate({size}, sizeof(float)));
-    const std::span state(static_cast<float*>(state_.back().get()), size);
-    std::ranges::fill(state, 0.0F);
-    return state;
+    return {static_cast<float*>(state_.back().get()), static_cast<std::size_t>(size)};
   }
 
   Optimizer optimizer_;

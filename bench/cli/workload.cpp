@@ -133,9 +133,16 @@ void Workload::read_table_shape() {
   }
 }
 
-Array Workload::table(std::size_t table) const {
-  if (stored_table_) return stored_table_;
-  return source_->generate(tensor_name("weight", table), dtype_, table_shape(table));
+std::vector<Array> Workload::load_tables() const {
+  if (stored_table_) return {stored_table_};
+  // For all of them, before the time is spent on the first.
+  require_memory(
+      static_cast<double>(std::reduce(rows_.begin(), rows_.end()) * row_bytes(dtype_, width_)));
+  std::vector<Array> loaded;
+  for (std::size_t i = 0; i < tables(); ++i) {
+    loaded.push_back(source_->generate(tensor_name("weight", i), dtype_, table_shape(i)));
+  }
+  return loaded;
 }
 
 std::string Workload::tensor_name(const std::string& base, std::size_t table) const {

@@ -19,8 +19,8 @@ class Workload {
   [[nodiscard]] std::size_t tables() const { return rows_.size(); }
   [[nodiscard]] Shape table_shape(std::size_t table) const { return {rows_[table], width_}; }
   [[nodiscard]] Format dtype() const { return dtype_; }
-  // The file's table, or a generated one.
-  [[nodiscard]] Array table(std::size_t table) const;
+  // The file's table, or generated ones.
+  [[nodiscard]] std::vector<Array> load_tables() const;
   // `base` itself, or `base.N` among several tables.
   [[nodiscard]] std::string tensor_name(const std::string& base, std::size_t table) const;
 

@@ -57,6 +57,7 @@ TEST_F(Refusals, BadFlags) {
              {"forward --width 8x", "--width"},
              {"forward --rows 99999999999999999999", "--rows"},
              {"forward --rows 4000000000 --width 65536", "too large"},
+             {"forward --preset dlrm-v2 --max-rows 40000000 --width 65536", "too large"},
              {"forward --bags 2000000000 --bag-length 2000000000", "must be at most 2147483647"},
              {"forward --width 8,16 --output out.safetensors", "no flag may be a list"},
              {"forward --width $(seq -s, 200) --bags $(seq -s, 200)", "at most 10000 runs"},

@@ -95,7 +95,7 @@ TEST_F(Reports, ZipfGivesTheKthRowOneKthOfTheFirstsLookups) {
   for (const auto& [value, count] : hits) counts.insert(count);
   ASSERT_EQ(counts.size(), 4U);
   int rank = 0;
-  for (const int count : counts) EXPECT_NEAR(count, 48'000 / ++rank, 800);  // 5 sigma
+  for (const int count : counts) EXPECT_NEAR(count, 48'000.0 / ++rank, 800);  // 5 sigma
 }
 
 TEST_F(Reports, ThePresetIsDlrmV2WithItsRowsCapped) {
