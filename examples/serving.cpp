@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <future>
 #include <random>
+#include <span>
 #include <stdexcept>
 #include <system_error>
 #include <vector>
@@ -51,33 +52,48 @@ bagjit::Matrix map_table(std::FILE* file) {
   return {pages, format, rows, width};
 }
 
-void check_answer(const std::vector<int>& indices, const std::vector<float>& pooled) {
-  for (std::int64_t bag = 0; bag < bags_per_request; ++bag) {
-    float sum = 0;
-    for (std::int64_t i = 0; i < bag_length; ++i) sum += row_value(indices[bag * bag_length + i]);
-    if (std::count(pooled.data() + bag * width, pooled.data() + (bag + 1) * width, sum) != width) {
-      throw std::runtime_error("a request got a wrong answer");
+struct Request {
+  std::vector<int> indices;
+  std::vector<float> expected;  // each bag's sum
+};
+
+// Made beforehand, so that the loop measures serving and not random numbers.
+std::vector<Request> make_traffic() {
+  std::minstd_rand random;
+  std::vector<Request> traffic(4096);
+  for (Request& request : traffic) {
+    request.expected.resize(bags_per_request);
+    for (std::int64_t i = 0; i < bags_per_request * bag_length; ++i) {
+      request.indices.push_back(static_cast<int>(random() % rows));
+      request.expected[i / bag_length] += row_value(request.indices.back());
     }
   }
+  return traffic;
+}
+
+void check_answer(const Request& request, const float* pooled) {
+  int wrong = 0;
+  for (const float sum : request.expected) {
+    for (std::int64_t column = 0; column < width; ++column) wrong += *pooled++ != sum ? 1 : 0;
+  }
+  if (wrong != 0) throw std::runtime_error("a request got a wrong answer");
 }
 
 // One of the server's threads. Returns each request's latency, in microseconds.
-std::vector<float> serve(const bagjit::Table& table, unsigned seed, Clock::time_point deadline) {
-  std::minstd_rand random(seed);
-  std::vector<int> indices(bags_per_request * bag_length);
-  std::vector<float> pooled(bags_per_request * width);
-  const bagjit::Lookups request{.indices = indices,
-                                .bags = bagjit::Bags::fixed(bags_per_request, bag_length)};
+std::vector<float> serve(const bagjit::Table& table, std::span<const Request> traffic,
+                         std::size_t next, Clock::time_point deadline) {
+  const bagjit::Bags bags = bagjit::Bags::fixed(bags_per_request, bag_length);
   // The server owns the threads, so each call stays on its caller's. No lock is needed.
   const bagjit::Execution serial{.threads = 1};
-
+  std::vector<float> pooled(bags_per_request * width);
   std::vector<float> latencies;
   do {
-    for (int& index : indices) index = static_cast<int>(random() % rows);
+    const Request& request = traffic[next++ % traffic.size()];
     const auto start = Clock::now();
-    bagjit::forward(table, request, {pooled.data(), bags_per_request, width}, {}, serial);
+    bagjit::forward(table, {.indices = request.indices, .bags = bags},
+                    {pooled.data(), bags_per_request, width}, {}, serial);
     latencies.push_back(std::chrono::duration<float, std::micro>(Clock::now() - start).count());
-    check_answer(indices, pooled);
+    check_answer(request, pooled.data());
   } while (Clock::now() < deadline);
   return latencies;
 }
@@ -88,13 +104,14 @@ void run(int threads, double seconds) {
   export_table(file);
   const bagjit::Table table = map_table(file);
   std::fclose(file);
+  const std::vector<Request> traffic = make_traffic();
 
   const auto start = Clock::now();
   const auto deadline = start + std::chrono::microseconds(static_cast<std::int64_t>(seconds * 1e6));
   std::vector<std::future<std::vector<float>>> workers(threads);
-  unsigned seed = 0;
-  for (auto& worker : workers) {
-    worker = std::async(std::launch::async, serve, table, ++seed, deadline);
+  for (int i = 0; i < threads; ++i) {
+    const std::size_t first = traffic.size() * i / threads;
+    workers[i] = std::async(std::launch::async, serve, table, std::span(traffic), first, deadline);
   }
   std::vector<float> latencies;
   for (auto& worker : workers) {
