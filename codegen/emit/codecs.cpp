@@ -38,8 +38,10 @@ void load(Emitter& e, const Vec& target, const Mem& at, int count) {
   widen(e, kIdVcvtph2ps, target, at, count, 16);
 }
 void store(Emitter& e, const Mem& at, const Vec& value, int count, Narrowing /*narrowing*/) {
+  constexpr int to_nearest = 0;  // whatever the floating-point mode
+  if (count == e.lanes()) return e.op(kIdVcvtps2ph, sized(at, count * 2), value, to_nearest);
   const HeldVec halves = e.vec();
-  e.op(kIdVcvtps2ph, narrowed(halves, e.lanes() * 2), value, 0);  // 0: to nearest, in any mode
+  e.op(kIdVcvtps2ph, narrowed(halves, e.lanes() * 2), value, to_nearest);
   store_part(e, at, halves, count, 16);
 }
 
