@@ -110,9 +110,10 @@ class EmbeddingBagCollection(torch.nn.Module):
         name, extra = ("lengths", 0) if offsets is None else ("offsets", 1)
         if indices.ndim != 1 or bags.ndim != 1:
             raise ValueError(f"indices and {name} must have 1 dimension each")
-        if len(bags) < extra or (len(bags) - extra) % len(self.features) != 0:
+        count = bags.shape[0]
+        if count < extra or (count - extra) % len(self.features) != 0:
             raise ValueError(
-                f"{name} has {len(bags)} elements: must have {len(self.features)} * B + {extra} "
+                f"{name} has {count} elements: must have {len(self.features)} * B + {extra} "
                 f"for {len(self.features)} features of B bags"
             )
 
