@@ -37,15 +37,18 @@ def lookup(
         feature = Feature(0, pooling, padding_idx, table.shape[1])
         lookups = Lookups(indices, bags, sample_weights, form, (feature,))
         return pool([table], lookups, table.dtype, sparse=[sparse], by_freq=by_freq)[0]
+    settings = (padding_idx * 4 + pooling) * 4 + form  # see pool_one in csrc/forward.cpp
     output: Tensor
     try:
         if is_grad_enabled() and (
             table.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
         ):
-            call = indices, bags, form, pooling, padding_idx, sparse, by_freq
+            call = indices, bags, settings, form, pooling, padding_idx, sparse, by_freq
             output = _Lookup.apply(table, sample_weights, call)
+        elif sample_weights is None:
+            output = _pool_one(table, indices, settings, bags)
         else:
-            output = _pool_one(table, indices, bags, sample_weights, form, pooling, padding_idx)
+            output = _pool_one(table, indices, settings, bags, sample_weights)
     except IndexError as error:
         raise BadIndexError(*error.args) from None
     return output
@@ -54,14 +57,11 @@ def lookup(
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, weights: Tensor | None, call: tuple[Any, ...]) -> Any:
-        indices, bags, form, pooling, padding_idx, _, _ = call
+        indices, bags, settings, _, pooling, _, _, _ = call
         if pooling == MAX:
-            output, winners = _pool_one_with_winners(
-                table, indices, bags, weights, form, pooling, padding_idx
-            )
+            output, winners = _pool_one_with_winners(table, indices, settings, bags)
         else:
-            output = _pool_one(table, indices, bags, weights, form, pooling, padding_idx)
-            winners = None
+            output, winners = _pool_one(table, indices, settings, bags, weights), None
         if held:
             note_data_parallel(table)
         # Only the sample weights' gradient reads the table, which may otherwise change meanwhile.
@@ -72,7 +72,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        table, (_, _, form, pooling, padding_idx, sparse, by_freq) = ctx.call
+        table, (*_, form, pooling, padding_idx, sparse, by_freq) = ctx.call
         indices, bags, weights, winners, _ = ctx.saved_tensors
         feature = Feature(0, pooling, padding_idx, table.shape[1])
         batch = Batch(Lookups(indices, bags, weights, form, (feature,)), grad_output, winners)

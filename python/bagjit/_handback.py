@@ -15,29 +15,43 @@ from bagjit._lookups import MAX_WIDTH, NO_PADDING, NO_POOLING, POOLINGS, SUM, Fo
 FP32_OR_LESS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 FLOATS = FP32_OR_LESS | {torch.float64}
 _MODES = {pooling: mode for mode, pooling in POOLINGS.items()}
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, type(None), torch.nn.Parameter)
 _PLAIN_WHILE_COMPILING = (*_PLAIN, FakeTensor)
 
 
-def can_run(*tensors: Tensor | None) -> bool:
-    """Whether these are plain CPU tensors, under no transform that lacks a rule for our kernels."""
-    plain: tuple[type, ...] = _PLAIN
+def _plain_types() -> tuple[type, ...]:
+    """The types of argument that we take: none, under a transform with no rule for our kernels."""
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return ()
     if is_compiling():
-        if torch.onnx.is_in_onnx_export():
-            return False
-        plain = _PLAIN_WHILE_COMPILING
-    elif _is_tracing():
+        return () if torch.onnx.is_in_onnx_export() else _PLAIN_WHILE_COMPILING
+    return () if _is_tracing() else _PLAIN
+
+
+def can_run(*tensors: Tensor | None) -> bool:
+    plain = _plain_types()
+    return all(t is None or (type(t) in plain and t.is_cpu and not t.is_nested) for t in tensors)
+
+
+def can_look_up(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None,
+    sample_weights: Tensor | None,
+    error: type[Exception],
+) -> bool:
+    """`can_run` with no loop, since a one-bag call feels it, and the kernels' limits on a table."""
+    plain = _plain_types()
+    if not (
+        type(input) in plain
+        and type(weight) in plain
+        and type(offsets) in plain
+        and type(sample_weights) in plain
+        and weight.is_cpu
+        and input.is_cpu
+        and not input.is_nested
+    ):
         return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in plain or not tensor.is_cpu or tensor.is_nested
-        ):
-            return False
-    return not _are_functorch_transforms_active() and forward_ad._current_level < 0
-
-
-def is_table(weight: Tensor, error: type[Exception] = ValueError) -> bool:
-    """Whether the kernels take a table of this type and width."""
     shape = weight.shape
     if len(shape) != 2:
         raise error(f"weight has {len(shape)} dimensions: must have 2")

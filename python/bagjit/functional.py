@@ -14,7 +14,7 @@ from bagjit import _norm
 from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
 from bagjit._autograd import lookup
 from bagjit._forward import renorm
-from bagjit._handback import can_run, is_table
+from bagjit._handback import can_look_up
 from bagjit._lookups import NO_PADDING, NO_POOLING, Form
 
 __all__ = ["embedding", "embedding_bag", "layer_norm", "rms_norm"]
@@ -37,7 +37,7 @@ def embedding_bag(
     if type(input) is NestedTensor and input.ndim == 2:
         input, offsets, per_sample_weights = unnest(input, per_sample_weights)
         include_last_offset = True
-    if not (can_run(input, weight, offsets, per_sample_weights) and is_table(weight)):
+    if not can_look_up(input, weight, offsets, per_sample_weights, ValueError):
         return _pytorch.embedding_bag(
             input,
             weight,
@@ -90,7 +90,7 @@ def embedding(
             min_seqlen=input._maybe_min_seqlen,
             max_seqlen=input._maybe_max_seqlen,
         )
-    if not (can_run(input, weight) and is_table(weight, RuntimeError)):
+    if not can_look_up(input, weight, None, None, RuntimeError):
         return _pytorch.embedding(input, weight, *options)
     padding = padding_of(padding_idx, weight.shape[0], AssertionError)
     if max_norm is not None:

@@ -32,13 +32,14 @@ std::tuple<Tensor, Tensor> forward_with_winners(std::span<const Table> tables,
   return {output, winners};
 }
 
-// One float table with no list to unpack: what a small call from Python can afford.
+// One float table, for small eager calls. PyTorch spends about 100 ns on each argument, so
+// `settings` holds three: (padding_idx * 4 + pooling) * 4 + form.
 template <bool keep_winners>
-auto pool_one(Tensor& weight, Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
-              std::int64_t form, std::int64_t pooling, std::int64_t padding_idx) {
+auto pool_one(Tensor& weight, Tensor& indices, std::int64_t settings, OptionalTensor& bags,
+              OptionalTensor& sample_weights) {
   const Table table = matrix_of(weight, "weight");
-  Lookups lookups = lookups_of(indices, bags, sample_weights, form);
-  set_feature(lookups, {0, pooling, padding_idx, table.weight.width});
+  Lookups lookups = lookups_of(indices, bags, sample_weights, settings & 3);
+  set_feature(lookups, {0, (settings >> 2) & 3, settings >> 4, table.weight.width});
   Tensor output = allocate_output(indices, lookups, table.weight.width, weight.scalar_type());
   if constexpr (keep_winners) {
     return forward_with_winners({&table, 1}, lookups, output, true);
@@ -94,11 +95,11 @@ void renorm_rows(const Tensor& weight, Tensor& indices, OptionalTensor& bags, st
 
 STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
   library.def(
-      "pool_one(Tensor weight, Tensor indices, Tensor? bags, Tensor? sample_weights, int form, "
-      "int pooling, int padding_idx) -> Tensor");
+      "pool_one(Tensor weight, Tensor indices, int settings, Tensor? bags, Tensor? "
+      "sample_weights=None) -> Tensor");
   library.def(
-      "pool_one_with_winners(Tensor weight, Tensor indices, Tensor? bags, Tensor? sample_weights, "
-      "int form, int pooling, int padding_idx) -> (Tensor, Tensor)");
+      "pool_one_with_winners(Tensor weight, Tensor indices, int settings, Tensor? bags, Tensor? "
+      "sample_weights=None) -> (Tensor, Tensor)");
   library.def(
       "pool(Tensor[] weights, Tensor indices, Tensor? bags, Tensor? sample_weights, int form, "
       "SymInt[] features, int[] packing, Tensor?[] row_maps, ScalarType dtype, bool keep_winners, "

@@ -124,7 +124,8 @@ std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name) {
 Tensor allocate(Shape shape, ScalarType type) {
   using torch::stable::detail::from;
   using torch::stable::detail::to;
-  Integers strides(shape.size(), 1);
+  thread_local Integers strides;
+  strides.assign(shape.size(), 1);
   for (std::size_t dim = shape.size(); dim > 1; --dim) {
     strides[dim - 2] = strides[dim - 1] * std::max<std::int64_t>(shape[dim - 1], 1);
   }
