@@ -1,6 +1,6 @@
 """Gradients of lookups: a light function for eager calls, and the formula of `bagjit::pool`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from bagjit._ops import ops
 from bagjit._routing import SPARSE, routed_gradients
 
 # The bound functions behind the operators: a one-bag call can feel each layer of Python.
-_pool_one = ops.pool_one.default._op
+_pool_one: Callable[..., Tensor] = ops.pool_one.default._op
 _pool_one_with_winners = ops.pool_one_with_winners.default._op
 
 
@@ -38,20 +38,17 @@ def lookup(
         lookups = Lookups(indices, bags, sample_weights, form, (feature,))
         return pool([table], lookups, table.dtype, sparse=[sparse], by_freq=by_freq)[0]
     settings = (padding_idx * 4 + pooling) * 4 + form  # see pool_one in csrc/forward.cpp
-    output: Tensor
     try:
         if is_grad_enabled() and (
             table.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
         ):
             call = indices, bags, settings, form, pooling, padding_idx, sparse, by_freq
-            output = _Lookup.apply(table, sample_weights, call)
-        elif sample_weights is None:
-            output = _pool_one(table, indices, settings, bags)
-        else:
-            output = _pool_one(table, indices, settings, bags, sample_weights)
+            return _apply(table, sample_weights, call)
+        if sample_weights is None:
+            return _pool_one(table, indices, settings, bags)
+        return _pool_one(table, indices, settings, bags, sample_weights)
     except IndexError as error:
         raise BadIndexError(*error.args) from None
-    return output
 
 
 class _Lookup(torch.autograd.Function):
@@ -78,6 +75,9 @@ class _Lookup(torch.autograd.Function):
         batch = Batch(Lookups(indices, bags, weights, form, (feature,)), grad_output, winners)
         gradients = _gradients([table], batch, ctx.needs_input_grad[:2], [int(sparse)], by_freq)
         return *gradients[:2], None
+
+
+_apply: Callable[..., Tensor] = _Lookup.apply
 
 
 def _gradients(

@@ -10,7 +10,7 @@ from bagjit import nn
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_REPLACEMENTS: dict[type[torch.nn.Module], type[torch.nn.Module]] = {
+_REPLACEMENTS: dict[Any, Any] = {
     torch.nn.Embedding: nn.Embedding,
     torch.nn.EmbeddingBag: nn.EmbeddingBag,
     torch.nn.LayerNorm: nn.LayerNorm,
@@ -36,7 +36,7 @@ def convert(model: Model) -> Model:
     return model
 
 
-def _replacement(cls: type[torch.nn.Module]) -> type[torch.nn.Module] | None:
+def _replacement(cls: Any) -> Any:
     for original, ours in _REPLACEMENTS.items():
         if issubclass(cls, original) and cls.forward is original.forward:
             return ours if cls is original else _with_our_forward(cls, ours)
@@ -44,7 +44,7 @@ def _replacement(cls: type[torch.nn.Module]) -> type[torch.nn.Module] | None:
 
 
 @functools.cache
-def _with_our_forward(cls: type[torch.nn.Module], ours: type[torch.nn.Module]) -> Any:
+def _with_our_forward(cls: type, ours: type) -> type:
     """A user's subclass keeps everything that it adds."""
 
     def reduce(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -53,6 +53,6 @@ def _with_our_forward(cls: type[torch.nn.Module], ours: type[torch.nn.Module]) -
     return type(cls.__name__, (cls, ours), {"__reduce_ex__": reduce, "__module__": cls.__module__})
 
 
-def _new_module(cls: type[torch.nn.Module]) -> torch.nn.Module:
+def _new_module(cls: type) -> object:
     """Pickles name this function, so it must keep its name and place."""
     return object.__new__(_replacement(cls) or cls)

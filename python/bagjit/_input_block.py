@@ -39,7 +39,9 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
             for rows, table, (pad, route, by_freq) in zip(indices, inputs, settings, strict=False)
         ]
         total = sum(terms[1:], terms[0])
-        return total if kind == NO_NORM else _norm.in_pytorch(total, 1, kind, *inputs[-2:], eps)
+        if kind == NO_NORM:
+            return total
+        return _norm.in_pytorch(total, 1, kind, inputs[-2], inputs[-1], eps)
 
     if not _handback.can_run_backward(grad_output):
         found = _handback.gradients(in_pytorch, [*tables, weight, bias], needed, grad_output)

@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm with their gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,12 +49,12 @@ def normalize(
             "which needs a dimension or more"
         )
     check_parameters(shape, weight, bias)
+    run: Callable[..., Tensor]
     if torch.compiler.is_compiling():
         run = ops.norm.default
     else:
         run = _Norm.apply if torch.is_grad_enabled() else _norm_forward
-    output: Tensor = run(input, len(shape), kind, weight, bias, eps)
-    return output
+    return run(input, len(shape), kind, weight, bias, eps)
 
 
 def in_pytorch(
@@ -101,7 +101,7 @@ class _Norm(torch.autograd.Function):
         _setup(ctx, inputs)
         return _norm_forward(*inputs)
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
 
 
 torch.library.register_autograd("bagjit::norm", _backward, setup_context=_setup)

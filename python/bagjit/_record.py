@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bagjit._backward import sparse_gradient
-from bagjit._lookups import Part, batch_of_rows
+from bagjit._lookups import Batch, Part, batch_of_rows
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class Record:
             self.dense.index_add_(0, rows, values.to(self.dense.dtype))
             self.parts = self.parts + other.parts
         else:
-            self.parts, self.scale = self._unscaled_parts() + other._unscaled_parts(), 1.0
+            self.parts = _merge_ordinary(self._unscaled_parts() + other._unscaled_parts())
+            self.scale = 1.0
 
     def terms(self) -> tuple[list[Part], float]:
         """Parts and a scale that are the gradient, in either state."""
@@ -111,5 +112,22 @@ def record_of(gradient: Tensor, shard: Shard = _WHOLE_TABLE) -> Record:
     if gradient.is_sparse and gradient.sparse_dim() == 1:
         batch = batch_of_rows(gradient._indices()[0], gradient._values())
     else:
-        batch = batch_of_rows(torch.arange(len(gradient), device="cpu"), gradient.to_dense())
+        batch = _ordinary(gradient.to_dense())
     return Record((gradient.shape[0], gradient.shape[1]), shard, [(batch, 0)])
+
+
+class _Ordinary(Batch):
+    """An ordinary dense gradient, as a batch that looks up each row once."""
+
+
+def _ordinary(gradient: Tensor) -> Batch:
+    return _Ordinary(*batch_of_rows(torch.arange(len(gradient), device="cpu"), gradient))
+
+
+def _merge_ordinary(parts: list[Part]) -> list[Part]:
+    """Accumulating into a tied table must not keep a table's worth of memory for each backward."""
+    dense = [batch.grad_output for batch, _ in parts if isinstance(batch, _Ordinary)]
+    if len(dense) < 2:
+        return parts
+    others = [part for part in parts if not isinstance(part[0], _Ordinary)]
+    return [*others, (_ordinary(sum(dense[1:], dense[0].float())), 0)]

@@ -6,6 +6,7 @@ of common training loops act on its record. Every other operation sees the dense
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class RecordedGradient(Tensor):
         result = NotImplemented if rule is None else rule(*args, **kwargs)
         return _run_dense(func, args, kwargs) if result is NotImplemented else result
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -58,9 +59,12 @@ class RecordedGradient(Tensor):
         if value.shape != self.shape or not value.is_cpu:
             raise RuntimeError("a recorded gradient keeps its shape and device: zero_grad() first")
         Tensor.data.__set__(self, RecordedGradient(self.record, value.dtype))  # type: ignore[attr-defined]
-        self.record = value.record if isinstance(value, RecordedGradient) else record_of(value)
+        if isinstance(value, RecordedGradient):
+            self.record = value.record
+        else:
+            self.record = replace(self.record, dense=value.detach().to_dense())
 
-    def to_dense(self, dtype: torch.dtype | None = None, **options: Any) -> Tensor:  # type: ignore[override]
+    def to_dense(self, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         return self.record.to_dense(dtype or self.dtype)
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -75,7 +79,7 @@ class RecordedGradient(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
-    def __repr__(self, **options: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"RecordedGradient(size={self.record.shape}, dtype={self.dtype})"
 
 
@@ -193,7 +197,7 @@ def _add(first: Tensor, second: Any, alpha: float = 1) -> Any:
 
 def _register_scaling(in_place: Any, out_of_place: Any, power: int) -> None:
     def can_scale(factor: Any) -> bool:
-        return not isinstance(factor, Tensor) or (factor.numel() == 1 and factor.ndim == 0)
+        return not isinstance(factor, Tensor) or factor.ndim == 0
 
     @_rule(in_place.Tensor, in_place.Scalar)
     def scale(gradient: Any, factor: Any) -> Any:
@@ -204,6 +208,8 @@ def _register_scaling(in_place: Any, out_of_place: Any, power: int) -> None:
 
     @_rule(out_of_place.Tensor, out_of_place.Scalar)
     def scaled(gradient: Any, factor: Any) -> Any:
+        if power > 0 and isinstance(factor, RecordedGradient):
+            gradient, factor = factor, gradient
         return scale(gradient.clone(), factor) if can_scale(factor) else NotImplemented
 
 

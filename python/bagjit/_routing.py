@@ -135,7 +135,8 @@ def _defer(
 
 def _deliver(grad_anchor: Tensor) -> None:
     if waiting := _deferred.pop(torch._C._current_graph_task_id(), None):
-        torch.autograd.backward(*zip(*waiting, strict=True))
+        tables, gradients = zip(*waiting, strict=True)
+        torch.autograd.backward(tables, gradients)
 
 
 with torch.inference_mode(False):

@@ -87,8 +87,8 @@ def embedding(
             embedding(input.values(), weight, *options),
             input.offsets(),
             input.lengths(),
-            min_seqlen=input._maybe_min_seqlen,
-            max_seqlen=input._maybe_max_seqlen,
+            min_seqlen=input._maybe_min_seqlen,  # type: ignore[arg-type]
+            max_seqlen=input._maybe_max_seqlen,  # type: ignore[arg-type]
         )
     if not can_look_up(input, weight, None, None, RuntimeError):
         return _pytorch.embedding(input, weight, *options)

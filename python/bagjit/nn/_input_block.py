@@ -13,12 +13,12 @@ from bagjit._handback import can_run
 from bagjit._input_block import NO_NORM, input_block
 from bagjit._lookups import Form
 from bagjit._routing import plan_routes
-from bagjit.nn._drop_in import Embedding, LayerNorm, RMSNorm
+from bagjit.nn import _drop_in
 
 _FORWARDS = frozenset(
-    cls.forward
-    for ours in (Embedding, LayerNorm, RMSNorm)
-    for cls in (ours, ours.__bases__[0])  # type: ignore[attr-defined]
+    getattr(library, name).forward
+    for library in (torch.nn, _drop_in)
+    for name in ("Embedding", "LayerNorm", "RMSNorm")
 )
 
 

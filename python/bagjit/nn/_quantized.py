@@ -13,7 +13,8 @@ from bagjit._ops import ops
 
 # The values of bagjit::Format.
 FORMATS = {"int8": 4, "int4": 5, "int2": 6, "int8_tbe": 7, "int4_tbe": 8, "int2_tbe": 9}
-_PYTORCH_FORMATS = {torch.quint8: "int8", torch.quint4x2: "int4"}
+# By name, since PyTorch means to remove these types.
+_PYTORCH_FORMATS = {"torch.quint8": "int8", "torch.quint4x2": "int4"}
 
 
 def _code_of(format: str) -> int:
@@ -128,10 +129,10 @@ class QuantizedEmbeddingBag(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}, mode={self.mode!r}"
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes the state of `torch.ao.nn.quantized.EmbeddingBag`."""
         theirs = prefix + "_packed_params._packed_weight"
-        if theirs in state and _PYTORCH_FORMATS.get(state[theirs].dtype) == self.format:
+        if theirs in state and _PYTORCH_FORMATS.get(str(state[theirs].dtype)) == self.format:
             del state[prefix + "_packed_params.dtype"]
             state[prefix + "weight"] = _pack_like_pytorch(state.pop(theirs))
         super()._load_from_state_dict(state, prefix, *rest)
