@@ -1,0 +1,143 @@
+"""torch.compile, torch.export and the registration of the operators."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support import BF16, assert_same, leaf, operators_run_by
+from torch import nn
+
+import bagjit
+from bagjit._lookups import MAX, MEAN, NO_POOLING, SUM, Form
+
+ops = torch.ops.bagjit
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # These caches would keep graphs that an older backward formula made.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def operator_calls():
+    table, other, vector = (leaf(torch.randn(shape)) for shape in [(5, 4), (6, 4), (4,)])
+    indices, offsets = torch.tensor([0, 4, 4, 1]), torch.tensor([0, 1, 4])
+
+    def pool(tables, bags, weights, form, features):
+        rest = [], [], torch.float32, MAX in features[1::4], [0] * len(tables), False, None
+        return ops.pool, (tables, indices, bags, weights, form, features, *rest)
+
+    block = [table, other], [indices, offsets[[0, 1, 2, 2]]], 0, vector, None, 1e-5, torch.float32
+    return {
+        "weighted": pool([table], offsets, leaf(torch.rand(4)), Form.STARTS, [0, SUM, 1, 4]),
+        "no pooling": pool([table], None, None, Form.FIXED, [0, NO_POOLING, -1, 4]),
+        "many": pool([table, other], offsets, None, Form.OFFSETS, [1, MAX, -1, 4, 0, MEAN, -1, 4]),
+        "renorm": (ops.renorm_, (table.detach(), indices, None, Form.FIXED, 1.0, 2.0)),
+        "norm": (ops.norm, (table, 1, 0, vector, leaf(vector), 1e-5)),
+        "input block": (ops.input_block, (*block, [0, -1], [0, 0], [False, False], None)),
+    }
+
+
+@pytest.mark.parametrize("name", operator_calls())
+def test_opcheck(name):
+    operator, arguments = operator_calls()[name]
+    torch.library.opcheck(operator.default, arguments)
+
+
+class Everything(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.bag = bagjit.nn.EmbeddingBag(9, 8, mode="sum", padding_idx=0, **options)
+        self.block = bagjit.nn.InputBlock(
+            nn.Embedding(9, 8, **options), nn.Embedding(9, 8), norm=nn.LayerNorm(8)
+        )
+        tables = [nn.EmbeddingBag(9, 3, mode="max"), nn.EmbeddingBag(9, 5, **options)]
+        self.collection = bagjit.nn.EmbeddingBagCollection(tables)
+        self.quantized = bagjit.nn.QuantizedEmbeddingBag.from_float(self.bag, "int4")
+        self.norm = bagjit.nn.RMSNorm(8)
+
+    def forward(self, ids, weights):
+        lengths = torch.ones_like(ids[:, :2]).flatten()
+        return (
+            self.norm(self.bag(ids, None, weights)),
+            self.block(ids),
+            self.collection(ids.flatten(), lengths=lengths),
+            self.quantized(ids),
+        )
+
+
+def inputs(bags=4):
+    return torch.randint(9, (bags, 3)), leaf(torch.rand(bags, 3))
+
+
+def outputs_and_gradients(model, forward, ids, weights):
+    torch.manual_seed(1)
+    model.zero_grad()
+    weights = leaf(weights)
+    outputs = forward(ids, weights)
+    torch.autograd.backward(outputs[:3], [torch.randn_like(output) for output in outputs[:3]])
+    return outputs, weights.grad, {name: p.grad for name, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize("options", [{}, {"sparse": True}])
+def test_compiled_model_gives_the_same_bits_at_any_batch_size(options):
+    model = Everything(**options)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    for batch in inputs(4), inputs(7):
+        assert_same(*(outputs_and_gradients(model, f, *batch) for f in (compiled, model)))
+
+
+def test_inductor_trains_with_a_fused_optimizer():
+    def trained(model, compile):
+        torch.manual_seed(1)
+        optimizer = bagjit.optim.Adam(model.parameters(), lr=0.1, weight_decay=0.1)
+        forward = compile(model)
+        for _ in range(3):
+            outputs_and_gradients(model, forward, torch.randint(9, (2, 3)), torch.rand(2, 3))
+            optimizer.step()
+        assert type(model.bag.weight.grad) is not torch.Tensor
+        return model.state_dict()
+
+    model = Everything().to(BF16)
+    assert_same(
+        trained(copy.deepcopy(model), lambda m: torch.compile(m, fullgraph=True)),
+        trained(model, lambda m: m),
+    )
+
+
+def test_compiled_table_records_only_when_its_gradient_is_asked_for():
+    tables = [bagjit.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False) for _ in range(2)]
+    optimizer = bagjit.optim.SGD([table.weight for table in tables], lr=1)
+    scale = leaf(torch.tensor(1.0))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def loss(table, ids):
+        return (scale * table(ids)).sum() + table.weight[0].sum()
+
+    for row, table in enumerate(tables, 1):
+        torch.autograd.grad(loss(table, torch.tensor([row])), scale)
+        assert table.weight.grad is None
+        loss(table, torch.tensor([row])).backward()
+    optimizer.step()
+    assert [table.weight.flatten().tolist() for table in tables] == [[0, 0, 1], [0, 1, 0]]
+
+
+def test_compiled_max_norm():
+    module = bagjit.nn.EmbeddingBag(9, 8, max_norm=1.0)
+    twin, (ids, _) = copy.deepcopy(module), inputs()
+    assert_same(torch.compile(module, fullgraph=True, backend="aot_eager")(ids), twin(ids))
+    assert_same(module.weight, twin.weight)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_program_saves_runs_and_trains(strict):
+    model, saved = Everything(), io.BytesIO()
+    bags = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(model, inputs(), dynamic_shapes=(bags, bags), strict=strict)
+    torch.export.save(program, saved)
+    loaded, batch = torch.export.load(io.BytesIO(saved.getvalue())).module(), inputs(7)
+    assert_same(*(outputs_and_gradients(m, m, *batch) for m in (loaded, model)))
+    assert "bagjit::pool" in operators_run_by(lambda: loaded(*batch))

@@ -1,0 +1,234 @@
+import copy
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+from support import BF16, assert_same, operators_run_by
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+
+import bagjit
+
+NAMES = ["Embedding", "EmbeddingBag", "LayerNorm", "RMSNorm"]
+INDICES = torch.tensor([[0, 2, 2], [4, 1, 0]])
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(5, 4, padding_idx=1)
+        self.bags = nn.EmbeddingBag(5, 4)
+        self.norms = nn.Sequential(nn.LayerNorm(4), nn.RMSNorm(4))
+        self.head = nn.Linear(4, 5, bias=False)
+        self.head.weight = self.words.weight
+
+    def forward(self, indices):
+        return self.head(self.norms(self.words(indices).sum(1) + self.bags(indices)))
+
+
+@pytest.fixture
+def models():
+    original = Model()
+    return bagjit.convert(copy.deepcopy(original)), original
+
+
+def assert_alike(function, models):
+    torch.testing.assert_close(*map(function, models), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_modules_are_pytorchs_with_another_forward(name):
+    ours, theirs = getattr(bagjit.nn, name), getattr(nn, name)
+    arguments = (5, 4) if "Embedding" in name else (4,)
+    assert issubclass(ours, theirs)
+    assert list(inspect.signature(ours.forward).parameters) == list(
+        inspect.signature(theirs.forward).parameters
+    )
+    torch.manual_seed(1)
+    state = ours(*arguments).state_dict()
+    torch.manual_seed(1)
+    assert_same(state, theirs(*arguments).state_dict())
+
+
+@pytest.mark.parametrize("cls", [bagjit.nn.Embedding, bagjit.nn.EmbeddingBag])
+def test_from_pretrained_shares_the_table(cls):
+    table = torch.randn(5, 4)
+    module = cls.from_pretrained(table)
+    assert type(module) is cls
+    assert module.weight.data_ptr() == table.data_ptr()
+    assert not module(INDICES).requires_grad
+
+
+def test_module_settings_reach_the_call():
+    settings = {"max_norm": 1, "norm_type": 1, "padding_idx": -1, "sparse": True}
+    theirs = nn.EmbeddingBag(5, 4, mode="sum", include_last_offset=True, **settings)
+    ours = bagjit.convert(copy.deepcopy(theirs))
+    inputs = INDICES.flatten(), torch.tensor([0, 2, 6]), torch.randn(6)
+    assert_alike(lambda module: module(*inputs), (ours, theirs))
+    ours(*inputs).sum().backward()
+    assert ours.weight.grad.is_sparse
+
+
+def test_convert_keeps_identity_ties_and_hooks():
+    model = Model().eval()
+    modules, parameters, keys = [*model.modules()], [*model.parameters()], [*model.state_dict()]
+    calls = []
+    handle = model.bags.register_forward_hook(lambda *_: calls.append("forward"))
+    model.bags.weight.register_hook(lambda _: calls.append("backward"))
+
+    assert bagjit.convert(bagjit.convert(model)) is model
+    assert [type(m).__name__ for m in modules if "bagjit" in type(m).__module__] == NAMES
+    assert [*map(id, model.parameters())] == [*map(id, parameters)]
+    assert [*model.state_dict()] == keys
+    assert model.head.weight is model.words.weight
+    assert not model.bags.training
+    model(INDICES).sum().backward()
+    handle.remove()
+    assert len(operators_run_by(lambda: model(INDICES))) == 4
+    assert calls == ["forward", "backward"]
+
+
+class Scaled(nn.Embedding):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+class Initialized(nn.Embedding):
+    def reset_parameters(self):
+        nn.init.ones_(self.weight)
+
+
+def test_convert_leaves_alone_what_it_cannot_run():
+    patched, parametrized = nn.Embedding(5, 4), nn.Embedding(5, 4)
+    patched.forward = lambda input: input
+    parametrize.register_parametrization(parametrized, "weight", nn.Tanh())
+    modules = nn.ModuleList(
+        [Scaled(5, 4), nn.Embedding(5, 4, device="meta"), patched, parametrized]
+    )
+    before = [type(module) for module in modules]
+    assert [type(module) for module in bagjit.convert(modules)] == before
+
+
+def test_subclass_without_its_own_forward_is_converted_and_pickles():
+    module = bagjit.convert(Initialized(5, 4))
+    for twin in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        assert isinstance(twin, Initialized)
+        assert isinstance(twin, bagjit.nn.Embedding)
+        twin.reset_parameters()
+        assert twin(INDICES).unique().tolist() == [1]
+
+
+def test_pickle_and_deepcopy_leave_the_optimizer_behind(models):
+    model, _ = models
+    optimizer = bagjit.optim.SGD(model.parameters())
+    model(INDICES).sum().backward()
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert type(twin.bags) is bagjit.nn.EmbeddingBag
+        assert_same(twin(INDICES), model(INDICES))
+        twin(INDICES).sum().backward()
+        assert type(twin.bags.weight.grad) is torch.Tensor
+    optimizer.step()
+
+
+def test_moved_off_the_cpu(models):
+    output = models[0].to("meta")(INDICES.to("meta"))
+    assert (output.device.type, output.shape) == ("meta", (2, 5))
+
+
+def gradients_of(model, output, **options):
+    return torch.autograd.grad(output.square().sum(), [*model.parameters()], **options)
+
+
+def test_in_double_precision(models):
+    assert_alike(lambda model: gradients_of(model, model.double()(INDICES)), models)
+
+
+def test_under_torch_func(models):
+    def per_sample_gradients(model):
+        def loss(parameters, indices):
+            return torch.func.functional_call(model, parameters, indices[None]).square().sum()
+
+        parameters = dict(model.named_parameters())
+        return torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, INDICES)
+
+    with pytest.warns(UserWarning, match="performance drop"):
+        assert_alike(per_sample_gradients, models)
+
+
+def test_double_backward(models):
+    def penalty_gradients(model):
+        model.bags.requires_grad_(False)
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        first = torch.autograd.grad(model(INDICES).square().sum(), parameters, create_graph=True)
+        return first, torch.autograd.grad(sum(g.square().sum() for g in first), parameters)
+
+    torch.testing.assert_close(*map(penalty_gradients, models), rtol=1e-3, atol=1e-2)
+
+
+def test_double_backward_of_bags_fails_as_pytorchs_does(models):
+    assert_alike(lambda model: gradients_of(model, model(INDICES), create_graph=True), models)
+    for model in models:
+        first = gradients_of(model.bags, model.bags(INDICES), create_graph=True)
+        with pytest.raises(RuntimeError, match=r"_embedding_bag.*backward.* not implemented"):
+            first[0].sum().backward()
+
+
+def test_batched_gradients(models):
+    def jacobian(model):
+        output = model(INDICES)[0]
+        return torch.autograd.grad(output, model.words.weight, torch.eye(5), is_grads_batched=True)
+
+    assert_alike(jacobian, models)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_autocast_gives_pytorchs_types(models, dtype):
+    def types(model):
+        seen = []
+        for module in model.to(dtype).modules():
+            module.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+        with torch.autocast("cpu"):
+            output = model(INDICES)
+        return seen + [gradient.dtype for gradient in gradients_of(model, output)]
+
+    assert types(models[0]) == types(models[1])
+
+
+def test_inference_mode(models):
+    with torch.inference_mode():
+        assert_alike(lambda model: model(INDICES.clone()), models)
+        table = bagjit.nn.EmbeddingBag(5, 4, max_norm=1.0)
+        assert table(INDICES).norm(dim=1).max() <= 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("capture", [torch.jit.script, lambda m: torch.jit.trace(m, INDICES)])
+def test_torchscript_gets_pytorchs_operators(models, capture):
+    saved = io.BytesIO()
+    torch.jit.save(capture(models[0]), saved)
+    assert_same(torch.jit.load(io.BytesIO(saved.getvalue()))(INDICES), models[1](INDICES))
+
+
+def test_fx_tracing(models):
+    assert_alike(lambda model: torch.fx.symbolic_trace(model)(INDICES), models)
+
+
+def test_activation_checkpointing(models):
+    assert_alike(lambda m: gradients_of(m, checkpoint(m, INDICES, use_reentrant=False)), models)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "SparseAdam", "Adagrad"])
+def test_pytorchs_optimizers(name):
+    def trained(module):
+        optimizer = getattr(torch.optim, name)(module.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            module(INDICES).square().sum().backward()
+            optimizer.step()
+        return module.weight
+
+    theirs = nn.EmbeddingBag(5, 4, sparse=name in ("SparseAdam", "Adagrad"))
+    assert_alike(trained, (bagjit.convert(copy.deepcopy(theirs)), theirs))

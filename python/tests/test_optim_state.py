@@ -1,0 +1,105 @@
+"""Saving and loading the fused optimizers."""
+
+import copy
+import itertools
+import pickle
+import sys
+
+import pytest
+import torch
+from support import BF16, FP32, TESTS, assert_same, leaf, run_python
+
+import bagjit
+
+CASES = list(itertools.product(bagjit.optim.__all__, [FP32, BF16]))
+
+
+def build(name, dtype):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(bagjit.nn.EmbeddingBag(50, 9), bagjit.nn.LayerNorm(9)).to(dtype)
+    optimizer = getattr(bagjit.optim, name)(model.parameters(), lr=0.05, seed=7)
+    return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+
+def train(run, steps):
+    model, optimizer, scheduler = run
+    for step in steps:
+        torch.manual_seed(step)
+        optimizer.zero_grad()
+        model(torch.randint(50, (8, 3))).backward(torch.randn(8, 9))
+        optimizer.step()
+        scheduler.step()
+    return model.state_dict(), optimizer.state_dict()["state"]
+
+
+def resume(path):
+    results = []
+    for case, states in zip(CASES, torch.load(path), strict=True):
+        run = build(*case)
+        for part, state in zip(run, states, strict=True):
+            part.load_state_dict(state)
+        results.append(train(run, range(5, 10)))
+    torch.save(results, path)
+
+
+def test_resuming_in_a_new_process_gives_the_same_bits(tmp_path):
+    runs, path = [build(*case) for case in CASES], tmp_path / "checkpoint.pt"
+    for run in runs:
+        train(run, range(5))
+    torch.save([[part.state_dict() for part in run] for run in runs], path)
+    run_python(__file__, path, BAGJIT_ISA="portable")
+    assert_same(torch.load(path), [train(run, range(5, 10)) for run in runs])
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda run: pickle.loads(pickle.dumps(run))])
+def test_copied_optimizer_trains_the_copied_model(clone):
+    run = build("Adam", BF16)
+    train(run, range(2))
+    assert_same(train(clone(run), range(2, 4)), train(run, range(2, 4)))
+
+
+def test_loaded_state_is_a_copy_in_fp32():
+    source, target = build("PartialRowwiseAdam", BF16), build("PartialRowwiseAdam", BF16)
+    _, saved = copy.deepcopy(train(source, range(2)))
+    target[1].load_state_dict(source[1].state_dict())
+    train(source, range(2, 3))
+    assert_same(target[1].state_dict()["state"], saved)
+    assert {name: (tuple(t.shape), t.dtype) for name, t in saved[0].items()} == {
+        "step": ((), torch.int64),
+        "first_moment": ((50, 9), FP32),
+        "second_moment": ((50,), FP32),
+    }
+
+
+def test_state_of_version_1_still_loads():
+    """The fixture holds a bf16 table and its optimizer after one step, and the next batch."""
+    saved = torch.load(TESTS / "fixtures" / "optimizer_state_v1.pt")
+    table = leaf(saved["table"])
+    optimizer = bagjit.optim.PartialRowwiseAdam([table])
+    optimizer.load_state_dict(saved["optimizer"])
+    bagjit.functional.embedding_bag(saved["indices"], table).backward(saved["grad_output"])
+    optimizer.step()
+    assert saved["optimizer"]["param_groups"][0]["state_version"] == 1
+    assert_same(table.detach(), saved["table_after_second_step"])
+
+
+def test_wrong_state_is_refused_and_changes_nothing():
+    run = build("Adam", FP32)
+    _, before = copy.deepcopy(train(run, range(1)))
+    model, optimizer, _ = run
+    newer, narrower = (copy.deepcopy(optimizer.state_dict()) for _ in range(2))
+    newer["param_groups"][0]["state_version"] = 2
+    narrower["state"][0]["first_moment"] = torch.zeros(50, 8)
+    for state, message in [
+        (newer, "state_version = 2"),
+        (narrower, r"shape \[50, 9\] holds .*\(50, 8\)"),
+        (bagjit.optim.LAMB(model.parameters()).state_dict(), "saved by 'lamb'"),
+        (torch.optim.Adam(model.parameters()).state_dict(), "not ours"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict(state)
+    assert_same(optimizer.state_dict()["state"], before)
+
+
+if __name__ == "__main__":
+    resume(sys.argv[1])
