@@ -1,0 +1,22 @@
+"""Runs the manual's Python. A page's blocks run in order, and share their names."""
+
+import re
+
+import pytest
+from support import ROOT
+
+PAGES = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if page.exists()
+    and page.name != "sharding.md"  # its blocks need several processes, and have their own test
+    and (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for number, block in enumerate(PAGES[page], 1):
+        exec(compile(block, f"{page}, block {number}", "exec"), names)

@@ -1,0 +1,90 @@
+import copy
+import importlib
+import re
+import sys
+
+import pytest
+import torch
+from support import ROOT, operators_run_by
+
+import bagjit
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    """Imports an example, with the command line that its `main` will see."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def load(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return importlib.import_module(name)
+
+    return load
+
+
+def test_dlrm_learns_as_pytorch_does(example, capsys, tmp_path):
+    example("dlrm", "--steps", 60, "--batch-size", 512, "--width", 16).main()
+    before, after = map(float, re.findall(r"ms +([\d.]+)", capsys.readouterr().out))
+    assert after < 0.62  # guessing gives 0.69
+    assert after == pytest.approx(before, abs=0.005)
+    assert (tmp_path / "dlrm.png").read_bytes().startswith(b"\x89PNG")
+
+
+HEADER = "userId,movieId,rating,timestamp\n"
+RATINGS = "".join(f"{i % 3},{100 * (i % 7)},{1 + i % 5}.0,{i}\n" for i in range(20))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + RATINGS,
+        "\ufeff" + (HEADER + "\n" + RATINGS + ",,,\n").replace("\n", "\r\n"),
+        (HEADER + RATINGS).replace(",", " , "),
+    ],
+)
+def test_dlrm_reads_ratings_as_people_save_them(example, capsys, tmp_path, text):
+    (tmp_path / "ratings.csv").write_text(text, encoding="utf-8")
+    example("dlrm", "ratings.csv", "--steps", 1, "--batch-size", 4, "--plot", "plot.svg").main()
+    assert "20 ratings of 7 films by 3 users" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RATINGS, "has no column userId"),
+        (HEADER + RATINGS + "1,2,good,3\n", "rating 21 has rating = 'good'"),
+        (HEADER, "has 0 ratings"),
+    ],
+)
+def test_dlrm_names_the_fault_in_a_file(example, tmp_path, text, message):
+    (tmp_path / "ratings.csv").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        example("dlrm", "ratings.csv").main()
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"])
+@torch.no_grad()
+def test_real_language_models(example, capsys, name):
+    hf = example("hf_input_block", name)
+    try:
+        model, tokenizer = (
+            hf.AutoModel.from_pretrained(name),
+            hf.AutoTokenizer.from_pretrained(name),
+        )
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    inputs = tokenizer((ROOT / "LICENSE").read_text(), return_tensors="pt", truncation=True)
+
+    errors = hf.bf16_block_errors(model, inputs.input_ids)
+    assert errors["bagjit"].max() <= errors["PyTorch"].max()
+    assert errors["bagjit"].mean() <= errors["PyTorch"].mean()
+
+    before = model(**inputs).last_hidden_state
+    exact = copy.deepcopy(model).double()(**inputs).last_hidden_state
+    after = bagjit.convert(hf.swap_input_block(model))(**inputs).last_hidden_state
+    assert (after - exact).norm() <= 2 * (before - exact).norm()
+    assert "bagjit::input_block" in operators_run_by(lambda: model(inputs.input_ids[:, :2]))
+
+    hf.main()
+    assert "error against fp64" in capsys.readouterr().out
