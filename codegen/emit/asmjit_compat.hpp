@@ -3,10 +3,16 @@
 
 #include <asmjit/x86.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
+
+#if ASMJIT_LIBRARY_VERSION >= 0x011200
+#error "asmjit 1.18 renamed its API; bagjit needs an earlier one, such as Debian's libasmjit-dev"
+#endif
 
 namespace bagjit::codegen {
 
