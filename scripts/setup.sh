@@ -11,7 +11,7 @@ cmake               CMake 3.25 or later
 ninja-build         Ninja
 ccache              ccache
 pkg-config          pkg-config
-libasmjit-dev       asmjit 1.9 or later, with its CMake package
+libasmjit-dev       asmjit, from 1.9 and before 1.18, with its CMake package
 libcpuinfo-dev      cpuinfo (PyTorch's), with libcpuinfo.pc
 libcli11-dev        CLI11
 nlohmann-json3-dev  nlohmann-json
@@ -68,6 +68,12 @@ install_packages() {
 # configure DIRECTORY [CMAKE_OPTION]...
 configure() {
   cmake -S "$root" -B "$@" --log-level=WARNING
+}
+
+# run_ctest DIRECTORY [CTEST_OPTION]...
+run_ctest() {
+  ctest --test-dir "$@" --parallel "$CMAKE_BUILD_PARALLEL_LEVEL" --output-on-failure \
+    --no-tests=error --timeout 600
 }
 
 # Makes $venv, with what building the Python package takes. Its PyTorch is that of $PYTHON, or
