@@ -68,7 +68,7 @@ Report sparse_backward(Call& call, std::span<SparseGradient> gradients,
     views.insert(views.end(), {values, checked(name(".rows"), gradient.rows)});
     RowFinish& finish = finishes.emplace_back(storing(options));
     attach(finish.key, finish.args, pool_formula::output, values);
-    finish.key.streams[pool_formula::output].streamed = call.streams(values);
+
     finish.bytes_per_row = values.row_bytes / 4;  // written in order, so cheap
     require_range(name(""), "table_rows", gradient.table_rows, max_rows);
     targets.emplace_back(values).rows = gradient.table_rows;

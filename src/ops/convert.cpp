@@ -63,7 +63,7 @@ void quantize_rows(const Call& call, const Rows& input, const Rows& output) {
   attach(key, args, quantize_formula::input, input);
   attach(key, args, quantize_formula::codes, output);
   key.streams[quantize_formula::input].streamed = call.streams(input);
-  key.streams[quantize_formula::codes].streamed = call.streams(output);
+
   Rows header = output;
   header.format = parts.header_format();
   header.data = advance(output.data, parts.header_offset(output.width));
@@ -96,7 +96,7 @@ void dequantize_rows(const Call& call, const Rows& input, const Rows& output) {
                 .gather = {.reduce = Reduce::copy, .format = input.format}};
   KernelArgs args{.length = 1, .source = input.data, .stride = input.stride, .rows = input.rows};
   attach(key, args, pool_formula::output, output);
-  key.streams[pool_formula::output].streamed = call.streams(output);
+
   const KernelRef kernel = call.kernel(key);
   call.for_rows(output.rows, output.row_bytes, [&](std::int64_t first, std::int64_t last) {
     KernelArgs mine = args;

@@ -126,8 +126,7 @@ class Forward {
 
     // A kernel numbers bags through the whole call, while every feature starts at output row 0.
     key.streams[pool_formula::output].format = output_.format;
-    key.streams[pool_formula::output].streamed =
-        table.width == output_.width && call_.streams(output_);
+
     args.streams[pool_formula::output] = {output_.at(-slice.range.first, slice.column),
                                           output_.stride};
     if (slice.pooling == Pooling::max && winners_.data != nullptr) {

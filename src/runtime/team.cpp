@@ -15,7 +15,7 @@ constexpr int max_threads = 4096;
 constexpr std::int64_t most_tasks_per_worker = 8;
 constexpr std::int64_t least_work_per_worker = 8192;
 // More tasks even out a slow one, but each starts with nothing prefetched.
-constexpr std::int64_t least_work_per_extra_task = 98304;
+constexpr std::int64_t least_work_per_extra_task = 49152;
 
 // GNU libgomp waits for ever in a forked child, on threads that only the parent has. Each thread
 // has its own pool there, so just the one that forked must keep away.
