@@ -113,20 +113,23 @@ void compare_adagrad(Session& session, const std::string& suite) {
   Step large_step(adagrad_rows, 20'480);
   Trainee fp32(Format::fp32, adagrad_rows, width, adagrad.rule);
   Trainee bf16(Format::bf16, adagrad_rows, width, adagrad.rule);
-  Trainee fp16(Format::fp16, adagrad_rows, width, adagrad.rule);
+  // The same pages, since two allocations can differ much in speed on a virtual machine. Moderate
+  // numbers of either format are finite in the other.
+  auto fp16 = bf16.table();
+  fp16.weight.format = Format::fp16;
   const auto add = [&](const std::string& name, double value, const char* unit,
                        std::optional<double> at_least = {}, std::optional<double> at_most = {}) {
     session.report.add({suite, name, value, unit, at_least, at_most});
   };
   std::vector rivals{step.ours(fp32.table(), nearest), step.ours(bf16.table(), stochastic),
-                     step.ours(bf16.table(), nearest), step.ours(fp16.table(), stochastic),
-                     step.ours(fp16.table(), nearest)};
+                     step.ours(bf16.table(), nearest), step.ours(fp16, stochastic),
+                     step.ours(fp16, nearest)};
   if (fbgemm::has_adagrad()) {
     check_adagrad(Format::fp32);
     check_adagrad(Format::fp16);
     rivals.push_back(step.theirs(fp32.table(), nearest));
-    rivals.push_back(step.theirs(fp16.table(), stochastic));
-    rivals.push_back(step.theirs(fp16.table(), nearest));
+    rivals.push_back(step.theirs(fp16, stochastic));
+    rivals.push_back(step.theirs(fp16, nearest));
   } else {
     session.report.skip("FBGEMM's fused rowwise Adagrad: fbgemm-gpu-cpu is not installed");
   }
