@@ -139,40 +139,32 @@ void measure_two_threads(Session& session, const std::string& suite, Model& mode
 }
 
 void simulate_step(Session& session, const std::string& suite, const std::string& name,
-                   Model& model, const Action& refresh) {
-  Samples forward;
-  Samples update;
-  Samples step;
-  Samples serial;
-  Samples speedup;
-  const auto efficiency = [](double work, double makespan) {
-    return 100 * work / (simulated_workers * makespan);
+                   Model& model) {
+  const Budget budget = Budget{}.times(session.effort);
+  const auto forward = simulate(simulated_workers, budget.min_rounds, [&](bagjit::Executor& pool) {
+    model.forward({.executor = &pool});
+  });
+  const auto update = simulate(simulated_workers, budget.min_rounds,
+                               [&](bagjit::Executor& pool) { model.update({.executor = &pool}); });
+  const Replay step{forward.work + update.work, forward.serial + update.serial,
+                    forward.makespan + update.makespan};
+  const auto alone = timed("bagjit", "", [&] {
+    model.forward({.threads = 1});
+    model.update({.threads = 1});
+  });
+  const double alone_seconds = median(interleave(
+                                          {alone}, [] {}, budget)
+                                          .front());
+  const auto efficiency = [](const Replay& replay) {
+    return 100 * replay.work / (simulated_workers * replay.makespan);
   };
-  for (int round = 0; round < Budget{}.times(session.effort).min_rounds; ++round) {
-    refresh();
-    const double alone = seconds_of([&] {
-      model.forward({.threads = 1});
-      model.update({.threads = 1});
-    });
-    refresh();
-    const auto first = simulate(
-        simulated_workers, [&](bagjit::Executor& pool) { model.forward({.executor = &pool}); });
-    const auto second = simulate(
-        simulated_workers, [&](bagjit::Executor& pool) { model.update({.executor = &pool}); });
-    const double work = first.work + second.work;
-    const double makespan = first.makespan + second.makespan;
-    forward.push_back(efficiency(first.work, first.makespan));
-    update.push_back(efficiency(second.work, second.makespan));
-    step.push_back(efficiency(work, makespan));
-    serial.push_back(100 * (first.serial + second.serial) / work);
-    speedup.push_back(alone / makespan);
-  }
   const auto prefix = name + ", 16 simulated workers: ";
-  session.report.add({suite, prefix + "efficiency of forward", median(forward), "%"});
-  session.report.add({suite, prefix + "efficiency of the update", median(update), "%"});
-  session.report.add({suite, prefix + "efficiency of the step", median(step), "%", 85});
-  session.report.add({suite, prefix + "serial share of the work", median(serial), "%"});
-  session.report.add({suite, prefix + "gain over one thread", median(speedup), "x"});
+  session.report.add({suite, prefix + "efficiency of forward", efficiency(forward), "%"});
+  session.report.add({suite, prefix + "efficiency of the update", efficiency(update), "%"});
+  session.report.add({suite, prefix + "efficiency of the step", efficiency(step), "%", 85});
+  session.report.add(
+      {suite, prefix + "serial share of the work", 100 * step.serial / step.work, "%"});
+  session.report.add({suite, prefix + "gain over one thread", alone_seconds / step.makespan, "x"});
 }
 
 }  // namespace
@@ -180,10 +172,10 @@ void simulate_step(Session& session, const std::string& suite, const std::string
 void measure_parallelism(Session& session, const std::string& suite) {
   Model model = dlrm(session.dlrm_rows);
   measure_two_threads(session, suite, model);
-  simulate_step(session, suite, "DLRM-v2", model, [&] { model.redraw(); });
+  simulate_step(session, suite, "DLRM-v2", model);
   if (session.trace.indices.empty()) return session.report.skip("simulating the trace: no --trace");
   Model traced({std::ranges::max(session.trace.indices) + std::int64_t{1}}, session.trace);
-  simulate_step(session, suite, "trace", traced, [] {});
+  simulate_step(session, suite, "trace", traced);
 }
 
 }  // namespace peers

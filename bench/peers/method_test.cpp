@@ -84,14 +84,14 @@ TEST(Simulation, CountsSerialPartsAndUnsplitWorkInFull) {
   const auto nap = [](void* /*context*/, std::int64_t /*index*/) noexcept {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   };
-  const auto unsplit = simulate(16, [&](bagjit::Executor& pool) {
+  const auto unsplit = simulate(16, 3, [&](bagjit::Executor& pool) {
     nap(nullptr, 0);
     pool.parallel_for(1, nap, nullptr);
   });
   EXPECT_GE(unsplit.serial, 1e-3);
   EXPECT_DOUBLE_EQ(unsplit.makespan, unsplit.work);
   const auto split =
-      simulate(16, [&](bagjit::Executor& pool) { pool.parallel_for(16, nap, nullptr); });
+      simulate(16, 3, [&](bagjit::Executor& pool) { pool.parallel_for(16, nap, nullptr); });
   EXPECT_GE(split.work - split.makespan, 15e-3);
 }
 

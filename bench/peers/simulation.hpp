@@ -13,9 +13,9 @@ struct Replay {
   double makespan = 0;  // seconds from start to end on the simulated workers
 };
 
-// Runs `call` on an executor that claims `workers` workers but times each task on this thread. Each
-// task then goes, in order, to the simulated worker that is free first. Memory bandwidth and the
-// cost of waking a worker are ignored.
-Replay simulate(int workers, const std::function<void(bagjit::Executor&)>& call);
+// Repeats `call` on an executor that claims `workers` workers but times each task on this thread.
+// Each task, at its median time, then goes in order to the simulated worker that is free first.
+// Memory bandwidth and the cost of waking a worker are ignored.
+Replay simulate(int workers, int repeats, const std::function<void(bagjit::Executor&)>& call);
 
 }  // namespace peers
