@@ -45,9 +45,8 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             plan = plan or _planner.plan(collection, exchange.size)
             _check_plan(plan, collection, exchange.size)
         _check_agreement(plan, collection, exchange)
-        super().__init__(
-            collection.tables, collection.features, output_dtype=collection.output_dtype
-        )  # type: ignore[arg-type]
+        tables: list[Any] = list(collection.tables)
+        super().__init__(tables, collection.features, output_dtype=collection.output_dtype)
         self.plan = plan
         self._exchange = exchange
 

@@ -56,6 +56,9 @@ class Exchange:
         if self.rank < 0:
             raise ValueError("this process is not a member of `group`")
 
+    def __deepcopy__(self, memo: object) -> "Exchange":
+        return self  # a process group cannot be copied
+
     def all_to_all(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Slot]]
     ) -> list[Iterator[Tensor]]:

@@ -132,7 +132,7 @@ class Placer:
         return tuple(sorted(rank for *_, rank in heapq.nsmallest(self.shards[number], burdens)))
 
     def _tables_to_cut(self, placements: Sequence[Placement], loads: Loads) -> set[int]:
-        """On each rank over the budget, or else too far over the mean, the largest shard's table."""
+        """That of the largest shard on each rank that is over the budget, or else the limit."""
         over_budget = max(loads.memory) > self.budget
         cuttable: list[list[int]] = [[] for _ in self.ranks]
         for number, (shards, at) in enumerate(zip(self.shards, placements, strict=True)):

@@ -87,7 +87,7 @@ class Step:
 
     def forward(self) -> Tensor:
         self._swap_requests()
-        replies = {}
+        replies: dict[_Served, list[Tensor]] = {}
         for service, served in self._services.values():
             pooled = service.pool(self._reply_dtype(service.table))
             replies.update(zip(served, pooled, strict=True))

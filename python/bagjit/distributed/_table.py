@@ -115,7 +115,7 @@ class TableShard(nn.Module):
             rows = in_chunks(self.weight, self.rows.start, self.num_embeddings)
             destination[prefix + "weight"] = rows
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Takes this rank's rows, or the whole table."""
         saved = state.get(prefix + "weight")
         if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):

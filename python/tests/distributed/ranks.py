@@ -28,7 +28,7 @@ def _main(rank, count, folder, timeout, function, args):
     try:
         if timeout is not None:
             dist.barrier()
-            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=timeout))
+            dist.set_timeout(datetime.timedelta(seconds=timeout))
         outcome = "returned", function(*args)
         dist.barrier()
     except BaseException:

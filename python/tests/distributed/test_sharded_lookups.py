@@ -190,7 +190,7 @@ def in_a_subgroup():
     if dist.get_rank() > 0:
         plain, own = collection(), workloads.batch(1, dist.get_rank())
         plan = bagjit.distributed.plan(plain, 2, overrides=dict(enumerate(workloads.MIXED)))
-        output = own.call(ShardedEmbeddingBagCollection(plain, plan, group=group))
+        output = own.call(copy.deepcopy(ShardedEmbeddingBagCollection(plain, plan, group=group)))
         torch.testing.assert_close(output, own.call(plain))
         output.sum().backward()
 

@@ -191,6 +191,24 @@ def test_accumulation_clipping_scaling_and_pytorchs_optimizers():
     ranks.run(3, common_loops)
 
 
+def loop_that_skips_a_bad_batch():
+    plain, model = Model(), Model()
+    model.bags = shard(model.bags, MIXED)
+    parallel = bagjit.distributed.data_parallel(model)
+    for step in 1, 3, 4:  # those at which rank 1 has samples
+        own, whole, _ = workloads.batches(step)
+        bad = own._replace(indices=[indices + 200 * dist.get_rank() for indices in own.indices])
+        with pytest.raises(IndexError, match="rank 1: "):
+            parallel(bad)
+        parallel(own).backward()
+        (plain(whole) / 2).backward()
+        close(model.top.weight.grad, plain.top.weight.grad)
+
+
+def test_data_parallel_goes_on_after_a_bad_batch():
+    ranks.run(2, loop_that_skips_a_bad_batch)
+
+
 def overflow_on_one_rank():
     sharded = shard(workloads.single(torch.nn.EmbeddingBag(8, 4, mode="sum")), "row_wise")
     before = sharded.tables[0].weight.detach().clone()
@@ -209,7 +227,9 @@ def gradients_are_within_the_bound():
     for sharding in SHARDINGS:
         plain, magnitudes = collection(), collection()
         sharded = shard(plain, sharding)
-        own, whole, _ = workloads.batches(1)
+        own, whole, samples = workloads.batches(1)
+        if sharding != "row_wise":
+            assert_same_bits(own.call(sharded), whole.call(plain)[samples])
         own.call(sharded).backward(own.target)
         whole.call(plain).backward(whole.target / dist.get_world_size())
         positive = whole._replace(weights=[weights.abs() for weights in whole.weights])
