@@ -30,32 +30,28 @@ def _plain_types() -> tuple[type, ...]:
 
 def can_run(*tensors: Tensor | None) -> bool:
     plain = _plain_types()
-    return all(t is None or (type(t) in plain and t.is_cpu and not t.is_nested) for t in tensors)
+    for t in tensors:
+        if t is not None and (type(t) not in plain or not t.is_cpu or t.is_nested):
+            return False
+    return True
 
 
-def can_look_up(
-    input: Tensor,
-    weight: Tensor,
-    offsets: Tensor | None,
-    sample_weights: Tensor | None,
-    error: type[Exception],
-) -> bool:
-    """`can_run` with no loop, since a one-bag call feels it, and the kernels' limits on a table."""
-    plain = _plain_types()
-    if not (
-        type(input) in plain
-        and type(weight) in plain
-        and type(offsets) in plain
-        and type(sample_weights) in plain
+def can_try(input: Tensor, weight: Tensor, offsets: Tensor | None) -> bool:
+    """The part of `can_run` and `is_table` that an eager call would not report by failing."""
+    return (
+        _plain_types() is _PLAIN
+        and type(input) in _PLAIN
+        and type(weight) in _PLAIN
+        and type(offsets) in _PLAIN
         and weight.is_cpu
-        and input.is_cpu
-        and not input.is_nested
-    ):
-        return False
-    shape = weight.shape
-    if len(shape) != 2:
-        raise error(f"weight has {len(shape)} dimensions: must have 2")
-    return weight.dtype in FLOATS and shape[1] <= MAX_WIDTH
+    )
+
+
+def is_table(weight: Tensor, error: type[Exception]) -> bool:
+    """Whether the kernels take a table of this type and width."""
+    if weight.ndim != 2:
+        raise error(f"weight has {weight.ndim} dimensions: must have 2")
+    return weight.dtype in FLOATS and weight.shape[1] <= MAX_WIDTH
 
 
 def can_run_backward(grad_output: Tensor) -> bool:

@@ -14,7 +14,7 @@ from bagjit import _norm
 from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
 from bagjit._autograd import lookup
 from bagjit._forward import renorm
-from bagjit._handback import can_look_up
+from bagjit._handback import can_run, can_try, is_table
 from bagjit._lookups import NO_PADDING, NO_POOLING, Form
 
 __all__ = ["embedding", "embedding_bag", "layer_norm", "rms_norm"]
@@ -34,10 +34,27 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> Tensor:
     """The sum, mean or max of each bag of rows, computed in fp32 and rounded once."""
+    # Checks in Python would cost a one-bag call a fifth of its time, so a call with no side effect
+    # runs first. If the operator refuses it, the checks below find the cause or hand it back.
+    if (
+        max_norm is None
+        and padding_idx is None
+        and per_sample_weights is None
+        and can_try(input, weight, offsets)
+    ):
+        form = Form.OFFSETS if include_last_offset else Form.STARTS
+        pooling = pooling_of(mode, sparse, scale_grad_by_freq)
+        try:
+            return lookup(
+                weight, input, offsets, None, form, pooling, NO_PADDING, sparse, scale_grad_by_freq
+            )
+        except RuntimeError:
+            pass
+
     if type(input) is NestedTensor and input.ndim == 2:
         input, offsets, per_sample_weights = unnest(input, per_sample_weights)
         include_last_offset = True
-    if not can_look_up(input, weight, offsets, per_sample_weights, ValueError):
+    if not (can_run(input, weight, offsets, per_sample_weights) and is_table(weight, ValueError)):
         return _pytorch.embedding_bag(
             input,
             weight,
@@ -90,7 +107,7 @@ def embedding(
             min_seqlen=input._maybe_min_seqlen,  # type: ignore[arg-type]
             max_seqlen=input._maybe_max_seqlen,  # type: ignore[arg-type]
         )
-    if not can_look_up(input, weight, None, None, RuntimeError):
+    if not (can_run(input, weight) and is_table(weight, RuntimeError)):
         return _pytorch.embedding(input, weight, *options)
     padding = padding_of(padding_idx, weight.shape[0], AssertionError)
     if max_norm is not None:

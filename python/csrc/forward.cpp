@@ -40,6 +40,10 @@ auto pool_one(Tensor& weight, Tensor& indices, std::int64_t settings, OptionalTe
   const Table table = matrix_of(weight, "weight");
   Lookups lookups = lookups_of(indices, bags, sample_weights, settings & 3);
   set_feature(lookups, {0, (settings >> 2) & 3, settings >> 4, table.weight.width});
+  const bool has_bags = bags ? indices.dim() == 1 && bags->dim() == 1 : indices.dim() == 2;
+  if (weight.dim() != 2 || (lookups.pooling != Pooling::none && !has_bags)) {
+    refuse("weight, indices or bags has the wrong number of dimensions");
+  }
   Tensor output = allocate_output(indices, lookups, table.weight.width, weight.scalar_type());
   if constexpr (keep_winners) {
     return forward_with_winners({&table, 1}, lookups, output, true);

@@ -227,6 +227,7 @@ INDICES, STARTS, TABLE = torch.tensor([0, 1]), torch.tensor([0]), torch.ones(5, 
         ({"offsets": torch.tensor([0, 3])}, r"\[1\] = 3"),
         ({"offsets": STARTS[:0], "include_last_offset": True}, "offsets"),
         ({"weight": TABLE[0]}, "weight has 1 dimensions"),
+        ({"weight": TABLE[None]}, "weight has 3 dimensions"),
         ({"mode": "median"}, "mode = 'median'"),
         ({"mode": "max", "sparse": True}, "neither sparse"),
         ({"mode": "max", "scale_grad_by_freq": True}, "nor scale_grad_by_freq"),
@@ -265,6 +266,10 @@ def test_bad_embeddings_raise_pytorchs_type_with_our_message(changes, message):
 @pytest.mark.parametrize("table", [TABLE.long(), TABLE.cfloat(), torch.ones(2, 65_537)])
 def test_tables_beyond_the_kernels_go_to_pytorch(table):
     assert_same(ours.embedding(INDICES, table), table[INDICES])
+
+
+def test_bags_beyond_the_kernels_go_to_pytorch():
+    assert_same(ours.embedding_bag(INDICES, torch.ones(2, 65_537), STARTS), torch.ones(1, 65_537))
 
 
 def test_indices_changed_before_backward_are_noticed():
