@@ -40,6 +40,16 @@ export CMAKE_BUILD_PARALLEL_LEVEL
 
 step() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
 
+# attempt COMMAND...: runs it, and leaves a failure for `conclude`, so that one run shows them all.
+failures=()
+attempt() { "$@" || failures+=("$*"); }
+conclude() {
+  ((${#failures[@]})) || { step "$1"; return; }
+  step "FAILED"
+  printf '  %s\n' "${failures[@]}"
+  exit 1
+}
+
 # install_packages LIST: installs those that are missing, or says how to.
 install_packages() {
   local package what missing=()
