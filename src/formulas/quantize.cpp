@@ -1,4 +1,6 @@
 // The arithmetic of PyTorch's embedding_bag_*_prepack, operation for operation.
+#include <limits>
+
 #include "base/layout.hpp"
 #include "formulas/formulas.hpp"
 
@@ -12,8 +14,8 @@ void quantize_formula::build(Formula& f, const KernelKey& key) {
 
   const Value x = f.load(input);
   const Value lowest = minimum(x);
-  const Value highest = maximum(x);
-  const Value poison = dot(x, zero);  // NaN if any value is not finite, else 0
+  // A NaN counts as infinity, so that it too leaves a scale that is not finite.
+  const Value highest = maximum(min(x, f.constant(std::numeric_limits<float>::infinity())));
 
   const bool halves = packed.header_format() == Format::fp16;
   const Value offset = halves ? through_fp16(lowest) : lowest;
@@ -25,7 +27,7 @@ void quantize_formula::build(Formula& f, const KernelKey& key) {
   }
   const Value inverse = halves ? one / step : levels / (range + f.constant(1e-8F));
 
-  f.store_row(scale, step + poison);
+  f.store_row(scale, step);
   f.store_row(bias, offset);
   f.store(codes, min(max((x - offset) * inverse, zero), levels));
 }

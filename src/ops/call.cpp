@@ -28,11 +28,14 @@ Prefetch lines_ahead(const Host& here, std::int64_t lines, std::int64_t row_byte
           here.prefetch_level};
 }
 
-// Within L2, a prefetch pays only if converting a row takes longer than fetching it.
-Prefetch default_prefetch(const Host& here, const Rows& table, std::int64_t bytes) {
+// Within L2, a prefetch pays only if converting a row takes longer than fetching it, and
+// the row is one tile: AVX2 has too few registers for that.
+Prefetch default_prefetch(const Host& here, Isa isa, const Rows& table, std::int64_t bytes) {
   if (bytes > here.l2_bytes * 4) return lines_ahead(here, lines_ahead_of_reads, table.row_bytes);
   if (bytes > here.l2_bytes / 2) return lines_ahead(here, lines_ahead_near_l2, table.row_bytes);
-  if (bytes <= here.l1_bytes || table.format == Format::fp32 || table.width < 128) return {};
+  if (bytes <= here.l1_bytes || table.format == Format::fp32 || table.width < 128 ||
+      isa != Isa::avx512)
+    return {};
   return {std::min(16, lines_ahead(here, lines_ahead_in_l2, table.row_bytes).distance),
           CacheLevel::l1};
 }
@@ -72,7 +75,8 @@ KernelRef Call::kernel(KernelKey& key) const {
 PrefetchKey Call::prefetch(const Rows& table) const { return prefetch(table, table.bytes()); }
 
 PrefetchKey Call::prefetch(const Rows& table, std::int64_t bytes) const {
-  return as_key(prefetch_ ? *prefetch_ : default_prefetch(host_, table, bytes), straddles(table));
+  return as_key(prefetch_ ? *prefetch_ : default_prefetch(host_, isa_, table, bytes),
+                straddles(table));
 }
 
 PrefetchKey Call::prefetch_for_update(std::span<const Rows> views) const {
