@@ -116,8 +116,9 @@ TEST(StochasticRounding, IsUnrelatedAcrossRowsAndColumns) {
 
 TEST(StochasticRounding, IsUnrelatedAcrossStepsSeedsAndTables) {
   constexpr std::int64_t far = 1LL << 32;
-  const std::vector<Step> steps{{},           {.seed = 1},    {.seed = far}, {.steps = 1},
-                                {.steps = 2}, {.steps = far}, {.id = 1},     {.first_row = far}};
+  const std::vector<Step> steps{{},           {.seed = 1},           {.seed = far},
+                                {.steps = 1}, {.steps = 2},          {.steps = far},
+                                {.id = 1},    {.first_row = far / 2}};
   std::vector<Moves> all;
   for (const Step& step : steps) {
     SCOPED_TRACE(text("seed ", step.seed, ", steps ", step.steps, ", id ", step.id, ", first row ",
@@ -136,6 +137,15 @@ TEST(StochasticRounding, AShardRoundsAsTheWholeTableWould) {
   const Moves whole = moves({.id = 3});
   const Moves shard = moves({.id = 3, .first_row = 40});
   EXPECT_TRUE(std::equal(whole.begin() + 40 * side, whole.end(), shard.begin()));
+}
+
+// Its rows would draw the same random bits as the first rows of the table.
+TEST(StochasticRounding, AShardPastTheLargestTableIsRefused) {
+  const Array weights = uniform_rows(Format::bf16, {1, 1}).seal();
+  std::int64_t steps = 0;
+  check_refused(ErrorCode::too_large, {"first_row"}, [&] {
+    descend({.weight = weights.matrix(), .steps = &steps, .first_row = max_rows - 1}, 1, {}, {});
+  });
 }
 
 TEST(StochasticRounding, AnExactValueDoesNotMove) {

@@ -23,8 +23,8 @@ constexpr double allowed_growth_mib = 4;
 
 class Soak {
  public:
-  void work() {
-    Workspace workspace;
+  void work(int thread) {
+    Workspace& workspace = workspaces_[thread];
     while (!done_) {
       const std::shared_lock running = enter();
       const std::uint64_t seed = operations_++;
@@ -39,7 +39,6 @@ class Soak {
         std::cerr << text("operation ", seed, ": ", failure.what(), "\n");
         ++failures_;
       }
-      if (seed % 16 == 0) workspace = {};
     }
   }
 
@@ -68,14 +67,16 @@ class Soak {
     return std::shared_lock(running_);
   }
 
-  // The model's own arrays come and go by the megabyte, so they must be gone for the sample.
+  // The model's arrays and the workspaces come and go by the megabyte, so a sample leaves them out.
   double resident_mib_at_rest() {
     const std::lock_guard turn(turnstile_);
     const std::lock_guard rest(running_);
+    workspaces_ = {};
     malloc_trim(0);
     return static_cast<double>(resident_bytes()) / (1 << 20);
   }
 
+  std::array<Workspace, threads> workspaces_;
   std::mutex turnstile_;
   std::shared_mutex running_;
   std::atomic<bool> done_ = false;
@@ -89,11 +90,14 @@ double median(std::vector<double> values) {
 }
 
 bool soak(double seconds) {
+  // By default each malloc arena may keep megabytes of freed memory, which malloc_trim leaves
+  // alone.
+  mallopt(M_TRIM_THRESHOLD, 128 << 10);
   set_cache_limit(cache_limit);
   Soak soak;
   std::vector<double> resident;
   run_together(threads + 1, [&](int thread) {
-    if (thread < threads) return soak.work();
+    if (thread < threads) return soak.work(thread);
     resident = soak.watch(std::chrono::duration<double>(seconds));
   });
   // The first quarter is the warm-up.
