@@ -65,8 +65,8 @@ foreach(program global_lifetime without_cpuinfo)
   add_test(NAME Startup.${program} COMMAND bagjit_${program})
   set_tests_properties(Startup.${program} PROPERTIES LABELS stress)
 endforeach()
-# The library looks cpuinfo_initialize up by name.
-target_link_options(bagjit_without_cpuinfo PRIVATE LINKER:--export-dynamic-symbol=cpuinfo_initialize)
+# The library looks cpuinfo's functions up by name.
+set_target_properties(bagjit_without_cpuinfo PROPERTIES ENABLE_EXPORTS ON)
 
 if(NOT sanitized)
   set(BAGJIT_TEST_PYTHON python3 CACHE STRING "A Python with PyTorch, to load beside the library")

@@ -1,4 +1,5 @@
-// Stands in for cpuinfo's initializer and fails. Any other call into cpuinfo would then abort.
+// Stands in for a cpuinfo whose initializer fails.
+#include <cstdlib>
 #include <string_view>
 
 #include "support/check.hpp"
@@ -13,6 +14,12 @@ extern "C" bool cpuinfo_initialize() {
   asked = true;
   return false;
 }
+
+// The real ones abort too, unless the initializer has succeeded.
+extern "C" void cpuinfo_get_l1d_cache() { std::abort(); }
+extern "C" void cpuinfo_get_l2_cache() { std::abort(); }
+extern "C" void cpuinfo_get_l3_cache() { std::abort(); }
+extern "C" void cpuinfo_get_package() { std::abort(); }
 
 int main() {
   using namespace bagjit::test;
