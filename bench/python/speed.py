@@ -70,11 +70,11 @@ def lookups(arguments: argparse.Namespace) -> Iterator[Line]:
             for name, library in LIBRARIES.items()
         }
 
-    yield "sum", bags(indices, table, starts, mode="sum"), 5
-    yield "sum with padding_idx", bags(indices, table, starts, mode="sum", padding_idx=0), 5
-    yield "max", bags(indices, table, starts, mode="max"), 2
+    yield "sum", bags(indices, table, starts, mode="sum"), 10
+    yield "sum with padding_idx", bags(indices, table, starts, mode="sum", padding_idx=0), 10
+    yield "max", bags(indices, table, starts, mode="max"), 10
     forwards = bags(indices, trained, starts, mode="sum").items()
-    yield "sum and dense backward", {n: with_backward(f, [trained], grad) for n, f in forwards}, 2
+    yield "sum and dense backward", {n: with_backward(f, [trained], grad) for n, f in forwards}, 10
     yield "Adagrad step, 1M rows", adagrad_steps(starts, grad), 1
 
     one_bag = indices[:BAG_LENGTH], starts[:1]

@@ -108,6 +108,35 @@ def test_padded_rows_and_copies():
         assert_same(twin(indices), module(indices))
 
 
+def test_output_has_the_float_modules_type():
+    assert quantized(torch.ones(2, 4, dtype=BF16), "int8")(torch.tensor([[0]])).dtype == BF16
+
+
+# Version 1 of the state: one row of 4-bit codes, with a scale and a bias of 1.
+STATE_V1 = {
+    "weight": torch.tensor([[0x10, 0x42, 0xF4, 0x00, 0x3C, 0x00, 0x3C]], dtype=torch.uint8),
+    "layout": torch.tensor([1, 5, 6]),
+}
+
+
+@pytest.mark.parametrize("state", [STATE_V1, {"weight": STATE_V1["weight"]}])
+def test_saved_state_and_bare_bytes_load(state):
+    module = QuantizedEmbeddingBag(1, 6, "int4")
+    module.load_state_dict(state)
+    assert module.dequantize().tolist() == [[1, 2, 3, 5, 5, 16]]
+    assert_same(dict(module.state_dict()), STATE_V1)
+
+
+@pytest.mark.parametrize(
+    ("width", "format", "version"), [(6, "int4_tbe", 1), (12, "int2", 1), (6, "int4", 2)]
+)
+def test_state_of_another_layout_with_the_same_row_size_is_refused(width, format, version):
+    module = QuantizedEmbeddingBag(1, width, format)
+    with pytest.raises(RuntimeError, match=f"saved as int4 of width 6, state version {version}"):
+        module.load_state_dict(STATE_V1 | {"layout": torch.tensor([version, 5, 6])})
+    assert not module.weight.any()
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="format = 'int3'"):
         QuantizedEmbeddingBag(5, 4, "int3")

@@ -15,6 +15,7 @@ from bagjit._ops import ops
 FORMATS = {"int8": 4, "int4": 5, "int2": 6, "int8_tbe": 7, "int4_tbe": 8, "int2_tbe": 9}
 # By name, since PyTorch means to remove these types.
 _PYTORCH_FORMATS = {"torch.quint8": "int8", "torch.quint4x2": "int4"}
+_STATE_VERSION = 1
 
 
 def _code_of(format: str) -> int:
@@ -60,19 +61,22 @@ class QuantizedEmbeddingBag(torch.nn.Module):
         self.output_dtype = output_dtype
         self.register_buffer("weight", _weight)
         self.register_buffer("row_map", row_map)
+        # The bytes alone do not tell their format. A tensor, so that safetensors can save it.
+        self.register_buffer("layout", torch.tensor(self._layout()))
 
     @classmethod
     def from_float(
         cls, module: torch.nn.EmbeddingBag, format: str = "int8", **options: Any
     ) -> "QuantizedEmbeddingBag":
-        """Quantizes a module's table, and keeps its mode, padding and form of offsets."""
+        """Quantizes a module's table, and keeps its mode, padding, offsets and output type."""
         weight = module.weight.detach()
         if weight.dtype == torch.float64:
             weight = weight.float()
         if module.max_norm is not None:
             weight = weight.renorm(module.norm_type, 0, module.max_norm)
         names = "mode", "include_last_offset", "padding_idx"
-        options = {name: getattr(module, name) for name in names} | options
+        kept = {name: getattr(module, name) for name in names}
+        options = kept | {"output_dtype": module.weight.dtype} | options
         return cls.from_packed(ops.quantize(weight, _code_of(format)), format, **options)
 
     @classmethod
@@ -129,13 +133,27 @@ class QuantizedEmbeddingBag(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}, mode={self.mode!r}"
 
+    def _layout(self) -> list[int]:
+        return [_STATE_VERSION, FORMATS[self.format], self.embedding_dim]
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes the state of `torch.ao.nn.quantized.EmbeddingBag`."""
+        saved = state.setdefault(prefix + "layout", torch.tensor(self._layout())).tolist()
+        if saved != self._layout():
+            raise RuntimeError(
+                f"{prefix}weight was saved as {_describe(*saved)}: "
+                f"must be {_describe(*self._layout())}"
+            )
         theirs = prefix + "_packed_params._packed_weight"
         if theirs in state and _PYTORCH_FORMATS.get(str(state[theirs].dtype)) == self.format:
             del state[prefix + "_packed_params.dtype"]
             state[prefix + "weight"] = _pack_like_pytorch(state.pop(theirs))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _describe(version: int, code: int, width: int) -> str:
+    format = next((name for name in FORMATS if FORMATS[name] == code), f"format {code}")
+    return f"{format} of width {width}, state version {version}"
 
 
 def _pack_like_pytorch(quantized: Tensor) -> Tensor:
