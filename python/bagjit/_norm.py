@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm with their gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,12 +49,13 @@ def normalize(
             "which needs a dimension or more"
         )
     check_parameters(shape, weight, bias)
-    run: Callable[..., Tensor]
+    run: Any
     if torch.compiler.is_compiling():
         run = ops.norm.default
     else:
         run = _Norm.apply if torch.is_grad_enabled() else _norm_forward
-    return run(input, len(shape), kind, weight, bias, eps)
+    output: Tensor = run(input, len(shape), kind, weight, bias, eps)
+    return output
 
 
 def in_pytorch(

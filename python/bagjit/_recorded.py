@@ -79,7 +79,7 @@ class RecordedGradient(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"RecordedGradient(size={self.record.shape}, dtype={self.dtype})"
 
 
