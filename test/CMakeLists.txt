@@ -69,6 +69,14 @@ endforeach()
 set_target_properties(bagjit_without_cpuinfo PROPERTIES ENABLE_EXPORTS ON)
 
 if(NOT sanitized)
+  add_library(bagjit_plugin MODULE startup/plugin_constructor_plugin.cpp)
+  add_executable(bagjit_plugin_constructor startup/plugin_constructor.cpp)
+  target_link_libraries(bagjit_plugin_constructor PRIVATE bagjit::bagjit ${CMAKE_DL_LIBS})
+  set_target_properties(bagjit_plugin_constructor PROPERTIES ENABLE_EXPORTS ON)
+  add_test(NAME Startup.plugin_constructor
+           COMMAND bagjit_plugin_constructor $<TARGET_FILE:bagjit_plugin>)
+  set_tests_properties(Startup.plugin_constructor PROPERTIES LABELS stress TIMEOUT 30)
+
   set(BAGJIT_TEST_PYTHON python3 CACHE STRING "A Python with PyTorch, to load beside the library")
   add_library(bagjit_beside_libtorch MODULE startup/beside_libtorch_plugin.cpp)
   target_compile_options(bagjit_beside_libtorch PRIVATE -O0)

@@ -26,7 +26,8 @@ BAGJIT_API const char* name(Rule rule) noexcept;
 enum class Decay : std::uint8_t { l2 = 0, decoupled = 1 };
 enum class Rounding : std::uint8_t { stochastic = 0, nearest = 1 };
 
-// Any number here may change from step to step without new code being generated.
+// Any number here may change from step to step without new code being generated, except that a
+// weight_decay of 0 and a grad_scale of 1 have kernels of their own.
 struct Optimizer {
   Rule rule = Rule::sgd;
   double lr = 0.01;

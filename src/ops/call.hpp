@@ -66,12 +66,14 @@ class Call {
   std::optional<Prefetch> prefetch_;
 };
 
-// Runs a public call, so that it throws nothing but Error.
+// Runs a public call, so that it throws nothing but Error, or what the caller's executor threw.
 template <class Body>
 auto with_call(const Execution& execution, Body body) {
   try {
     Call call(execution);
     return body(call);
+  } catch (const ExecutorFailure& failure) {
+    std::rethrow_exception(failure.cause);
   } catch (const std::bad_alloc&) {
     fail(ErrorCode::out_of_memory, "out of memory");
   }

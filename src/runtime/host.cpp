@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <charconv>
 #include <cstdlib>
 #include <string_view>
@@ -70,28 +71,41 @@ void read_environment() {
 // another layout, and whichever came first in the global scope would serve both. Where the process
 // already has a copy, that one is asked. Only its functions, and their results' first fields, are
 // the same in every version.
-void read_cpuinfo() {
+struct Cpuinfo {
+  decltype(&cpuinfo_initialize) initialize = nullptr;
+  decltype(&cpuinfo_get_l1d_cache) get_l1 = nullptr;
+  decltype(&cpuinfo_get_l2_cache) get_l2 = nullptr;
+  decltype(&cpuinfo_get_package) get_package = nullptr;
+};
+
+// Of the thread that makes the first call.
+constinit thread_local Cpuinfo cpuinfo;
+
+void find_cpuinfo() {
   void* library = RTLD_DEFAULT;
   if (dlsym(library, "cpuinfo_initialize") == nullptr) {
     library = dlopen("libcpuinfo.so.0", RTLD_NOW | RTLD_LOCAL);
     if (library == nullptr) return;
   }
-#define BAGJIT_FIND(function) reinterpret_cast<decltype(&(function))>(dlsym(library, #function))
-  const auto initialize = BAGJIT_FIND(cpuinfo_initialize);
-  const auto get_l1 = BAGJIT_FIND(cpuinfo_get_l1d_cache);
-  const auto get_l2 = BAGJIT_FIND(cpuinfo_get_l2_cache);
-  const auto get_package = BAGJIT_FIND(cpuinfo_get_package);
-#undef BAGJIT_FIND
-  if (initialize == nullptr || get_l1 == nullptr || get_l2 == nullptr || get_package == nullptr ||
-      !initialize())
-    return;
+  const auto find = [&]<class Function>(Function& function, const char* symbol) {
+    function = reinterpret_cast<Function>(dlsym(library, symbol));
+    return function != nullptr;
+  };
+  if (find(cpuinfo.get_l1, "cpuinfo_get_l1d_cache") &&
+      find(cpuinfo.get_l2, "cpuinfo_get_l2_cache") &&
+      find(cpuinfo.get_package, "cpuinfo_get_package")) {
+    find(cpuinfo.initialize, "cpuinfo_initialize");
+  }
+}
 
+void read_cpuinfo() {
+  if (cpuinfo.initialize == nullptr || !cpuinfo.initialize()) return;
   const auto size = [](const cpuinfo_cache* cache, std::int64_t& bytes) {
     if (cache != nullptr && cache->size != 0) bytes = cache->size;
   };
-  size(get_l1(0), the_host.l1_bytes);
-  size(get_l2(0), the_host.l2_bytes);
-  const cpuinfo_package* package = get_package(0);
+  size(cpuinfo.get_l1(0), the_host.l1_bytes);
+  size(cpuinfo.get_l2(0), the_host.l2_bytes);
+  const cpuinfo_package* package = cpuinfo.get_package(0);
   if (package == nullptr || package->name[0] == 0) return;
   the_host.cpu_name = {};
   std::string_view(package->name).copy(the_host.cpu_name.data(), the_host.cpu_name.size() - 1);
@@ -110,12 +124,19 @@ void read_processor() {
 }  // namespace
 
 const Host& host() {
-  // Unlike a guarded static, pthread_once starts afresh in a child forked in the middle of it.
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] {
-    read_processor();
-    read_environment();
-  });
+  static constinit std::atomic<bool> known = false;
+  if (!known.load(std::memory_order_acquire)) {
+    // Before the once: this takes the loader's lock, and a plugin's constructor calls while holding
+    // it.
+    find_cpuinfo();
+    // Unlike a guarded static, pthread_once starts afresh in a child forked in the middle of it.
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, [] {
+      read_processor();
+      read_environment();
+    });
+    known.store(true, std::memory_order_release);
+  }
   if (bad_setting.variable != nullptr) {
     fail(ErrorCode::invalid_argument, "%s = \"%.80s\": must be %s", bad_setting.variable,
          bad_setting.value, bad_setting.rule);

@@ -5,6 +5,7 @@
 #include <xmmintrin.h>
 
 #include <algorithm>
+#include <new>
 
 #include "base/fail.hpp"
 
@@ -67,7 +68,13 @@ std::int64_t Team::tasks_for(std::int64_t work) const {
 
 void Team::spread(std::int64_t count, Executor::Task task, void* context) const {
   Job job{task, context, _mm_getcsr()};
-  if (executor_ != nullptr) return executor_->parallel_for(count, run_in_callers_mode, &job);
+  if (executor_ != nullptr) {
+    try {
+      return executor_->parallel_for(count, run_in_callers_mode, &job);
+    } catch (const std::bad_alloc&) {
+      throw ExecutorFailure{std::current_exception()};
+    }
+  }
   const int threads = workers();
   if (threads == 1) {
     for (std::int64_t i = 0; i < count; ++i) task(context, i);

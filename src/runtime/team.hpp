@@ -2,10 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 
 #include "bagjit/execution.hpp"
 
 namespace bagjit {
+
+// Carries an executor's own exception past the code that reports bagjit's failed allocations.
+// Those promise that nothing changed, and an abandoned step cannot.
+struct ExecutorFailure {
+  std::exception_ptr cause;
+};
 
 class Team {
  public:
