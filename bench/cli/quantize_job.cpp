@@ -36,7 +36,7 @@ class QuantizeJob final : public Job {
 
   // With its lookups, the saved file is an input for forward.
   void add_companions(safetensors::Contents& result) const override {
-    for (const char* name : {"indices", "offsets", "per_sample_weights"}) {
+    for (const char* name : {"indices", "offsets", "lengths", "per_sample_weights"}) {
       if (source_.has(name)) result.tensors[name] = source_.file().tensors.at(name);
     }
   }

@@ -90,11 +90,12 @@ void Workload::read_lookups() {
 
 void Workload::read_bags() {
   const Shape& shape = indices_.shape;
-  if (shape.size() == 2 && !source_->has("offsets")) {
+  if (shape.size() == 2 && !source_->has("offsets") && !source_->has("lengths")) {
     bag_count_ = shape[0];
     bags_ = Bags::fixed(shape[0], shape[1]);
     return;
   }
+  if (source_->has("lengths") && !source_->has("offsets")) return read_lengths();
   offsets_ = source_->integers("offsets");
   if (shape.size() != 1) {
     source_->fail("indices has shape " + to_text(shape) + ": must be [N] beside offsets");
@@ -111,6 +112,30 @@ void Workload::read_bags() {
                   to_string(lookup_count_));
     lookup_count_ = end;
   }
+}
+
+void Workload::read_lengths() {
+  const Integers lengths = source_->integers("lengths");
+  if (indices_.shape.size() != 1 || lengths.shape.size() != 1) {
+    source_->fail("indices and lengths have shapes " + to_text(indices_.shape) + " and " +
+                  to_text(lengths.shape) + ": must be [N] and [B]");
+  }
+  bag_count_ = lengths.view.size;
+  offsets_ = Integers::zeros({bag_count_ + 1});
+  bags_ = Bags::offsets(offsets_.view);
+  for (std::int64_t bag = 0; bag < bag_count_; ++bag) {
+    const std::int64_t left = lookup_count_ - offsets_.values[bag];
+    if (lengths.at(bag) < 0 || lengths.at(bag) > left) {
+      source_->fail("lengths[" + to_string(bag) + "] = " + to_string(lengths.at(bag)) +
+                    ": must be in [0, " + to_string(left) + "], the indices left");
+    }
+    offsets_.values[bag + 1] = offsets_.values[bag] + lengths.at(bag);
+  }
+  const std::int64_t end = offsets_.values[bag_count_];
+  if (end == lookup_count_) return;
+  source_->note("lengths add up to " + to_string(end) + " of " + to_string(lookup_count_) +
+                " indices, so the rest are in no bag");
+  lookup_count_ = end;
 }
 
 void Workload::read_table_shape() {

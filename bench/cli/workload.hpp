@@ -36,6 +36,7 @@ class Workload {
   void generate_lookups();
   void read_lookups();
   void read_bags();
+  void read_lengths();
   void read_table_shape();
 
   const Source* source_;

@@ -162,6 +162,22 @@ TEST_F(Results, IndicesPastTheLastBagGetANoteAndBadOnesCanBeSkipped) {
   EXPECT_NE(read_text(path("stdout")).find("skipped: 1"), std::string::npos);
 }
 
+TEST_F(Results, LengthsStandInForOffsets) {
+  Contents file{.tensors = {{"indices", tensor<int>("I32", {4}, {0, 1, 2, 99})},
+                            {"lengths", tensor<int>("I32", {3}, {2, 0, 1})},
+                            {"weight", tensor<float>("F32", {5, 1}, {1, 2, 4, 8, 16})}}};
+  save("in", file);
+  EXPECT_TRUE(same(result("forward --input in").tensors.at("output"),
+                   tensor<float>("F32", {3, 1}, {3, 0, 4})));
+  EXPECT_NE(read_text(path("stderr")).find("lengths add up to 3 of 4"), std::string::npos);
+  EXPECT_TRUE(same(result("quantize --input in").tensors.at("lengths"), file.tensors["lengths"]));
+  for (const int bad : {-1, 3}) {
+    file.tensors["lengths"] = tensor<int>("I32", {2}, {2, bad});
+    save("in", file);
+    expect_refusal("bagjit-bench forward --input in", "lengths[1] = " + std::to_string(bad));
+  }
+}
+
 TEST_F(Results, EmptyInputsGiveEmptyOrZeroResults) {
   edit({{"indices", {"I64", {0}, {}}}, {"offsets", tensor<int>("I32", {1}, {0})}}, {"grad_output"});
   EXPECT_TRUE(
