@@ -28,8 +28,9 @@ set(CMAKE_C_STANDARD 99)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
-# A fused multiply-add happens only where the source asks for one, or the bits would differ.
-add_compile_options(-Wall -Wextra -ffp-contract=off)
+# Whatever a parent project asks for, NaN is respected, sums keep their order, and a fused
+# multiply-add happens only where the source has one. Otherwise the bits would differ.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-fast-math)
 
 include(GNUInstallDirs)
 
