@@ -148,13 +148,6 @@ void simulate_step(Session& session, const std::string& suite, const std::string
                                [&](bagjit::Executor& pool) { model.update({.executor = &pool}); });
   const Replay step{forward.work + update.work, forward.serial + update.serial,
                     forward.makespan + update.makespan};
-  const auto alone = timed("bagjit", "", [&] {
-    model.forward({.threads = 1});
-    model.update({.threads = 1});
-  });
-  const double alone_seconds = median(interleave(
-                                          {alone}, [] {}, budget)
-                                          .front());
   const auto efficiency = [](const Replay& replay) {
     return 100 * replay.work / (simulated_workers * replay.makespan);
   };
@@ -164,7 +157,6 @@ void simulate_step(Session& session, const std::string& suite, const std::string
   session.report.add({suite, prefix + "efficiency of the step", efficiency(step), "%", 85});
   session.report.add(
       {suite, prefix + "serial share of the work", 100 * step.serial / step.work, "%"});
-  session.report.add({suite, prefix + "gain over one thread", alone_seconds / step.makespan, "x"});
 }
 
 }  // namespace
