@@ -30,7 +30,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 # Whatever a parent project asks for, NaN is respected, sums keep their order, and a fused
 # multiply-add happens only where the source has one. Otherwise the bits would differ.
-add_compile_options(-Wall -Wextra -ffp-contract=off -fno-fast-math)
+add_compile_options(-Wall -Wextra -fno-fast-math -ffp-contract=off)
 
 include(GNUInstallDirs)
 
