@@ -143,12 +143,9 @@ BagRange CheckedLookups::cut_front(BagRange& rest, std::int64_t pieces) const {
   return front;
 }
 
-void CheckedLookups::describe(GatherKey& key, KernelArgs& args) const {
-  key.indices = integer(lookups_.indices.type);
+void CheckedLookups::describe_bags(GatherKey& key, KernelArgs& args) const {
   key.offsets = offsets_type_;
   key.closed = offsets_type_ != Integer::absent && lookups_.bags.form == Bags::Form::offsets;
-  key.skips_bad = lookups_.skip_bad_indices;
-  args.indices = lookups_.indices.data;
   args.offsets = offsets_;
   args.length = length_;
 }

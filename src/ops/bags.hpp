@@ -59,7 +59,7 @@ class CheckedLookups {
     if (bag == bag_count_) return end_;
     return offsets_type_ == Integer::absent ? bag * length_ : read(offsets_type_, offsets_, bag);
   }
-  void describe(GatherKey& key, KernelArgs& args) const;
+  void describe_bags(GatherKey& key, KernelArgs& args) const;
 
   // Calls take(range) on at most `pieces` ranges of about equal work, which cover `whole`.
   template <class Take>

@@ -32,7 +32,10 @@ Prefetch lines_ahead(const Host& here, std::int64_t lines, std::int64_t row_byte
 // the row is one tile: AVX2 has too few registers for that.
 Prefetch default_prefetch(const Host& here, Isa isa, const Rows& table, std::int64_t bytes) {
   if (bytes > here.l2_bytes * 4) return lines_ahead(here, lines_ahead_of_reads, table.row_bytes);
-  if (bytes > here.l2_bytes / 2) return lines_ahead(here, lines_ahead_near_l2, table.row_bytes);
+  // Narrow rows overlap their own misses, and a prefetch would double their instructions.
+  const bool narrow = table.row_bytes <= std::int64_t{2} * cache_line;
+  if (bytes > (narrow ? here.l2_bytes * 3 / 2 : here.l2_bytes / 2))
+    return lines_ahead(here, lines_ahead_near_l2, table.row_bytes);
   if (bytes <= here.l1_bytes || table.format == Format::fp32 || table.width < 128 ||
       isa != Isa::avx512)
     return {};

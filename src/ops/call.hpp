@@ -54,7 +54,8 @@ class Call {
 
   // The same for a row from anywhere in a table, which may have to come from memory.
   [[nodiscard]] std::int64_t work_of_lookup(const Rows& table) const {
-    return work_of(table.row_bytes) * (table.bytes() > host_.l2_bytes ? 6 : 1) + 1;
+    const std::int64_t page_walk = table.bytes() > 256 * host_.l2_bytes ? 20 : 0;
+    return work_of(table.row_bytes) * (table.bytes() > host_.l2_bytes ? 6 : 1) + 1 + page_walk;
   }
 
   Team team;

@@ -8,6 +8,82 @@
 namespace bagjit {
 namespace {
 
+// Fills in all of a kernel but its bags and its winners.
+[[gnu::always_inline]] inline void describe_pooling(const Call& call, const Lookups& given,
+                                                    const Slice& slice, const Rows& table,
+                                                    const TableShape& shape, const Rows& output,
+                                                    KernelKey& key, KernelArgs& args) {
+  GatherKey& gather = key.gather;
+  constexpr std::array reductions{Reduce::sum, Reduce::sum, Reduce::max, Reduce::copy};
+  key.width = static_cast<std::int32_t>(table.width);
+  if (slice.pooling == Pooling::mean) key.options = pool_formula::divides_by_count;
+  gather.reduce = reductions[static_cast<int>(slice.pooling)];
+  gather.format = table.format;
+  gather.indices = integer(given.indices.type);
+  gather.skips_bad = given.skip_bad_indices;
+  gather.prefetch = call.prefetch(table);
+  gather.mapped = shape.row_map != nullptr;
+  gather.padded = slice.padding >= 0 && slice.pooling != Pooling::none;
+  args.indices = given.indices.data;
+  args.source = table.data;
+  args.stride = table.stride;
+  args.rows = shape.rows;
+  args.row_map = shape.row_map;
+  args.stored_rows = shape.stored_rows;
+  args.padding = slice.padding;
+  if (slice.weighted) {
+    gather.weighted = true;
+    gather.weight_format = given.sample_weights.format;
+    args.weights = given.sample_weights.data;
+  }
+
+  // A kernel numbers bags through the whole call, while every feature starts at output row 0.
+  key.streams[pool_formula::output].format = output.format;
+  args.streams[pool_formula::output] = {output.at(-slice.range.first, slice.column), output.stride};
+  // Copying 16-bit values two at a time needs no conversion.
+  if (gather.reduce == Reduce::copy && table.format == output.format &&
+      layout(table.format).bits == 16 && key.width % 2 == 0) {
+    gather.format = key.streams[pool_formula::output].format = Format::fp32;
+    key.width /= 2;
+  }
+}
+
+// A server's commonest call, one table with offsets on one thread, without the bookkeeping that
+// many features need. False leaves the call to the general path, which also explains every fault.
+bool pool_directly(const Call& call, const Table& table, const Lookups& given,
+                   const MutableMatrix& matrix) {
+  const Indices& offsets = given.bags.values;
+  if (table.row_map || !given.features.empty() || given.table != 0 || given.padding_idx ||
+      given.pooling > Pooling::max || given.bags.form != Bags::Form::offsets || offsets.size < 2)
+    return false;
+  const Rows weight = checked({"table"}, table.weight, Accepts::any);
+  const Rows indices = checked({"indices"}, given.indices);
+  const Rows bounds = checked({"offsets"}, offsets);
+  const Rows output = checked({"output"}, matrix, Accepts::floats, max_joined_width);
+  const Slice slice{
+      .pooling = given.pooling,
+      .weighted = given.sample_weights.data != nullptr,
+      .range = {0, offsets.size - 1, read(offsets, 0), read(offsets, offsets.size - 1)}};
+  const BagRange& bags = slice.range;
+  if (bags.position != 0 || bags.limit < 0 || bags.limit > indices.width || weight.width == 0 ||
+      output.rows != bags.last || output.width != weight.width ||
+      call.team.tasks_for((bags.limit + bags.last) * call.work_of_lookup(weight)) > 1)
+    return false;
+  if (slice.weighted) {
+    const Rows weights = checked({"sample_weights"}, given.sample_weights, Accepts::floats);
+    if (given.pooling != Pooling::sum || weights.width != indices.width) return false;
+    require_apart(output, weights);
+  }
+  require_apart(output, indices);
+  require_apart(output, bounds);
+  require_apart(output, weight);
+
+  KernelKey key{.gather = {.offsets = integer(offsets.type), .closed = true}};
+  KernelArgs args{.last = bags.last, .limit = bags.limit, .offsets = offsets.data};
+  describe_pooling(call, given, slice, weight, {weight.rows, weight.width}, output, key, args);
+  return (*call.kernel(key))(args) == kernel_done;
+}
+
 // One feature's kernel, with all its arguments but the range of bags.
 struct Job {
   explicit Job(const Slice& slice) : slice(&slice) {}
@@ -99,50 +175,17 @@ class Forward {
   void prepare(Job& job, const CheckedLookups& lookups) const {
     const Slice& slice = *job.slice;
     const Rows& table = weights_[slice.table];
-    const TableShape& shape = shapes_[slice.table];
-    KernelKey key{.width = static_cast<std::int32_t>(table.width)};
-    GatherKey& gather = key.gather;
-    KernelArgs& args = job.args;
-    lookups.describe(gather, args);
-
-    constexpr std::array reductions{Reduce::sum, Reduce::sum, Reduce::max, Reduce::copy};
-    gather.reduce = reductions[static_cast<int>(slice.pooling)];
-    if (slice.pooling == Pooling::mean) key.options = pool_formula::divides_by_count;
-    gather.format = table.format;
-    gather.prefetch = call_.prefetch(table);
-    gather.mapped = shape.row_map != nullptr;
-    gather.padded = slice.padding >= 0 && slice.pooling != Pooling::none;
-    args.source = table.data;
-    args.stride = table.stride;
-    args.rows = shape.rows;
-    args.row_map = shape.row_map;
-    args.stored_rows = shape.stored_rows;
-    args.padding = slice.padding;
-    if (slice.weighted) {
-      gather.weighted = true;
-      gather.weight_format = lookups.given().sample_weights.format;
-      args.weights = lookups.given().sample_weights.data;
-    }
-
-    // A kernel numbers bags through the whole call, while every feature starts at output row 0.
-    key.streams[pool_formula::output].format = output_.format;
-
-    args.streams[pool_formula::output] = {output_.at(-slice.range.first, slice.column),
-                                          output_.stride};
+    KernelKey key;
+    lookups.describe_bags(key.gather, job.args);
+    describe_pooling(call_, lookups.given(), slice, table, shapes_[slice.table], output_, key,
+                     job.args);
     if (slice.pooling == Pooling::max && winners_.data != nullptr) {
-      gather.winners = true;
-      args.winners_stride = output_.width * 4;
-      args.winners =
-          advance(winners_.data, slice.column * 4 - slice.range.first * args.winners_stride);
-    }
-    // Copying 16-bit values two at a time needs no conversion.
-    if (gather.reduce == Reduce::copy && table.format == output_.format &&
-        layout(table.format).bits == 16 && key.width % 2 == 0) {
-      gather.format = key.streams[pool_formula::output].format = Format::fp32;
-      key.width /= 2;
+      key.gather.winners = true;
+      job.args.winners_stride = output_.width * 4;
+      job.args.winners =
+          advance(winners_.data, slice.column * 4 - slice.range.first * job.args.winners_stride);
     }
     job.kernel = call_.kernel(key);
-
     job.work_per_row = call_.work_of_lookup(table);
   }
 
@@ -185,8 +228,12 @@ class Forward {
 Report forward(std::span<const Table> tables, const Lookups& lookups, const MutableMatrix& output,
                const ForwardOptions& options, const Execution& execution) {
   require_at_most("tables", std::ssize(tables), max_tables);
-  return with_call(execution,
-                   [&](Call& call) { return Forward(call, tables).run(lookups, output, options); });
+  return with_call(execution, [&](Call& call) {
+    // A skipped index would send the direct path round again, to count it.
+    const bool plain = tables.size() == 1 && options.winners.empty() && !lookups.skip_bad_indices;
+    if (plain && pool_directly(call, tables[0], lookups, output)) return Report{};
+    return Forward(call, tables).run(lookups, output, options);
+  });
 }
 
 }  // namespace bagjit
