@@ -22,7 +22,8 @@ from bagjit._ops import ops
 from bagjit._record import shard_of
 from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
-from bagjit.distributed._table import RowsOfTable
+from bagjit.distributed._table import RowsOfTable, TableShard
+from bagjit.nn._quantized import QuantizedEmbeddingBag, require_layout
 
 _VERSION = 1
 _FOLDER = re.compile(r"checkpoint-(\d{8,})")
@@ -93,6 +94,7 @@ def load(
         model_state = model.state_dict()
         entries = {"extra": None, **_model_entries(model_state)}
         _check_model(entries, metadata)
+        _check_layouts(folder, model)
     if len(set(exchange.gather_text(folder.name))) > 1:
         raise RuntimeError(f"the ranks see different checkpoints in {path}: they must share it")
 
@@ -232,6 +234,19 @@ def _check_model(entries: dict[str, Any], metadata: Metadata) -> None:
                 raise ValueError(f"{key} is {shape}, but {list(stored.size)} in the checkpoint")
             if value.is_meta:
                 raise ValueError(f"{key} is on the meta device: shard it or call to_empty first")
+
+
+def _check_layouts(folder: Path, model: nn.Module) -> None:
+    """Two quantized formats can share a shape, and the tables are about to be read in place."""
+    own = {
+        f"model.{name}." if name else "model.": module.layout
+        for name, module in model.named_modules()
+        if isinstance(module, QuantizedEmbeddingBag | TableShard) and hasattr(module, "layout")
+    }
+    saved = {prefix + "layout": torch.empty_like(layout) for prefix, layout in own.items()}
+    _read(folder, saved)
+    for prefix, layout in own.items():
+        require_layout(saved, prefix, layout.tolist())
 
 
 def _settings(optimizer: Optimizer) -> dict[str, Any]:

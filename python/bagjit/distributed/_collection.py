@@ -131,9 +131,10 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     """DistributedDataParallel(model, **options), for all of the model but its sharded tables."""
     shards = [
-        f"{name}.weight"
+        f"{name}.{part}"
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, TableShard)
+        for part in ("weight", "layout")
     ]
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *shards]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)

@@ -13,7 +13,7 @@ from bagjit._record import Shard
 from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
-from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag
+from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag, require_layout
 
 _VALUES_PER_SEED = 1 << 20
 
@@ -27,6 +27,7 @@ class TableShard(nn.Module):
     """`weight` holds the rows `rows` of a table. On a rank that has none, it is empty."""
 
     weight: Tensor
+    layout: Tensor  # of a quantized table's rows
 
     def __init__(self, table: Any, layout: Layout, exchange: Exchange) -> None:
         super().__init__()
@@ -50,6 +51,7 @@ class TableShard(nn.Module):
             self._packing = FORMATS[table.format], table.embedding_dim
             self._quantized_output = table.output_dtype
             self.register_buffer("weight", weight)
+            self.register_buffer("layout", torch.tensor(table._layout(), device="cpu"))
         else:
             self.weight = nn.Parameter(weight, table.weight.requires_grad)
         self._mark()
@@ -117,6 +119,8 @@ class TableShard(nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Takes this rank's rows, or the whole table."""
+        if self._packing:
+            require_layout(state, prefix, self.layout.tolist())
         saved = state.get(prefix + "weight")
         if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):
             state[prefix + "weight"] = saved[self.rows.start : self.rows.stop]

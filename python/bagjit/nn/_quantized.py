@@ -32,6 +32,7 @@ class QuantizedEmbeddingBag(torch.nn.Module):
 
     weight: Tensor
     row_map: Tensor | None
+    layout: Tensor
 
     def __init__(
         self,
@@ -138,17 +139,21 @@ class QuantizedEmbeddingBag(torch.nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes the state of `torch.ao.nn.quantized.EmbeddingBag`."""
-        saved = state.setdefault(prefix + "layout", torch.tensor(self._layout())).tolist()
-        if saved != self._layout():
-            raise RuntimeError(
-                f"{prefix}weight was saved as {_describe(*saved)}: "
-                f"must be {_describe(*self._layout())}"
-            )
+        require_layout(state, prefix, self._layout())
         theirs = prefix + "_packed_params._packed_weight"
         if theirs in state and _PYTORCH_FORMATS.get(str(state[theirs].dtype)) == self.format:
             del state[prefix + "_packed_params.dtype"]
             state[prefix + "weight"] = _pack_like_pytorch(state.pop(theirs))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def require_layout(state: dict[str, Any], prefix: str, own: list[int]) -> None:
+    """A state that names no layout, such as PyTorch's, is taken to have the module's own."""
+    saved = state.setdefault(prefix + "layout", torch.tensor(own)).tolist()
+    if saved != own:
+        raise RuntimeError(
+            f"{prefix}weight was saved as {_describe(*saved)}: must be {_describe(*own)}"
+        )
 
 
 def _describe(version: int, code: int, width: int) -> str:

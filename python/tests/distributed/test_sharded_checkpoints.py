@@ -207,6 +207,32 @@ def test_dense_layers_buffers_and_pytorchs_optimizers(tmp_path):
     torch.testing.assert_close(direct, model.state_dict(), rtol=0, atol=0)
 
 
+def quantized(format, seed):
+    bags = collection(seed=seed)
+    bags.tables[3] = bagjit.nn.QuantizedEmbeddingBag.from_float(bags.tables[3], format)
+    return bags
+
+
+def refuse_another_layout(path):
+    saved = shard(quantized("int8_tbe", 0), MIXED)
+    save(path, saved)
+    width = saved.tables[3].embedding_dim
+    state = saved.state_dict()
+    state["tables.3.layout"] = bagjit.nn.QuantizedEmbeddingBag(1, width, "int8").layout
+    with pytest.raises(RuntimeError, match=r"saved as int8 of .*: must be int8_tbe of"):
+        saved.load_state_dict(state)
+
+
+def test_a_quantized_table_of_another_layout_is_refused_before_anything_changes(tmp_path):
+    ranks.run(2, refuse_another_layout, tmp_path)
+    model = quantized("int8_tbe", 1)
+    model.tables[3] = bagjit.nn.QuantizedEmbeddingBag.from_packed(model.tables[3].weight, "int8")
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    with pytest.raises(RuntimeError, match=r"saved as int8_tbe of .*: must be int8 of"):
+        load(tmp_path, model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_what_does_not_match_is_refused_before_anything_changes(tmp_path, monkeypatch):
     train_and_save(tmp_path, None)
     model, optimizer = start(seed=1)
