@@ -19,13 +19,17 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
       cursor_(cursor),
       wants_count_(wants_count),
       indices_(e.gp(BAGJIT_ARG(indices))) {
+  if (key_.prefetch.distance != 0) {
+    prefetch_limit_ = e.gp(BAGJIT_ARG(limit));
+    e.op(kIdSub, prefetch_limit_, key_.prefetch.distance);
+  }
   if (!key_.addressed()) {
     stride_ = keep_close(BAGJIT_ARG(stride));
     source_ = keep_close(BAGJIT_ARG(source));
     rows_ = keep_close(BAGJIT_ARG(rows));
   }
-  limit_ = keep_close(BAGJIT_ARG(limit));
   if (key_.weighted) weights_ = keep_close(BAGJIT_ARG(weights));
+  limit_ = keep_close(BAGJIT_ARG(limit));
   if (key_.offsets != Integer::absent) offsets_ = keep_close(BAGJIT_ARG(offsets));
 }
 
@@ -45,7 +49,7 @@ void Gather::warm_up(const Tile& tile) {
   const Label test = e_.label();
   e_.op(kIdJmp, test);
   e_.bind(again);
-  prefetch(e_.gp(position), tile, {});
+  prefetch(0, position, tile, {});
   e_.op(kIdInc, position);
   e_.bind(test);
   e_.op(kIdCmp, position, end);
@@ -93,13 +97,16 @@ Gathered Gather::reduce(const Tile& tile) {
   e_.op(kIdJa, cursor_.stop);
   e_.bind_loop(again);
   e_.mark_hot(true);
+  if (key_.prefetch.distance != 0) {
+    const Label fetched = e_.label();
+    e_.op(kIdCmp, position, prefetch_limit_);
+    e_.op(kIdJge, fetched);
+    if (key_.mapped) prefetch_map_entry();
+    prefetch(key_.prefetch.distance, position, tile, origin);
+    e_.bind(fetched);
+  }
   {
     const HeldGp row = e_.gp();
-    if (key_.prefetch.distance != 0) {
-      if (key_.mapped) prefetch_map_entry();
-      look_ahead(e_, row, position, key_.prefetch.distance, limit_);
-      prefetch(row, tile, origin);
-    }
     e_.load_integer(row, key_.indices, indices_, position);
     if (!key_.addressed()) check_index(row, totals, exits);
     to_address(row);
@@ -137,25 +144,26 @@ std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
   return scaled;
 }
 
-// Overwrites `position`.
-void Gather::prefetch(const Gp& position, const Tile& tile, const std::optional<Gp>& origin) {
-  const Gp& row = position;
+void Gather::prefetch(int ahead, const Gp& position, const Tile& tile,
+                      const std::optional<Gp>& origin) {
+  const HeldGp row = e_.gp();
   const Label done = e_.label();
-  e_.load_integer(row, key_.indices, indices_, position);
+  e_.load_integer(row, key_.indices, indices_, position, ahead);
   if (key_.mapped) {
     e_.op(kIdCmp, row, rows_);
     e_.op(kIdJae, done);
     e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_ARG(row_map)), row);
   }
-  to_address(row);
 
   const Layout& parts = layout(key_.format);
-  const Mem values = RowAddress{key_.format, row, origin}.at(tile.first);
   const int bytes = static_cast<int>(parts.bytes(tile.columns));
   if (tile.columns == kernel_.width) {
-    prefetch_lines(e_, key_.prefetch, x86::ptr(row), bytes + parts.header_bytes);
+    if (!key_.addressed()) e_.op(kIdImul, row, stride_);
+    const Mem start = key_.addressed() ? x86::ptr(row) : x86::ptr(row, e_.in_gp(source_));
+    prefetch_lines(e_, key_.prefetch, start, bytes + parts.header_bytes);
   } else {
-    prefetch_lines(e_, key_.prefetch, values, bytes);
+    to_address(row);
+    prefetch_lines(e_, key_.prefetch, RowAddress{key_.format, row, origin}.at(tile.first), bytes);
     const auto header = static_cast<std::int32_t>(parts.header_offset(kernel_.width));
     if (parts.quantized())
       prefetch_lines(e_, {.level = key_.prefetch.level}, x86::ptr(row, header), 1);

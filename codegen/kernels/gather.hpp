@@ -31,7 +31,7 @@ class Gather {
 
   Operand keep_close(const Mem& field);
   [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
-  void prefetch(const Gp& position, const Tile& tile, const std::optional<Gp>& origin);
+  void prefetch(int ahead, const Gp& position, const Tile& tile, const std::optional<Gp>& origin);
   void prefetch_map_entry();
   void check_index(const Gp& row, Totals& totals, const Exits& exits);
   void to_address(const Gp& row);
@@ -43,6 +43,7 @@ class Gather {
   const Cursor& cursor_;
   bool wants_count_;
   HeldGp indices_;
+  HeldGp prefetch_limit_;  // lookups from here on have no later one to prefetch
   std::vector<HeldGp> kept_;
   // In a register while there are some to spare, and otherwise in the kernel's argument.
   Operand stride_;
