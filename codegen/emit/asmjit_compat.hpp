@@ -49,6 +49,8 @@ inline bool start(asmjit::CodeHolder& code, x86::Assembler& assembler, FirstErro
   code.setLogger(logger);
   if (code.attach(&assembler) != asmjit::kErrorOk) return false;
   assembler.addDiagnosticOptions(asmjit::DiagnosticOptions::kValidateAssembler);
+  // Otherwise padding is one-byte nops, and each bag runs those before its loop.
+  assembler.addEncodingOptions(asmjit::EncodingOptions::kOptimizedAlign);
   return true;
 }
 

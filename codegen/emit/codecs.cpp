@@ -39,7 +39,7 @@ void load(Emitter& e, const Vec& target, const Mem& at, int count) {
 }
 void store(Emitter& e, const Mem& at, const Vec& value, int count, Narrowing /*narrowing*/) {
   constexpr int to_nearest = 0;  // whatever the floating-point mode
-  if (count == e.lanes()) return e.op(kIdVcvtps2ph, sized(at, count * 2), value, to_nearest);
+  // Through a register: converting straight into memory is slower.
   const HeldVec halves = e.vec();
   e.op(kIdVcvtps2ph, narrowed(halves, e.lanes() * 2), value, to_nearest);
   store_part(e, at, halves, count, 16);

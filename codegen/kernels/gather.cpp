@@ -6,6 +6,9 @@
 namespace bagjit::codegen {
 namespace {
 
+constexpr int most_prefetched_at_once = 4096;  // bytes of one row
+constexpr int most_distance_factor = 16;
+
 // The most that a tile needs at once: a count, a row and two temporaries, and in a loop over tiles
 // also its origin, in columns and in bytes.
 int working_gps(const Cursor& cursor) { return cursor.begin.owned() ? 6 : 4; }
@@ -19,10 +22,7 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
       cursor_(cursor),
       wants_count_(wants_count),
       indices_(e.gp(BAGJIT_ARG(indices))) {
-  if (key_.prefetch.distance != 0) {
-    prefetch_limit_ = e.gp(BAGJIT_ARG(limit));
-    e.op(kIdSub, prefetch_limit_, key_.prefetch.distance);
-  }
+  if (key_.prefetch.distance != 0) (tiled() ? distance_ : prefetch_limit_) = e.gp();
   if (!key_.addressed()) {
     stride_ = keep_close(BAGJIT_ARG(stride));
     source_ = keep_close(BAGJIT_ARG(source));
@@ -38,22 +38,53 @@ Operand Gather::keep_close(const Mem& field) {
   return kept_.emplace_back(e_.gp(field));
 }
 
-void Gather::warm_up(const Tile& tile) {
+void Gather::start_prefetching(int tiles) {
   if (key_.prefetch.distance == 0) return;
+  if (tiled()) {
+    choose_distance(tiles);
+  } else {
+    e_.op(kIdMov, prefetch_limit_, limit_);
+    e_.op(kIdSub, prefetch_limit_, key_.prefetch.distance);
+  }
   const HeldGp position = e_.gp(cursor_.position);
   const HeldGp end = e_.gp();
-  e_.op(kIdLea, end, x86::ptr(position, key_.prefetch.distance));
+  e_.op(kIdLea, end, later_lookup(1));
   e_.op(kIdCmp, end, limit_);
   e_.op(kIdCmovg, end, limit_);
   const Label again = e_.label();
   const Label test = e_.label();
   e_.op(kIdJmp, test);
   e_.bind(again);
-  prefetch(0, position, tile, {});
+  prefetch(e_.gp(), position, 0, {.columns = kernel_.width}, {});
   e_.op(kIdInc, position);
   e_.bind(test);
   e_.op(kIdCmp, position, end);
   e_.op(kIdJl, again);
+}
+
+// Within a long segment, one tile's loop reaches a later lookup `tiles` times sooner than whole
+// rows would. So the distance doubles until it spans a segment, or makes up for that.
+void Gather::choose_distance(int tiles) {
+  const HeldGp lookups = e_.gp(limit_);
+  e_.op(kIdSub, lookups, cursor_.position);
+  const HeldGp spanned = e_.gp(BAGJIT_ARG(last));
+  e_.op(kIdSub, spanned, cursor_.segment);
+  e_.op(kIdMov, distance_, key_.prefetch.distance);
+  e_.op(kIdImul, spanned, distance_);
+  const Label chosen = e_.label();
+  for (int factor = 2; factor <= std::min(tiles, most_distance_factor); factor *= 2) {
+    e_.op(kIdCmp, spanned, lookups);
+    e_.op(kIdJg, chosen);
+    e_.op(kIdAdd, spanned, spanned);
+    e_.op(kIdAdd, distance_, distance_);
+  }
+  e_.bind(chosen);
+}
+
+// The position that lies one or two prefetch distances ahead, as an address.
+Mem Gather::later_lookup(int distances) const {
+  if (tiled()) return x86::ptr(cursor_.position, distance_, distances - 1);
+  return x86::ptr(cursor_.position, distances * key_.prefetch.distance);
 }
 
 void Gather::find_lookups() {
@@ -97,14 +128,7 @@ Gathered Gather::reduce(const Tile& tile) {
   e_.op(kIdJa, cursor_.stop);
   e_.bind_loop(again);
   e_.mark_hot(true);
-  if (key_.prefetch.distance != 0) {
-    const Label fetched = e_.label();
-    e_.op(kIdCmp, position, prefetch_limit_);
-    e_.op(kIdJge, fetched);
-    if (key_.mapped) prefetch_map_entry();
-    prefetch(key_.prefetch.distance, position, tile, origin);
-    e_.bind(fetched);
-  }
+  if (key_.prefetch.distance != 0) prefetch_later_row(tile, origin);
   {
     const HeldGp row = e_.gp();
     e_.load_integer(row, key_.indices, indices_, position);
@@ -144,9 +168,26 @@ std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
   return scaled;
 }
 
-void Gather::prefetch(int ahead, const Gp& position, const Tile& tile,
-                      const std::optional<Gp>& origin) {
+void Gather::prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin) {
+  if (key_.mapped) prefetch_map_entry();
+  const Label done = e_.label();
   const HeldGp row = e_.gp();
+  if (tiled()) {
+    e_.op(kIdLea, row, later_lookup(1));
+    e_.op(kIdCmp, row, limit_);
+    e_.op(kIdJge, done);
+    prefetch(row, row, 0, tile, origin);
+  } else {
+    e_.op(kIdCmp, cursor_.position, prefetch_limit_);
+    e_.op(kIdJge, done);
+    prefetch(row, cursor_.position, key_.prefetch.distance, tile, origin);
+  }
+  e_.bind(done);
+}
+
+// Prefetches a tile of the lookup at position + ahead. Overwrites `row`.
+void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& tile,
+                      const std::optional<Gp>& origin) {
   const Label done = e_.label();
   e_.load_integer(row, key_.indices, indices_, position, ahead);
   if (key_.mapped) {
@@ -158,15 +199,24 @@ void Gather::prefetch(int ahead, const Gp& position, const Tile& tile,
   const Layout& parts = layout(key_.format);
   const int bytes = static_cast<int>(parts.bytes(tile.columns));
   if (tile.columns == kernel_.width) {
-    if (!key_.addressed()) e_.op(kIdImul, row, stride_);
-    const Mem start = key_.addressed() ? x86::ptr(row) : x86::ptr(row, e_.in_gp(source_));
-    prefetch_lines(e_, key_.prefetch, start, bytes + parts.header_bytes);
+    const int whole = std::min(bytes + parts.header_bytes, most_prefetched_at_once);
+    if (key_.addressed()) {
+      prefetch_lines(e_, key_.prefetch, x86::ptr(row), whole);
+    } else {
+      const HeldGp source = e_.in_gp(source_);
+      e_.op(kIdImul, row, stride_);
+      prefetch_lines(e_, key_.prefetch, x86::ptr(row, source), whole);
+    }
   } else {
     to_address(row);
-    prefetch_lines(e_, key_.prefetch, RowAddress{key_.format, row, origin}.at(tile.first), bytes);
+    // Unless it starts on a cache line, a tile may end in a line that steps of 64 bytes miss.
+    PrefetchKey how = key_.prefetch;
+    how.straddles |= parts.row_bytes(kernel_.width) % cache_line != 0 ||
+                     (parts.values_offset() + parts.bytes(tile.first)) % cache_line != 0 ||
+                     (origin && bytes % cache_line != 0);
+    prefetch_lines(e_, how, RowAddress{key_.format, row, origin}.at(tile.first), bytes);
     const auto header = static_cast<std::int32_t>(parts.header_offset(kernel_.width));
-    if (parts.quantized())
-      prefetch_lines(e_, {.level = key_.prefetch.level}, x86::ptr(row, header), 1);
+    if (parts.quantized()) prefetch_lines(e_, {.level = how.level}, x86::ptr(row, header), 1);
   }
   e_.bind(done);
 }
@@ -174,7 +224,9 @@ void Gather::prefetch(int ahead, const Gp& position, const Tile& tile,
 // The map entry must arrive before its row can be asked for.
 void Gather::prefetch_map_entry() {
   const HeldGp index = e_.gp();
-  look_ahead(e_, index, cursor_.position, 2 * key_.prefetch.distance, limit_);
+  e_.op(kIdLea, index, later_lookup(2));
+  e_.op(kIdCmp, index, limit_);
+  e_.op(kIdCmovge, index, cursor_.position);
   e_.load_integer(index, key_.indices, indices_, index);
   e_.op(kIdPrefetcht0, x86::ptr(e_.gp(BAGJIT_ARG(row_map)), index, 2));
 }

@@ -15,8 +15,8 @@ class Gather {
   // Emits the set-up that a whole call shares.
   Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count);
 
-  // Prefetches the call's first rows, which no earlier lookup does.
-  void warm_up(const Tile& tile);
+  // Sets the distance, and prefetches the call's first rows, which no earlier lookup does.
+  void start_prefetching(int tiles);
   // Sets the cursor's `end` for its segment, and stops the kernel past the last lookup.
   void find_lookups();
   Gathered reduce(const Tile& tile);
@@ -31,7 +31,12 @@ class Gather {
 
   Operand keep_close(const Mem& field);
   [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
-  void prefetch(int ahead, const Gp& position, const Tile& tile, const std::optional<Gp>& origin);
+  [[nodiscard]] bool tiled() const { return cursor_.begin.owned(); }
+  void choose_distance(int tiles);
+  [[nodiscard]] Mem later_lookup(int distances) const;
+  void prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin);
+  void prefetch(const Gp& row, const Gp& position, int ahead, const Tile& tile,
+                const std::optional<Gp>& origin);
   void prefetch_map_entry();
   void check_index(const Gp& row, Totals& totals, const Exits& exits);
   void to_address(const Gp& row);
@@ -43,7 +48,8 @@ class Gather {
   const Cursor& cursor_;
   bool wants_count_;
   HeldGp indices_;
-  HeldGp prefetch_limit_;  // lookups from here on have no later one to prefetch
+  HeldGp prefetch_limit_;  // with one tile: lookups from here on have no later one to prefetch
+  HeldGp distance_;        // with more: how many lookups ahead to prefetch
   std::vector<HeldGp> kept_;
   // In a register while there are some to spare, and otherwise in the kernel's argument.
   Operand stride_;

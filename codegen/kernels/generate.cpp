@@ -61,7 +61,7 @@ class Composer {
     if (!one_tile()) cursor_.begin = e_.gp();
     if (key_.gather.skips_bad) cursor_.status = e_.gp(Imm(kernel_done));
     gather_.emplace(e_, key_, cursor_, formula_.has(Op::count));
-    gather_->warm_up({.columns = std::min(key_.width, tile_columns_)});
+    gather_->start_prefetching(static_cast<int>(divide_up(key_.width, tile_columns_)));
   }
 
   // A row that fits the registers is gathered once. A wider one is gathered again by each pass.

@@ -115,8 +115,9 @@ void Totals::take_vector(int vector, const Vec& x, const Lookup& lookup) {
   if (key_.reduce == Reduce::sum) {
     prepare_gradient(vector, x, lookup);
     if (lookup.factor.owned()) return multiply_add(e_, total, x, lookup.factor, total);
-    // The same bits as an add, from the units that converting fp16 leaves idle.
-    if (key_.format == Format::fp16 && totals_.size() >= 8 && e_.avx512())
+    // The same bits as an add, from the units that converting fp16 leaves idle. It takes enough
+    // totals to hide the longer latency, and a register to spare.
+    if (key_.format == Format::fp16 && totals_.size() >= 8 && (e_.avx512() || totals_.size() <= 12))
       return multiply_add(e_, total, x, e_.splat(0x3f800000), total);
     return e_.op(kIdVaddps, total, total, x);
   }
