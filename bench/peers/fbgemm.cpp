@@ -1,10 +1,13 @@
 #include "fbgemm.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <cstdlib>
+#include <span>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace peers::fbgemm {
 namespace {
@@ -31,8 +34,27 @@ Function* find(void* library, const std::string& mangled) {
   return reinterpret_cast<Function*>(symbol);
 }
 
+// FBGEMM's 4- and 2-bit kernels ignore FBGEMM_ENABLE_INSTRUCTIONS and ask cpuinfo. Its flags lie
+// differently in each version, so the one to clear is found by trial.
+void hide_avx512(void* library) {
+  const auto has_avx512 = find<bool()>(library, "22fbgemmHasAvx512SupportEv");
+  if (!has_avx512()) return;
+  auto* const flags = static_cast<char*>(dlsym(library, "cpuinfo_isa"));
+  Dl_info place;
+  void* symbol = nullptr;
+  if (dladdr1(flags, &place, &symbol, RTLD_DL_SYMENT) != 0 && symbol != nullptr) {
+    for (char& flag : std::span(flags, static_cast<const Elf64_Sym*>(symbol)->st_size)) {
+      const char before = std::exchange(flag, 0);
+      if (!has_avx512()) return;
+      flag = before;
+    }
+  }
+  throw std::runtime_error("FBGEMM cannot be limited to AVX2 here");
+}
+
 void require_isa(void* library, bagjit::Isa isa) {
   const int theirs = find<int()>(library, "20fbgemmInstructionSetEv")();  // 1 is AVX2
+  if (isa == bagjit::Isa::avx2) hide_avx512(library);
   if (theirs == 0 || (theirs == 1) != (isa == bagjit::Isa::avx2)) {
     throw std::runtime_error(std::string("FBGEMM does not run ") + bagjit::name(isa) + " here");
   }
