@@ -25,8 +25,10 @@ RowSums::RowSums(Call& call, const Groups& groups, std::span<const RowFinish> fi
     total += work(part, part.limit - part.position, part.segments);
     hot_rows += part.hot.size();
   }
-  const std::int64_t tasks = call.team.tasks_for(total);
+  std::int64_t tasks = call.team.tasks_for(total);
   shared_ = tasks > 1;
+  // Each part is cut on its own, and only several tasks to a part come out even.
+  if (shared_) tasks = std::clamp(3 * std::ssize(groups.parts()), tasks, 3 * tasks);
   sums_.reserve(tasks + groups.parts().size() + 2 * hot_rows);
   joins_.reserve(hot_rows);
 
