@@ -24,14 +24,25 @@ void convert_as_rows(const Call& call, const Rows& input, const Rows& output, st
   call.run_rows(*call.kernel(key), args, rows, std::int64_t{4} * width);
 }
 
-bool has_finite_header(const Rows& packed, std::int64_t row) {
-  const Layout& parts = layout(packed.format);
-  const void* header = advance(packed.at(row), parts.header_offset(packed.width));
-  if (parts.header_format() == Format::fp32) {
-    return std::isfinite(read<float>(header, 0)) && std::isfinite(read<float>(header, 1));
+// Adding 1 to an exponent of all ones carries into the place of the sign.
+template <class Pair>
+bool finite_pairs(const void* pairs, std::int64_t stride, std::int64_t count, Pair exponents) {
+  const Pair ones = exponents & ~(exponents << 1);
+  Pair sums = 0;
+  for (std::int64_t i = 0; i < count; ++i) {
+    sums |= (read<Pair>(advance(pairs, i * stride), 0) & exponents) + ones;
   }
-  const auto finite = [&](int n) { return (read<std::uint16_t>(header, n) & 0x7c00) != 0x7c00; };
-  return finite(0) && finite(1);
+  return (sums & ~exponents) == 0;
+}
+
+// Whether the scales and biases of the rows [first, last) are all finite.
+bool finite_headers(const Rows& packed, std::int64_t first, std::int64_t last) {
+  const Layout& parts = layout(packed.format);
+  const void* headers = advance(packed.at(first), parts.header_offset(packed.width));
+  if (parts.header_format() == Format::fp32) {
+    return finite_pairs<std::uint64_t>(headers, packed.stride, last - first, 0x7f8000007f800000);
+  }
+  return finite_pairs<std::uint32_t>(headers, packed.stride, last - first, 0x7c007c00);
 }
 
 [[noreturn]] void fail_for_row(const Rows& input, const Rows& output, std::int64_t row) {
@@ -80,13 +91,11 @@ void quantize_rows(const Call& call, const Rows& input, const Rows& output) {
     for (mine.first = first; mine.first < last; mine.first = mine.last) {
       mine.last = std::min(last, mine.first + batch);
       (*kernel)(mine);
-      for (std::int64_t row = mine.first; row < mine.last; ++row) {
-        if (!has_finite_header(output, row)) failed = true;
-      }
+      if (!finite_headers(output, mine.first, mine.last)) failed = true;
     }
   });
   for (std::int64_t row = 0; failed && row < output.rows; ++row) {
-    if (!has_finite_header(output, row)) fail_for_row(input, output, row);
+    if (!finite_headers(output, row, row + 1)) fail_for_row(input, output, row);
   }
 }
 
