@@ -88,16 +88,18 @@ run_ctest() {
 
 # Makes $venv, with what building the Python package takes. Its PyTorch is that of $PYTHON, or
 # conda-forge's CPU build if micromamba is there, or else PyPI's far larger build.
+# `torch_version` narrows which release is fetched.
 make_venv() {
+  local version=${torch_version:->=2.10}
   if [[ ! -x $venv/bin/pip ]]; then
     local python=${PYTHON:-python3}
     if [[ -z ${PYTHON:-} ]] && command -v micromamba >/dev/null; then
       micromamba create -qy -p "$build/conda" --override-channels -c conda-forge \
-        python=3.13 'pytorch-cpu>=2.10' && python=$build/conda/bin/python
+        python=3.13 "pytorch-cpu$version" && python=$build/conda/bin/python
     fi
     "$python" -m venv --system-site-packages "$venv"
   fi
-  "$venv/bin/pip" install -q --no-compile 'scikit-build-core>=1.0' 'torch>=2.10'
+  "$venv/bin/pip" install -q --no-compile 'scikit-build-core>=1.0' "torch$version"
 }
 
 # install_python_package EXTRA: builds bagjit into $venv, with one of pyproject.toml's extras.

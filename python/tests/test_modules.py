@@ -205,7 +205,10 @@ def test_inference_mode(models):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("capture", [torch.jit.script, lambda m: torch.jit.trace(m, INDICES)])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.parametrize(
+    "capture", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, INDICES)]
+)
 def test_torchscript_gets_pytorchs_operators(models, capture):
     saved = io.BytesIO()
     torch.jit.save(capture(models[0]), saved)
