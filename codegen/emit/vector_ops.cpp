@@ -42,12 +42,21 @@ void load_bytes(Emitter& e, const Vec& target, const Mem& at, int bytes) {
     load_bytes(e, high, shifted(at, 16), bytes - 16);
     return e.op(kIdVinsertf128, target, target, xmm(high), 1);
   }
-  if (bytes < 4) zero(e, target);
-  for_pieces(bytes, [&](int done, int piece) {
+  // Bochs, which tests AVX-512 on other hosts, doubles the displacement of an EVEX vpinsrb.
+  const bool last_byte_first = e.avx512() && bytes % 2 == 1;
+  if (last_byte_first) {
+    e.op(kIdVpbroadcastb, low, sized(shifted(at, bytes - 1), 1));
+    e.op(kIdVpsrldq, low, low, 16 - bytes);
+  } else if (bytes < 4) {
+    zero(e, target);
+  }
+  for_pieces(last_byte_first ? bytes - 1 : bytes, [&](int done, int piece) {
     const Mem from = sized(shifted(at, done), piece);
-    if (done == 0 && piece >= 4) return e.op(piece == 8 ? kIdVmovq : kIdVmovd, low, from);
-    constexpr std::array<Instruction, 3> insert{kIdVpinsrb, kIdVpinsrw, kIdVpinsrd};
-    e.op(insert[piece / 2], low, low, from, done / piece);
+    if (done == 0 && piece >= 4 && !last_byte_first) {
+      return e.op(piece == 8 ? kIdVmovq : kIdVmovd, low, from);
+    }
+    constexpr std::array<Instruction, 4> insert{kIdVpinsrb, kIdVpinsrw, kIdVpinsrd, kIdVpinsrq};
+    e.op(insert[std::countr_zero(static_cast<unsigned>(piece))], low, low, from, done / piece);
   });
 }
 

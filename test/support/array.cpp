@@ -3,6 +3,7 @@
 #include "model/numbers.hpp"
 #include "model/quantized.hpp"
 #include "support/check.hpp"
+#include "support/emulator.hpp"
 
 namespace bagjit::test {
 namespace {
@@ -25,6 +26,13 @@ bool is_close(Format format, double actual, model::Bounded expected, Tolerance t
   }
   return std::abs(actual - expected.value) <=
          error + tolerance.spacings * model::spacing(format, largest);
+}
+
+// The odd neighbour, away from zero, of an even fp16 value, on a host that rounds ties to it.
+bool is_misrounded_tie(Format format, double actual, double expected) {
+  if (format != Format::fp16 || !host_misrounds_fp16_ties()) return false;
+  const double unit = std::copysign(model::spacing(format, std::abs(expected)), expected);
+  return actual == expected + unit && std::fmod(expected, 2 * unit) == 0;
 }
 
 }  // namespace
@@ -97,6 +105,7 @@ void Array::check_same_bits(const Array& other) const {
     if (std::memcmp(row(r).data(), other.row(r).data(), row(r).size()) == 0) continue;
     require(model::is_float(format()), "the bytes of row ", r, " differ");
     for (std::int64_t c = 0; c < width(); ++c) {
+      if (is_misrounded_tie(format(), at(r, c), other.at(r, c))) continue;
       require(is_close(format(), at(r, c), other.at(r, c), {}), "the bits differ at [", r, ", ", c,
               "]: ", at(r, c), " against ", other.at(r, c));
     }
