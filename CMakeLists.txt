@@ -30,7 +30,8 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 # Whatever a parent project asks for, NaN is respected, sums keep their order, and a fused
 # multiply-add happens only where the source has one. Otherwise the bits would differ.
-add_compile_options(-Wall -Wextra -fno-fast-math -ffp-contract=off)
+# Clang warns if -fno-fast-math overrides a parent's contraction, so that is switched off first too.
+add_compile_options(-Wall -Wextra "SHELL:-ffp-contract=off -fno-fast-math -ffp-contract=off")
 
 include(GNUInstallDirs)
 
