@@ -13,6 +13,8 @@ SKIPPED = 77
 
 
 def load_bagjit(path):
+    # The interpreter's own C++ runtime: conda's PyTorch needs a later one than the system's.
+    ctypes.CDLL("libstdc++.so.6")
     library = ctypes.CDLL(path, os.RTLD_GLOBAL)
     library.checked_isa.restype = library.cpu_name.restype = ctypes.c_char_p
     return lambda: f"bagjit {library.checked_isa().decode()} on {library.cpu_name().decode()}"
