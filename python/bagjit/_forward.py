@@ -8,7 +8,7 @@ from torch import Tensor
 from bagjit._arguments import BadIndexError
 from bagjit._lookups import MAX, Lookups, codes_of
 from bagjit._ops import ops
-from bagjit._routing import plan_routes
+from bagjit._routing import is_exporting, plan_routes
 
 
 def pool(
@@ -27,7 +27,7 @@ def pool(
     `packing` holds each table's quantized format (-1 for a float table) and width.
     """
     if keep_winners is None:
-        keep_winners = torch.is_grad_enabled() or torch.compiler.is_exporting()
+        keep_winners = torch.is_grad_enabled() or is_exporting()
         keep_winners &= any(feature.pooling == MAX for feature in lookups.features)
     inputs, routes, anchor = plan_routes(tables, sparse or [False] * len(tables))
     try:

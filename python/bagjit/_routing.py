@@ -20,7 +20,7 @@ from bagjit._lookups import Batch, Lookups, features_of
 from bagjit._ops import library, ops
 from bagjit._recorded import from_parts, from_rows
 
-__all__ = ["group_of", "plan_routes", "routed_gradients", "table_gradients"]
+__all__ = ["group_of", "is_exporting", "plan_routes", "routed_gradients", "table_gradients"]
 
 DENSE, SPARSE, _FIRST_TICKET = range(3)
 
@@ -70,7 +70,7 @@ def plan_routes(
     if not torch.compiler.is_compiling():
         for table in tables:
             note_data_parallel(table)
-    elif torch.is_grad_enabled() and not torch.compiler.is_exporting():
+    elif torch.is_grad_enabled() and not is_exporting():
         for position, table in enumerate(tables):
             if not (isinstance(table, torch.nn.Parameter) and table.requires_grad):
                 routes[position] = DENSE
@@ -95,6 +95,11 @@ def routed_gradients(
     return gradients, ops.defer.default(batch.arrays(), batch.layout(), routes, by_freq)
 
 
+def is_exporting() -> bool:
+    """Called and not traced, since PyTorch 2.10's compiler traces the answer as always true."""
+    return torch.compiler.is_exporting()
+
+
 def _ticket(table_id: int, table: Tensor, sparse: bool) -> int:
     """Runs once, while compiling. Taking the id makes the graph specific to this parameter."""
     note_data_parallel(table)
@@ -106,7 +111,8 @@ def _ticket(table_id: int, table: Tensor, sparse: bool) -> int:
 
 
 # What torch.compiler.assume_constant_result does, without its slow import of the compiler.
-_ticket._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (is_exporting, _ticket):
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def _defer(

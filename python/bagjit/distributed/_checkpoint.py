@@ -14,7 +14,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.protocol import CheckpointableTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -24,6 +23,13 @@ from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._table import RowsOfTable, TableShard
 from bagjit.nn._quantized import QuantizedEmbeddingBag, require_layout
+
+try:
+    from torch.distributed.checkpoint.protocol import CheckpointableTensor
+except ImportError as error:
+    raise ImportError(
+        f"bagjit.distributed needs PyTorch 2.14 or later, and this is {torch.__version__}"
+    ) from error
 
 _VERSION = 1
 _FOLDER = re.compile(r"checkpoint-(\d{8,})")
