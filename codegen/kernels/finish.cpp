@@ -78,7 +78,8 @@ HeldGp Finish::row_start(int stream, const Gp& segment) {
 void Finish::prefetch_streams() {
   if (key_.stream_prefetch.distance == 0) return;
   const HeldGp later = e_.gp();
-  look_ahead(e_, later, cursor_.segment, key_.stream_prefetch.distance, BAGJIT_ARG(last));
+  look_ahead(e_, later, cursor_.segment, x86::ptr(cursor_.segment, key_.stream_prefetch.distance),
+             BAGJIT_ARG(last));
   for (int stream = 0; stream < max_streams; ++stream) {
     const StreamKey& rows = key_.streams[stream];
     if (formula_.use(stream) == StreamUse::unused || rows.rows == Integer::absent) continue;

@@ -11,7 +11,7 @@ constexpr int most_distance_factor = 16;
 
 // The most that a tile needs at once: a count, a row and two temporaries, and in a loop over tiles
 // also its origin, in columns and in bytes.
-int working_gps(const Cursor& cursor) { return cursor.begin.owned() ? 6 : 4; }
+int working_gps(bool tiled) { return tiled ? 6 : 4; }
 
 }  // namespace
 
@@ -34,7 +34,7 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
 }
 
 Operand Gather::keep_close(const Mem& field) {
-  if (e_.spare_gps() <= working_gps(cursor_)) return field;
+  if (e_.spare_gps() <= working_gps(tiled())) return field;
   return kept_.emplace_back(e_.gp(field));
 }
 
@@ -106,7 +106,7 @@ void Gather::find_lookups() {
   }
   e_.op(kIdCmp, end, limit_);  // unsigned, so a negative end is too large
   e_.op(kIdJa, cursor_.stop);
-  if (cursor_.begin.owned()) e_.op(kIdMov, cursor_.begin, cursor_.position);
+  if (tiled()) e_.op(kIdMov, cursor_.begin, cursor_.position);
 }
 
 Gathered Gather::reduce(const Tile& tile) {
@@ -117,7 +117,7 @@ Gathered Gather::reduce(const Tile& tile) {
   const bool counts = (wants_count_ && !kernel_.count_given) || key_.reduce == Reduce::max;
   const HeldGp count = e_.gp();
   if (counts) e_.op(kIdXor, low32(count), low32(count));
-  if (cursor_.begin.owned()) e_.op(kIdMov, position, cursor_.begin);
+  if (tiled()) e_.op(kIdMov, position, cursor_.begin);
 
   const Label again = e_.label();
   const Label taken = e_.label();
@@ -224,9 +224,7 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
 // The map entry must arrive before its row can be asked for.
 void Gather::prefetch_map_entry() {
   const HeldGp index = e_.gp();
-  e_.op(kIdLea, index, later_lookup(2));
-  e_.op(kIdCmp, index, limit_);
-  e_.op(kIdCmovge, index, cursor_.position);
+  look_ahead(e_, index, cursor_.position, later_lookup(2), limit_);
   e_.load_integer(index, key_.indices, indices_, index);
   e_.op(kIdPrefetcht0, x86::ptr(e_.gp(BAGJIT_ARG(row_map)), index, 2));
 }

@@ -12,9 +12,9 @@ void prefetch_lines(Emitter& e, const PrefetchKey& key, const Mem& at, int bytes
   if (key.straddles) e.op(fetch, compat::shifted(at, bytes - 1));
 }
 
-void look_ahead(Emitter& e, const Gp& target, const Gp& position, int distance,
+void look_ahead(Emitter& e, const Gp& target, const Gp& position, const Mem& later,
                 const Operand& limit) {
-  e.op(kIdLea, target, x86::ptr(position, distance));
+  e.op(kIdLea, target, later);
   e.op(kIdCmp, target, limit);
   e.op(kIdCmovge, target, position);
 }

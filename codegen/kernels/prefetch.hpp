@@ -8,8 +8,8 @@ namespace bagjit::codegen {
 // Prefetches each cache line of `bytes` bytes.
 void prefetch_lines(Emitter& e, const PrefetchKey& key, const Mem& at, int bytes);
 
-// target = position + distance, or just position where that would reach `limit`.
-void look_ahead(Emitter& e, const Gp& target, const Gp& position, int distance,
+// target = the address `later`, or just position where that would reach `limit`.
+void look_ahead(Emitter& e, const Gp& target, const Gp& position, const Mem& later,
                 const Operand& limit);
 
 }  // namespace bagjit::codegen
