@@ -249,6 +249,8 @@ def _check_layouts(folder: Path, model: nn.Module) -> None:
         for name, module in model.named_modules()
         if isinstance(module, QuantizedEmbeddingBag | TableShard) and hasattr(module, "layout")
     }
+    if not own:
+        return
     saved = {prefix + "layout": torch.empty_like(layout) for prefix, layout in own.items()}
     _read(folder, saved)
     for prefix, layout in own.items():
