@@ -35,15 +35,10 @@ add_compile_options(-Wall -Wextra "SHELL:-ffp-contract=off -fno-fast-math -ffp-c
 
 include(GNUInstallDirs)
 
-# The library's code with its internal headers. Tests of internal parts link this target.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp codegen/*.cpp)
-add_library(bagjit_objects OBJECT ${sources})
-target_include_directories(bagjit_objects PUBLIC include src ${PROJECT_SOURCE_DIR})
-set_target_properties(bagjit_objects PROPERTIES
-  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+include(cmake/layers.cmake)
 add_subdirectory(third_party)
 
-add_library(bagjit $<TARGET_OBJECTS:bagjit_objects>)
+add_library(bagjit ${bagjit_objects})
 add_library(bagjit::bagjit ALIAS bagjit)
 target_compile_features(bagjit INTERFACE cxx_std_20)
 target_include_directories(bagjit INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

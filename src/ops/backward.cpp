@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "batch/row_sums.hpp"
 #include "formulas/formulas.hpp"
-#include "ops/row_sums.hpp"
 
 namespace bagjit {
 namespace {

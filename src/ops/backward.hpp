@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bagjit/backward.hpp"
-#include "ops/call.hpp"
+#include "plan/call.hpp"
 
 namespace bagjit {
 

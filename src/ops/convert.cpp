@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "formulas/formulas.hpp"
-#include "ops/call.hpp"
+#include "plan/call.hpp"
 #include "portable/codecs.hpp"
 
 namespace bagjit {

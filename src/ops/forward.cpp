@@ -2,8 +2,8 @@
 
 #include <atomic>
 
+#include "batch/bags.hpp"
 #include "formulas/formulas.hpp"
-#include "ops/bags.hpp"
 
 namespace bagjit {
 namespace {

@@ -1,9 +1,9 @@
 // The norms and the input block. A plain norm is a block of one term that needs no indices.
 #include "bagjit/norm.hpp"
 
+#include "batch/bags.hpp"
 #include "formulas/formulas.hpp"
 #include "ops/backward.hpp"
-#include "ops/bags.hpp"
 
 namespace bagjit {
 namespace {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "bagjit/forward.hpp"
-#include "ops/groups.hpp"
+#include "batch/groups.hpp"
 #include "portable/codecs.hpp"
 
 namespace bagjit {

@@ -2,8 +2,8 @@
 #include <cstring>
 
 #include "bagjit/backward.hpp"
+#include "batch/bags.hpp"
 #include "formulas/formulas.hpp"
-#include "ops/bags.hpp"
 
 namespace bagjit {
 namespace {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <limits>
 
+#include "batch/row_sums.hpp"
 #include "formulas/formulas.hpp"
 #include "formulas/rules.hpp"
-#include "ops/row_sums.hpp"
 
 namespace bagjit {
 namespace {

@@ -1,8 +1,8 @@
 // Telling of a new kernel, where BAGJIT_VERBOSE, BAGJIT_DUMP or BAGJIT_PERF_MAP asks for it.
 #pragma once
 
-#include "codegen/generate.hpp"
 #include "runtime/kernel.hpp"
+#include "x86/generate.hpp"
 
 namespace bagjit {
 

@@ -4,7 +4,7 @@
 #include <new>
 #include <utility>
 
-#include "base/layout.hpp"
+#include "kernel/layout.hpp"
 
 namespace bagjit {
 

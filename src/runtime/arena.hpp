@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "bagjit/execution.hpp"
-#include "base/layout.hpp"
+#include "kernel/layout.hpp"
 
 namespace bagjit {
 

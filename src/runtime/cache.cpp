@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "bagjit/runtime.hpp"
-#include "base/fail.hpp"
+#include "kernel/fail.hpp"
 #include "runtime/kernel.hpp"
 
 namespace bagjit {

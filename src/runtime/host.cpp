@@ -10,8 +10,8 @@
 #include <string_view>
 
 #include "bagjit/runtime.hpp"
-#include "base/fail.hpp"
-#include "codegen/generate.hpp"
+#include "kernel/fail.hpp"
+#include "x86/generate.hpp"
 
 namespace bagjit {
 namespace {

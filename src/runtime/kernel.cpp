@@ -3,10 +3,11 @@
 #include <cerrno>
 #include <new>
 
-#include "codegen/generate.hpp"
 #include "formulas/formulas.hpp"
+#include "portable/kernel.hpp"
 #include "runtime/announce.hpp"
 #include "runtime/host.hpp"
+#include "x86/generate.hpp"
 
 namespace bagjit {
 
@@ -19,6 +20,10 @@ Kernel::Kernel(const KernelKey& key) : key_(key), formula_(make_formula(key)) {
   }
   announce(*this, code);
   if (entry() != nullptr) formula_ = {};
+}
+
+std::int64_t Kernel::interpret(const KernelArgs& args) const noexcept {
+  return portable::run(key_, formula_, args);
 }
 
 std::int64_t Kernel::bytes() const {

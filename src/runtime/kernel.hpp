@@ -3,9 +3,8 @@
 
 #include <memory>
 
-#include "base/formula.hpp"
-#include "base/kernel_args.hpp"
-#include "portable/kernel.hpp"
+#include "kernel/args.hpp"
+#include "kernel/formula.hpp"
 #include "runtime/code_memory.hpp"
 
 namespace bagjit {
@@ -20,7 +19,7 @@ class Kernel {
 #endif
   std::int64_t
   operator()(const KernelArgs& args) const noexcept {
-    return entry() != nullptr ? entry()(&args) : portable::run(key_, formula_, args);
+    return entry() != nullptr ? entry()(&args) : interpret(args);
   }
 
   [[nodiscard]] const KernelKey& key() const { return key_; }
@@ -31,6 +30,8 @@ class Kernel {
   [[nodiscard]] std::int64_t bytes() const;
 
  private:
+  [[nodiscard]] std::int64_t interpret(const KernelArgs& args) const noexcept;
+
   KernelKey key_;
   Formula formula_;
   CodeMemory code_;

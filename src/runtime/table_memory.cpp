@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "bagjit/runtime.hpp"
-#include "base/fail.hpp"
-#include "base/integers.hpp"
+#include "kernel/fail.hpp"
+#include "kernel/integers.hpp"
 
 namespace bagjit {
 namespace {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <new>
 
-#include "base/fail.hpp"
+#include "kernel/fail.hpp"
 
 namespace bagjit {
 namespace {

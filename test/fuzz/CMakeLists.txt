@@ -5,7 +5,9 @@ endif()
 
 # Tracing comparisons helps a parser's fuzzer, but would slow every test of the library's loops.
 set(edges_only -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp,stack-depth,indirect-calls)
-target_compile_options(bagjit_objects PRIVATE ${edges_only})
+foreach(layer ${bagjit_layers})
+  target_compile_options(${layer} PRIVATE ${edges_only})
+endforeach()
 target_compile_options(bagjit_safetensors PRIVATE -fsanitize=fuzzer-no-link)
 
 function(add_fuzzer name library)

@@ -7,7 +7,7 @@
 #include <map>
 #include <optional>
 
-#include "base/kernel_args.hpp"
+#include "kernel/args.hpp"
 #include "support/check.hpp"
 
 namespace bagjit::test {

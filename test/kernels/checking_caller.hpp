@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "base/kernel_args.hpp"
+#include "kernel/args.hpp"
 
 namespace bagjit::test {
 

@@ -15,7 +15,7 @@ target_link_libraries(c_server PRIVATE bagjit::bagjit)
 # This project's -ffast-math must not reach bagjit's sources.
 set(probe ${CMAKE_CURRENT_BINARY_DIR}/strict_math.cpp)
 file(WRITE ${probe} "#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__\n#error fast math\n#endif\n")
-target_sources(bagjit_objects PRIVATE ${probe})
+target_sources(bagjit_portable PRIVATE ${probe})
 
 if(TARGET bagjit-bench OR CMAKE_BUILD_TYPE)
   message(FATAL_ERROR "bagjit built more than its library, or changed this project's build type")

@@ -1,0 +1,63 @@
+// The one argument of every kernel. A kernel never writes to it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernel/key.hpp"
+
+namespace bagjit {
+
+inline constexpr int max_scalars = 16;
+// Column c of a row goes to lane c % 16 of a reduction; then lane l takes in lane l + 8, + 4, + 2
+// and + 1.
+inline constexpr int reduction_lanes = 16;
+
+struct StreamArgs {
+  const void* data = nullptr;  // written only where the formula stores to this stream
+  std::int64_t stride = 0;
+  const void* rows = nullptr;  // the row of each segment, already checked
+};
+
+struct KernelArgs {
+  // The segments [first, last) own the lookups [position, limit).
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+  std::int64_t position = 0;
+  std::int64_t limit = 0;
+  // Segment s ends at offsets[s + 1], which the kernel checks; the last one ends at `limit`.
+  const void* offsets = nullptr;
+  std::int64_t length = 0;  // of each segment, without offsets
+  std::int64_t count = 0;   // see KernelKey::count_given
+
+  const void* indices = nullptr;
+  const void* source = nullptr;
+  std::int64_t stride = 0;
+  std::int64_t rows = 0;  // indices must be below this
+  std::int64_t padding = 0;
+  const void* row_map = nullptr;
+  std::int64_t stored_rows = 0;  // entries of the row map must be below this
+
+  // One of each for every lookup.
+  const void* weights = nullptr;
+  const void* divisors = nullptr;                    // in the arithmetic's format
+  const std::int32_t* const* winner_rows = nullptr;  // a column counts where this row ...
+  const std::int32_t* winner_keys = nullptr;         // ... holds this value
+
+  void* winners = nullptr;  // output of max pooling
+  std::int64_t winners_stride = 0;
+
+  std::array<float, 2> clip{};  // the lowest and the highest
+  std::array<float, max_scalars> scalars{};
+  std::array<StreamArgs, max_streams> streams{};
+  std::array<std::uint32_t, reduction_lanes> lane_multipliers{};  // odd, for Op::random
+};
+
+// What a kernel returns.
+inline constexpr std::int64_t kernel_done = 0;
+inline constexpr std::int64_t kernel_skipped = 1;  // done, but it passed over a bad index
+inline constexpr std::int64_t kernel_stopped = 2;  // at a bad index or offset
+
+using KernelEntry = std::int64_t (*)(const KernelArgs* args);
+
+}  // namespace bagjit

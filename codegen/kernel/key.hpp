@@ -1,0 +1,85 @@
+// Everything that shapes a kernel's code. Sizes, pointers and rates are arguments instead.
+//
+// A kernel visits segments: bags, or the rows of a gradient. For each it may gather and reduce
+// rows of a source, and then it applies a formula, which reads and writes one row of each stream.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "bagjit/execution.hpp"
+#include "kernel/integers.hpp"
+
+namespace bagjit {
+
+inline constexpr int max_streams = 8;
+
+struct PrefetchKey {
+  std::uint16_t distance = 0;
+  CacheLevel level = CacheLevel::l1;
+  bool straddles = false;  // a row may touch one more cache line than its size needs
+};
+
+enum class Reduce : std::uint8_t { nothing, sum, max, copy };
+
+struct GatherKey {
+  Reduce reduce = Reduce::nothing;
+  Format format = Format::fp32;
+  Integer indices = Integer::absent;  // absent: lookup i reads row i
+  Integer offsets = Integer::absent;  // absent: segments have a fixed length
+  bool closed = false;                // the offsets also hold the last segment's end
+  bool padded = false;
+  bool skips_bad = false;
+  bool mapped = false;   // through a pruned table's row map
+  bool winners = false;  // max records which index won each column
+  // What happens to each row before it is summed, in this order.
+  bool clipped = false;
+  bool divided = false;
+  bool masked = false;  // only the columns that the lookup won in max pooling
+  bool weighted = false;
+  Format weight_format = Format::fp32;
+  PrefetchKey prefetch{};
+
+  [[nodiscard]] bool addressed() const { return indices == Integer::address; }
+};
+
+struct StreamKey {
+  Format format = Format::fp32;
+  Integer rows = Integer::absent;  // absent: segment i uses row i
+  bool streamed = false;  // its rows follow each other through more memory than the cache holds
+};
+
+enum class FormulaKind : std::uint8_t { pool, convert, dot, quantize, train, norm, norm_backward };
+
+struct KernelKey {
+  std::int32_t width = 0;
+  Isa isa = Isa::portable;
+  FormulaKind formula = FormulaKind::pool;
+  std::uint8_t variant = 0;  // `variant` and `options` mean what the formula says
+  std::uint8_t options = 0;
+  GatherKey gather{};
+  bool fp64 = false;         // the arithmetic
+  bool count_given = false;  // a segment's count of lookups is an argument
+  PrefetchKey stream_prefetch{};
+  std::array<StreamKey, max_streams> streams{};
+
+  bool operator==(const KernelKey& other) const {
+    return std::memcmp(this, &other, sizeof(KernelKey)) == 0;
+  }
+};
+static_assert(std::has_unique_object_representations_v<KernelKey> && sizeof(KernelKey) % 8 == 0);
+
+struct KernelKeyHash {
+  std::size_t operator()(const KernelKey& key) const noexcept {
+    std::uint64_t hash = 0;
+    for (std::int64_t word = 0; word < std::int64_t{sizeof(KernelKey) / 8}; ++word) {
+      hash = (hash ^ read<std::uint64_t>(&key, word)) * 0x9e3779b97f4a7c15;
+      hash ^= hash >> 32;
+    }
+    return hash;
+  }
+};
+
+}  // namespace bagjit

@@ -1,0 +1,13 @@
+// Any kernel in plain C++: the fallback, and the definition of the bits.
+#pragma once
+
+#include <cstdint>
+
+#include "kernel/args.hpp"
+#include "kernel/formula.hpp"
+
+namespace bagjit::portable {
+
+std::int64_t run(const KernelKey& key, const Formula& formula, const KernelArgs& args) noexcept;
+
+}  // namespace bagjit::portable

@@ -1,0 +1,40 @@
+// Where a kernel stands: its segment, its lookups and its tile of columns.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "x86/emit/emitter.hpp"
+
+// A 64-bit field of the kernel's argument.
+#define BAGJIT_ARG(field) ::bagjit::codegen::argument(offsetof(::bagjit::KernelArgs, field))
+
+namespace bagjit::codegen {
+
+struct Cursor {
+  HeldGp segment;
+  HeldGp position;  // the next lookup
+  HeldGp end;       // of the segment's lookups
+  HeldGp begin;     // held only where a segment is gathered more than once
+  HeldGp status;    // held only where bad indices are skipped
+  Label stop;       // returns kernel_stopped
+};
+
+// The columns [first, first + columns), counted from `origin` in a loop over tiles.
+struct Tile {
+  int first = 0;
+  int columns = 0;
+  std::optional<Gp> origin{};
+
+  [[nodiscard]] int vectors(const Emitter& e) const {
+    return (columns + e.lanes() - 1) / e.lanes();
+  }
+  [[nodiscard]] int column(const Emitter& e, int vector) const {
+    return first + vector * e.lanes();
+  }
+  [[nodiscard]] int count(const Emitter& e, int vector) const {
+    return std::min(e.lanes(), columns - vector * e.lanes());
+  }
+};
+
+}  // namespace bagjit::codegen

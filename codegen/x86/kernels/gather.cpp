@@ -1,0 +1,266 @@
+#include "x86/kernels/gather.hpp"
+
+#include "x86/emit/vector_ops.hpp"
+#include "x86/kernels/prefetch.hpp"
+
+namespace bagjit::codegen {
+namespace {
+
+constexpr int most_prefetched_at_once = 4096;  // bytes of one row
+constexpr int most_distance_factor = 16;
+
+// The most that a tile needs at once: a count, a row and two temporaries, and in a loop over tiles
+// also its origin, in columns and in bytes.
+int working_gps(bool tiled) { return tiled ? 6 : 4; }
+
+}  // namespace
+
+Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count)
+    : e_(e),
+      kernel_(key),
+      key_(key.gather),
+      cursor_(cursor),
+      wants_count_(wants_count),
+      indices_(e.gp(BAGJIT_ARG(indices))) {
+  if (key_.prefetch.distance != 0) (tiled() ? distance_ : prefetch_limit_) = e.gp();
+  if (!key_.addressed()) {
+    stride_ = keep_close(BAGJIT_ARG(stride));
+    source_ = keep_close(BAGJIT_ARG(source));
+    rows_ = keep_close(BAGJIT_ARG(rows));
+  }
+  if (key_.weighted) weights_ = keep_close(BAGJIT_ARG(weights));
+  limit_ = keep_close(BAGJIT_ARG(limit));
+  if (key_.offsets != Integer::absent) offsets_ = keep_close(BAGJIT_ARG(offsets));
+}
+
+Operand Gather::keep_close(const Mem& field) {
+  if (e_.spare_gps() <= working_gps(tiled())) return field;
+  return kept_.emplace_back(e_.gp(field));
+}
+
+void Gather::start_prefetching(int tiles) {
+  if (key_.prefetch.distance == 0) return;
+  if (tiled()) {
+    choose_distance(tiles);
+  } else {
+    e_.op(kIdMov, prefetch_limit_, limit_);
+    e_.op(kIdSub, prefetch_limit_, key_.prefetch.distance);
+  }
+  const HeldGp position = e_.gp(cursor_.position);
+  const HeldGp end = e_.gp();
+  e_.op(kIdLea, end, later_lookup(1));
+  e_.op(kIdCmp, end, limit_);
+  e_.op(kIdCmovg, end, limit_);
+  const Label again = e_.label();
+  const Label test = e_.label();
+  e_.op(kIdJmp, test);
+  e_.bind(again);
+  prefetch(e_.gp(), position, 0, {.columns = kernel_.width}, {});
+  e_.op(kIdInc, position);
+  e_.bind(test);
+  e_.op(kIdCmp, position, end);
+  e_.op(kIdJl, again);
+}
+
+// Within a long segment, one tile's loop reaches a later lookup `tiles` times sooner than whole
+// rows would. So the distance doubles until it spans a segment, or makes up for that.
+void Gather::choose_distance(int tiles) {
+  const HeldGp lookups = e_.gp(limit_);
+  e_.op(kIdSub, lookups, cursor_.position);
+  const HeldGp spanned = e_.gp(BAGJIT_ARG(last));
+  e_.op(kIdSub, spanned, cursor_.segment);
+  e_.op(kIdMov, distance_, key_.prefetch.distance);
+  e_.op(kIdImul, spanned, distance_);
+  const Label chosen = e_.label();
+  for (int factor = 2; factor <= std::min(tiles, most_distance_factor); factor *= 2) {
+    e_.op(kIdCmp, spanned, lookups);
+    e_.op(kIdJg, chosen);
+    e_.op(kIdAdd, spanned, spanned);
+    e_.op(kIdAdd, distance_, distance_);
+  }
+  e_.bind(chosen);
+}
+
+// The position that lies one or two prefetch distances ahead, as an address.
+Mem Gather::later_lookup(int distances) const {
+  if (tiled()) return x86::ptr(cursor_.position, distance_, distances - 1);
+  return x86::ptr(cursor_.position, distances * key_.prefetch.distance);
+}
+
+void Gather::find_lookups() {
+  const Gp& end = cursor_.end;
+  if (key_.offsets == Integer::absent) {
+    e_.op(kIdMov, end, cursor_.position);
+    e_.op(kIdAdd, end, BAGJIT_ARG(length));
+  } else {
+    const Label found = e_.label();
+    if (!key_.closed) {
+      const HeldGp next = e_.gp();
+      e_.op(kIdMov, end, limit_);
+      e_.op(kIdLea, next, x86::ptr(cursor_.segment, 1));
+      e_.op(kIdCmp, next, BAGJIT_ARG(last));
+      e_.op(kIdJe, found);
+    }
+    e_.load_integer(end, key_.offsets, e_.in_gp(offsets_), cursor_.segment, 1);
+    e_.bind(found);
+  }
+  e_.op(kIdCmp, end, limit_);  // unsigned, so a negative end is too large
+  e_.op(kIdJa, cursor_.stop);
+  if (tiled()) e_.op(kIdMov, cursor_.begin, cursor_.position);
+}
+
+Gathered Gather::reduce(const Tile& tile) {
+  const Gp& position = cursor_.position;
+  Totals totals(e_, kernel_, tile);
+  HeldGp scaled_origin;
+  const std::optional<Gp> origin = source_origin(tile, scaled_origin);
+  const bool counts = (wants_count_ && !kernel_.count_given) || key_.reduce == Reduce::max;
+  const HeldGp count = e_.gp();
+  if (counts) e_.op(kIdXor, low32(count), low32(count));
+  if (tiled()) e_.op(kIdMov, position, cursor_.begin);
+
+  const Label again = e_.label();
+  const Label taken = e_.label();
+  const Label done = e_.label();
+  const Exits exits{e_.label(), key_.skips_bad ? e_.label() : cursor_.stop, e_.label()};
+  e_.op(kIdCmp, position, cursor_.end);
+  e_.op(kIdJe, done);
+  e_.op(kIdJa, cursor_.stop);
+  e_.bind_loop(again);
+  e_.mark_hot(true);
+  if (key_.prefetch.distance != 0) prefetch_later_row(tile, origin);
+  {
+    const HeldGp row = e_.gp();
+    e_.load_integer(row, key_.indices, indices_, position);
+    if (!key_.addressed()) check_index(row, totals, exits);
+    to_address(row);
+    totals.take_row({key_.format, row, origin}, weights_, position, count);
+  }
+  e_.mark_hot(false);
+  e_.bind(taken);
+  if (counts) e_.op(kIdInc, count);
+  e_.bind(exits.next);
+  e_.op(kIdInc, position);
+  e_.op(kIdCmp, position, cursor_.end);
+  e_.op(kIdJb, again);
+
+  if (key_.mapped || key_.skips_bad) e_.op(kIdJmp, done);
+  if (key_.mapped) {
+    e_.bind(exits.pruned);
+    totals.take_zeros(count);
+    e_.op(kIdJmp, taken);
+  }
+  if (key_.skips_bad) {
+    e_.bind(exits.bad);
+    e_.op(kIdMov, cursor_.status, kernel_skipped);
+    e_.op(kIdJmp, exits.next);
+  }
+  e_.bind(done);
+  totals.finish(cursor_.segment, count);
+  return {std::move(totals), wants_count_ ? count_as_float(count) : HeldVec()};
+}
+
+std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
+  const int bits = layout(key_.format).bits;
+  if (!tile.origin || bits >= 8) return tile.origin;
+  scaled = e_.gp(*tile.origin);
+  e_.op(kIdShr, scaled, 4 / bits);
+  return scaled;
+}
+
+void Gather::prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin) {
+  if (key_.mapped) prefetch_map_entry();
+  const Label done = e_.label();
+  const HeldGp row = e_.gp();
+  if (tiled()) {
+    e_.op(kIdLea, row, later_lookup(1));
+    e_.op(kIdCmp, row, limit_);
+    e_.op(kIdJge, done);
+    prefetch(row, row, 0, tile, origin);
+  } else {
+    e_.op(kIdCmp, cursor_.position, prefetch_limit_);
+    e_.op(kIdJge, done);
+    prefetch(row, cursor_.position, key_.prefetch.distance, tile, origin);
+  }
+  e_.bind(done);
+}
+
+// Prefetches a tile of the lookup at position + ahead. Overwrites `row`.
+void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& tile,
+                      const std::optional<Gp>& origin) {
+  const Label done = e_.label();
+  e_.load_integer(row, key_.indices, indices_, position, ahead);
+  if (key_.mapped) {
+    e_.op(kIdCmp, row, rows_);
+    e_.op(kIdJae, done);
+    e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_ARG(row_map)), row);
+  }
+
+  const Layout& parts = layout(key_.format);
+  const int bytes = static_cast<int>(parts.bytes(tile.columns));
+  if (tile.columns == kernel_.width) {
+    const int whole = std::min(bytes + parts.header_bytes, most_prefetched_at_once);
+    if (key_.addressed()) {
+      prefetch_lines(e_, key_.prefetch, x86::ptr(row), whole);
+    } else {
+      const HeldGp source = e_.in_gp(source_);
+      e_.op(kIdImul, row, stride_);
+      prefetch_lines(e_, key_.prefetch, x86::ptr(row, source), whole);
+    }
+  } else {
+    to_address(row);
+    // Unless it starts on a cache line, a tile may end in a line that steps of 64 bytes miss.
+    PrefetchKey how = key_.prefetch;
+    how.straddles |= parts.row_bytes(kernel_.width) % cache_line != 0 ||
+                     (parts.values_offset() + parts.bytes(tile.first)) % cache_line != 0 ||
+                     (origin && bytes % cache_line != 0);
+    prefetch_lines(e_, how, RowAddress{key_.format, row, origin}.at(tile.first), bytes);
+    const auto header = static_cast<std::int32_t>(parts.header_offset(kernel_.width));
+    if (parts.quantized()) prefetch_lines(e_, {.level = how.level}, x86::ptr(row, header), 1);
+  }
+  e_.bind(done);
+}
+
+// The map entry must arrive before its row can be asked for.
+void Gather::prefetch_map_entry() {
+  const HeldGp index = e_.gp();
+  look_ahead(e_, index, cursor_.position, later_lookup(2), limit_);
+  e_.load_integer(index, key_.indices, indices_, index);
+  e_.op(kIdPrefetcht0, x86::ptr(e_.gp(BAGJIT_ARG(row_map)), index, 2));
+}
+
+// One unsigned compare rules out both a negative index and one that is too large.
+void Gather::check_index(const Gp& row, Totals& totals, const Exits& exits) {
+  if (key_.padded) {
+    e_.op(kIdCmp, row, BAGJIT_ARG(padding));
+    e_.op(kIdJe, exits.next);
+  }
+  e_.op(kIdCmp, row, rows_);
+  e_.op(kIdJae, exits.bad);
+  totals.note_index(row);
+  if (!key_.mapped) return;
+  e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_ARG(row_map)), row);
+  e_.op(kIdCmp, row, -1);
+  e_.op(kIdJe, exits.pruned);
+  e_.op(kIdCmp, row, BAGJIT_ARG(stored_rows));
+  e_.op(kIdJae, exits.bad);
+}
+
+void Gather::to_address(const Gp& row) {
+  if (key_.addressed()) return;
+  e_.op(kIdImul, row, stride_);
+  e_.op(kIdAdd, row, source_);
+}
+
+// Overwrites `count`.
+HeldVec Gather::count_as_float(const Gp& count) {
+  if (kernel_.count_given) e_.op(kIdMov, count, BAGJIT_ARG(count));
+  e_.op(kIdCmp, count, 1);
+  e_.op(kIdAdc, count, 0);  // 0 becomes 1
+  HeldVec result = e_.vec();
+  e_.broadcast(result, count);
+  e_.op(kIdVcvtdq2ps, result, result);
+  return result;
+}
+
+}  // namespace bagjit::codegen

@@ -1,0 +1,15 @@
+// Fetching rows ahead of their use. A prefetch cannot fault, so its index needs no check.
+#pragma once
+
+#include "x86/kernels/cursor.hpp"
+
+namespace bagjit::codegen {
+
+// Prefetches each cache line of `bytes` bytes.
+void prefetch_lines(Emitter& e, const PrefetchKey& key, const Mem& at, int bytes);
+
+// target = the address `later`, or just position where that would reach `limit`.
+void look_ahead(Emitter& e, const Gp& target, const Gp& position, const Mem& later,
+                const Operand& limit);
+
+}  // namespace bagjit::codegen

@@ -1,0 +1,302 @@
+#include "batch/groups.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+namespace bagjit {
+namespace {
+
+constexpr int bucket_bits = 8;
+constexpr std::int64_t work_per_lookup = 8;
+// A larger part is cut even for one thread, so that its sort stays in the cache.
+constexpr std::int64_t largest_part = 1 << 16;
+
+using Buckets = std::array<std::uint32_t, 1 << bucket_bits>;
+
+int row_bits(std::int64_t rows) {
+  return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(std::max(rows, 1L) - 1)));
+}
+
+int bucket_shift(const TableGroups& table) {
+  return std::max(0, row_bits(table.rows) - bucket_bits);
+}
+
+}  // namespace
+
+// Some bags of one source.
+struct Groups::Chunk {
+  const TableGroups* table;
+  const Source* source;
+  BagRange range;
+  // Null for a table's only chunk. First the words of each bucket, then where they go.
+  Buckets* buckets = nullptr;
+  std::int64_t kept = 0;
+  std::int64_t status = kernel_done;
+
+  [[nodiscard]] std::int64_t lookup_number(std::int64_t position) const {
+    return source->first_lookup + position - source->slice.range.position;
+  }
+  [[nodiscard]] std::span<Word> words() const {
+    return {table->words[0] + lookup_number(range.position), static_cast<std::size_t>(kept)};
+  }
+
+  template <class Index, bool weighted>
+  void pack_as() {
+    const CheckedLookups& lookups = *source->lookups;
+    const void* indices = lookups.given().indices.data;
+    const auto rows = static_cast<std::uint64_t>(table->rows);
+    const auto padding = static_cast<std::uint64_t>(source->slice.padding);
+    const std::int64_t to_number = lookup_number(0);
+    Word* const start = words().data();
+    Word* next = start;
+    std::int64_t position = range.position;
+    for (std::int64_t bag = range.first; bag < range.last; ++bag) {
+      const std::int64_t end = lookups.start(bag + 1);
+      if (end < position || end > range.limit) {
+        status = kernel_stopped;
+        return;
+      }
+      const std::int64_t number = source->first_bag + bag - source->slice.range.first;
+      const Word* const before = next;
+      for (; position < end; ++position) {
+        const auto row = static_cast<std::uint64_t>(std::int64_t{read<Index>(indices, position)});
+        if (row >= rows) [[unlikely]] {
+          status = lookups.given().skip_bad_indices ? kernel_skipped : kernel_stopped;
+          continue;
+        }
+        if (weighted) table->bag_of_lookup[position + to_number] = number;
+        *next = row << 32 | (weighted ? position + to_number : number);
+        next += row != padding ? 1 : 0;
+      }
+      if (table->divided) table->bag_counts[number] = next - before;
+    }
+    kept = next - start;
+  }
+
+  template <class Index>
+  void pack_as() {
+    table->weighted ? pack_as<Index, true>() : pack_as<Index, false>();
+  }
+
+  void pack() {
+    const IndexType type = source->lookups->given().indices.type;
+    if (type == IndexType::int16) pack_as<std::int16_t>();
+    if (type == IndexType::int32) pack_as<std::int32_t>();
+    if (type == IndexType::int64) pack_as<std::int64_t>();
+    if (buckets == nullptr) return;
+    buckets->fill(0);
+    const int shift = bucket_shift(*table);
+    for (const Word word : words()) ++(*buckets)[row_of(word) >> shift];
+  }
+
+  void deal() const {
+    if (buckets == nullptr) return;
+    const int shift = bucket_shift(*table);
+    Word* const dealt = table->words[1];
+    for (const Word word : words()) dealt[(*buckets)[row_of(word) >> shift]++] = word;
+  }
+};
+
+Groups::Groups(Call& call, std::span<const Rows> targets)
+    : call_(call),
+      shapes_(call.list<TableShape>(targets.size())),
+      tables_(call.list<TableGroups>(targets.size())),
+      lookups_(&call.arena),
+      sources_(&call.arena),
+      parts_(&call.arena) {
+  for (const Rows& target : targets) {
+    shapes_.push_back({target.rows, target.width});
+    tables_.push_back({.sources = {},
+                       .rows = target.rows,
+                       .width = target.width,
+                       .fp64 = target.format == Format::fp64});
+  }
+}
+
+Report Groups::sort(std::span<const Batch> batches, List<Rows>& views) {
+  std::size_t features = 0;
+  for (const Batch& batch : batches) {
+    require_at_most("features", std::ssize(batch.lookups.features), max_tables);
+    features += std::max<std::size_t>(1, batch.lookups.features.size());
+  }
+  sources_.reserve(features);
+  lookups_.reserve(batches.size());  // the sources point into it
+  for (const Batch& batch : batches) {
+    add(batch, one_of("", "batches", std::ssize(lookups_), batches.size()), views);
+  }
+  require_all_apart(views);
+  return sort();
+}
+
+Report Groups::sort(const Lookups& lookups, const Rows& written) {
+  const CheckedLookups& added = lookups_.emplace_back(call_, lookups, shapes_);
+  for (Slice slice : added.slices()) {
+    slice = {.table = slice.table, .range = slice.range};
+    sources_.push_back({&added, slice});
+  }
+  for (const Rows& input : added.arrays()) require_apart(written, input);
+  return sort();
+}
+
+void Groups::add(const Batch& batch, const Name& name, List<Rows>& views) {
+  const CheckedLookups& lookups = lookups_.emplace_back(call_, batch.lookups, shapes_, name);
+  const Rows gradient =
+      checked(lookups.name(".grad_output"), batch.grad_output, Accepts::floats, max_joined_width);
+  require_shape(gradient, lookups.output_rows(), lookups.output_width());
+  const Rows winners = checked(lookups.name(".winners"), batch.winners);
+  views.insert(views.end(), lookups.arrays().begin(), lookups.arrays().end());
+  views.insert(views.end(), {gradient, winners});
+
+  for (const Slice& slice : lookups.slices()) {
+    Source& source = sources_.emplace_back(Source{&lookups, slice, gradient});
+    source.gradient.data = gradient.at(0, slice.column);
+    source.gradient.width = shapes_[slice.table].width;
+    source.gradient.row_bytes = layout(gradient.format).bytes(source.gradient.width);
+    if (slice.pooling != Pooling::max) continue;
+    require_size(winners, gradient.rows * gradient.width, "as forward wrote them for max pooling");
+    source.winners = batch.winners.data() + (winners.width == 0 ? 0 : slice.column);
+    source.winners_stride = gradient.width;
+  }
+}
+
+// Gives each table its sources, in the order in which they were added.
+void Groups::gather_sources() {
+  const auto order = [](const Source& s) {
+    return std::tuple(s.slice.table, s.lookups, s.slice.range.first, s.slice.column);
+  };
+  std::sort(sources_.begin(), sources_.end(),
+            [&](const Source& a, const Source& b) { return order(a) < order(b); });
+  for (Source& source : sources_) {
+    TableGroups& table = tables_[source.slice.table];
+    const Source* first = table.sources.empty() ? &source : table.sources.data();
+    table.sources = {first, table.sources.size() + 1};
+    if (source.gradient.format != first->gradient.format) {
+      fail(ErrorCode::invalid_argument, "%s.format = %s: must be %s, as for the same table before",
+           source.gradient.name.text().data(), name(source.gradient.format),
+           name(first->gradient.format));
+    }
+    source.first_bag = table.bags;
+    source.first_lookup = table.lookups;
+    table.bags += source.slice.range.bags();
+    table.lookups += source.slice.range.lookups();
+    lookup_count_ += source.slice.range.lookups();
+    require_at_most("bags for one table", table.bags, max_lookups);
+    require_at_most("lookups", lookup_count_, max_lookups);
+    table.weighted |= source.slice.weighted;
+    table.divided |= source.slice.pooling == Pooling::mean;
+    table.masked |= source.slice.pooling == Pooling::max;
+    table.fp64 |=
+        source.gradient.format == Format::fp64 ||
+        (source.slice.weighted && source.lookups->given().sample_weights.format == Format::fp64);
+  }
+}
+
+void Groups::allocate(TableGroups& table) {
+  Arena& arena = call_.arena;
+  const auto reals = [&]() -> void* {
+    return arena.array<float>(table.lookups << (table.fp64 ? 1 : 0));
+  };
+  for (Word*& words : table.words) words = arena.array<Word>(table.lookups);
+  table.hot = arena.array<std::uint32_t>(table.lookups / run_length);
+  if (table.weighted) {
+    table.bag_of_lookup = arena.array<std::uint32_t>(table.lookups);
+    table.weights = reals();
+  }
+  if (table.divided) {
+    table.bag_counts = arena.array<std::uint32_t>(table.bags);
+    table.divisors = reals();
+  }
+  if (table.masked) {
+    table.no_winners = arena.array<std::int32_t>(table.width);
+    std::fill_n(table.no_winners, table.width, -1);
+    table.winner_rows = arena.array<const std::int32_t*>(table.lookups);
+    table.winner_keys = arena.array<std::int32_t>(table.lookups);
+  }
+}
+
+void Groups::make_chunks(List<Chunk>& chunks, std::int64_t tasks) {
+  for (TableGroups& table : tables_) {
+    allocate(table);
+    const std::size_t first = chunks.size();
+    for (const Source& source : table.sources) {
+      const BagRange& whole = source.slice.range;
+      source.lookups->split(whole, share(tasks, whole.lookups(), lookup_count_),
+                            [&](const BagRange& range) {
+                              chunks.push_back({&table, &source, range});
+                            });
+    }
+    if (chunks.size() - first <= 1 && table.lookups <= largest_part) continue;
+    for (Chunk& chunk : std::span(chunks).subspan(first)) {
+      chunk.buckets = call_.arena.array<Buckets>(1);
+    }
+  }
+}
+
+// Takes the chunks of one table. Neighbouring buckets make up parts of about equal size.
+void Groups::make_parts(std::span<Chunk> chunks, std::int64_t tasks) {
+  const TableGroups& table = *chunks[0].table;
+  Part part{.table = &table, .table_number = &table - tables_.data()};
+  if (chunks[0].buckets == nullptr) {
+    part.limit = chunks[0].kept;
+    part.row_bits = row_bits(table.rows);
+    if (part.limit > 0) parts_.push_back(part);
+    return;
+  }
+  Buckets sizes{};
+  for (const Chunk& chunk : chunks) {
+    std::transform(sizes.begin(), sizes.end(), chunk.buckets->begin(), sizes.begin(), std::plus{});
+  }
+  Buckets places;
+  std::exclusive_scan(sizes.begin(), sizes.end(), places.begin(), 0U);
+  for (const Chunk& chunk : chunks) {
+    Buckets& mine = *chunk.buckets;
+    for (std::size_t b = 0; b < places.size(); ++b) places[b] += std::exchange(mine[b], places[b]);
+  }
+
+  const std::int64_t goal = std::min(largest_part, divide_up(lookup_count_, tasks));
+  const int shift = bucket_shift(table);
+  part.side = 1;
+  for (std::uint32_t b = 0; b < sizes.size(); ++b) {
+    if (sizes[b] == 0) continue;
+    if (part.limit > part.position && part.limit - part.position + sizes[b] / 2 > goal) {
+      parts_.push_back(part);
+      part.position = part.limit;
+    }
+    if (part.limit == part.position) part.lowest_row = b << shift;
+    part.limit += sizes[b];
+    // Where a bucket is one row, dealing has sorted them.
+    part.row_bits = shift == 0 ? 0 : row_bits((std::int64_t{b + 1} << shift) - part.lowest_row);
+  }
+  if (part.limit > part.position) parts_.push_back(part);
+}
+
+Report Groups::sort() {
+  gather_sources();
+  const std::int64_t tasks = call_.team.tasks_for(lookup_count_ * work_per_lookup);
+  const bool shared = tasks > 1;
+  List<Chunk> chunks = call_.list<Chunk>(tasks + sources_.size());
+  make_chunks(chunks, tasks);
+  call_.team.run(std::ssize(chunks), shared, [&](std::int64_t i) { chunks[i].pack(); });
+
+  Report report;
+  std::int64_t status = kernel_done;
+  for (const Chunk& chunk : chunks) status |= chunk.status;
+  if (status != kernel_done) {
+    for (const CheckedLookups& lookups : lookups_) report.skipped += lookups.scan();
+    if ((status & kernel_stopped) != 0) fail_for_changing_input();
+  }
+
+  parts_.reserve(2 * (tasks + lookup_count_ / largest_part) + tables_.size());
+  for (auto first = chunks.begin(); first != chunks.end();) {
+    const auto last = std::find_if(first, chunks.end(),
+                                   [&](const Chunk& chunk) { return chunk.table != first->table; });
+    make_parts({first, last}, tasks);
+    first = last;
+  }
+  call_.team.run(std::ssize(chunks), shared, [&](std::int64_t i) { chunks[i].deal(); });
+  call_.team.run(std::ssize(parts_), shared, [&](std::int64_t i) { sort_part(parts_[i]); });
+  return report;
+}
+
+}  // namespace bagjit
