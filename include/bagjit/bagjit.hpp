@@ -8,6 +8,7 @@
 #include "bagjit/forward.hpp"
 #include "bagjit/lookups.hpp"
 #include "bagjit/norm.hpp"
+#include "bagjit/prepared.hpp"
 #include "bagjit/runtime.hpp"
 #include "bagjit/train.hpp"
 #include "bagjit/version.h"
