@@ -1,8 +1,17 @@
 """Tells torch.distributed.checkpoint which rows of a whole table a tensor holds."""
 
 import math
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+
+try:
+    from torch.distributed.checkpoint.protocol import CheckpointableTensor
+except ImportError as error:
+    raise ImportError(
+        f"bagjit.distributed needs PyTorch 2.14 or later, and this is {torch.__version__}"
+    ) from error
 
 # Loading reads a whole chunk at a time, so this bounds the memory that it needs.
 CHUNK_BYTES = 16 << 20
@@ -22,5 +31,22 @@ def in_chunks(rows: Tensor, first_row: int, table_rows: int) -> Tensor:
         global_offsets=tuple((first_row + start, *origin) for start in starts),
         local_offsets=tuple((start, *origin) for start in starts),
         local_sizes=tuple((min(step, len(rows) - start), *row_shape) for start in starts),
+        _chunking=(first_row, step),
     )
     return alias
+
+
+def whole_in_chunks(tensor: Tensor) -> Tensor:
+    """A plain table is stored in chunks too: a rank that loads part of it reads only that part."""
+    plain = type(tensor) is Tensor and not isinstance(tensor, CheckpointableTensor)
+    if plain and tensor.dim() > 0 and tensor.numel() > 0:
+        return in_chunks(tensor, 0, len(tensor))
+    return tensor
+
+
+def chunk_at(entry: object, offset: Sequence[int] | None) -> Tensor | None:
+    """One chunk, if `in_chunks` made the entry. PyTorch would go through all to find each."""
+    if not isinstance(entry, Tensor) or offset is None or "_chunking" not in vars(entry):
+        return None
+    first_row, step = vars(entry)["_chunking"]
+    return entry[offset[0] - first_row :][:step]

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from bagjit._forward import pool
 from bagjit._lookups import Form, Lookups
 from bagjit.distributed import _planner
+from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout, Plan
-from bagjit.distributed._routing import Bags
 from bagjit.distributed._step import Step
 from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection

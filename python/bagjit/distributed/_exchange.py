@@ -1,6 +1,7 @@
 """Collective calls: many tensors in one all-to-all, and errors that every rank raises."""
 
 import contextlib
+import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -94,6 +95,11 @@ class Exchange:
         slots = [[Slot((size,), torch.uint8)] for (size,) in sizes]
         arrived = self.all_to_all([[sent]] * self.size, slots)
         return [bytes(next(parts).tolist()).decode() for parts in arrived]
+
+    def first_to_differ(self, text: str) -> int:
+        """The first rank whose text is not rank 0's, or 0 if all agree."""
+        digests = self.gather_text(hashlib.sha256(text.encode()).hexdigest())
+        return next((rank for rank, digest in enumerate(digests) if digest != digests[0]), 0)
 
     def all_reduce(self, tensor: Tensor, operation: str = "sum") -> None:
         """In place, by "sum" or "max"."""

@@ -9,8 +9,8 @@ from bagjit._backward import sample_weights_gradient, sparse_gradient
 from bagjit._forward import pool, renorm
 from bagjit._lookups import SUM, Batch, Form, Lookups, batch_of_rows
 from bagjit._routing import group_of, table_gradients
+from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
-from bagjit.distributed._routing import Bags
 from bagjit.distributed._table import TableShard
 
 

@@ -73,3 +73,19 @@ def run(count, function, *args):
     ]
     assert not failures, "\n".join(failures)
     return [value for _, value in results]
+
+
+def _call_each(calls):
+    failures = []
+    for function, args in calls.items():
+        try:
+            function(*args)
+        except BaseException:
+            failures.append(f"{function.__name__} failed: {traceback.format_exc()}")
+        dist.barrier()
+    assert not failures, "\n".join(failures)
+
+
+def run_each(count, calls):
+    """Calls each function with its arguments in one launch, and reports all that fail."""
+    run(count, _call_each, calls)

@@ -15,9 +15,8 @@ import workloads
 from workloads import MIXED, assert_same_bits, collection, compare_tables, shard, single
 
 import bagjit
-from bagjit.distributed import _checkpoint, _chunks, load, save
+from bagjit.distributed import _chunks, _storage, load, save
 
-FIXTURE = Path(__file__).parent / "checkpoint_v1"
 EXACT = ("row_wise", "table_wise", "row_wise", "row_wise")
 
 
@@ -119,8 +118,8 @@ def train_until_killed(path, victim, moment):
 MOMENTS = {
     "forward": ((dist, "all_to_all_single", 7), 1, 5),
     "backward": ((dist, "all_to_all_single", 4), 0, 5),
-    "writing rows": ((_checkpoint._SavePlanner, "resolve_data", 4), 1, 5),
-    "writing rows on the first rank": ((_checkpoint._SavePlanner, "resolve_data", 6), 0, 5),
+    "writing rows": ((_storage._SavePlanner, "resolve_data", 4), 1, 5),
+    "writing rows on the first rank": ((_storage._SavePlanner, "resolve_data", 6), 0, 5),
     "renaming the metadata": ((Path, "rename", 1), 0, 5),
     "removing the older checkpoint": ((os, "unlink", 2), 0, 7),
 }
@@ -132,7 +131,8 @@ def test_a_killed_rank_loses_nothing_that_was_saved(tmp_path, moment):
     results = ranks.outcomes(2, train_until_killed, tmp_path, victim, moment)
     assert results[victim] == ("died", -signal.SIGKILL)
     assert results[1 - victim][0] == "raised"
-    assert len(os.listdir(tmp_path)) == (1 if moment in ("forward", "backward") else 2)
+    has_remains = victim == 0 and moment != "backward"  # rank 0 clears up after the others
+    assert len(os.listdir(tmp_path)) == 1 + has_remains
 
     model, optimizer = start(seed=1)
     assert load(tmp_path, model, optimizer) == {"step": step}
@@ -151,7 +151,7 @@ def fail_on_rank_one(path):
 
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == 1:
-            patch.setattr(_checkpoint._SavePlanner, "resolve_data", disk_full)
+            patch.setattr(_storage._SavePlanner, "resolve_data", disk_full)
         with pytest.raises(RuntimeError, match=r"cannot save .*No space left"):
             save(path, model, optimizer, extra="broken")
     assert load(path, model, optimizer) == "whole"
@@ -249,9 +249,9 @@ def test_what_does_not_match_is_refused_before_anything_changes(tmp_path, monkey
     with pytest.raises(ValueError, match="on the meta device"):
         load(tmp_path, collection(device="meta"))
     with monkeypatch.context() as patch:
-        patch.setattr(_checkpoint, "_VERSION", 2)
+        patch.setattr(_storage, "VERSION", 3)
         train_and_save(tmp_path, None)
-    with pytest.raises(ValueError, match="has version 2, and this bagjit reads version 1"):
+    with pytest.raises(ValueError, match="has version 3, and this bagjit reads up to 2"):
         load(tmp_path, model, optimizer)
     compare_tables(shard(model, "table_wise"), start(seed=1)[0])
     assert optimizer.param_groups[0]["lr"] == 1.05
@@ -271,7 +271,7 @@ def fixture_model():
 
 
 def write_fixture(path):
-    """How the fixture was made, on two ranks. Keep it when a new version comes."""
+    """How each fixture was made, on two ranks. Keep them when a new version comes."""
     model = shard(fixture_model(), "row_wise")
     optimizer = bagjit.optim.RowwiseAdagrad(model.parameters(), lr=0.5, rounding="nearest")
     model(torch.tensor([1, 4]), torch.tensor([0, 2])).backward(torch.full((1, 2), 3.0))
@@ -279,8 +279,9 @@ def write_fixture(path):
     save(path, model, optimizer, extra={"step": 1})
 
 
-def test_version_1_still_loads(tmp_path):
-    shutil.copytree(FIXTURE, tmp_path / "moved")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_loads(tmp_path, version):
+    shutil.copytree(Path(__file__).parent / f"checkpoint_v{version}", tmp_path / "moved")
     model = fixture_model()
     optimizer = bagjit.optim.RowwiseAdagrad(model.parameters())
     assert load(tmp_path / "moved", model, optimizer) == {"step": 1}
