@@ -4,19 +4,23 @@ find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(bagjit_peers_method STATIC cells.cpp limit.cpp simulation.cpp timing.cpp workload.cpp)
+add_library(bagjit_peers_method STATIC cells.cpp limit.cpp requests.cpp simulation.cpp timing.cpp
+                                       workload.cpp)
 target_link_libraries(bagjit_peers_method PUBLIC bagjit::bagjit bagjit_safetensors
                                                  OpenMP::OpenMP_CXX)
 
 # A shared library, so that the Python driver can time its own peers in the same process. FBGEMM
 # is loaded at run time, so the build needs nothing of it.
-add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp report.cpp single.cpp
-                                training.cpp)
+add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp report.cpp
+                                request_report.cpp serving.cpp single.cpp training.cpp)
 target_link_libraries(bagjit_peers PRIVATE bagjit_peers_method CLI11::CLI11
                                            nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 set_target_properties(bagjit_peers bagjit_peers_method PROPERTIES CXX_VISIBILITY_PRESET hidden)
 set_target_properties(bagjit_peers_method bagjit_safetensors PROPERTIES
                       POSITION_INDEPENDENT_CODE ON)
+
+# These run once, and optimizing their libraries' templates would take most of the build's time.
+set_source_files_properties(entry.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(bagjit-peers main.cpp)
 target_link_libraries(bagjit-peers PRIVATE bagjit_peers)

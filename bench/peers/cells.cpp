@@ -15,8 +15,6 @@ constexpr std::array formats{Format::fp32,     Format::bf16,     Format::fp16,
                              Format::int8,     Format::int4,     Format::int2,
                              Format::int8_tbe, Format::int4_tbe, Format::int2_tbe};
 
-Format output_for(Format format) { return is_quantized(format) ? Format::fp32 : format; }
-
 // `count` values in random order, with every choice as frequent as the count allows.
 template <class Value>
 std::vector<Value> deal(std::vector<Value> choices, int count, Random& random) {
@@ -121,6 +119,8 @@ const char* name(Pattern pattern) {
 }
 
 bool is_quantized(Format format) { return format >= Format::int8; }
+
+Format output_for(Format format) { return is_quantized(format) ? Format::fp32 : format; }
 
 int code_bits(Format format) {
   return 8 >> (static_cast<int>(format) - static_cast<int>(Format::int8)) % 3;

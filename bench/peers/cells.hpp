@@ -35,6 +35,9 @@ struct Cell {
 
 bool is_quantized(bagjit::Format format);
 
+// The output for which FBGEMM generates code.
+bagjit::Format output_for(bagjit::Format format);
+
 // The bits of one code of a quantized format.
 int code_bits(bagjit::Format format);
 

@@ -14,10 +14,12 @@ namespace {
 using Suite = void (*)(Session&, const std::string&);
 
 const std::map<std::string, Suite> suites{
-    {"basic", compare_cells},         {"grid", compare_cells},        {"confirm", compare_cells},
-    {"scalar", compare_cells},        {"scaling", measure_scaling},   {"latency", measure_latency},
-    {"quantize", compare_quantize},   {"backward", measure_backward}, {"adagrad", compare_adagrad},
-    {"parallel", measure_parallelism}};
+    {"basic", compare_cells},       {"grid", compare_cells},
+    {"confirm", compare_cells},     {"scalar", compare_cells},
+    {"scaling", measure_scaling},   {"latency", measure_latency},
+    {"quantize", compare_quantize}, {"backward", measure_backward},
+    {"adagrad", compare_adagrad},   {"parallel", measure_parallelism},
+    {"requests", compare_requests}, {"sharing", measure_sharing}};
 
 void add_filters(CLI::App& app, Filter& filter) {
   const auto add = [&](const char* flag, auto& values, const char* help) {
@@ -25,10 +27,16 @@ void add_filters(CLI::App& app, Filter& filter) {
   };
   add("--cell", filter.ids, "By the number in the first column");
   add("--format", filter.formats, "Such as bf16,int4_tbe");
-  add("--width", filter.widths, "In values");
+  add("--width", filter.widths, "In values, or `mixed` for requests")
+      ->transform(CLI::Transformer(std::map<std::string, std::int64_t>{{"mixed", mixed_widths}})
+                      .description(""));
   add("--table", filter.table_bytes, "Such as 256K,1G")->transform(CLI::AsSizeValue(false));
   add("--pattern", filter.patterns, "uniform, zipf or trace");
   add("--threads", filter.threads, "1 or 2");
+  add("--tables", filter.tables, "Of a request")->check(CLI::IsMember({8, 26, 200}));
+  add("--batch", filter.batches, "Of a request")->check(CLI::IsMember({1, 16, 64, 256}));
+  add("--lengths", filter.lengths, "Of a request's bags")
+      ->check(CLI::IsMember({"one-hot", "dlrm"}));
   add("--every", filter.every, "Keep one cell in so many")->check(CLI::PositiveNumber);
 }
 
@@ -48,6 +56,7 @@ int run(int argc, const char* const* argv, const Guests* guests) {
   app.add_option("--dlrm-rows", session.dlrm_rows, "Cap each DLRM-v2 table")
       ->check(CLI::PositiveNumber);
   app.add_flag("--try-prefetch", session.try_prefetch, "Also find bagjit's best prefetch setting");
+  app.add_flag("--tuned", session.tuned, "Also time requests on a tuned operation");
   app.add_option("--json", json, "Also write the results here");
   add_filters(app, session.filter);
   CLI11_PARSE(app, argc, argv);

@@ -79,7 +79,7 @@ void load(bagjit::Isa isa) {
   if (wheel != nullptr) require_isa(wheel, isa);
 }
 
-Forward forward(const Cell& cell, int prefetch) {
+Forward forward(const Cell& cell, int prefetch, int64_t output_stride) {
   const bool scale_last = cell.format < Format::int8_tbe;
   const bool no_bag = cell.pooling == bagjit::Pooling::none;
   const bool bf16_out = cell.output == Format::bf16;
@@ -93,16 +93,16 @@ Forward forward(const Cell& cell, int prefetch) {
         libtorch,
         "37GenerateEmbeddingSpMDMNBitWithStridesIiifLb0EEENS_29EmbeddingSpMDMKernelSignature"
         "IhT_T0_T1_E4TypeEilbbibbllbbbi")(code_bits(cell.format), cell.width, cell.weighted, mean,
-                                          prefetch, positional, offsets, dense, dense, scale_last,
-                                          bf16_out, no_bag, /*output_bit_rate=*/-1);
+                                          prefetch, positional, offsets, output_stride, dense,
+                                          scale_last, bf16_out, no_bag, /*output_bit_rate=*/-1);
   }
   const std::string types{type_code(cell.format), 'i', 'i', type_code(cell.output)};
   return find<Forward(int64_t, bool, bool, int, bool, bool, int64_t, int64_t, bool, bool, bool,
                       bool)>(
       libtorch, "33GenerateEmbeddingSpMDMWithStridesI" + types +
                     "Lb0EEENS_29EmbeddingSpMDMKernelSignatureIT_T0_T1_T2_E4TypeElbbibbllbbbb")(
-      cell.width, cell.weighted, mean, prefetch, positional, offsets, dense, dense, scale_last,
-      no_bag, bf16_out, cell.format == Format::bf16);
+      cell.width, cell.weighted, mean, prefetch, positional, offsets, output_stride, dense,
+      scale_last, no_bag, bf16_out, cell.format == Format::bf16);
 }
 
 bool has_adagrad() { return wheel != nullptr; }

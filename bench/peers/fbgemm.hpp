@@ -19,7 +19,8 @@ void load(bagjit::Isa isa);
 using Forward = std::function<bool(
     std::int64_t bags, std::int64_t lookups, std::int64_t rows, const void* table,
     const std::int32_t* indices, const std::int32_t* offsets, const float* weights, void* output)>;
-Forward forward(const Cell& cell, int prefetch);
+// `output_stride` counts values, and -1 is dense.
+Forward forward(const Cell& cell, int prefetch, std::int64_t output_stride = -1);
 
 // Backward fused with rowwise Adagrad. It updates a row once for each lookup, and subtracts only
 // if `lr` is negative.

@@ -200,9 +200,6 @@ std::vector<Cell> selected_cells(Session& session, const std::string& suite) {
 }  // namespace
 
 bool Filter::allows(const Cell& cell) const {
-  const auto among = [](const auto& values, const auto& value) {
-    return values.empty() || std::find(values.begin(), values.end(), value) != values.end();
-  };
   const auto bytes = cell.pattern == Pattern::trace ? 0 : cell.table_bytes;
   return cell.id % every == 0 && among(ids, cell.id) && among(formats, bagjit::name(cell.format)) &&
          among(widths, cell.width) && among(table_bytes, bytes) &&

@@ -20,10 +20,6 @@ std::string size_text(std::int64_t bytes) {
   return bytes >= mib ? std::to_string(bytes / mib) + "M" : std::to_string(bytes / kib) + "K";
 }
 
-void erase_progress() {
-  if (isatty(STDERR_FILENO) != 0) std::fputs("\r\033[K", stderr);
-}
-
 Json json_of(const Cell& cell) {
   return {{"id", cell.id},
           {"label", label(cell)},
@@ -59,6 +55,25 @@ Json json_of(const CellResult& result) {
   return json;
 }
 
+Json json_of(const Latency& latency) {
+  return {{"p50_ns", 1e9 * latency.p50}, {"p99_ns", 1e9 * latency.p99}, {"timed", latency.count}};
+}
+
+Json json_of(const RequestResult& result) {
+  const RequestCell& cell = result.cell;
+  Json json{{"id", cell.id},
+            {"label", label(cell)},
+            {"format", bagjit::name(cell.format)},
+            {"width", cell.width == mixed_widths ? Json("mixed") : Json(cell.width)},
+            {"tables", cell.tables},
+            {"lengths", cell.lengths()},
+            {"batch", cell.batch},
+            {"fbgemm", json_of(result.fbgemm)}};
+  json["fbgemm"]["prefetch"] = result.fbgemm_prefetch;
+  for (const auto& form : result.forms) json["forms"][form.name] = json_of(form.latency);
+  return json;
+}
+
 Json json_of(const Figure& figure) {
   Json json{{"suite", figure.suite},
             {"name", figure.name},
@@ -84,6 +99,10 @@ std::string label(const Cell& cell) {
   if (cell.weighted) text += " weighted";
   if (cell.pooling == bagjit::Pooling::none) text += " unpooled";
   return text + " t" + std::to_string(cell.threads);
+}
+
+void Report::erase_progress() {
+  if (isatty(STDERR_FILENO) != 0) std::fputs("\r\033[K", stderr);
 }
 
 void Report::progress(const std::string& suite, std::size_t done, std::size_t total) {
@@ -166,9 +185,11 @@ void Report::save(const std::string& path) const {
             {"cpu", bagjit::cpu_name()},
             {"isa", bagjit::name(bagjit::default_isa())},
             {"cells", Json::array()},
+            {"requests", Json::array()},
             {"figures", Json::array()},
             {"skipped", skipped_}};
   for (const auto& result : cells_) json["cells"].push_back(json_of(result));
+  for (const auto& result : requests_) json["requests"].push_back(json_of(result));
   for (const auto& figure : figures_) json["figures"].push_back(json_of(figure));
   if (!(std::ofstream(path) << json.dump(1) << std::endl)) {
     throw std::runtime_error("cannot write " + path);

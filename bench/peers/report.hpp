@@ -9,6 +9,7 @@
 
 #include "cells.hpp"
 #include "entry.hpp"
+#include "requests.hpp"
 #include "timing.hpp"
 #include "workload.hpp"
 
@@ -37,6 +38,22 @@ struct CellResult {
   }
 };
 
+struct RequestResult {
+  struct Form {
+    std::string name;
+    Latency latency{};
+  };
+
+  RequestCell cell;
+  std::string fbgemm_prefetch;
+  Latency fbgemm{};
+  std::vector<Form> forms{};  // bagjit's
+
+  [[nodiscard]] double speedup(std::size_t form, double Latency::*at = &Latency::p50) const {
+    return fbgemm.*at / forms[form].latency.*at;
+  }
+};
+
 // A number from a suite that has no cells.
 struct Figure {
   std::string suite;
@@ -56,15 +73,20 @@ class Report {
   static void progress(const std::string& suite, std::size_t done, std::size_t total);
 
   void add(const CellResult& result);
+  void add(const RequestResult& result);
   void add(const Figure& figure);
   // Records something that could not be measured, and why.
   void skip(const std::string& what);
   // Prints the suite's geometric means by format.
   void summarize(const std::string& suite) const;
+  void summarize_requests() const;
   void save(const std::string& path) const;
 
  private:
+  static void erase_progress();
+
   std::vector<CellResult> cells_;
+  std::vector<RequestResult> requests_;
   std::vector<Figure> figures_;
   std::vector<std::string> skipped_;
 };

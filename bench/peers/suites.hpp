@@ -1,6 +1,7 @@
 // The suites, and what they share.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -19,15 +20,25 @@ struct Filter {
   std::vector<std::int64_t> table_bytes;
   std::vector<std::string> patterns;
   std::vector<int> threads;
+  std::vector<int> tables;
+  std::vector<std::int64_t> batches;
+  std::vector<std::string> lengths;
   int every = 1;  // keeps one cell in so many
 
   [[nodiscard]] bool allows(const Cell& cell) const;
+  [[nodiscard]] bool allows(const RequestCell& cell) const;  // leaves `every` to the caller
+
+ private:
+  static bool among(const auto& values, const auto& value) {
+    return values.empty() || std::find(values.begin(), values.end(), value) != values.end();
+  }
 };
 
 struct Session {
   Filter filter;
   double effort = 1;  // scales the rounds
   bool try_prefetch = false;
+  bool tuned = false;
   std::int64_t dlrm_rows = 500'000;
   Trace trace;  // empty if none was given
   const Guests* guests = nullptr;
@@ -38,6 +49,9 @@ struct Session {
 // forward.cpp
 void compare_cells(Session& session, const std::string& suite);
 void measure_scaling(Session& session, const std::string& suite);
+// serving.cpp
+void compare_requests(Session& session, const std::string& suite);
+void measure_sharing(Session& session, const std::string& suite);
 // single.cpp
 void measure_latency(Session& session, const std::string& suite);
 void compare_quantize(Session& session, const std::string& suite);

@@ -102,15 +102,16 @@ bagjit::TrainedTable Trainee::table() {
           .steps = &steps_};
 }
 
-bagjit::Matrix SharedTable::view(bagjit::Format format, std::int64_t rows, std::int64_t width) {
-  const auto bytes = rows * bagjit::row_bytes(format, width);
+bagjit::Matrix SharedTable::view(bagjit::Format format, std::int64_t rows, std::int64_t width,
+                                 std::int64_t first_byte) {
+  const auto bytes = first_byte + rows * bagjit::row_bytes(format, width);
   if (bytes > static_cast<std::int64_t>(memory_.bytes())) {
     throw std::runtime_error("the trace needs a table of more than 4 GiB");
   }
   auto* const start = static_cast<std::byte*>(memory_.data());
   if (bytes > filled_) fill_with_numbers({start + filled_, start + bytes});
   filled_ = std::max(filled_, bytes);
-  return {start, format, rows, width};
+  return {start + first_byte, format, rows, width};
 }
 
 void draw_indices(Pattern pattern, std::int64_t rows, std::span<std::int32_t> indices,

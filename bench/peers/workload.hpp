@@ -47,10 +47,11 @@ class Trainee {
   std::int64_t steps_ = 0;
 };
 
-// The one allocation that every read-only table is the start of.
+// The one allocation that every read-only table is a part of.
 class SharedTable {
  public:
-  bagjit::Matrix view(bagjit::Format format, std::int64_t rows, std::int64_t width);
+  bagjit::Matrix view(bagjit::Format format, std::int64_t rows, std::int64_t width,
+                      std::int64_t first_byte = 0);
 
  private:
   bagjit::TableMemory memory_{4 * gib};

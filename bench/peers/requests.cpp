@@ -1,0 +1,95 @@
+#include "requests.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "dlrm_v2.hpp"
+
+namespace peers {
+namespace {
+
+namespace dlrm_v2 = bagjit::cli::dlrm_v2;
+using bagjit::Format;
+
+constexpr int dlrm_tables = dlrm_v2::rows.size();
+
+// Rank k comes with probability about 1/k. Floats' bits are evenly spread over each doubling, so
+// uniform bits give that without a logarithm, at a fraction of a lookup's cost.
+void draw_skewed(std::int64_t rows, std::span<std::int32_t> indices, Random& random) {
+  constexpr auto one = std::bit_cast<std::uint32_t>(1.0F);
+  const auto range = std::bit_cast<std::uint32_t>(static_cast<float>(rows + 1)) - one;
+  for (auto& index : indices) {
+    const auto bits = static_cast<std::uint32_t>(one + random.below(range));
+    const auto rank = static_cast<std::uint32_t>(std::bit_cast<float>(bits));
+    const std::uint32_t scattered = rank * 2'654'435'761U;
+    index = static_cast<std::int32_t>(scattered * rows >> 32);
+  }
+}
+
+}  // namespace
+
+std::vector<RequestCell> request_cells() {
+  std::vector<RequestCell> cells;
+  for (const Format format : {Format::fp32, Format::bf16, Format::int8, Format::int4}) {
+    for (const std::int64_t width : {16L, 32L, 64L, 128L, mixed_widths}) {
+      for (const int tables : {8, 26, 200}) {
+        for (const bool one_hot : {true, false}) {
+          for (const std::int64_t batch : {1, 16, 64, 256}) {
+            cells.push_back(
+                {static_cast<int>(cells.size()), format, width, tables, one_hot, batch});
+          }
+        }
+      }
+    }
+  }
+  return cells;
+}
+
+std::string label(const RequestCell& cell) {
+  const auto width = cell.width == mixed_widths ? "mixed" : 'w' + std::to_string(cell.width);
+  return bagjit::name(cell.format) + (' ' + width) + ' ' + std::to_string(cell.tables) +
+         " tables " + cell.lengths() + " b" + std::to_string(cell.batch);
+}
+
+std::vector<FeatureShape> shapes_of(const RequestCell& cell) {
+  // Either cap keeps the widest fp32 model under 4 GiB.
+  const std::int64_t row_cap = cell.tables <= dlrm_tables ? 1'000'000 : 100'000;
+  const int step = std::max(1, dlrm_tables / cell.tables);
+  std::vector<FeatureShape> shapes(cell.tables);
+  for (int table = 0; table < cell.tables; ++table) {
+    const int original = table * step % dlrm_tables;
+    shapes[table] = {.rows = std::min(dlrm_v2::rows[original], row_cap),
+                     .width = cell.width == mixed_widths ? 16 << table % 4 : cell.width,
+                     .length = cell.one_hot ? 1 : dlrm_v2::bag_lengths[original]};
+  }
+  return shapes;
+}
+
+RequestArrays::RequestArrays(const RequestCell& cell, std::uint64_t seed)
+    : offsets(cell.tables * cell.batch + 1),
+      shapes_(shapes_of(cell)),
+      batch_(cell.batch),
+      random_(Random(seed << 16 | cell.id).next()) {
+  std::int64_t lookups = 0;
+  for (const FeatureShape& shape : shapes_) lookups += batch_ * shape.length;
+  indices.resize(lookups);
+  refresh();
+  for (std::size_t f = 0; f < shapes_.size(); ++f) {
+    const auto length = shapes_[f].length;
+    by_feature_.push_back({.indices = std::span(&indices[offsets[f * batch_]], batch_ * length),
+                           .bags = bagjit::Bags::fixed(batch_, length)});
+  }
+}
+
+void RequestArrays::refresh() {
+  std::int64_t position = 0;
+  auto end = offsets.begin();
+  for (const FeatureShape& shape : shapes_) {
+    draw_skewed(shape.rows, std::span(indices).subspan(position, batch_ * shape.length), random_);
+    for (std::int64_t bag = 0; bag < batch_; ++bag) {
+      *++end = static_cast<std::int32_t>(position += shape.length);
+    }
+  }
+}
+
+}  // namespace peers

@@ -1,0 +1,275 @@
+// Request cells: bagjit's forms beside a loop over FBGEMM's kernels.
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <stdexcept>
+
+#include "fbgemm.hpp"
+#include "suites.hpp"
+
+namespace peers {
+namespace {
+
+// 4 serves a feature's 16 lookups, which the longer distances mostly overshoot.
+constexpr std::array distances{0, 4, 8, 16, 32, 64, 128};
+
+// A cell's tables, one after another in the session's memory.
+struct Model {
+  Model(SharedTable& memory, const RequestCell& cell) : cell(cell), shapes(shapes_of(cell)) {
+    std::int64_t start = 0;
+    for (const FeatureShape& shape : shapes) {
+      features.push_back({.table = std::ssize(tables)});
+      tables.emplace_back(memory.view(cell.format, shape.rows, shape.width, start));
+      start += (shape.rows * bagjit::row_bytes(cell.format, shape.width) + 63) / 64 * 64;
+      width += shape.width;
+    }
+  }
+
+  [[nodiscard]] bagjit::PreparedForward prepare() const {
+    return {tables,
+            features,
+            {.output = output_for(cell.format), .index_type = bagjit::IndexType::int32}};
+  }
+
+  RequestCell cell;
+  std::vector<FeatureShape> shapes;
+  std::vector<bagjit::Table> tables;
+  std::vector<bagjit::Feature> features;
+  std::int64_t width = 0;
+};
+
+// What one thread serves: every rival reads these arrays and writes this output.
+struct Client {
+  Client(const Model& model, std::uint64_t seed)
+      : arrays(model.cell, seed),
+        output(output_for(model.cell.format), model.cell.batch, model.width) {}
+
+  Action run(const bagjit::PreparedForward& operation, const bagjit::Request& request) const {
+    return [operation, request, view = output.view] { operation.run(request, view); };
+  }
+
+  // How many requests a rival serves in a row.
+  [[nodiscard]] int turn() const {
+    return static_cast<int>(std::clamp<std::int64_t>(65'536 / std::ssize(arrays.indices), 1, 32));
+  }
+
+  RequestArrays arrays;
+  OwnedMatrix output;
+  const Action refresh = [this] { arrays.refresh(); };
+};
+
+// FBGEMM's kernels, one for each table, writing their own columns of the output.
+class FbgemmLoop {
+ public:
+  FbgemmLoop(const Model& model, const Client& client, int distance)
+      : indices_(client.arrays.indices.data()),
+        offsets_(client.arrays.offsets.data()),
+        batch_(model.cell.batch) {
+    const auto output = client.output.view;
+    auto* columns = static_cast<std::byte*>(output.data);
+    std::map<std::int64_t, fbgemm::Forward> kernels;
+    for (const bagjit::Table& table : model.tables) {
+      const auto& weight = table.weight;
+      auto& kernel = kernels[weight.width];
+      if (!kernel) {
+        kernel = fbgemm::forward(
+            {.format = weight.format, .output = output.format, .width = weight.width}, distance,
+            output.width);
+      }
+      steps_.push_back({kernel, weight.rows, weight.data, columns});
+      columns += bagjit::row_bytes(output.format, weight.width);
+    }
+  }
+
+  void operator()() const {
+    const auto* offsets = offsets_;
+    for (const Step& step : steps_) {
+      run(step, offsets);
+      offsets += batch_;
+    }
+  }
+
+  void run_table(std::size_t table) const { run(steps_[table], offsets_ + table * batch_); }
+
+  void take_kernel(std::size_t table, const FbgemmLoop& other) {
+    steps_[table] = other.steps_[table];
+  }
+
+ private:
+  struct Step {
+    fbgemm::Forward kernel;
+    std::int64_t rows;
+    const void* table;
+    void* output;
+  };
+
+  void run(const Step& step, const std::int32_t* offsets) const {
+    if (!step.kernel(batch_, offsets[batch_] - offsets[0], step.rows, step.table,
+                     indices_ + offsets[0], offsets, nullptr, step.output)) {
+      throw std::runtime_error("FBGEMM refused a request");
+    }
+  }
+
+  std::vector<Step> steps_;
+  const std::int32_t* indices_;
+  const std::int32_t* offsets_;
+  std::int64_t batch_;
+};
+
+// Times each table inside whole requests, at each distance. Tables of one shape pool their times.
+FbgemmLoop best_for_each_table(const Model& model, const Client& client,
+                               const std::vector<FbgemmLoop>& uniform, const Budget& budget) {
+  std::map<FeatureShape, std::array<Samples, distances.size()>> seconds;
+  take_turns(uniform.size(), budget, [&](std::size_t setting) {
+    Samples own(model.shapes.size());
+    for (int request = 0; request < client.turn(); ++request) {
+      client.refresh();
+      for (std::size_t table = 0; table < own.size(); ++table) {
+        own[table] = seconds_of([&] { uniform[setting].run_table(table); });
+      }
+      for (std::size_t table = 0; table < own.size(); ++table) {
+        seconds[model.shapes[table]][setting].push_back(own[table]);
+      }
+    }
+  });
+  std::map<FeatureShape, std::size_t> best;
+  for (const auto& [shape, settings] : seconds) {
+    best[shape] = std::ranges::min_element(settings, {}, smooth_median) - settings.begin();
+  }
+  FbgemmLoop mixed = uniform.front();
+  for (std::size_t table = 0; table < model.shapes.size(); ++table) {
+    mixed.take_kernel(table, uniform[best[model.shapes[table]]]);
+  }
+  return mixed;
+}
+
+// Timing a table alone hides how it overlaps the next, so the tables' own choices must also beat
+// every single distance on whole requests.
+std::pair<std::string, Action> fastest_loop(const Model& model, const Client& client,
+                                            double effort) {
+  const auto budget = Budget{.min_rounds = 5, .max_rounds = 40, .seconds = 0.02}.times(effort);
+  std::vector<FbgemmLoop> uniform;
+  uniform.reserve(distances.size());
+  for (const int distance : distances) uniform.emplace_back(model, client, distance);
+  std::vector<Action> loops(uniform.begin(), uniform.end());
+  loops.emplace_back(best_for_each_table(model, client, uniform, budget));
+  const auto latencies = time_requests(loops, client.refresh, client.turn(), budget);
+  const std::size_t best =
+      std::ranges::min_element(latencies, {}, &Latency::p50) - latencies.begin();
+  return {best < distances.size() ? std::to_string(distances[best]) : "by table", loops[best]};
+}
+
+bagjit::PreparedForward tune(const bagjit::PreparedForward& operation, const Model& model,
+                             const Client& client) {
+  std::deque<RequestArrays> arrays;
+  std::vector<bagjit::Request> sample(8UL * client.turn());
+  for (auto& request : sample) request = arrays.emplace_back(model.cell, arrays.size() + 1).flat();
+  return operation.tuned(sample);
+}
+
+// Our forms must give the same bits, and FBGEMM the same values.
+void check(const RequestResult& names, const std::vector<Action>& rivals, const Client& client) {
+  const auto& view = client.output.view;
+  const auto result = [&](const Action& rival) {
+    auto* const bytes = static_cast<char*>(view.data);
+    std::memset(bytes, 0xff, client.output.memory.bytes());
+    rival();
+    return std::string(bytes, client.output.memory.bytes());
+  };
+  const auto expected = result(rivals[1]);
+  require_agreement({expected.data(), view.format, view.rows, view.width},
+                    {result(rivals[0]).data(), view.format, view.rows, view.width},
+                    label(names.cell) + ": FBGEMM");
+  for (std::size_t form = 1; form < names.forms.size(); ++form) {
+    if (result(rivals[form + 1]) == expected) continue;
+    throw std::runtime_error(label(names.cell) + ": " + names.forms[form].name +
+                             " and prepared give different bits");
+  }
+}
+
+RequestResult compare(Session& session, const RequestCell& cell) {
+  const Model model(session.table, cell);
+  const Client client(model, 0);
+  const auto [prefetch, loop] = fastest_loop(model, client, session.effort);
+  RequestResult result{.cell = cell, .fbgemm_prefetch = prefetch};
+  std::vector<Action> rivals{loop};
+  const auto add = [&](const char* name, Action action) {
+    result.forms.push_back({name});
+    rivals.push_back(std::move(action));
+  };
+  const auto prepared = model.prepare();
+  const auto flat = client.arrays.flat();
+  add("prepared", client.run(prepared, flat));
+  add("fixed", client.run(prepared, client.arrays.fixed_lengths()));
+  const bagjit::Lookups lookups{
+      .indices = flat.indices, .bags = flat.bags, .features = model.features};
+  add("one call",
+      [&] { bagjit::forward(model.tables, lookups, client.output.view, {}, {.threads = 1}); });
+  if (session.tuned) add("tuned", client.run(tune(prepared, model, client), flat));
+  check(result, rivals, client);
+
+  // At least 100 requests each, so that there is a 99th percentile.
+  const Budget budget{.min_rounds = std::max(11, (99 + client.turn()) / client.turn()),
+                      .max_rounds = 400,
+                      .seconds = 0.12};
+  const auto latencies =
+      time_requests(rivals, client.refresh, client.turn(), budget.times(session.effort));
+  result.fbgemm = latencies.front();
+  for (std::size_t i = 1; auto& form : result.forms) form.latency = latencies[i++];
+  return result;
+}
+
+}  // namespace
+
+bool Filter::allows(const RequestCell& cell) const {
+  return among(ids, cell.id) && among(formats, bagjit::name(cell.format)) &&
+         among(widths, cell.width) && among(tables, cell.tables) && among(batches, cell.batch) &&
+         among(lengths, cell.lengths());
+}
+
+void compare_requests(Session& session, const std::string& suite) {
+  auto cells = request_cells();
+  std::erase_if(cells, [&](const RequestCell& cell) { return !session.filter.allows(cell); });
+  // The cells are a product, so a plain stride would keep only some batch sizes.
+  Random(0).shuffle(std::span(cells));
+  cells.resize((cells.size() + session.filter.every - 1) / session.filter.every);
+  std::ranges::sort(cells, {}, &RequestCell::id);
+  for (std::size_t done = 0; const RequestCell& cell : cells) {
+    Report::progress(suite, done++, cells.size());
+    session.report.add(compare(session, cell));
+  }
+  session.report.summarize_requests();
+}
+
+void measure_sharing(Session& session, const std::string& suite) {
+  for (const RequestCell& cell : request_cells()) {
+    if (cell.format != bagjit::Format::fp32 || cell.width != 16 || !cell.one_hot) continue;
+    if (!session.filter.allows(cell)) continue;
+    const Model model(session.table, cell);
+    // Each thread allocates its own arrays, so that the two share no cache line by accident.
+    std::array<std::optional<Client>, 2> clients;
+    on_threads(2, [&](int thread) { clients[thread].emplace(model, thread); });
+    const auto requests = std::max(8, static_cast<int>(32'768 / (cell.tables * cell.batch)));
+    const auto rival = [&](const std::array<bagjit::PreparedForward, 2>& operations) {
+      return Rival{"bagjit", "", [&, operations] {
+                     std::array<double, 2> seconds{};
+                     on_threads(2, [&](int thread) {
+                       const Client& client = *clients[thread];
+                       const auto run = client.run(operations[thread], client.arrays.flat());
+                       seconds[thread] = smooth_median(time_each(run, client.refresh, requests));
+                     });
+                     return std::max(seconds[0], seconds[1]);
+                   }};
+    };
+    const auto one = model.prepare();
+    const auto samples = interleave(
+        {rival({one, one}), rival({one, model.prepare()})}, [] {},
+        Budget{.min_rounds = 41}.times(session.effort));
+    session.report.add({suite, label(cell) + ": speed shared, over one apiece",
+                        ratio(samples[1], samples[0]), "x"});
+  }
+}
+
+}  // namespace peers
