@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import functional as pytorch
 
 from bagjit._lookups import MAX_WIDTH, NO_PADDING, NO_POOLING, POOLINGS, SUM, Form, Lookups
+from bagjit._torch_private import FakeTensor, is_batched, is_tracing, is_transformed
 
 FP32_OR_LESS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 FLOATS = FP32_OR_LESS | {torch.float64}
@@ -21,11 +19,11 @@ _PLAIN_WHILE_COMPILING = (*_PLAIN, FakeTensor)
 
 def _plain_types() -> tuple[type, ...]:
     """The types of argument that we take: none, under a transform with no rule for our kernels."""
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         return ()
     if is_compiling():
         return () if torch.onnx.is_in_onnx_export() else _PLAIN_WHILE_COMPILING
-    return () if _is_tracing() else _PLAIN
+    return () if is_tracing() else _PLAIN
 
 
 def can_run(*tensors: Tensor | None) -> bool:
@@ -56,12 +54,7 @@ def is_table(weight: Tensor, error: type[Exception]) -> bool:
 
 def can_run_backward(grad_output: Tensor) -> bool:
     """Our gradients cannot be differentiated again, nor batched."""
-    return not (
-        torch.is_grad_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._functorch.is_legacy_batchedtensor(grad_output)
-    )
+    return not (torch.is_grad_enabled() or is_transformed() or is_batched(grad_output))
 
 
 def gradients(

@@ -19,6 +19,7 @@ from bagjit._holders import group_of, held, note_data_parallel, wants_record
 from bagjit._lookups import Batch, Lookups, features_of
 from bagjit._ops import library, ops
 from bagjit._recorded import from_parts, from_rows
+from bagjit._torch_private import after_backward_pass, constant_when_compiled, current_backward_pass
 
 __all__ = ["group_of", "is_exporting", "plan_routes", "routed_gradients", "table_gradients"]
 
@@ -95,11 +96,13 @@ def routed_gradients(
     return gradients, ops.defer.default(batch.arrays(), batch.layout(), routes, by_freq)
 
 
+@constant_when_compiled
 def is_exporting() -> bool:
     """Called and not traced, since PyTorch 2.10's compiler traces the answer as always true."""
     return torch.compiler.is_exporting()
 
 
+@constant_when_compiled
 def _ticket(table_id: int, table: Tensor, sparse: bool) -> int:
     """Runs once, while compiling. Taking the id makes the graph specific to this parameter."""
     note_data_parallel(table)
@@ -108,11 +111,6 @@ def _ticket(table_id: int, table: Tensor, sparse: bool) -> int:
     ticket = next(_ticket_numbers)
     _tickets[ticket] = weakref.ref(table), sparse
     return ticket
-
-
-# What torch.compiler.assume_constant_result does, without its slow import of the compiler.
-for _function in (is_exporting, _ticket):
-    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def _defer(
@@ -130,17 +128,16 @@ def _defer(
         by_freq,
     )
 
-    backward_pass = torch._C._current_graph_task_id()
+    backward_pass = current_backward_pass()
     waiting = _deferred.setdefault(backward_pass, [])
     waiting += [(t, g) for t, g in zip(tables, gradients, strict=True) if g is not None]
     # A pass that asks only for other gradients never reaches the hook.
-    engine = torch.autograd.Variable._execution_engine
-    engine.queue_callback(lambda: _deferred.pop(backward_pass, None))  # type: ignore[arg-type]
+    after_backward_pass(lambda: _deferred.pop(backward_pass, None))
     return _anchor.new_zeros(())
 
 
 def _deliver(grad_anchor: Tensor) -> None:
-    if waiting := _deferred.pop(torch._C._current_graph_task_id(), None):
+    if waiting := _deferred.pop(current_backward_pass(), None):
         tables, gradients = zip(*waiting, strict=True)
         torch.autograd.backward(tables, gradients)
 
