@@ -1,3 +1,4 @@
+add_subdirectory(common)
 add_subdirectory(cli)
 
 if(BAGJIT_BUILD_PEERS)

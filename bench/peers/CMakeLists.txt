@@ -4,9 +4,9 @@ find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(bagjit_peers_method STATIC cells.cpp limit.cpp requests.cpp simulation.cpp timing.cpp
+add_library(bagjit_peers_method STATIC cells.cpp limit.cpp requests.cpp simulation.cpp
                                        workload.cpp)
-target_link_libraries(bagjit_peers_method PUBLIC bagjit::bagjit bagjit_safetensors
+target_link_libraries(bagjit_peers_method PUBLIC bagjit::bagjit bagjit_bench_common bagjit_safetensors
                                                  OpenMP::OpenMP_CXX)
 
 # A shared library, so that the Python driver can time its own peers in the same process. FBGEMM

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "random.hpp"
+#include "split_mix.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using bagjit::Format;
@@ -98,12 +98,12 @@ std::vector<Cell> scalar() {
   return cells;
 }
 
-std::vector<Cell> unnumbered(const std::string& suite) {
+std::vector<Cell> unnumbered(const std::string& suite, std::uint64_t seed) {
   if (suite == "grid") {
-    return grid(1, {4, 8, 13, 16, 24, 32, 50, 64, 96, 128, 200, 256, 333, 512, 1024});
+    return grid(2 * seed + 1, {4, 8, 13, 16, 24, 32, 50, 64, 96, 128, 200, 256, 333, 512, 1024});
   }
   if (suite == "confirm") {
-    return grid(2, {5, 12, 20, 27, 40, 48, 72, 80, 112, 160, 192, 255, 384, 768, 1000});
+    return grid(2 * seed + 2, {5, 12, 20, 27, 40, 48, 72, 80, 112, 160, 192, 255, 384, 768, 1000});
   }
   if (suite == "scalar") return scalar();
   if (suite == "scaling") {
@@ -126,10 +126,10 @@ int code_bits(Format format) {
   return 8 >> (static_cast<int>(format) - static_cast<int>(Format::int8)) % 3;
 }
 
-std::vector<Cell> cells_of(const std::string& suite) {
-  auto cells = unnumbered(suite);
+std::vector<Cell> cells_of(const std::string& suite, std::uint64_t seed) {
+  auto cells = unnumbered(suite, seed);
   for (int id = 0; Cell & cell : cells) cell.id = id++;
   return cells;
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -8,7 +8,7 @@
 #include "bagjit/lookups.hpp"
 #include "bagjit/views.hpp"
 
-namespace peers {
+namespace bench::peers {
 
 inline constexpr std::int64_t kib = 1024;
 inline constexpr std::int64_t mib = 1024 * kib;
@@ -41,7 +41,8 @@ bagjit::Format output_for(bagjit::Format format);
 // The bits of one code of a quantized format.
 int code_bits(bagjit::Format format);
 
-// The cells of "basic", "grid", "confirm", "scalar" or "scaling".
-std::vector<Cell> cells_of(const std::string& suite);
+// The cells of "basic", "grid", "confirm", "scalar" or "scaling". A seed other than 0 draws other
+// cells for "grid" and "confirm".
+std::vector<Cell> cells_of(const std::string& suite, std::uint64_t seed = 0);
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -7,14 +7,14 @@
 #include "limit.hpp"
 #include "simulation.hpp"
 #include "suites.hpp"
+#include "threads.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using bagjit::Format;
-namespace dlrm_v2 = bagjit::cli::dlrm_v2;
 
-constexpr std::int64_t width = 128;
+using dlrm_v2::width;
 constexpr std::int64_t dlrm_bags = 2048;
 constexpr int simulated_workers = 16;
 constexpr bagjit::Optimizer adagrad{.rule = dlrm_v2::rule, .lr = dlrm_v2::lr};
@@ -170,4 +170,4 @@ void measure_parallelism(Session& session, const std::string& suite) {
   simulate_step(session, suite, "trace", traced);
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -8,7 +8,7 @@
 #include "fbgemm.hpp"
 #include "suites.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using Suite = void (*)(Session&, const std::string&);
@@ -34,7 +34,7 @@ void add_filters(CLI::App& app, Filter& filter) {
   add("--pattern", filter.patterns, "uniform, zipf or trace");
   add("--threads", filter.threads, "1 or 2");
   add("--tables", filter.tables, "Of a request")->check(CLI::IsMember({8, 26, 200}));
-  add("--batch", filter.batches, "Of a request")->check(CLI::IsMember({1, 16, 64, 256}));
+  add("--batch", filter.batches, "Samples of a request, or bags of one table");
   add("--lengths", filter.lengths, "Of a request's bags")
       ->check(CLI::IsMember({"one-hot", "dlrm"}));
   add("--every", filter.every, "Keep one cell in so many")->check(CLI::PositiveNumber);
@@ -53,11 +53,16 @@ int run(int argc, const char* const* argv, const Guests* guests) {
   app.add_option("--trace", trace, "Real indices and offsets, as safetensors")
       ->check(CLI::ExistingFile);
   app.add_option("--effort", session.effort, "Scale the rounds")->check(CLI::Range(0.01, 1000.0));
+  app.add_option("--seed", session.seed, "Draw other grids and requests than the fixed ones, of 0")
+      ->check(CLI::Range(0, 1'000'000));
   app.add_option("--dlrm-rows", session.dlrm_rows, "Cap each DLRM-v2 table")
       ->check(CLI::PositiveNumber);
   app.add_flag("--try-prefetch", session.try_prefetch, "Also find bagjit's best prefetch setting");
   app.add_flag("--tuned", session.tuned, "Also time requests on a tuned operation");
   app.add_option("--json", json, "Also write the results here");
+  app.set_version_flag(
+      "--print-isa", [] { return bagjit::name(bagjit::default_isa()); },
+      "Print the instruction set that would run, and stop");
   add_filters(app, session.filter);
   CLI11_PARSE(app, argc, argv);
 
@@ -73,11 +78,11 @@ int run(int argc, const char* const* argv, const Guests* guests) {
 }
 
 }  // namespace
-}  // namespace peers
+}  // namespace bench::peers
 
-int bagjit_peers_main(int argc, const char* const* argv, const peers::Guests* guests) {
+int bagjit_peers_main(int argc, const char* const* argv, const bench::peers::Guests* guests) {
   try {
-    return peers::run(argc, argv, guests);
+    return bench::peers::run(argc, argv, guests);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "\nbagjit-peers: %s\n", error.what());
     return 1;

@@ -1,7 +1,7 @@
 // The benchmark's one entry point, for main.cpp and for the Python driver.
 #pragma once
 
-namespace peers {
+namespace bench::peers {
 
 // Rivals that live in the calling program. They join each forward cell, on the cell's own memory.
 struct Guests {
@@ -13,7 +13,7 @@ struct Guests {
   const void* (*output)();
 };
 
-}  // namespace peers
+}  // namespace bench::peers
 
 extern "C" [[gnu::visibility("default")]] int bagjit_peers_main(int argc, const char* const* argv,
-                                                                const peers::Guests* guests);
+                                                                const bench::peers::Guests* guests);

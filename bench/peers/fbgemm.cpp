@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-namespace peers::fbgemm {
+namespace bench::peers::fbgemm {
 namespace {
 
 using bagjit::Format;
@@ -127,4 +127,4 @@ void quantize(const bagjit::Matrix& input, const bagjit::MutableMatrix& output) 
       code_bits(output.format), input.data, input.rows, width, output.data, nullptr);
 }
 
-}  // namespace peers::fbgemm
+}  // namespace bench::peers::fbgemm

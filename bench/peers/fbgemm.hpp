@@ -8,7 +8,7 @@
 #include "bagjit/execution.hpp"
 #include "cells.hpp"
 
-namespace peers::fbgemm {
+namespace bench::peers::fbgemm {
 
 inline constexpr int default_prefetch = 16;
 inline constexpr std::array prefetch_distances{0, 8, 16, 32, 64, 128};  // those that are tried
@@ -33,4 +33,4 @@ Adagrad rowwise_adagrad(bagjit::Format format, int width, int prefetch, bool sto
 // What PyTorch's embedding_bag_*_prepack operators call, from fp32.
 void quantize(const bagjit::Matrix& input, const bagjit::MutableMatrix& output);
 
-}  // namespace peers::fbgemm
+}  // namespace bench::peers::fbgemm

@@ -1,16 +1,16 @@
 // Forward cells: bagjit beside FBGEMM, the guests and the limit.
-#include "bagjit/forward.hpp"
-
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <stdexcept>
 
+#include "bagjit/prepared.hpp"
 #include "fbgemm.hpp"
 #include "limit.hpp"
 #include "suites.hpp"
+#include "threads.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 // The cell as it really runs, with a trace's own sizes.
@@ -36,14 +36,21 @@ class Contest {
         table(session.table.view(cell.format, batches.rows, cell.width)),
         output(cell.output, batches.bags, cell.width) {}
 
+  // Prepared beforehand, as FBGEMM's kernels are.
   Rival ours(int threads, std::optional<bagjit::Prefetch> prefetch = {}) {
-    std::vector<bagjit::Lookups> calls;
+    std::vector<bagjit::Request> requests;
     for (std::int64_t call = 0; call < batches.calls; ++call) {
-      calls.push_back(batches.describe(call));
+      const auto lookups = batches.describe(call);
+      requests.push_back({lookups.indices, lookups.bags, lookups.sample_weights});
     }
-    const bagjit::Execution execution{.threads = threads, .prefetch = prefetch};
-    return timed("bagjit", prefetch ? name(*prefetch) : "", [this, calls, execution] {
-      for (const auto& lookups : calls) bagjit::forward(table, lookups, output.view, {}, execution);
+    const bagjit::Table source(table);
+    const bagjit::Feature feature{.pooling = cell.pooling};
+    bagjit::Signature signature{.output = cell.output, .index_type = bagjit::IndexType::int32};
+    if (cell.weighted) signature.sample_weights = bagjit::Format::fp32;
+    const bagjit::PreparedForward operation({&source, 1}, {&feature, 1}, signature,
+                                            {.threads = threads, .prefetch = prefetch});
+    return timed("bagjit", prefetch ? name(*prefetch) : "", [this, requests, operation] {
+      for (const auto& request : requests) operation.run(request, output.view);
     });
   }
 
@@ -70,14 +77,13 @@ class Contest {
                  each_call(threads, share));
   }
 
-  std::vector<Rival> fbgemm_settings() {
+  // The fastest of these distances, on the faster number of threads.
+  Rival fbgemm_among(std::span<const int> distances) {
     std::vector<Rival> settings;
     for (int threads = 1; threads <= cell.threads; ++threads) {
-      for (const int prefetch : fbgemm::prefetch_distances) {
-        settings.push_back(fbgemm_with(prefetch, threads));
-      }
+      for (const int prefetch : distances) settings.push_back(fbgemm_with(prefetch, threads));
     }
-    return settings;
+    return best_of(std::move(settings));
   }
 
   Rival limit(int threads) {
@@ -128,7 +134,7 @@ class Contest {
 
 // Each peer in its fastest setting, with its output checked.
 std::vector<Rival> checked_peers(const Session& session, Contest& contest) {
-  std::vector<Rival> peers{contest.best_of(contest.fbgemm_settings())};
+  std::vector<Rival> peers{contest.fbgemm_among(fbgemm::prefetch_distances)};
   contest.check(peers.front(), [&] { return contest.output.view.data; });
   if (session.guests == nullptr) return peers;
   std::map<std::string, std::vector<Rival>> settings;
@@ -149,7 +155,7 @@ CellResult compare(Session& session, const std::string& suite, const Cell& plann
   std::vector<Rival> limits;
   for (int count = 1; count <= threads; ++count) limits.push_back(contest.limit(count));
   std::vector<Rival> rivals{contest.ours(threads),
-                            contest.fbgemm_with(fbgemm::default_prefetch, threads),
+                            contest.fbgemm_among({&fbgemm::default_prefetch, 1}),
                             contest.best_of(limits)};
   const std::size_t first_peer = rivals.size();
   rivals.insert(rivals.end(), peers.begin(), peers.end());
@@ -178,7 +184,7 @@ CellResult compare(Session& session, const std::string& suite, const Cell& plann
   }
   std::ranges::sort(result.peers, {}, &Timing::ratio);
   if (session.try_prefetch) result.best_prefetch = timing(rivals.size() - 1);
-  if (timing(best).ratio < 1) {
+  if (timing(best).ratio < recheck_below) {
     const auto again = interleave({rivals[0], rivals[best]}, contest.refresh, budget.times(3));
     result.recheck = ratio(again[1], again[0]);
   }
@@ -186,8 +192,9 @@ CellResult compare(Session& session, const std::string& suite, const Cell& plann
 }
 
 std::vector<Cell> selected_cells(Session& session, const std::string& suite) {
-  auto cells = cells_of(suite);
+  auto cells = cells_of(suite, session.seed);
   std::erase_if(cells, [&](const Cell& cell) { return !session.filter.allows(cell); });
+  if (cells.empty()) session.report.skip(suite + ": no cell passes the filters");
   const auto without_trace = std::erase_if(cells, [&](const Cell& cell) {
     return cell.pattern == Pattern::trace && session.trace.indices.empty();
   });
@@ -203,7 +210,8 @@ bool Filter::allows(const Cell& cell) const {
   const auto bytes = cell.pattern == Pattern::trace ? 0 : cell.table_bytes;
   return cell.id % every == 0 && among(ids, cell.id) && among(formats, bagjit::name(cell.format)) &&
          among(widths, cell.width) && among(table_bytes, bytes) &&
-         among(patterns, name(cell.pattern)) && among(threads, cell.threads);
+         among(patterns, name(cell.pattern)) && among(threads, cell.threads) &&
+         among(batches, cell.bags) && tables.empty() && lengths.empty();
 }
 
 void compare_cells(Session& session, const std::string& suite) {
@@ -231,4 +239,4 @@ void measure_scaling(Session& session, const std::string& suite) {
   session.report.add({suite, "forward, gain from two threads", ours.value(), "x", limit.value()});
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <type_traits>
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 constexpr std::int64_t line = 64;
@@ -116,4 +116,4 @@ void rewrite_rows(const bagjit::MutableMatrix& table, std::span<const std::int32
   touch_table<char>(table, indices, prefetch);
 }
 
-}  // namespace peers
+}  // namespace bench::peers

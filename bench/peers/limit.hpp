@@ -9,7 +9,7 @@
 #include "bagjit/execution.hpp"
 #include "bagjit/views.hpp"
 
-namespace peers {
+namespace bench::peers {
 
 // Every setting that the limit is tried with.
 std::vector<bagjit::Prefetch> prefetch_settings();
@@ -32,4 +32,4 @@ inline std::span<const std::int32_t> piece(std::span<const std::int32_t> indices
   return indices.subspan(begin, indices.size() * (part + 1) / parts - begin);
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -1,16 +1,24 @@
 // The benchmark's method, without any peer.
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <csignal>
+#include <cstring>
+#include <map>
+#include <numeric>
 #include <thread>
+#include <utility>
 
 #include "limit.hpp"
+#include "requests.hpp"
 #include "simulation.hpp"
 #include "timing.hpp"
 #include "workload.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using bagjit::Format;
@@ -30,6 +38,63 @@ std::uint64_t fingerprint(const std::vector<Cell>& cells) {
 TEST(Grid, IsTheOneFixedBeforeTuning) {
   EXPECT_EQ(fingerprint(cells_of("grid")), 15660567844235288668U);
   EXPECT_EQ(fingerprint(cells_of("confirm")), 13887261352137549160U);
+  EXPECT_NE(fingerprint(cells_of("grid", 1)), fingerprint(cells_of("grid")));
+}
+
+TEST(Requests, AreTheOnesFixedBeforeTuning) {
+  std::uint64_t hash = 0;
+  for (const RequestCell& cell : request_cells()) {
+    std::int64_t bytes = 0;
+    for (const FeatureShape& shape : shapes_of(cell)) {
+      for (const auto field : {shape.rows, shape.width, shape.length, cell.batch}) {
+        hash = Random(hash + field).next() + static_cast<int>(cell.format);
+      }
+      bytes += shape.rows * bagjit::row_bytes(cell.format, shape.width);
+    }
+    EXPECT_LT(bytes, 4 * gib);
+  }
+  EXPECT_EQ(request_cells().size(), 480U);
+  EXPECT_EQ(hash, 10714225316289836737U);
+}
+
+TEST(Requests, AreFreshValidAndSkewed) {
+  const RequestCell cell{.one_hot = false, .batch = 256};
+  RequestArrays arrays(cell, 0);
+  const auto before = arrays.indices;
+  arrays.refresh();
+  EXPECT_NE(arrays.indices, before);
+  EXPECT_EQ(arrays.offsets.back(), std::ssize(arrays.indices));
+  for (std::size_t f = 0; const FeatureShape& shape : shapes_of(cell)) {
+    const std::span own(&arrays.indices[arrays.offsets[f * cell.batch]], cell.batch * shape.length);
+    EXPECT_EQ(arrays.fixed_lengths().by_feature[f++].indices.data, own.data());
+    EXPECT_GE(std::ranges::min(own), 0);
+    EXPECT_LT(std::ranges::max(own), shape.rows);
+    if (shape.length < 100) continue;
+    // A million rows are 20 doublings, and the hottest row has the first to itself.
+    std::map<std::int32_t, double> shares;
+    for (const auto index : own) shares[index] += 1.0 / static_cast<double>(own.size());
+    const auto share = [](const auto& entry) { return entry.second; };
+    EXPECT_NEAR(std::ranges::max_element(shares, {}, share)->second, 0.05, 0.01);
+    EXPECT_GT(shares.size(), own.size() / 4);
+  }
+}
+
+TEST(Timing, GivesEveryRequestFreshIndicesAndEveryRivalAsManyRequests) {
+  int fresh = 0;
+  const Action serve = [&] { EXPECT_EQ(std::exchange(fresh, 0), 1); };
+  for (const Latency& latency :
+       time_requests({serve, serve, serve}, [&] { ++fresh; }, 8, {.max_rounds = 11})) {
+    EXPECT_EQ(latency.count, 88);
+  }
+}
+
+TEST(Timing, FindsPercentiles) {
+  Samples samples(200);
+  std::iota(samples.rbegin(), samples.rend(), 1);
+  EXPECT_EQ(latency_of(samples).p50, 100.5);
+  EXPECT_EQ(latency_of(samples).p99, 198);
+  EXPECT_EQ(latency_of({7}).p50, 7);
+  EXPECT_EQ(latency_of({7}).p99, 7);
 }
 
 TEST(Batches, AreFreshAndValidInEverySample) {
@@ -58,15 +123,82 @@ TEST(Agreement, FailsOnOneWrongOrMissingValue) {
   EXPECT_THROW(check(NAN), std::runtime_error);
 }
 
+// Finds the first address at or past `fence` that `work` uses in a way that `allowed` forbids.
+class Tripwire {
+ public:
+  static constexpr std::int64_t reach = 256 * kib;  // of the memory on each side of the fence
+
+  Tripwire() {
+    fence = static_cast<char*>(mmap(nullptr, 2 * reach, PROT_READ | PROT_WRITE,
+                                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) +
+            reach;
+    struct sigaction action {};
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int /*signal*/, siginfo_t* info, void* /*context*/) {
+      if (tripped_.exchange(static_cast<char*>(info->si_addr)) != nullptr) std::abort();
+      mprotect(fence, reach, PROT_READ | PROT_WRITE);
+    };
+    sigaction(SIGSEGV, &action, &earlier_);
+  }
+  Tripwire(const Tripwire&) = delete;
+  Tripwire& operator=(const Tripwire&) = delete;
+  ~Tripwire() {
+    sigaction(SIGSEGV, &earlier_, nullptr);
+    munmap(fence - reach, 2 * reach);
+  }
+
+  static const void* first_use(int allowed, const Action& work) {
+    mprotect(fence, reach, allowed);
+    work();
+    return tripped_.exchange(nullptr);
+  }
+
+  static inline char* fence = nullptr;
+
+ private:
+  static inline std::atomic<char*> tripped_ = nullptr;
+  struct sigaction earlier_ {};
+};
+
+TEST(Limit, ReachesEveryLineOfARowAndNoMore) {
+  const Tripwire wire;
+  constexpr std::int32_t row = 21;
+  for (const std::int64_t width : {3, 16, 50, 1100}) {
+    const std::int64_t end = (row + 1) * width * 4;
+    for (std::int64_t line = row * width * 4 / 64 * 64; line < end + 64; line += 64) {
+      const bagjit::MutableMatrix table(Tripwire::fence - line, Format::fp32, row + 1, width);
+      const void* expected = line < end ? Tripwire::fence : nullptr;
+      // Lookups near the end have nothing to prefetch, and take another loop.
+      for (const int position : {0, 299}) {
+        std::vector<std::int32_t> indices(300);
+        indices[position] = row;
+        for (const auto prefetch : prefetch_settings()) {
+          const auto rewrite = [&] { rewrite_rows(table, indices, prefetch); };
+          const auto read = [&] { read_rows(table, indices, prefetch); };
+          ASSERT_EQ(Tripwire::first_use(PROT_READ, rewrite), expected) << width << " " << line;
+          // The compiler may reorder loads.
+          ASSERT_EQ(Tripwire::first_use(PROT_NONE, read) != nullptr, line < end);
+        }
+      }
+    }
+  }
+}
+
 TEST(Limit, RewritingChangesNoValue) {
+  const Tripwire wire;
   for (const std::int64_t width : {3, 16, 50, 1100}) {
     const OwnedMatrix table(Format::fp32, 40, width);
     const auto before = to_floats(table.view);
     std::vector<std::int32_t> indices(300);
     Random random(width);
     draw_indices(Pattern::uniform, table.view.rows, indices, random);
-    for (const auto prefetch : prefetch_settings()) rewrite_rows(table.view, indices, prefetch);
-    EXPECT_EQ(to_floats(table.view), before);
+    std::memcpy(Tripwire::fence, table.view.data, before.size() * sizeof(float));
+    const bagjit::MutableMatrix copy(Tripwire::fence, Format::fp32, table.view.rows, width);
+    for (const auto prefetch : prefetch_settings()) {
+      EXPECT_NE(Tripwire::first_use(PROT_READ, [&] { rewrite_rows(copy, indices, prefetch); }),
+                nullptr);
+    }
+    EXPECT_EQ(to_floats(copy), before);
   }
 }
 
@@ -96,4 +228,4 @@ TEST(Simulation, CountsSerialPartsAndUnsplitWorkInFull) {
 }
 
 }  // namespace
-}  // namespace peers
+}  // namespace bench::peers

@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "bagjit/runtime.hpp"
+#include "replace_file.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -126,7 +126,8 @@ void Report::add(const CellResult& result) {
   if (const auto& own = result.best_prefetch) {
     std::printf(" %s gains %.2fx", own->setting.c_str(), 1 / own->ratio);
   }
-  if (result.recheck) std::printf(" LOST, again %.2fx", *result.recheck);
+  if (result.recheck) std::printf(" again %.2fx", *result.recheck);
+  if (result.settled_ratio() < 1) std::printf(" LOST");
   std::puts("");
   std::fflush(stdout);
   cells_.push_back(result);
@@ -170,7 +171,7 @@ void Report::summarize(const std::string& suite) const {
       by_default.add(result.fbgemm_default.ratio);
       best.add(result.peers.front().ratio);
       if (result.cell.table_bytes >= gib) limit.add(result.share_of_limit());
-      lost += static_cast<int>(result.recheck.value_or(1) < 1);
+      lost += static_cast<int>(result.settled_ratio() < 1);
     }
     if (best.count == 0) continue;
     std::printf("%-8s %3d cells: %.2fx FBGEMM's default, %.2fx the best peer, %d lost",
@@ -191,9 +192,7 @@ void Report::save(const std::string& path) const {
   for (const auto& result : cells_) json["cells"].push_back(json_of(result));
   for (const auto& result : requests_) json["requests"].push_back(json_of(result));
   for (const auto& figure : figures_) json["figures"].push_back(json_of(figure));
-  if (!(std::ofstream(path) << json.dump(1) << std::endl)) {
-    throw std::runtime_error("cannot write " + path);
-  }
+  replace_file(path, {json.dump(1), "\n"});
 }
 
 std::vector<Rival> invite(const Guests& guests, const Cell& cell, const bagjit::Matrix& table,
@@ -220,4 +219,4 @@ std::vector<Rival> invite(const Guests& guests, const Cell& cell, const bagjit::
   return rivals;
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -13,7 +13,7 @@
 #include "timing.hpp"
 #include "workload.hpp"
 
-namespace peers {
+namespace bench::peers {
 
 struct Timing {
   std::string peer;
@@ -29,8 +29,11 @@ struct CellResult {
   Timing fbgemm_default;
   Timing limit;
   std::vector<Timing> peers;              // each in its best setting, the fastest first
-  std::optional<double> recheck{};        // a lost cell's ratio, measured again for longer
+  std::optional<double> recheck{};        // the ratio again, if under `recheck_below`
   std::optional<Timing> best_prefetch{};  // bagjit's own, on request
+
+  // What decides whether the cell is lost.
+  [[nodiscard]] double settled_ratio() const { return recheck.value_or(peers.front().ratio); }
 
   // Where a kernel beats the loop, that kernel is the limit.
   [[nodiscard]] double share_of_limit() const {
@@ -95,4 +98,4 @@ class Report {
 std::vector<Rival> invite(const Guests& guests, const Cell& cell, const bagjit::Matrix& table,
                           const Batches& batches);
 
-}  // namespace peers
+}  // namespace bench::peers

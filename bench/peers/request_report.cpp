@@ -4,7 +4,7 @@
 
 #include "report.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using Chosen = std::function<bool(const RequestCell&)>;
@@ -84,4 +84,4 @@ void Report::summarize_requests() const {
   }
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -5,10 +5,9 @@
 
 #include "dlrm_v2.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
-namespace dlrm_v2 = bagjit::cli::dlrm_v2;
 using bagjit::Format;
 
 constexpr int dlrm_tables = dlrm_v2::rows.size();
@@ -92,4 +91,4 @@ void RequestArrays::refresh() {
   }
 }
 
-}  // namespace peers
+}  // namespace bench::peers

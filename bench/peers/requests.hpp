@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "bagjit/prepared.hpp"
-#include "random.hpp"
+#include "split_mix.hpp"
 
-namespace peers {
+namespace bench::peers {
 
 inline constexpr std::int64_t mixed_widths = 0;  // 16, 32, 64 and 128 in turn
 
@@ -65,4 +65,4 @@ class RequestArrays {
   Random random_;
 };
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -8,8 +8,9 @@
 
 #include "fbgemm.hpp"
 #include "suites.hpp"
+#include "threads.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 // 4 serves a feature's 16 lookups, which the longer distances mostly overshoot.
@@ -161,11 +162,12 @@ std::pair<std::string, Action> fastest_loop(const Model& model, const Client& cl
   return {best < distances.size() ? std::to_string(distances[best]) : "by table", loops[best]};
 }
 
+// On the requests of later seeds, which are never timed.
 bagjit::PreparedForward tune(const bagjit::PreparedForward& operation, const Model& model,
-                             const Client& client) {
+                             const Client& client, std::uint64_t seed) {
   std::deque<RequestArrays> arrays;
   std::vector<bagjit::Request> sample(8UL * client.turn());
-  for (auto& request : sample) request = arrays.emplace_back(model.cell, arrays.size() + 1).flat();
+  for (auto& request : sample) request = arrays.emplace_back(model.cell, ++seed).flat();
   return operation.tuned(sample);
 }
 
@@ -191,7 +193,7 @@ void check(const RequestResult& names, const std::vector<Action>& rivals, const 
 
 RequestResult compare(Session& session, const RequestCell& cell) {
   const Model model(session.table, cell);
-  const Client client(model, 0);
+  const Client client(model, session.seed);
   const auto [prefetch, loop] = fastest_loop(model, client, session.effort);
   RequestResult result{.cell = cell, .fbgemm_prefetch = prefetch};
   std::vector<Action> rivals{loop};
@@ -207,7 +209,7 @@ RequestResult compare(Session& session, const RequestCell& cell) {
       .indices = flat.indices, .bags = flat.bags, .features = model.features};
   add("one call",
       [&] { bagjit::forward(model.tables, lookups, client.output.view, {}, {.threads = 1}); });
-  if (session.tuned) add("tuned", client.run(tune(prepared, model, client), flat));
+  if (session.tuned) add("tuned", client.run(tune(prepared, model, client, session.seed), flat));
   check(result, rivals, client);
 
   // At least 100 requests each, so that there is a 99th percentile.
@@ -226,14 +228,16 @@ RequestResult compare(Session& session, const RequestCell& cell) {
 bool Filter::allows(const RequestCell& cell) const {
   return among(ids, cell.id) && among(formats, bagjit::name(cell.format)) &&
          among(widths, cell.width) && among(tables, cell.tables) && among(batches, cell.batch) &&
-         among(lengths, cell.lengths());
+         among(lengths, cell.lengths()) && among(patterns, "zipf") && among(threads, 1) &&
+         table_bytes.empty();
 }
 
 void compare_requests(Session& session, const std::string& suite) {
   auto cells = request_cells();
   std::erase_if(cells, [&](const RequestCell& cell) { return !session.filter.allows(cell); });
+  if (cells.empty()) session.report.skip(suite + ": no cell passes the filters");
   // The cells are a product, so a plain stride would keep only some batch sizes.
-  Random(0).shuffle(std::span(cells));
+  Random(session.seed).shuffle(std::span(cells));
   cells.resize((cells.size() + session.filter.every - 1) / session.filter.every);
   std::ranges::sort(cells, {}, &RequestCell::id);
   for (std::size_t done = 0; const RequestCell& cell : cells) {
@@ -250,7 +254,7 @@ void measure_sharing(Session& session, const std::string& suite) {
     const Model model(session.table, cell);
     // Each thread allocates its own arrays, so that the two share no cache line by accident.
     std::array<std::optional<Client>, 2> clients;
-    on_threads(2, [&](int thread) { clients[thread].emplace(model, thread); });
+    on_threads(2, [&](int thread) { clients[thread].emplace(model, 2 * session.seed + thread); });
     const auto requests = std::max(8, static_cast<int>(32'768 / (cell.tables * cell.batch)));
     const auto rival = [&](const std::array<bagjit::PreparedForward, 2>& operations) {
       return Rival{"bagjit", "", [&, operations] {
@@ -272,4 +276,4 @@ void measure_sharing(Session& session, const std::string& suite) {
   }
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -5,7 +5,7 @@
 
 #include "timing.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 // Keeps the seconds of each task of each parallel region, over repeats of one call.
@@ -60,4 +60,4 @@ Replay simulate(int workers, int repeats, const std::function<void(bagjit::Execu
   return replay;
 }
 
-}  // namespace peers
+}  // namespace bench::peers

@@ -5,7 +5,7 @@
 
 #include "bagjit/execution.hpp"
 
-namespace peers {
+namespace bench::peers {
 
 struct Replay {
   double work = 0;      // seconds of all tasks and serial parts
@@ -18,4 +18,4 @@ struct Replay {
 // Memory bandwidth and the cost of waking a worker are ignored.
 Replay simulate(int workers, int repeats, const std::function<void(bagjit::Executor&)>& call);
 
-}  // namespace peers
+}  // namespace bench::peers

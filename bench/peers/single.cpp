@@ -7,7 +7,7 @@
 #include "fbgemm.hpp"
 #include "suites.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using bagjit::Format;
@@ -100,4 +100,4 @@ void compare_quantize(Session& session, const std::string& suite) {
   }
 }
 
-}  // namespace peers
+}  // namespace bench::peers

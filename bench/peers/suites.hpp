@@ -10,9 +10,10 @@
 #include "report.hpp"
 #include "workload.hpp"
 
-namespace peers {
+namespace bench::peers {
 
-// Which cells to run. An empty list allows every value.
+// Which cells to run. An empty list allows every value, and a cell that lacks a listed property is
+// left out.
 struct Filter {
   std::vector<int> ids;
   std::vector<std::string> formats;
@@ -36,7 +37,8 @@ struct Filter {
 
 struct Session {
   Filter filter;
-  double effort = 1;  // scales the rounds
+  double effort = 1;       // scales the rounds
+  std::uint64_t seed = 0;  // 0 gives the fixed suites
   bool try_prefetch = false;
   bool tuned = false;
   std::int64_t dlrm_rows = 500'000;
@@ -61,4 +63,4 @@ void compare_adagrad(Session& session, const std::string& suite);
 // dlrm.cpp
 void measure_parallelism(Session& session, const std::string& suite);
 
-}  // namespace peers
+}  // namespace bench::peers

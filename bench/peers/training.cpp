@@ -5,7 +5,7 @@
 #include "fbgemm.hpp"
 #include "suites.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 using bagjit::Format;
@@ -160,4 +160,4 @@ void compare_adagrad(Session& session, const std::string& suite) {
   add("time for ten times the lookups, fp32", ratio(growth[1], growth[0]), "x", {}, 12);
 }
 
-}  // namespace peers
+}  // namespace bench::peers

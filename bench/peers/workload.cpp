@@ -10,7 +10,7 @@
 #include "bagjit/convert.hpp"
 #include "mapped_file.hpp"
 
-namespace peers {
+namespace bench::peers {
 namespace {
 
 constexpr std::int64_t lookups_per_sample = 16'384;
@@ -189,4 +189,4 @@ void require_agreement(const bagjit::Matrix& ours, const bagjit::Matrix& theirs,
   }
 }
 
-}  // namespace peers
+}  // namespace bench::peers

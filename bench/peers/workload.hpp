@@ -10,9 +10,9 @@
 #include "bagjit/runtime.hpp"
 #include "bagjit/train.hpp"
 #include "cells.hpp"
-#include "random.hpp"
+#include "split_mix.hpp"
 
-namespace peers {
+namespace bench::peers {
 
 struct Trace {
   std::vector<std::int32_t> indices;
@@ -103,4 +103,4 @@ std::vector<float> to_floats(const bagjit::Matrix& matrix);
 void require_agreement(const bagjit::Matrix& ours, const bagjit::Matrix& theirs,
                        const std::string& who);
 
-}  // namespace peers
+}  // namespace bench::peers

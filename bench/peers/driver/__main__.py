@@ -9,9 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from chart import draw
+from results import grids
+from saving import save_json, save_text
 from summary import summarize
 
 HERE = Path(__file__).parent
+COMMON = HERE.parents[1] / "common"
 KERNEL_SUITES = "basic,scalar,scaling,latency,quantize,backward,adagrad,parallel"
 
 # Freed outputs and temporaries stay with the process, so that no peer pays for page faults.
@@ -26,19 +29,28 @@ AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2", "BA
 
 # Each part is a process of its own, since these variables are read once.
 PARTS = {
-    "kernels": ("native.py", ["--suite", KERNEL_SUITES], TUNED),
+    "requests": ("bagjit-peers", ["--suite", "requests,sharing"], TUNED),
     "grid": ("native.py", ["--suite", "grid"], TUNED),
     "confirm": ("native.py", ["--suite", "confirm"], TUNED),
+    "kernels": ("native.py", ["--suite", KERNEL_SUITES], TUNED),
+    "requests-avx2": ("bagjit-peers", ["--suite", "requests"], TUNED | AVX2),
     "avx2": ("native.py", ["--suite", "basic,grid"], TUNED | AVX2),
     "python": ("functional.py", [], PINNED),
     "dlrm": ("dlrm_step.py", [], TUNED),
 }
+# These choose among the cells of a suite, and go to bagjit-peers as they are.
+CELL_PARTS = ("requests", "grid", "confirm", "requests-avx2", "avx2")
+CELL_FLAGS = (
+    *("seed", "every", "cell", "format", "width", "table", "pattern"),
+    *("threads", "tables", "batch", "lengths"),
+)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a seventh of the cells, fewer rounds")
     parser.add_argument("--trace", type=Path, help="real `indices` and `offsets`, as safetensors")
+    parser.add_argument("--tuned", action="store_true", help="time tuned requests as well")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="DIR")
     parser.add_argument(
         "--parts",
@@ -46,41 +58,72 @@ def parse_arguments() -> argparse.Namespace:
         choices=PARTS,
         help="measure only these again, and take the others from DIR",
     )
+    parser.add_argument("--effort", type=float, help="scale the rounds (1; 0.4 with --quick)")
+    cells = parser.add_argument_group("cells", "as in `bagjit-peers --help`")
+    for flag in CELL_FLAGS:
+        cells.add_argument(f"--{flag}")
     parser.add_argument("--library", type=Path, required=True, help=argparse.SUPPRESS)
-    return parser.parse_args()
+    options = parser.parse_args()
+
+    options.cells = {f: value for f in CELL_FLAGS if (value := getattr(options, f)) is not None}
+    if options.parts is None:
+        options.parts = CELL_PARTS if options.cells else PARTS
+    if options.cells and (others := set(options.parts) - set(CELL_PARTS)):
+        parser.error(f"--{min(options.cells)} does not apply to the part `{min(others)}`")
+    if options.quick:
+        options.cells.setdefault("every", "7")
+    if options.effort is None:
+        options.effort = 0.4 if options.quick else 1
+    return options
 
 
 def run_part(name: str, options: argparse.Namespace) -> None:
-    script, arguments, environment = PARTS[name]
-    command = [sys.executable, HERE / script, *arguments, "--json", options.out / f"{name}.json"]
-    command += ["--effort", "0.4" if options.quick else "1"]
+    program, arguments, environment = PARTS[name]
+    peers = options.library.resolve().with_name("bagjit-peers")
+    print(f"\n== {name}", flush=True)
+    if "BAGJIT_ISA" in environment:
+        best = subprocess.check_output([peers, "--print-isa"], text=True).strip()
+        if best == environment["BAGJIT_ISA"]:
+            print(f"Not run: the other parts already run on {best}.")
+            return
+    command = [peers] if program == peers.name else [sys.executable, HERE / program]
+    saved = options.out / f"{name}.json"
+    command += [*arguments, "--json", saved]
+    changes = [f"--effort={options.effort:g}"]
     if name == "python":
         command += ["--cells", options.out / "grid.json", options.out / "confirm.json"]
     else:
         command += ["--dlrm-rows", "50000" if options.quick else "500000"]
-    if script == "native.py":
-        command += ["--library", options.library, "--every", "7" if options.quick else "1"]
+    if program in (peers.name, "native.py"):
+        changes += [f"--{flag}={value}" for flag, value in options.cells.items()]
         command += ["--trace", options.trace] if options.trace else []
-    print(f"\n== {name}", flush=True)
-    if subprocess.run(command, env=os.environ | environment, check=False).returncode != 0:
+        command += ["--tuned"] if options.tuned else []
+    if program == "native.py":
+        command += ["--library", options.library]
+    paths = os.pathsep.join(filter(None, [str(COMMON), os.getenv("PYTHONPATH")]))
+    environment = os.environ | environment | {"PYTHONPATH": paths}
+    if subprocess.run(command + changes, env=environment, check=False).returncode != 0:
         sys.exit(f"The part `{name}` failed.")
+    if changes != ["--effort=1"]:
+        save_json(saved, json.loads(saved.read_text()) | {"changes": " ".join(changes)})
 
 
 def main() -> None:
     options = parse_arguments()
     options.out.mkdir(parents=True, exist_ok=True)
     for name in PARTS:
-        if options.parts is None or name in options.parts:
+        if name in options.parts:
             run_part(name, options)
     saved = {name: options.out / f"{name}.json" for name in PARTS}
     parts = {name: json.loads(path.read_text()) for name, path in saved.items() if path.exists()}
     if not parts:
         sys.exit(f"{options.out} holds no results.")
     text = summarize(parts)
-    (options.out / "results.json").write_text(json.dumps({"version": 1, "parts": parts}, indent=1))
-    (options.out / "summary.md").write_text(text)
-    draw(parts, options.out / "chart.svg")
-    print(f"\n{text}\nWrote results.json, summary.md and chart.svg to {options.out}")
+    save_json(options.out / "results.json", {"version": 1, "parts": parts})
+    save_text(options.out / "summary.md", text)
+    if grids(parts):
+        save_text(options.out / "chart.svg", draw(parts))
+    print(f"\n{text}\nThe results are in {options.out}")
 
 
 main()

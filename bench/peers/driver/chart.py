@@ -1,22 +1,22 @@
 """One dot for each cell of each grid."""
 
+import io
 import random
-from pathlib import Path
 from statistics import geometric_mean
 
 import matplotlib
 from matplotlib.figure import Figure
 from results import FAMILIES, Json, grids, host, speedup, with_formats
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73")
+COLOURS = ("#0072b2", "#d55e00", "#cc79a7", "#009e73")
 TICKS = (0.25, 0.5, 0.7, 1, 1.5, 2, 3, 4, 6, 10, 20)
 
 
-def draw(parts: dict[str, Json], path: Path) -> None:
+def draw(parts: dict[str, Json]) -> str:
     rows = [
         (f"{title}: {family}", colour, [speedup(cell) for cell in members])
-        for title, _, cells in grids(parts)
-        for (family, (formats, _)), colour in zip(FAMILIES.items(), COLOURS, strict=True)
+        for title, cells in grids(parts)
+        for (family, formats), colour in zip(FAMILIES.items(), COLOURS, strict=True)
         if (members := with_formats(cells, formats))
     ]
     figure = Figure(figsize=(9, 1.3 + 0.42 * len(rows)), layout="constrained")
@@ -39,5 +39,7 @@ def draw(parts: dict[str, Json], path: Path) -> None:
     axes.set_xlabel(
         "A dot is a cell and a bar is a geometric mean. Right of the line, bagjit wins."
     )
+    svg = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bagjit"}):
-        figure.savefig(path, metadata={"Date": None})
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()

@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import json
 import statistics
 import sys
 from collections.abc import Callable
@@ -12,21 +11,17 @@ from typing import Any, NamedTuple
 
 import installed
 import torch
+from dlrm_sizes import ADAGRAD, BAG_LENGTHS, ROWS, WIDTH
+from saving import save_json
 from timing import interleave, ratio
 
 import bagjit
 
-# fmt: off
-ROWS = (
-    40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956, 405_282,
-    10, 2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12_973, 108,
-    36,
-)
-# fmt: on
-LENGTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
-WIDTH, BAGS, LR, EPS = 128, 2048, 0.005, 1e-8
+BAGS, LR, EPS = 2048, ADAGRAD["lr"], ADAGRAD["eps"]
 
-OFFSETS = torch.cat([torch.tensor([0]), torch.tensor(LENGTHS).repeat_interleave(BAGS).cumsum(0)])
+OFFSETS = torch.cat(
+    [torch.tensor([0]), torch.tensor(BAG_LENGTHS).repeat_interleave(BAGS).cumsum(0)]
+)
 GRADIENT = torch.rand(BAGS, len(ROWS) * WIDTH, generator=torch.manual_seed(0)) + 0.5
 
 
@@ -71,7 +66,7 @@ def pytorch(rows: list[int]) -> Trainer:
     gradients = [part.contiguous() for part in GRADIENT.split(WIDTH, dim=1)]
 
     def step(indices: torch.Tensor) -> list[torch.Tensor]:
-        parts = indices.split([BAGS * length for length in LENGTHS])
+        parts = indices.split([BAGS * length for length in BAG_LENGTHS])
         outputs = [bag(part.view(BAGS, -1)) for bag, part in zip(bags, parts, strict=True)]
         torch.autograd.backward(outputs, gradients)
         optimizer.step()
@@ -102,7 +97,7 @@ def table_batched(rows: list[int]) -> Trainer:
 
 
 def draw(rows: list[int]) -> torch.Tensor:
-    sizes = zip(rows, LENGTHS, strict=True)
+    sizes = zip(rows, BAG_LENGTHS, strict=True)
     return torch.cat([torch.randint(count, (BAGS * length,)) for count, length in sizes])
 
 
@@ -162,7 +157,7 @@ def main() -> None:
             ]
         del steps["peer"]
     results = {"figures": figures, "versions": installed.versions, "skipped": installed.skipped}
-    options.json.write_text(json.dumps(results, indent=1))
+    save_json(options.json, results)
 
 
 main()

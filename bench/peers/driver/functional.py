@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from guests import FLOATS
-from timing import interleave, ratio
+from saving import save_json
+from timing import RECHECK_BELOW, interleave, ratio
 from tqdm import tqdm
 
 import bagjit
@@ -68,7 +69,7 @@ def compare(cell: Cell, memory: torch.Tensor, effort: float) -> Cell:
     result = {key: cell[key] for key in ("suite", "id", "label", "format", "table_bytes")}
     result["ns"] = ns["bagjit"]
     result["peers"] = [{"peer": "pytorch", "setting": "", "ns": ns["pytorch"], "ratio": speed}]
-    if speed < 1:
+    if speed < RECHECK_BELOW:
         again = interleave(rivals, fresh, 45 * effort)
         result["recheck"] = ratio(again["pytorch"], again["bagjit"])
     return result
@@ -90,7 +91,7 @@ def main() -> None:
     torch.manual_seed(0)
     memory = numbers(max(cell["table_bytes"] for cell in cells))
     results = [compare(cell, memory, options.effort) for cell in tqdm(cells, disable=None)]
-    options.json.write_text(json.dumps({"cells": results, "figures": [], "skipped": []}, indent=1))
+    save_json(options.json, {"cells": results, "figures": [], "skipped": []})
 
 
 main()

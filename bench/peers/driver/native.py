@@ -5,7 +5,7 @@ import ctypes
 import json
 import os
 import sys
-import time
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +13,8 @@ from pathlib import Path
 import guests
 import installed
 import torch
+from saving import save_json
+from timing import Stopwatch
 
 Prepare = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 Run = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int)
@@ -49,10 +51,10 @@ class Host:
         call, batches = guest.call, self.cell.batches
         self.result = None  # its memory is then reused, as the C++ rivals reuse theirs
         try:
-            start = time.perf_counter()
+            watch = Stopwatch()
             for indices, offsets in batches:
                 self.result = call(indices, offsets)
-            return time.perf_counter() - start
+            return watch.seconds()
         except BaseException:  # Ctrl-C too, which ctypes would swallow
             traceback.print_exc()
             return -1
@@ -81,16 +83,17 @@ def main() -> int:
 
     host = Host(usable_sources())
     callbacks = Callbacks(Prepare(host.prepare), Run(host.run), Output(host.output))
-    words = [os.fsencode(word) for word in ("bagjit-peers", "--json", options.json, *others)]
-    with torch.inference_mode():
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        measured = Path(folder, "measured.json")
+        words = [os.fsencode(word) for word in ("bagjit-peers", "--json", measured, *others)]
         status = ctypes.CDLL(options.library).bagjit_peers_main(
             len(words), (ctypes.c_char_p * len(words))(*words), ctypes.byref(callbacks)
         )
-    if status == 0:
-        results = json.loads(options.json.read_text())
-        results["versions"] = installed.versions
-        results["skipped"] += installed.skipped
-        options.json.write_text(json.dumps(results, indent=1))
+        if status == 0:
+            results = json.loads(measured.read_text())
+            results["versions"] = installed.versions
+            results["skipped"] += installed.skipped
+            save_json(options.json, results)
     return status
 
 

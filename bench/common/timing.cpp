@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 #include <numeric>
 #include <utility>
 
-#include "random.hpp"
+#include "split_mix.hpp"
 
-namespace peers {
+namespace bench {
 
 namespace {
 
@@ -38,6 +39,17 @@ double clock_cost() {
   work();
   _mm_lfence();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double cpu_seconds_of(const Action& work) {
+  const auto now = [] {
+    timespec time{};
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+    return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+  };
+  const double start = now();
+  work();
+  return now() - start;
 }
 
 Rival timed(std::string peer, std::string setting, Action work) {
@@ -144,4 +156,4 @@ Rival fastest(std::vector<Rival> settings, const Action& refresh) {
   return std::move(settings[best.front().second]);
 }
 
-}  // namespace peers
+}  // namespace bench

@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-namespace peers {
+namespace bench {
 
 // SplitMix64.
 class Random {
@@ -32,4 +32,4 @@ class Random {
   std::uint64_t state_;
 };
 
-}  // namespace peers
+}  // namespace bench

@@ -1,4 +1,4 @@
-// Timing rivals against each other on a machine whose speed drifts.
+// The timer of every C++ benchmark. Rivals take turns, since a machine's speed drifts.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace peers {
+namespace bench {
 
 using Action = std::function<void()>;
 
@@ -20,6 +20,9 @@ struct Rival {
 
 // Earlier work has ended before the clock starts, and `work` has before it stops.
 double seconds_of(const Action& work);
+
+// The time that this process spends on a processor, which other programs hardly change.
+double cpu_seconds_of(const Action& work);
 
 // A rival that is timed from outside.
 Rival timed(std::string peer, std::string setting, Action work);
@@ -34,6 +37,9 @@ double smooth_median(const Samples& samples);
 
 // The median over the rounds of top / bottom.
 double ratio(const Samples& top, const Samples& bottom);
+
+// A cell under this ratio, won or lost, is measured again with three times the rounds.
+inline constexpr double recheck_below = 1.25;
 
 struct GeometricMean {
   double logs = 0;
@@ -84,12 +90,4 @@ std::vector<Latency> time_requests(const std::vector<Action>& rivals, const Acti
 // The fastest of one peer's settings. The samples that choose it are used for nothing else.
 Rival fastest(std::vector<Rival> settings, const Action& refresh);
 
-// Runs work(thread) for each thread, on the OpenMP pool that bagjit also uses.
-template <class Work>
-void on_threads(int threads, const Work& work) {
-  if (threads == 1) return work(0);
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int thread = 0; thread < threads; ++thread) work(thread);
-}
-
-}  // namespace peers
+}  // namespace bench

@@ -1,0 +1,63 @@
+"""The request suite's results as Markdown tables."""
+
+from collections.abc import Iterator
+
+from formatting import mean, table, times
+from results import ISA_NAMES, Json
+
+FORMS = {
+    "prepared": "Prepared, with offsets",
+    "fixed": "Prepared, with fixed lengths",
+    "tuned": "Tuned, with offsets",
+    "one call": "One call, nothing prepared",
+}
+BATCHES = {"Batch 1": (1,), "16": (16,), "64": (64,), "256": (256,), "64 and 256": (64, 256)}
+EXAMPLE = {"format": "fp32", "width": 64, "tables": 26}
+
+
+def speedup(cell: Json, form: str, at: str = "p50_ns") -> float:
+    return cell["fbgemm"][at] / cell["forms"][form][at]
+
+
+def row(title: str, cells: list[Json], form: str) -> list[str]:
+    by_batch = [
+        mean([speedup(cell, form) for cell in cells if cell["batch"] in batches])
+        for batches in BATCHES.values()
+    ]
+    ratios = [speedup(cell, form) for cell in cells]
+    tail = mean([speedup(cell, form, "p99_ns") for cell in cells])
+    lost = f"{sum(ratio < 1 for ratio in ratios)} of {len(cells)}"
+    return [title, *by_batch, mean(ratios), tail, times(min(ratios)), lost]
+
+
+def by_kind(cells: list[Json]) -> Iterator[list[str]]:
+    for key, title in ("format", "{}"), ("lengths", "{} lengths"), ("tables", "{} tables"):
+        for value in dict.fromkeys(cell[key] for cell in cells):
+            yield row(title.format(value), [c for c in cells if c[key] == value], "prepared")
+
+
+def latencies(cells: list[Json]) -> Iterator[list[str]]:
+    for cell in cells:
+        if EXAMPLE.items() <= cell.items():
+            sides = cell["fbgemm"], cell["forms"]["prepared"], cell["forms"]["one call"]
+            pairs = [f"{s['p50_ns'] / 1e3:,.2f}, {s['p99_ns'] / 1e3:,.2f}" for s in sides]
+            yield [cell["lengths"], str(cell["batch"]), *pairs]
+
+
+def request_tables(parts: dict[str, Json]) -> Iterator[str]:
+    header = [*BATCHES, "All", "All, at p99", "Worst cell", "Under 1\N{MULTIPLICATION SIGN}"]
+    for name in "requests", "requests-avx2":
+        if not (cells := parts.get(name, {}).get("requests")):
+            continue
+        yield table(
+            f"Requests against a loop over FBGEMM's kernels, on {ISA_NAMES[parts[name]['isa']]}",
+            ["Form", *header],
+            (row(title, cells, form) for form, title in FORMS.items() if form in cells[0]["forms"]),
+        )
+        if name == "requests":
+            yield table("Prepared requests by kind", ["Cells", *header], by_kind(cells))
+            yield table(
+                "p50 and p99 in µs, on {tables} {format} tables of width {width}".format(**EXAMPLE),
+                ["Lengths", "Batch", "FBGEMM", "Prepared", "One call"],
+                latencies(cells),
+            )
