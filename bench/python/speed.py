@@ -10,8 +10,9 @@ import copy
 import functools
 import itertools
 import statistics
-import time
+import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from torch import Tensor, nn
 from torch.nn import functional as pytorch
 
 import bagjit
+
+sys.path.append(str(Path(__file__).parents[1] / "common"))
+from timing import interleave, ratio
 
 # The rivals by name, "bagjit" among them, and how many calls make one timing.
 Line = tuple[str, dict[str, Callable[[], object]], int]
@@ -31,24 +35,20 @@ LIBRARIES: dict[str, Any] = {"bagjit": bagjit.functional, "PyTorch": pytorch}
 def measure(
     label: str, rivals: dict[str, Callable[[], object]], calls: int, seconds: float
 ) -> None:
-    def time_of(rival: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
+    def repeat(rival: Callable[[], object], count: int) -> None:
+        for _ in range(count):
             rival()
-        return (time.perf_counter() - start) / calls
 
     for rival in [*rivals.values()] * 2:
         rival()
-    rounds: list[dict[str, float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < 7 or time.perf_counter() < deadline:
-        rounds.append({name: time_of(rival) for name, rival in rivals.items()})
+    repeated = {name: functools.partial(repeat, rival) for name, rival in rivals.items()}
+    samples = interleave(repeated, lambda: calls, 7, seconds)
 
     cells = []
-    for name in rivals:
-        cell = f"{name} {1e6 * statistics.median(r[name] for r in rounds):,.1f} µs"
+    for name, own in samples.items():
+        cell = f"{name} {1e6 * statistics.median(own) / calls:,.1f} µs"
         if name != "bagjit":
-            cell += f" ({statistics.median(r[name] / r['bagjit'] for r in rounds):.2f}x)"
+            cell += f" ({ratio(own, samples['bagjit']):.2f}x)"
         cells.append(cell)
     print(f"{label:50}", " | ".join(cells), flush=True)
 

@@ -1,18 +1,15 @@
 """The embedding tables of MLPerf's DLRM-v2."""
 
+import sys
+from pathlib import Path
+
 import torch
 
 import bagjit
 
-# fmt: off
-ROWS = (
-    40_000_000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40_000_000, 3_067_956, 405_282, 10,
-    2209, 11938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12973, 108, 36,
-)
-# fmt: on
-BAG_LENGTHS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
-WIDTH = 128
-ADAGRAD = {"lr": 0.005, "eps": 1e-8}
+sys.path.append(str(Path(__file__).parents[1] / "common"))
+from dlrm_sizes import ADAGRAD as ADAGRAD
+from dlrm_sizes import BAG_LENGTHS, ROWS, WIDTH
 
 
 def capped_rows(cap: int) -> list[int]:

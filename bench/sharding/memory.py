@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import dlrm_v2
@@ -16,6 +15,9 @@ import torch
 import torch.distributed as dist
 
 import bagjit
+
+sys.path.append(str(Path(__file__).parents[1] / "common"))
+from timing import Stopwatch
 
 OPTIMIZER = bagjit.optim.RowwiseAdagrad  # the least state, and so the least room for overhead
 BATCH_SIZE = 512
@@ -47,15 +49,15 @@ def build(cap: int, overrides: dict):
 
 def measure(cap: int, idle: int, folder: str) -> None:
     phases = []
-    start = time.perf_counter()
+    watch = Stopwatch()
 
     def record(phase: str, model) -> None:
-        nonlocal start
+        nonlocal watch
         peak = field_bytes(Path("/proc/self/status").read_text(), "VmHWM")
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         share = model.plan.memory[dist.get_rank()]
-        phases.append((phase, time.perf_counter() - start, launch.gather((peak - idle, share))))
-        start = time.perf_counter()
+        phases.append((phase, watch.seconds(), launch.gather((peak - idle, share))))
+        watch = Stopwatch()
 
     model, optimizer = build(cap, {})
     record("start", model)

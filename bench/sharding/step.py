@@ -3,7 +3,7 @@
 import argparse
 import os
 import statistics
-import time
+import sys
 from pathlib import Path
 
 import dlrm_v2
@@ -12,6 +12,9 @@ import torch
 import torch.distributed as dist
 
 import bagjit
+
+sys.path.append(str(Path(__file__).parents[1] / "common"))
+from timing import Stopwatch
 
 START = 0.01  # every weight's first value, so that the contenders' outputs can be compared
 WARM_UP = 2
@@ -38,9 +41,9 @@ class Ours:
 
     def _timed(self, function):
         def timed(*args):
-            start = time.perf_counter()
+            watch = Stopwatch()
             result = function(*args)
-            self.exchanging += time.perf_counter() - start
+            self.exchanging += watch.seconds()
             return result
 
         return timed
@@ -68,10 +71,10 @@ def measure(args: argparse.Namespace) -> None:
         outputs = []
         for contender in (ours, rival) if number % 2 else (rival, ours):
             dist.barrier()
-            start = time.perf_counter()
+            watch = Stopwatch()
             outputs.append(contender(indices, lengths, grad))
             dist.barrier()
-            times[contender].append(time.perf_counter() - start)
+            times[contender].append(watch.seconds())
         exchanging.append(ours.exchanging)
     first, second = (torch.cat(by_table).detach() for by_table in outputs)
     error = ((first - second).norm() / first.norm()).item()
