@@ -3,6 +3,7 @@
 
 #include "support/bag_tester.hpp"
 #include "support/examples.hpp"
+#include "support/requests.hpp"
 #include "support/training.hpp"
 
 namespace bagjit::test {
@@ -10,10 +11,15 @@ namespace {
 
 constexpr ErrorCode invalid = ErrorCode::invalid_argument;
 
+// A prepared operation words a fault of the batch as the one-call form does. It meets a fault of
+// the settings when it is made, and names the feature.
+enum class Fault { batch, settings };
+
 // Gives the lookups to every operation that takes them. Whatever must not change is read-only.
 void check_all_refuse(const Lookups& lookups, std::int64_t bags, ErrorCode code,
-                      const std::vector<std::string>& phrases) {
+                      const std::vector<std::string>& phrases, Fault fault = Fault::batch) {
   const Array table = powers_of_two().seal();
+  const Table readable = table.matrix();
   const Array grad_output = uniform_rows(Format::fp32, Values(bags, 1)).seal();
   const std::vector<std::int32_t> winners(bags * example_width);
   const Batch batch{lookups, grad_output.matrix(), winners};
@@ -31,7 +37,20 @@ void check_all_refuse(const Lookups& lookups, std::int64_t bags, ErrorCode code,
                       describe(execution)),
                  [&] { check_refused(code, phrases, call); });
     };
-    refused("forward", [&] { forward(table.matrix(), lookups, output.matrix(), {}, execution); });
+    const auto refused_alike = [&](const char* operation, const std::function<void()>& one_call,
+                                   const std::function<void()>& prepared) {
+      refused(operation, one_call);
+      if (fault == Fault::settings || lookups.pooling == Pooling::none) return;
+      refused(operation, prepared);
+      if (fault == Fault::batch) check_same_error(one_call, prepared);
+    };
+    refused_alike(
+        "forward", [&] { forward(readable, lookups, output.matrix(), {}, execution); },
+        [&] {
+          PreparedForward({&readable, 1}, features_of(lookups), signature_of(lookups, Format::fp32),
+                          execution)
+              .run(flat_request(lookups), output.matrix());
+        });
     refused("renorm", [&] { renorm(table.matrix(), lookups, {}, execution); });
     refused("backward", [&] { backward(table.matrix(), batch, {.accumulate = true}, execution); });
     refused("sparse", [&] { sparse_backward(sparse, batch, {}, execution); });
@@ -102,11 +121,14 @@ TEST(Arguments, BadLookupSettingsAreNamed) {
   const std::vector<float> one{1};
   const std::vector<float> two{1, 1};
   check_all_refuse({indices, bags, Pooling::sum, one}, 1, invalid, {"sample_weights"});
-  check_all_refuse({indices, bags, Pooling::mean, two}, 1, invalid, {"sample_weights"});
-  check_all_refuse({indices, bags, static_cast<Pooling>(9)}, 1, invalid, {"pooling"});
+  check_all_refuse({indices, bags, Pooling::mean, two}, 1, invalid, {"sample_weights"},
+                   Fault::settings);
+  check_all_refuse({indices, bags, static_cast<Pooling>(9)}, 1, invalid, {"pooling"},
+                   Fault::settings);
   check_all_refuse({.indices = indices, .bags = bags, .padding_idx = 5}, 1, invalid,
-                   {"padding_idx = 5"});
-  check_all_refuse({.indices = indices, .bags = bags, .table = 1}, 1, invalid, {"table = 1"});
+                   {"padding_idx = 5"}, Fault::settings);
+  check_all_refuse({.indices = indices, .bags = bags, .table = 1}, 1, invalid, {"table = 1"},
+                   Fault::settings);
   check_all_refuse({Indices(nullptr, IndexType::int32, 2), bags}, 1, invalid, {"indices"});
 }
 

@@ -83,7 +83,7 @@ TEST_F(CodeMemory, RefusedLaterGivesTheSameBits) {
     refuse_mappings(PROT_EXEC, EPERM);
     pooled().check_same_bits(generated);
     require(cache_stats().fallbacks == 0, "an existing kernel was dropped");
-    small_call(38).check_forward();
+    small_call(38).check_forward(Routes::one_call);
     require(cache_stats().fallbacks == 1, "a new kernel did not fall back");
     pooled().check_same_bits(generated);
     set_cache_limit(0);

@@ -133,8 +133,9 @@ TEST_F(Cache, GeneratesEachKeyOnceWhenManyThreadsWantIt) {
     SetUp();
     run_together(crowd, [&](int thread) {
       for (int i = 0; i < shared_widths; ++i) {
-        check_forward(*work[i], {Execution{}});
-        if (i == thread) check_forward(*work[shared_widths + thread], {Execution{}});
+        check_forward(*work[i], {Execution{}}, Routes::one_call);
+        if (i == thread)
+          check_forward(*work[shared_widths + thread], {Execution{}}, Routes::one_call);
       }
     });
     const CacheStats after = cache_stats();
@@ -148,7 +149,7 @@ TEST_F(Cache, GeneratesEachKeyOnceWhenManyThreadsWantIt) {
 TEST_F(Cache, AThousandShortLivedThreadsLeaveNothingBehind) {
   const auto run_threads = [](int count) {
     for (int i = 0; i < count; i += 10) {
-      run_together(10, [](int thread) { small_call(1 + thread).check_forward(); });
+      run_together(10, [](int thread) { small_call(1 + thread).check_forward(Routes::one_call); });
     }
   };
   run_threads(200);

@@ -1,6 +1,7 @@
 #include "support/bag_tester.hpp"
 
 #include "support/check.hpp"
+#include "support/requests.hpp"
 #include "support/training.hpp"
 
 namespace bagjit::test {
@@ -27,22 +28,48 @@ void check_winners(const Buffer& actual, const model::Pooled& expected) {
   }
 }
 
-void check_pooled(const Workload& work, bool with_winners, const Executions& executions) {
+using Forward = std::function<Report(const MutableMatrix&, const ForwardOptions&)>;
+
+// The output, once the report and the winners have proved right.
+Array output_of(const Workload& work, bool with_winners, const Forward& call) {
   const model::Pooled& expected = work.pooled[0];
   const Layout layout = work.spec.layout;
-  const Arrays result = same_bits_on(executions, [&](const Execution& execution) {
-    const Array output(work.spec.output, work.spec.bags, work.batches[0].grad_output.width, layout);
-    const Buffer winners(with_winners ? 4 * std::ssize(expected.winners) : 0,
-                         Buffer::aligned(layout.placement));
-    ForwardOptions options;
-    if (with_winners) options.winners = winners.as<std::int32_t>();
-    check_skipped(
-        forward(work.tables, work.batches[0].lookups, output.matrix(), options, execution),
-        expected.skipped);
-    check_winners(winners, expected);
+  Array output(work.spec.output, work.spec.bags, work.batches[0].grad_output.width, layout);
+  const Buffer winners(with_winners ? 4 * std::ssize(expected.winners) : 0,
+                       Buffer::aligned(layout.placement));
+  ForwardOptions options;
+  if (with_winners) options.winners = winners.as<std::int32_t>();
+  check_skipped(call(output.matrix(), options), expected.skipped);
+  check_winners(winners, expected);
+  output.check_margins();
+  return output;
+}
+
+void check_pooled(const Workload& work, bool with_winners, const Executions& executions,
+                  Routes routes) {
+  const Lookups& lookups = work.batches[0].lookups;
+  const Signature signature = signature_of(lookups, work.spec.output, with_winners);
+  const FeatureArrays arrays(work.model_batches[0], signature, work.spec.layout.placement,
+                             work.spec.seed);
+  const Arrays result = same_bits_on(executions, [&](Execution execution) {
+    const Array output = output_of(work, with_winners, [&](const auto& to, const auto& options) {
+      return forward(work.tables, lookups, to, options, execution);
+    });
+    if (routes == Routes::one_call) return Arrays{output};
+    if (lookups.pooling == Pooling::none || (with_winners && lookups.features.size() > 1))
+      return Arrays{output};
+    execution.workspace = nullptr;
+    const PreparedForward prepared(work.tables, features_of(lookups), signature, execution);
+    for (const Request& request : {flat_request(lookups), arrays.request()}) {
+      in_context(request.by_feature.empty() ? "prepared, flat" : "prepared, by feature", [&] {
+        output_of(work, with_winners, [&](const auto& to, const auto& options) {
+          return prepared.run(request, to, options);
+        }).check_same_bits(output);
+      });
+    }
     return Arrays{output};
   });
-  result[0].check_close(expected.output, tolerance_of(work.spec));
+  result[0].check_close(work.pooled[0].output, tolerance_of(work.spec));
 }
 
 std::vector<model::RowGradients> gradients_of(const Workload& work,
@@ -94,9 +121,9 @@ void check_sparse(const Workload& work, const BackwardOptions& options,
 
 }  // namespace
 
-void check_forward(const Workload& workload, const Executions& executions) {
-  check_pooled(workload, false, executions);
-  if (!workload.batches[0].winners.empty()) check_pooled(workload, true, executions);
+void check_forward(const Workload& workload, const Executions& executions, Routes routes) {
+  check_pooled(workload, false, executions, routes);
+  if (!workload.batches[0].winners.empty()) check_pooled(workload, true, executions, routes);
 }
 
 // The tables' own values stand in for an existing gradient.
@@ -131,7 +158,11 @@ void BagTester::check(const std::string& operation,
   });
 }
 
-void BagTester::check_forward() const { check("forward", test::check_forward); }
+void BagTester::check_forward(Routes routes) const {
+  check("forward", [&](const Workload& work, const Executions& executions) {
+    test::check_forward(work, executions, routes);
+  });
+}
 
 void BagTester::check_renorm(const RenormOptions& options) const {
   const std::string operation = text("renorm to ", options.max_norm, ", p ", options.norm_type);

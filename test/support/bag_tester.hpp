@@ -24,10 +24,15 @@ struct Variety {
   double large_share = 0.1;  // of the cases, that are large enough to be split among threads
 };
 
+// The ways into forward. A prepared operation takes its batch flat, and then by feature.
+enum class Routes : std::uint8_t { all, one_call };
+
 class BagTester {
  public:
   explicit BagTester(std::uint64_t seed = 0) { spec_.seed = seed; }
   static BagTester random(std::uint64_t seed, const Variety& variety);
+  // As a server gets it: 1 to 300 features, few samples, and mostly short bags.
+  static BagTester random_request(std::uint64_t seed);
 
   BagTester& table(TableSpec table) { return tables({table}); }
   BagTester& tables(std::vector<TableSpec> tables) { return set(spec_.tables, std::move(tables)); }
@@ -37,6 +42,7 @@ class BagTester {
   BagTester& bags(std::int64_t count, std::int64_t longest) {
     return set(spec_.bags, count).set(spec_.longest_bag, longest);
   }
+  BagTester& lengths(Lengths lengths) { return set(spec_.lengths, lengths); }
   BagTester& form(Bags::Form form) { return set(spec_.form, form); }
   BagTester& indices(IndexType type) { return set(spec_.index_type, type); }
   BagTester& weights(std::optional<Format> format) { return set(spec_.sample_weights, format); }
@@ -49,7 +55,7 @@ class BagTester {
 
   [[nodiscard]] const WorkloadSpec& spec() const { return spec_; }
 
-  void check_forward() const;
+  void check_forward(Routes routes = Routes::all) const;
   void check_renorm(const RenormOptions& options) const;
   // A table's gradient has the table's format.
   void check_backward(const BackwardOptions& options = {}) const;
@@ -72,7 +78,8 @@ class BagTester {
 };
 
 // For threads that share one workload.
-void check_forward(const Workload& workload, const Executions& executions);
+void check_forward(const Workload& workload, const Executions& executions,
+                   Routes routes = Routes::all);
 void check_backward(const Workload& workload, const BackwardOptions& options,
                     const Executions& executions);
 

@@ -15,17 +15,30 @@ std::int64_t index_bytes(IndexType type) { return std::int64_t{2} << static_cast
 
 }  // namespace
 
-Buffer::Buffer(std::int64_t bytes, Placement placement) : size_(bytes) {
+void Buffer::map(std::int64_t bytes) {
   const std::int64_t usable = (bytes / page + 1) * page;
   const std::int64_t mapped = usable + 2 * page;
-  void* start = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* start =
+      mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   require(start != MAP_FAILED, "cannot map ", mapped, " bytes");
   mapping_ = {static_cast<std::byte*>(start), [mapped](std::byte* at) { munmap(at, mapped); }};
   pages_ = {mapping_.get() + page, static_cast<std::size_t>(usable)};
   require(mprotect(pages_.data(), usable, PROT_READ | PROT_WRITE) == 0, "mprotect failed");
-  std::memset(pages_.data(), std::to_integer<int>(canary), usable);
   data_ = pages_.data();
-  if (placement == Placement::before_guard) data_ += usable - bytes;
+  size_ = bytes;
+}
+
+Buffer Buffer::untouched(std::int64_t bytes) {
+  Buffer buffer;
+  buffer.map(bytes);
+  madvise(buffer.pages_.data(), buffer.pages_.size(), MADV_NOHUGEPAGE);
+  return buffer;
+}
+
+Buffer::Buffer(std::int64_t bytes, Placement placement) {
+  map(bytes);
+  std::memset(pages_.data(), std::to_integer<int>(canary), pages_.size());
+  if (placement == Placement::before_guard) data_ += std::ssize(pages_) - bytes;
   if (placement == Placement::odd_address) data_ += 1;
 }
 

@@ -27,6 +27,9 @@ class Buffer {
   Buffer() = default;
   Buffer(std::int64_t bytes, Placement placement);
 
+  // Zeros that take no memory until they are written. They start at a guard page.
+  static Buffer untouched(std::int64_t bytes);
+
   // Typed arrays keep their alignment, wherever they are asked to be.
   template <class T>
   static Buffer of(const std::vector<T>& values, Placement placement) {
@@ -52,6 +55,8 @@ class Buffer {
   void check_margins() const;
 
  private:
+  void map(std::int64_t bytes);
+
   std::shared_ptr<std::byte> mapping_;
   std::span<std::byte> pages_;
   std::byte* data_ = nullptr;

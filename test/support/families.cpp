@@ -49,6 +49,14 @@ void add_lookups(Families& all) {
     with_table(tester, tester.spec().output, true);
     for_each_lookup(tester, [&] { tester.check_forward(); });
   }));
+  all.push_back(bag_family("short_bags", [](BagTester& tester) {
+    tester.features({{}, {.pooling = Pooling::mean}, {}});
+    for (const std::int64_t bags : {1, 19}) {
+      tester.bags(bags, 3).lengths(Lengths::ones).check_forward();
+      tester.lengths(Lengths::one_odd).check_forward();
+    }
+    tester.form(Bags::Form::fixed).check_forward();
+  }));
   all.push_back(bag_family("renorm", [](BagTester& tester) {
     for (const double p : {1.0, 2.0, HUGE_VAL}) tester.check_renorm({0.4, p});
   }));

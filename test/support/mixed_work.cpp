@@ -30,7 +30,7 @@ void check_random_operation(std::uint64_t seed, const Execution& execution) {
     variety.large_share = 0.02;
     return BagTester::random(seed, variety).on(executions);
   };
-  switch (random.between(0, 6)) {
+  switch (random.between(0, 7)) {
     case 0:
       return tester({.pruned = true, .special_values = true}).check_forward();
     case 1:
@@ -43,6 +43,8 @@ void check_random_operation(std::uint64_t seed, const Execution& execution) {
       return tester({}).check_training(random_optimizer(seed, random.pick(rules)), 1);
     case 5:
       return check_norm(NormCase::random(seed), executions);
+    case 6:
+      return BagTester::random_request(seed).on(executions).check_forward();
     default:
       const Family& family = families()[random.next() % families().size()];
       return family.check({random.between(1, 70), random.pick(float_formats)}, executions);

@@ -32,7 +32,54 @@ void draw_features(Random& random, WorkloadSpec& spec) {
   }
 }
 
+// Half the requests are a plain model's: sums, from tables of one format and width.
+void draw_served_features(Random& random, WorkloadSpec& spec) {
+  const std::int64_t features = random.pick({1, 2, 3, 5, 8, 8, 26, 26, 65, 300});
+  const bool plain = random.chance(0.5);
+  const auto draw = [&] {
+    TableSpec table = draw_table(random, {.many_tables = true, .quantized = true}, false);
+    table.width = random.chance(0.7) ? random.pick({4, 8, 16, 16, 32, 64, 128}) : table.width % 150;
+    return table;
+  };
+  spec.tables.assign(random.chance(0.7) ? features : random.between(1, features), draw());
+  for (TableSpec& table : spec.tables) {
+    if (!plain) table = draw();
+    table.rows = random.between(1, features > 26 ? 6 : 40);
+    table.pruned = !plain && random.chance(0.15);
+  }
+  for (std::int64_t f = 0; f < features; ++f) {
+    Feature& feature = spec.features.emplace_back(Feature{.table = f % std::ssize(spec.tables)});
+    if (plain) continue;
+    feature.pooling = random.pick({Pooling::sum, Pooling::sum, Pooling::mean, Pooling::max});
+    if (random.chance(0.4)) feature.padding_idx = draw_padding(random, spec.tables[feature.table]);
+    feature.weighted = feature.pooling == Pooling::sum && random.chance(0.7);
+  }
+}
+
 }  // namespace
+
+BagTester BagTester::random_request(std::uint64_t seed) {
+  Random random(seed + 4'000'000);
+  BagTester tester(seed);
+  WorkloadSpec& spec = tester.spec_;
+  draw_served_features(random, spec);
+  const std::int64_t most_bags = 600 / std::ssize(spec.features) + 1;
+  spec.bags = std::min<std::int64_t>(
+      most_bags, random.pick({0, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, 64, 257}));
+  spec.longest_bag = random.pick({1, 1, 2, 3, 4, 9});
+  spec.lengths = static_cast<Lengths>(random.between(0, 5));
+  spec.form =
+      random.chance(0.4) ? Bags::Form::offsets : static_cast<Bags::Form>(random.between(1, 3));
+  spec.index_type = random.pick(index_types);
+  spec.bag_type = random.chance(0.6) ? spec.index_type : random.pick(index_types);
+  if (random.chance(0.25)) spec.sample_weights = random.pick(float_formats);
+  spec.output = random.chance(0.5) ? Format::fp32 : random.pick(float_formats);
+  spec.bad_indices = random.chance(0.2);
+  spec.stray_indices = random.chance(0.2);
+  spec.special_values = random.chance(0.3);
+  spec.layout = Layout::random(random);
+  return tester;
+}
 
 BagTester BagTester::random(std::uint64_t seed, const Variety& variety) {
   Random random(seed);
@@ -69,6 +116,7 @@ BagTester BagTester::random(std::uint64_t seed, const Variety& variety) {
   spec.special_values = variety.special_values && !large && random.chance(0.25);
   spec.broadcast_gradient = random.chance(0.1);
   spec.layout = Layout::random(random);
+  if (!large && random.chance(0.4)) spec.lengths = Lengths::mixed;
   return tester;
 }
 

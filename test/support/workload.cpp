@@ -1,10 +1,9 @@
 #include "support/workload.hpp"
 
-#include <numeric>
-
 #include "model/numbers.hpp"
 #include "model/quantized.hpp"
 #include "support/check.hpp"
+#include "support/requests.hpp"
 
 namespace bagjit::test {
 namespace {
@@ -47,9 +46,10 @@ std::string describe(const WorkloadSpec& spec) {
                  table.pruned ? " pruned; " : "; ");
   }
   for (const Feature& feature : features_of(spec)) line += describe(feature);
-  return text(line, spec.batches, " x ", spec.bags, " bags of up to ", spec.longest_bag, ", form ",
-              static_cast<int>(spec.form), ", int", 16 << static_cast<int>(spec.index_type),
-              ", weights ", spec.sample_weights ? name(*spec.sample_weights) : "none", ", output ",
+  return text(line, spec.batches, " x ", spec.bags, " bags of up to ", spec.longest_bag,
+              ", lengths ", static_cast<int>(spec.lengths), ", form ", static_cast<int>(spec.form),
+              ", int", 16 << static_cast<int>(spec.index_type), ", weights ",
+              spec.sample_weights ? name(*spec.sample_weights) : "none", ", output ",
               name(spec.output), ", placement ", static_cast<int>(spec.layout.placement), ", gap ",
               spec.layout.gap, spec.hot_share > 0 ? ", a hot row" : "",
               spec.bad_indices ? ", bad indices" : "", spec.stray_indices ? ", stray indices" : "",
@@ -108,14 +108,35 @@ std::int64_t Workload::draw_index(std::int64_t rows) {
   return random.chance(spec.hot_share) ? rows - 1 : random.between(0, rows - 1);
 }
 
+std::vector<std::int64_t> Workload::draw_lengths() {
+  const auto kind =
+      spec.lengths == Lengths::mixed ? static_cast<Lengths>(random.between(0, 4)) : spec.lengths;
+  std::vector<std::int64_t> lengths(spec.bags, 1);
+  if (spec.pooling == Pooling::none || lengths.empty()) return lengths;
+  // Kernels that take several bags at once treat the two ends apart.
+  const auto some_bag = [&]() -> std::int64_t& {
+    return lengths[random.pick<std::int64_t>({0, spec.bags - 1, random.between(0, spec.bags - 1)})];
+  };
+  if (spec.form == Bags::Form::fixed) {
+    lengths.assign(spec.bags, spec.longest_bag);
+  } else if (kind == Lengths::random) {
+    for (std::int64_t& length : lengths) length = random.between(0, spec.longest_bag);
+  } else if (kind == Lengths::nearly_one_hot) {
+    --some_bag();
+    ++some_bag();
+  } else if (kind != Lengths::ones) {
+    lengths.assign(spec.bags, random.between(1, std::max<std::int64_t>(1, spec.longest_bag)));
+    if (kind == Lengths::one_odd) some_bag() += random.pick({-1, 1, 7});
+  }
+  return lengths;
+}
+
 model::Batch Workload::draw_lookups() {
   model::Batch batch{.offsets = {0}, .features = features_of(spec)};
   const bool pools = spec.pooling != Pooling::none;
-  const std::int64_t longest = pools ? spec.longest_bag : 1;
-  const std::int64_t shortest = pools && spec.form != Bags::Form::fixed ? 0 : longest;
   for (const Feature& feature : batch.features) {
-    for (std::int64_t bag = 0; bag < spec.bags; ++bag) {
-      for (std::int64_t left = random.between(shortest, longest); left > 0; --left) {
+    for (const std::int64_t length : draw_lengths()) {
+      for (std::int64_t left = length; left > 0; --left) {
         batch.indices.push_back(draw_index(model_tables[feature.table].rows()));
       }
       batch.offsets.push_back(std::ssize(batch.indices));
@@ -132,14 +153,9 @@ Bags Workload::bags_view(const model::Batch& batch) {
   if (spec.form == Bags::Form::fixed) {
     return Bags::fixed(std::ssize(batch.offsets) - 1, spec.longest_bag);
   }
-  std::vector<std::int64_t> values = batch.offsets;
-  if (spec.form == Bags::Form::starts) values.pop_back();
-  if (spec.form == Bags::Form::lengths) {
-    std::adjacent_difference(values.begin(), values.end(), values.begin());
-    values.erase(values.begin());
-  }
   const IndexType least = batch.offsets.back() > INT16_MAX ? IndexType::int32 : IndexType::int16;
-  batch_indices_.emplace_back(values, std::max(spec.bag_type, least), spec.layout.placement);
+  batch_indices_.emplace_back(bag_values(spec.form, batch.offsets), std::max(spec.bag_type, least),
+                              spec.layout.placement);
   return {.form = spec.form, .values = batch_indices_.back().view()};
 }
 

@@ -20,6 +20,16 @@ struct TableSpec {
   bool pruned = false;
 };
 
+// How long one feature's bags are, unless they are `fixed`.
+enum class Lengths : std::uint8_t {
+  random,          // up to the longest
+  ones,            // one-hot
+  equal,           // each feature has a length of its own
+  one_odd,         // equal, but for one bag
+  nearly_one_hot,  // as many lookups as bags, with a bag of 0 and a bag of 2 among them
+  mixed,           // each feature draws one of the above
+};
+
 struct WorkloadSpec {
   std::uint64_t seed = 0;
   std::vector<TableSpec> tables{{}};
@@ -28,6 +38,7 @@ struct WorkloadSpec {
   std::optional<std::int64_t> padding_idx{};
   std::int64_t bags = 7;
   std::int64_t longest_bag = 6;
+  Lengths lengths = Lengths::random;
   Bags::Form form = Bags::Form::offsets;
   IndexType index_type = IndexType::int64;
   IndexType bag_type = IndexType::int64;  // widened where the values need it
@@ -69,6 +80,7 @@ class Workload {
   void add_table(const TableSpec& table);
   void add_batch();
   std::int64_t draw_index(std::int64_t rows);
+  std::vector<std::int64_t> draw_lengths();
   model::Batch draw_lookups();
   Bags bags_view(const model::Batch& batch);
   std::span<const std::int32_t> winners_view(const model::Pooled& result);
