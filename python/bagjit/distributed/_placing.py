@@ -1,6 +1,7 @@
 """The search for placements that fit a budget and balance memory and lookups."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from bagjit.distributed._plan import Layout, Placement, in_units
 
 _IMBALANCE = 1.1  # how far a rank may exceed the mean before one of its tables is cut finer
 _REJOINED = 16  # each try places all tables anew
+_CAREFUL_ROUNDS = 32  # that cut one table a rank; each later round cuts twice as many as the last
 _REPLICATED = 0  # in place of a number of shards
 _WORK = 1  # its place in a (memory, work) pair
 
@@ -41,18 +43,30 @@ class Placer:
         self.shards = [self._first_choice(number) for number in range(len(tables))]
 
     def search(self) -> tuple[list[Placement], Loads]:
+        if (total := sum(table.memory for table in self.tables)) > self.budget * len(self.ranks):
+            needed, even = -int(-total // self.budget), in_units(total / len(self.ranks))
+            raise self._nothing_fits(
+                f"tables and optimizer state take {in_units(total)}, which needs at least "
+                f"{needed} ranks, or {even} a rank"
+            )
         fitting = None
-        while True:
+        for late in itertools.count(-_CAREFUL_ROUNDS):
             placements, loads = self._assign()
             if max(loads.memory) <= self.budget:
                 fitting = placements, loads
-            too_coarse = self._tables_to_cut(placements, loads)
+            too_coarse = self._tables_to_cut(placements, loads, 2 ** max(0, late))
             if not too_coarse:
                 break
             for number in too_coarse:
                 self.shards[number] = self._possible(number, 2 * self.shards[number])
         if fitting is None:
-            raise ValueError(self._why_nothing_fits(loads))
+            fullest = max(loads.memory)
+            how = (
+                "with these overrides" if self.overrides else "even with every table split by rows"
+            )
+            raise self._nothing_fits(
+                f"{how}, rank {loads.memory.index(fullest)} needs {in_units(fullest)}"
+            )
         return self._rejoin() or fitting
 
     def _rejoin(self) -> tuple[list[Placement], Loads] | None:
@@ -131,8 +145,8 @@ class Placer:
         ]
         return tuple(sorted(rank for *_, rank in heapq.nsmallest(self.shards[number], burdens)))
 
-    def _tables_to_cut(self, placements: Sequence[Placement], loads: Loads) -> set[int]:
-        """That of the largest shard on each rank that is over the budget, or else the limit."""
+    def _tables_to_cut(self, placements: Sequence[Placement], loads: Loads, count: int) -> set[int]:
+        """Those of the largest shards on each rank that is over the budget, or else the limit."""
         over_budget = max(loads.memory) > self.budget
         cuttable: list[list[int]] = [[] for _ in self.ranks]
         for number, (shards, at) in enumerate(zip(self.shards, placements, strict=True)):
@@ -141,9 +155,10 @@ class Placer:
                 for rank in at.ranks:
                     cuttable[rank].append(number)
 
-        def largest(numbers: list[int], measure: int) -> int:
+        def largest(numbers: list[int], measure: int) -> list[int]:
             # Of equal shards, that of the table with fewer lookups is cheaper to cut.
-            return max(
+            return heapq.nlargest(
+                count,
                 numbers,
                 key=lambda n: (
                     self.sizes[n][measure] / (self.shards[n] or 1),
@@ -154,18 +169,10 @@ class Placer:
         totals: Sequence[Sequence[float]] = loads.memory, loads.work
         for measure, limit in enumerate([self.budget] if over_budget else map(_limit, totals)):
             overloaded = [cuttable[rank] for rank in self.ranks if totals[measure][rank] > limit]
-            if chosen := {largest(numbers, measure) for numbers in overloaded if numbers}:
+            if chosen := {n for numbers in overloaded for n in largest(numbers, measure)}:
                 return chosen
         return set()
 
-    def _why_nothing_fits(self, loads: Loads) -> str:
-        total, fullest = sum(table.memory for table in self.tables), max(loads.memory)
-        start = f"no plan fits in {in_units(self.budget)} a rank on {len(self.ranks)} rank(s): "
-        if total > self.budget * len(self.ranks):
-            needed, even = -int(-total // self.budget), in_units(total / len(self.ranks))
-            return start + (
-                f"tables and optimizer state take {in_units(total)}, which needs at least "
-                f"{needed} ranks, or {even} a rank"
-            )
-        cause = "with these overrides" if self.overrides else "even with every table split by rows"
-        return start + f"{cause}, rank {loads.memory.index(fullest)} needs {in_units(fullest)}"
+    def _nothing_fits(self, cause: str) -> ValueError:
+        room = f"{in_units(self.budget)} a rank on {len(self.ranks)} rank(s)"
+        return ValueError(f"no plan fits in {room}: {cause}")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from workloads import single
 
 import bagjit
-from bagjit.distributed import Placement, ShardedEmbeddingBagCollection, plan
+from bagjit.distributed import Placement, ShardedEmbeddingBagCollection, _costs, plan
 
 MIB = 2**20
 
@@ -87,6 +87,20 @@ def test_optimizer_state_counts():
 def test_a_tight_budget_gives_up_replicas():
     assert shardings(plan(tables(256), 4)) == ["replicated"]
     assert plan(tables(256), 4, memory_budget=64 * 256).memory == (64 * 256,) * 4
+
+
+def test_the_work_for_a_table_does_not_grow_with_their_number(monkeypatch):
+    """Each of these tables starts replicated, and the budget allows few replicas."""
+
+    def placements_tried(count):
+        tried.clear()
+        budget = 1.1 * count * 16 * 256 / 4
+        assert max(plan(tables(*[16] * count), 4, memory_budget=budget).memory) <= budget
+        return len(tried)
+
+    tried, add = [], _costs.Loads.add
+    monkeypatch.setattr(_costs.Loads, "add", lambda *args: tried.append(add(*args)))
+    assert placements_tried(400) < 15 * placements_tried(40)
 
 
 def test_overrides_are_kept_and_the_rest_goes_around_them():
