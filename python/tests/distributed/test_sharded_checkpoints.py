@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pickled
 import pytest
 import ranks
 import torch
@@ -290,3 +291,12 @@ def test_every_version_loads(tmp_path, version):
     state = {name: value.tolist() for name, value in optimizer.state[weight].items()}
     assert state == {"step": 1, "second_moment": [0, 9, 0, 0, 9]}
     assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_collection_and_optimizer_that_0_1_0_pickled_whole(tmp_path):
+    optimizer, model = pickled.load("sharded")
+    assert model[0].plan.placements[0] == bagjit.distributed.Placement("replicated", [0])
+    save(tmp_path, model.float(), optimizer)
+    load(tmp_path, model, optimizer)
+    results = [pickled.call(model[0]), pickled.step(optimizer, model)]
+    torch.testing.assert_close(results, pickled.load("expected")["sharded"])

@@ -1,0 +1,53 @@
+"""Whole objects that 0.1.0 pickled still load, and do what they did there."""
+
+import copy
+import io
+
+import pickled
+import pytest
+import torch
+from pickled import load
+from support import operators_run_by
+from torch.testing import assert_close
+
+import bagjit
+
+
+def saved_again(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.fixture(params=[lambda value: value, saved_again, copy.deepcopy], ids=["", "again", "copy"])
+def then(request):
+    return request.param
+
+
+def test_every_module(then):
+    model = then(load("model"))
+    assert_close(pickled.outputs(model), load("expected")["model"])
+    for module in (module for group in model.values() for module in group):
+        assert type(module).forward.__module__.startswith("bagjit.")
+        assert repr(module)
+    assert [module.note for module in model["subclassed"][:2]] == ["a bag", "an embedding"]
+    assert model["rest"][0].tables[0] is model["quantized"][1]
+
+
+def test_a_loaded_model_runs_our_kernels_and_its_state_fits_a_new_one():
+    old, new = load("model"), pickled.every_module()
+    assert operators_run_by(lambda: pickled.call(old["subclassed"][0]))
+    new.load_state_dict(old.state_dict())
+    assert_close(pickled.outputs(new), load("expected")["model"])
+
+
+def test_every_optimizer_alone(then):
+    optimizers = then(load("optimizers"))
+    for name in pickled.OPTIMIZERS:
+        assert type(optimizers[name]) is getattr(bagjit.optim, name)
+        assert_close(pickled.step(optimizers[name]), load("expected")["optimizers"][name])
+
+
+def test_every_optimizer_with_its_model(then):
+    pairs = then(load("together"))
+    for name in pickled.OPTIMIZERS:
+        assert_close(pickled.step(*pairs[name]), load("expected")["together"][name])
