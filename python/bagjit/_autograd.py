@@ -15,10 +15,10 @@ from bagjit._holders import held, note_data_parallel
 from bagjit._lookups import MAX, Batch, Feature, Lookups, features_of
 from bagjit._ops import ops
 from bagjit._routing import SPARSE, routed_gradients
+from bagjit._torch_private import bound_function
 
-# The bound functions behind the operators: a one-bag call can feel each layer of Python.
-_pool_one: Callable[..., Tensor] = ops.pool_one.default._op
-_pool_one_with_winners = ops.pool_one_with_winners.default._op
+_pool_one: Callable[..., Tensor] = bound_function(ops.pool_one.default)
+_pool_one_with_winners = bound_function(ops.pool_one_with_winners.default)
 
 
 def lookup(

@@ -11,12 +11,13 @@ from torch.nn import functional as pytorch
 from bagjit import _handback
 from bagjit._lookups import MAX_WIDTH
 from bagjit._ops import ops
+from bagjit._torch_private import bound_function
 
 LAYER, RMS = range(2)
 # What PyTorch's RMSNorm takes for every type that it computes in fp32.
 DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
 
-_norm_forward = ops.norm_forward.default._op
+_norm_forward = bound_function(ops.norm_forward.default)
 
 
 def can_normalize(input: Tensor, shape: Sequence[int], *parameters: Tensor | None) -> bool:

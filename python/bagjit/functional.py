@@ -4,10 +4,10 @@ Each has PyTorch's signature, and hands back to PyTorch a call that it cannot ru
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn import functional as _pytorch
 
 from bagjit import _norm
@@ -16,6 +16,7 @@ from bagjit._autograd import lookup
 from bagjit._forward import renorm
 from bagjit._handback import can_run, can_try, is_table
 from bagjit._lookups import NO_PADDING, NO_POOLING, Form
+from bagjit._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 __all__ = ["embedding", "embedding_bag", "layer_norm", "rms_norm"]
 
@@ -99,13 +100,11 @@ def embedding(
 ) -> Tensor:
     """The row of each index. A row's gradient is summed in fp32 and rounded once."""
     options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-    if type(input) is NestedTensor and input._ragged_idx == 1:
+    if type(input) is NestedTensor and jagged_dimension(input) == 1:
+        jagged: Any = input
+        rows = embedding(jagged.values(), weight, *options)
         return torch.nested.nested_tensor_from_jagged(
-            embedding(input.values(), weight, *options),
-            input.offsets(),
-            input.lengths(),
-            min_seqlen=input._maybe_min_seqlen,  # type: ignore[arg-type]
-            max_seqlen=input._maybe_max_seqlen,  # type: ignore[arg-type]
+            rows, jagged.offsets(), jagged.lengths(), **known_lengths(jagged)
         )
     if not (can_run(input, weight) and is_table(weight, RuntimeError)):
         return _pytorch.embedding(input, weight, *options)
