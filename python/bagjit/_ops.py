@@ -48,11 +48,13 @@ def _renorm(*arguments: object) -> None:
     return None
 
 
-@torch.library.register_fake("bagjit::dense_gradient")
-def _dense_gradient(
-    arrays: Sequence[Tensor], layouts: object, rows: int, width: int, dtype: torch.dtype, _: bool
-) -> Tensor:
-    return arrays[0].new_empty((rows, width), dtype=dtype)
+@torch.library.register_fake("bagjit::dense_gradients")
+def _dense_gradients(
+    arrays: Sequence[Tensor], layouts: object, shapes: Sequence[int], dtype: torch.dtype, _: bool
+) -> list[Tensor]:
+    return [
+        arrays[0].new_empty(shapes[at : at + 2], dtype=dtype) for at in range(0, len(shapes), 2)
+    ]
 
 
 @torch.library.register_fake("bagjit::sample_weights_gradient")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._backward import dense_gradient, sparse_gradient
+from bagjit._backward import ordinary_gradients, sparse_gradient
 from bagjit._handback import FP32_OR_LESS
 from bagjit._holders import group_of, held, note_data_parallel, wants_record
 from bagjit._lookups import Batch, Lookups, features_of
@@ -42,24 +42,21 @@ def table_gradients(
     used = {feature.table for feature in batch.lookups.features}
     snapshot = None
     gradients: list[Tensor | None] = [None] * len(tables)
+    ordinary = []
     for position, table in enumerate(tables):
         if not needed[position] or position not in used:
             continue
         parts = [(batch, position)]
         if not wants_record(table) or table.dtype not in FP32_OR_LESS:
-            if sparse[position]:
-                rows, values = sparse_gradient(table.shape, parts, table.dtype, by_freq)
-                gradients[position] = torch.sparse_coo_tensor(
-                    rows[None], values, table.shape, check_invariants=False, is_coalesced=True
-                )
-            else:
-                gradients[position] = dense_gradient(table.shape, parts, table.dtype, by_freq)
+            ordinary.append(position)
         elif by_freq:  # the counts are this call's, not the whole step's
             rows, values = sparse_gradient(table.shape, parts, by_freq=True)
             gradients[position] = from_rows(table, rows, values)
         else:
             snapshot = snapshot or batch.snapshot()
             gradients[position] = from_parts(table, [(snapshot, position)])
+    for position, found in ordinary_gradients(tables, batch, ordinary, sparse, by_freq).items():
+        gradients[position] = found
     return gradients
 
 

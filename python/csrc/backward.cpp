@@ -10,32 +10,49 @@
 namespace bagjit::python {
 namespace {
 
-Tensor dense_gradient(std::vector<OptionalTensor>& arrays, const Integers& layouts,
-                      std::int64_t rows, std::int64_t width, ScalarType type, bool by_freq) {
-  Tensor gradient = allocate({rows, width}, type);
-  const MutableMatrix matrix = output_matrix(gradient);
-  backward({&matrix, 1}, Batches(arrays, layouts).all(), {.scale_grad_by_freq = by_freq},
-           execution());
-  return gradient;
+using Tensors = std::vector<Tensor>;
+
+// `shapes` holds each table's rows and width.
+Tensors dense_gradients(std::vector<OptionalTensor>& arrays, const Integers& layouts,
+                        const Integers& shapes, ScalarType type, bool by_freq) {
+  Tensors gradients;
+  std::vector<MutableMatrix> matrices;
+  for (std::size_t t = 0; t < shapes.size() / 2; ++t) {
+    gradients.push_back(allocate({shapes[2 * t], shapes[2 * t + 1]}, type));
+    matrices.push_back(output_matrix(gradients.back()));
+  }
+  backward(matrices, Batches(arrays, layouts).all(), {.scale_grad_by_freq = by_freq}, execution());
+  return gradients;
 }
 
-// Rows, values, and how many of each are in use.
-std::tuple<Tensor, Tensor, std::int64_t> sparse_gradient(std::vector<OptionalTensor>& arrays,
-                                                         const Integers& layouts, std::int64_t rows,
-                                                         std::int64_t width, ScalarType type,
-                                                         bool by_freq) {
-  const Batches batches(arrays, layouts);
-  std::int64_t lookups = 0;
-  for (const Batch& batch : batches.all()) lookups += batch.lookups.indices.size;
-  const std::int64_t room = std::min(lookups, rows);
+// Each table's rows, its values, and how many of both are in use.
+std::tuple<Tensors, Tensors, Integers> sparse_gradients(std::vector<OptionalTensor>& arrays,
+                                                        const Integers& layouts,
+                                                        const Integers& shapes, ScalarType type,
+                                                        bool by_freq) {
+  // A table needs room for its own lookups only.
+  const Batches batches(arrays, layouts, Batches::Features::apart);
+  Integers lookups(shapes.size() / 2);
+  for (const Batch& batch : batches.all()) {
+    lookups.at(batch.lookups.table) += batch.lookups.indices.size;
+  }
 
-  const Tensor distinct = allocate({room}, ScalarType::Long);
-  const Tensor values = allocate({room, width}, type);
-  SparseGradient gradient{.table_rows = rows,
-                          .rows = elements_of<std::int64_t>(distinct, ScalarType::Long, "rows"),
-                          .values = output_matrix(values)};
-  sparse_backward({&gradient, 1}, batches.all(), {.scale_grad_by_freq = by_freq}, execution());
-  return {distinct, values, gradient.count};
+  Tensors distinct;
+  Tensors values;
+  std::vector<SparseGradient> gradients;
+  for (std::size_t t = 0; t < lookups.size(); ++t) {
+    const std::int64_t rows = shapes[2 * t];
+    const std::int64_t room = std::min(lookups[t], rows);
+    distinct.push_back(allocate({room}, ScalarType::Long));
+    values.push_back(allocate({room, shapes[2 * t + 1]}, type));
+    gradients.push_back({.table_rows = rows,
+                         .rows = elements_of<std::int64_t>(distinct[t], ScalarType::Long, "rows"),
+                         .values = output_matrix(values[t])});
+  }
+  sparse_backward(gradients, batches.all(), {.scale_grad_by_freq = by_freq}, execution());
+  Integers counts(gradients.size());
+  std::ranges::transform(gradients, counts.begin(), &SparseGradient::count);
+  return {distinct, values, counts};
 }
 
 Tensor sample_weights_gradient(std::vector<Tensor>& weights, std::vector<OptionalTensor>& arrays,
@@ -56,19 +73,19 @@ Tensor sample_weights_gradient(std::vector<Tensor>& weights, std::vector<Optiona
 
 STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
   library.def(
-      "dense_gradient(Tensor?[] arrays, SymInt[] layouts, SymInt rows, SymInt width, "
-      "ScalarType dtype, bool scale_grad_by_freq) -> Tensor");
+      "dense_gradients(Tensor?[] arrays, SymInt[] layouts, SymInt[] shapes, ScalarType dtype, "
+      "bool scale_grad_by_freq) -> Tensor[]");
   library.def(
-      "sparse_gradient(Tensor?[] arrays, int[] layouts, int rows, int width, ScalarType dtype, "
-      "bool scale_grad_by_freq) -> (Tensor, Tensor, int)");
+      "sparse_gradients(Tensor?[] arrays, int[] layouts, int[] shapes, ScalarType dtype, "
+      "bool scale_grad_by_freq) -> (Tensor[], Tensor[], int[])");
   library.def(
       "sample_weights_gradient(Tensor[] weights, Tensor?[] arrays, SymInt[] layouts) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(bagjit, CPU, library) {
-  library.impl("dense_gradient", BAGJIT_BOX(&dense_gradient));
+  library.impl("dense_gradients", BAGJIT_BOX(&dense_gradients));
   library.impl("sample_weights_gradient", BAGJIT_BOX(&sample_weights_gradient));
-  library.impl("sparse_gradient", BAGJIT_BOX(&sparse_gradient));
+  library.impl("sparse_gradients", BAGJIT_BOX(&sparse_gradients));
 }
 
 }  // namespace bagjit::python

@@ -118,7 +118,7 @@ std::vector<Feature> set_features(Lookups& lookups, std::span<const FeatureCode>
   return features;
 }
 
-Batches::Batches(std::vector<OptionalTensor>& arrays, const Integers& layouts) {
+Batches::Batches(std::vector<OptionalTensor>& arrays, const Integers& layouts, Features features) {
   require(arrays.size() % arrays_per_batch == 0);
   std::span rest(layouts);
   for (std::size_t first = 0; first < arrays.size(); first += arrays_per_batch) {
@@ -126,13 +126,13 @@ Batches::Batches(std::vector<OptionalTensor>& arrays, const Integers& layouts) {
     const std::size_t integers = integers_per_feature * static_cast<std::size_t>(rest[1]);
     require(integers <= rest.size() - 2);
     add(std::span(arrays).subspan(first, arrays_per_batch), rest[0],
-        feature_codes(rest.subspan(2, integers)));
+        feature_codes(rest.subspan(2, integers)), features);
     rest = rest.subspan(2 + integers);
   }
 }
 
 void Batches::add(std::span<OptionalTensor> arrays, std::int64_t form,
-                  std::span<const FeatureCode> codes) {
+                  std::span<const FeatureCode> codes, Features features) {
   OptionalTensor& indices = arrays[0];
   OptionalTensor& winners = arrays[3];
   OptionalTensor& grad_output = arrays[4];
@@ -141,7 +141,8 @@ void Batches::add(std::span<OptionalTensor> arrays, std::int64_t form,
               .grad_output = matrix_of(*grad_output, "grad_output")};
   if (winners) batch.winners = int32s_of(*winners, "winners");
 
-  if (std::ranges::any_of(codes, [](const FeatureCode& code) { return code.table < 0; })) {
+  if ((features == Features::apart && codes.size() > 1) ||
+      std::ranges::any_of(codes, [](const FeatureCode& code) { return code.table < 0; })) {
     add_features_apart(batch, codes);
   } else {
     features_.push_back(set_features(batch.lookups, codes));

@@ -35,11 +35,16 @@ void set_feature(Lookups& lookups, const FeatureCode& code);
 // of `layouts` (the form of the bags, the number of features, and their codes).
 class Batches {
  public:
-  Batches(std::vector<OptionalTensor>& arrays, const Integers& layouts);
+  // `apart` makes each feature a batch of its own.
+  enum class Features : std::uint8_t { together, apart };
+
+  Batches(std::vector<OptionalTensor>& arrays, const Integers& layouts,
+          Features features = Features::together);
   [[nodiscard]] std::span<const Batch> all() const { return batches_; }
 
  private:
-  void add(std::span<OptionalTensor> arrays, std::int64_t form, std::span<const FeatureCode> codes);
+  void add(std::span<OptionalTensor> arrays, std::int64_t form, std::span<const FeatureCode> codes,
+           Features features);
   void add_features_apart(const Batch& whole, std::span<const FeatureCode> codes);
   Bags lengths_of(const Bags& bags, std::int64_t first, std::int64_t count);
   std::span<const std::int32_t> winners_of(const Batch& whole, std::int64_t column,

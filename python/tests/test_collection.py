@@ -159,3 +159,16 @@ def test_bad_arguments(batch):
         EmbeddingBagCollection([torch.nn.Linear(3, 2)])
     with pytest.raises(ValueError, match="scale_grad_by_freq"):
         collection(scale_grad_by_freq=True)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_backward_of_many_tables_is_one_call(sparse):
+    tables = [torch.nn.EmbeddingBag(3, 2, mode="sum", sparse=sparse) for _ in range(50)]
+    indices = torch.arange(50) % 3
+    output = EmbeddingBagCollection(tables)(indices, torch.arange(51))
+    assert len(operators_run_by(lambda: output.backward(torch.arange(100.0)[None]))) == 1
+    expected = torch.zeros(50, 3, 2)
+    expected[torch.arange(50), indices] = torch.arange(100.0).view(50, 2)
+    assert_same(torch.stack([table.weight.grad.to_dense() for table in tables]), expected)
+    if sparse:  # each has room for its own lookups, not the whole batch's
+        assert tables[0].weight.grad.values().untyped_storage().nbytes() == 8
