@@ -70,6 +70,7 @@ def _swap_gpt2(model: Any, block: bagjit.nn.InputBlock) -> None:
         return (), kwargs | {"inputs_embeds": block(input_ids, position_ids)}
 
     model.register_forward_pre_hook(embed, with_kwargs=True)
+    block.positions = copy.copy(model.wpe)  # the same weight, out of reach of the next line
     model.wpe.forward = lambda position_ids: model.wpe.weight.new_zeros(())
 
 

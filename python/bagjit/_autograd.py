@@ -12,7 +12,7 @@ from bagjit._arguments import BadIndexError
 from bagjit._backward import sample_weights_gradient
 from bagjit._forward import pool
 from bagjit._holders import held, note_data_parallel
-from bagjit._lookups import MAX, Batch, Feature, Lookups, features_of
+from bagjit._lookups import MAX, UNPACKED, Batch, Feature, Lookups, features_of
 from bagjit._ops import ops
 from bagjit._routing import SPARSE, routed_gradients
 from bagjit._torch_private import bound_function
@@ -104,7 +104,7 @@ def _gradients(
 def _setup_pool(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     tables, indices, bags, weights, form, codes, packing, _, _, keep_winners, *rest = inputs
     trains_weights = weights is not None and weights.requires_grad
-    if trains_weights and packing:
+    if trains_weights and any(format != UNPACKED for format in packing[::2]):
         raise NotImplementedError("per_sample_weights has no gradient over a quantized table")
     winners = output[1] if keep_winners else None
     ctx.save_for_backward(indices, bags, weights, winners, *(tables if trains_weights else ()))

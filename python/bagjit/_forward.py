@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bagjit._arguments import BadIndexError
-from bagjit._lookups import MAX, Lookups, codes_of
+from bagjit._lookups import MAX, UNPACKED, Lookups, codes_of
 from bagjit._ops import ops
 from bagjit._routing import is_exporting, plan_routes
 
@@ -24,12 +24,14 @@ def pool(
 ) -> tuple[Tensor, Tensor]:
     """The output, which has gradients, and max's winners: by default, only if backward needs them.
 
-    `packing` holds each table's quantized format (-1 for a float table) and width.
+    `packing` holds each table's quantized format (UNPACKED for a float table) and width.
     """
     if keep_winners is None:
         keep_winners = torch.is_grad_enabled() or is_exporting()
         keep_winners &= any(feature.pooling == MAX for feature in lookups.features)
     inputs, routes, anchor = plan_routes(tables, sparse or [False] * len(tables))
+    if not packing and torch.compiler.is_compiling():  # AOTInductor passes an empty list as None
+        packing, row_maps = [UNPACKED, 0] * len(tables), [None] * len(tables)
     try:
         output, winners = ops.pool.default(
             inputs,
@@ -46,6 +48,14 @@ def pool(
     except IndexError as error:
         raise BadIndexError(*error.args) from None
     return output, winners
+
+
+def check_lookups(rows: Sequence[int], lookups: Lookups) -> None:
+    """Raises what `pool` would over tables of these rows. The stand-ins take no memory."""
+    zero = torch.zeros(1, 1, dtype=torch.float32, device="cpu")
+    features = tuple(feature._replace(width=1) for feature in lookups.features)
+    narrow = lookups._replace(sample_weights=None, features=features)
+    pool([zero.expand(count, 1) for count in rows], narrow, torch.float32, keep_winners=False)
 
 
 def renorm(

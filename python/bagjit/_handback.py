@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional as pytorch
 
 from bagjit._lookups import MAX_WIDTH, NO_PADDING, NO_POOLING, POOLINGS, SUM, Form, Lookups
-from bagjit._torch_private import FakeTensor, is_batched, is_tracing, is_transformed
+from bagjit._torch_private import FakeTensor, is_batched, is_tracing, is_transformed, tell_compiler
 
 FP32_OR_LESS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 FLOATS = FP32_OR_LESS | {torch.float64}
@@ -109,16 +109,19 @@ def pool(
 
 
 def features_apart(lookups: Lookups) -> list[Lookups]:
+    """Sizes and bounds stay tensors or symbols, so a captured graph holds none of its example's."""
     indices, offsets, weights, form, features = lookups
-    if offsets is None or (len(features) == 1 and form != Form.LENGTHS):
+    if offsets is None or form == Form.STARTS:
         return [lookups]
     if form == Form.LENGTHS:
         offsets = pytorch.pad(offsets.cumsum(0), (1, 0))
-    bags = (len(offsets) - 1) // len(features)
+    bags = offsets[1:].reshape(len(features), -1).shape[1]
     apart = []
     for position, feature in enumerate(features):
         own = offsets[position * bags : (position + 1) * bags + 1]
-        span = slice(int(own[0]), int(own[-1]))
-        own_weights = None if weights is None else weights[span]
-        apart.append(Lookups(indices[span], own - own[0], own_weights, Form.OFFSETS, (feature,)))
+        span = slice(own[0], own[-1])
+        own_indices, own_weights = indices[span], None if weights is None else weights[span]
+        if own_weights is not None and is_compiling():  # each slice gets a symbol of its own
+            tell_compiler(own_weights.shape[0] == own_indices.shape[0])
+        apart.append(Lookups(own_indices, own - own[0], own_weights, Form.OFFSETS, (feature,)))
     return apart

@@ -9,7 +9,9 @@ from torch import Tensor
 SUM, MEAN, MAX, NO_POOLING = range(4)
 POOLINGS = {"sum": SUM, "mean": MEAN, "max": MAX}
 NO_PADDING = -1
+UNPACKED = -1
 MAX_WIDTH = 65_536
+MAX_LOOKUPS = 2**31 - 1
 
 
 class Form:

@@ -102,7 +102,7 @@ def test_padded_rows_and_copies():
     padded = nn.functional.pad(module.weight, (0, 9), value=255)
     fresh = QuantizedEmbeddingBag(5, 6, "int4_tbe")
     fresh.load_state_dict(module.state_dict())
-    twins = [fresh, copy.deepcopy(module).half(), pickle.loads(pickle.dumps(module))]
+    twins = [fresh, copy.deepcopy(module).half().float(), pickle.loads(pickle.dumps(module))]
     indices = torch.tensor([[0, 4], [2, 2]])
     for twin in [*twins, QuantizedEmbeddingBag.from_packed(padded, "int4_tbe", 6)]:
         assert_same(twin(indices), module(indices))
@@ -121,14 +121,14 @@ STATE_V1 = {
 
 @pytest.mark.parametrize("state", [STATE_V1, {"weight": STATE_V1["weight"]}])
 def test_saved_state_and_bare_bytes_load(state):
-    module = QuantizedEmbeddingBag(1, 6, "int4")
+    module = QuantizedEmbeddingBag(1, 6, "int4", mode="sum")
     module.load_state_dict(state)
     assert module.dequantize().tolist() == [[1, 2, 3, 5, 5, 16]]
-    assert_same(dict(module.state_dict()), STATE_V1)
+    assert_same(dict(module.state_dict()), STATE_V1 | {"layout": torch.tensor([2, 5, 6])})
 
 
 @pytest.mark.parametrize(
-    ("width", "format", "version"), [(6, "int4_tbe", 1), (12, "int2", 1), (6, "int4", 2)]
+    ("width", "format", "version"), [(6, "int4_tbe", 1), (12, "int2", 1), (6, "int4", 3)]
 )
 def test_state_of_another_layout_with_the_same_row_size_is_refused(width, format, version):
     module = QuantizedEmbeddingBag(1, width, format)

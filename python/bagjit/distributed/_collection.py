@@ -19,6 +19,7 @@ from bagjit.distributed._plan import Layout, Plan
 from bagjit.distributed._step import Step
 from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
+from bagjit.nn._plain import copy_hooks, has_own_forward
 
 
 class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
@@ -42,6 +43,11 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
     ) -> None:
         exchange = Exchange(group)
         with exchange.together():
+            if has_own_forward(collection):
+                raise ValueError(
+                    f"collection, a {type(collection).__name__}, has its own forward, which the "
+                    "sharded one would not run: call the sharded collection from your forward"
+                )
             plan = plan or _planner.plan(collection, exchange.size)
             _check_plan(plan, collection, exchange.size)
         _check_agreement(plan, collection, exchange)
@@ -57,6 +63,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         for shard in self._shards:
             if shard._layout.replicated:
                 exchange.copy_from_first(shard.weight.detach())
+        copy_hooks(collection, self)
 
     @torch._disable_dynamo
     def forward(

@@ -1,18 +1,22 @@
 """One rank's rows of one table."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from bagjit._lookups import NO_PADDING, POOLINGS, Feature
 from bagjit._ops import ops
 from bagjit._record import Shard
+from bagjit._torch_private import has_hooks
 from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
+from bagjit.nn._plain import has_own_forward, has_weight_hooks
 from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag, require_layout
 
 _VALUES_PER_SEED = 1 << 20
@@ -31,6 +35,7 @@ class TableShard(nn.Module):
 
     def __init__(self, table: Any, layout: Layout, exchange: Exchange) -> None:
         super().__init__()
+        _require_plain(table)
         self.rows = layout.rows_of(exchange.rank)
         self.num_embeddings = layout.rows
         self.embedding_dim: int = table.embedding_dim
@@ -50,8 +55,10 @@ class TableShard(nn.Module):
         if isinstance(table, QuantizedEmbeddingBag):
             self._packing = FORMATS[table.format], table.embedding_dim
             self._quantized_output = table.output_dtype
+            self._follows_casts = "output_dtype" not in table._given
+            self._own_layout = table._layout()  # a loader may read into the buffer
             self.register_buffer("weight", weight)
-            self.register_buffer("layout", torch.tensor(table._layout(), device="cpu"))
+            self.register_buffer("layout", torch.tensor(self._own_layout, device="cpu"))
         else:
             self.weight = nn.Parameter(weight, table.weight.requires_grad)
         self._mark()
@@ -107,6 +114,11 @@ class TableShard(nn.Module):
         if self._feature.padding_idx != NO_PADDING:
             self.weight[self._feature.padding_idx] = 0
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._packing and self._follows_casts:
+            self._quantized_output = fn(torch.empty(0, dtype=self._quantized_output)).dtype
+        return super()._apply(fn, recurse)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._mark()
@@ -120,7 +132,7 @@ class TableShard(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Takes this rank's rows, or the whole table."""
         if self._packing:
-            require_layout(state, prefix, self.layout.tolist())
+            require_layout(state, prefix, self._own_layout)
         saved = state.get(prefix + "weight")
         if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):
             state[prefix + "weight"] = saved[self.rows.start : self.rows.stop]
@@ -131,3 +143,18 @@ class TableShard(nn.Module):
             )
         super()._load_from_state_dict(state, prefix, *rest)
         self._mark()
+
+
+def _require_plain(table: Any) -> None:
+    """No rank has the whole table, so none can call it."""
+    name = type(table).__name__
+    if has_own_forward(table):
+        raise ValueError(f"a {name} has its own forward, which a sharded table cannot run")
+    computed = parametrize.is_parametrized(table) or has_weight_hooks(table)
+    if computed and any(parameter.requires_grad for parameter in table.parameters()):
+        raise ValueError(
+            f"a {name} is parametrized or pruned, which training its shards would ignore: "
+            "make that permanent, or freeze the table"
+        )
+    if has_hooks(table):
+        warnings.warn(f"a {name} has hooks, which its shards do not run", stacklevel=1)

@@ -1,7 +1,10 @@
-"""PyTorch's modules with our `forward`. They add no state, so `convert` only switches a class.
+"""PyTorch's modules with our `forward`. They need no state, so `convert` only switches a class.
 
 TorchScript compiles only the branch that it takes, which is PyTorch's.
 """
+
+import functools
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +12,27 @@ from torch.nn import functional as pytorch
 
 from bagjit import functional
 from bagjit._ops import ops
+from bagjit.nn._plain import known_forwards
+
+_Class = TypeVar("_Class")
+
+
+def _drop_in(cls: _Class) -> _Class:
+    """Marks the modules that the class builds, so `revert` can tell them from converted ones."""
+    ours: Any = cls
+
+    @functools.wraps(ours.__init__)  # tools such as `skip_init` read its signature
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        super(ours, self).__init__(*args, **kwargs)
+        self._built_as_ours = True
+
+    ours.__init__ = build
+    known_forwards.add(ours.forward)
+    return cls
+
+
+def was_built_as_ours(module: torch.nn.Module) -> bool:
+    return "_built_as_ours" in vars(module)
 
 
 def _prefer_huge_pages(weight: Tensor) -> None:
@@ -16,6 +40,7 @@ def _prefer_huge_pages(weight: Tensor) -> None:
         ops.advise_huge_pages(weight.detach())
 
 
+@_drop_in
 class EmbeddingBag(torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag` on generated kernels."""
 
@@ -44,6 +69,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         return functional.embedding_bag(*arguments)
 
 
+@_drop_in
 class Embedding(torch.nn.Embedding):
     """`torch.nn.Embedding` on generated kernels."""
 
@@ -66,6 +92,7 @@ class Embedding(torch.nn.Embedding):
         return functional.embedding(*arguments)
 
 
+@_drop_in
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on generated kernels."""
 
@@ -76,6 +103,7 @@ class LayerNorm(torch.nn.LayerNorm):
         return functional.layer_norm(*arguments)
 
 
+@_drop_in
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on generated kernels."""
 

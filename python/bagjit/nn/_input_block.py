@@ -7,19 +7,13 @@ import torch
 from torch import Tensor
 
 from bagjit import _norm
-from bagjit._arguments import padding_of
-from bagjit._forward import renorm
+from bagjit._arguments import BadIndexError, padding_of
+from bagjit._forward import check_lookups, renorm
 from bagjit._handback import can_run
 from bagjit._input_block import NO_NORM, input_block
-from bagjit._lookups import Form
+from bagjit._lookups import MAX_LOOKUPS, NO_PADDING, NO_POOLING, Feature, Form, Lookups
 from bagjit._routing import plan_routes
-from bagjit.nn import _drop_in
-
-_FORWARDS = frozenset(
-    getattr(library, name).forward
-    for library in (torch.nn, _drop_in)
-    for name in ("Embedding", "LayerNorm", "RMSNorm")
-)
+from bagjit.nn._plain import are_plain
 
 
 class InputBlock(torch.nn.Module):
@@ -62,68 +56,104 @@ class InputBlock(torch.nn.Module):
 
         The three broadcast against each other.
         """
-        if position_ids is None:
-            position_ids = torch.arange(input_ids.shape[-1], device=input_ids.device)
-        terms = [(self.tokens, input_ids), (self.positions, position_ids)]
-        if self.segments is not None:
-            terms += [
-                (self.segments, input_ids.new_zeros(1) if segment_ids is None else segment_ids)
-            ]
-        elif segment_ids is not None:
-            raise ValueError("segment_ids was given, but the block has no segments")
+        ids = _ids_of(input_ids, position_ids, segment_ids, self.segments is not None)
+        if torch.jit.is_scripting():
+            total = self.tokens(input_ids) + self.positions(ids[0])
+            if self.segments is not None:
+                total = total + self.segments(ids[1])
+            if self.norm is not None:
+                total = self.norm(total)
+            return total  # type: ignore[no-any-return]
+        return self._run(input_ids, ids)
 
+    def _run(self, input_ids: Tensor, ids: list[Tensor]) -> Tensor:
+        terms = [(self.tokens, input_ids), (self.positions, ids[0])]
+        if self.segments is not None:
+            terms.append((self.segments, ids[1]))
         if self._can_fuse(terms):
             return self._fused(terms)
-        output: Tensor = functools.reduce(torch.add, [module(ids) for module, ids in terms])
+        output: Tensor = functools.reduce(torch.add, [_call(*term) for term in terms])
         return output if self.norm is None else self.norm(output)
 
     def _norm_parameters(self) -> tuple[Tensor | None, Tensor | None]:
-        return getattr(self.norm, "weight", None), getattr(self.norm, "bias", None)
+        norm = self.norm
+        if norm is None:
+            return None, None
+        return norm.weight, None if isinstance(norm, torch.nn.RMSNorm) else norm.bias
 
     def _can_fuse(self, terms: list[tuple[torch.nn.Embedding, Tensor]]) -> bool:
         modules: list[Any] = [module for module, _ in terms]
+        if not are_plain(modules if self.norm is None else [*modules, self.norm]):
+            return False
         tables = [module.weight for module in modules]
         shape = [self.tokens.embedding_dim]
-        return (
-            all(_is_plain(module) for module in (*modules, self.norm) if module is not None)
-            and _norm.can_normalize(tables[0], shape, *tables[1:], *self._norm_parameters())
-            and can_run(*(ids for _, ids in terms))
+        return can_run(*(ids for _, ids in terms)) and _norm.can_normalize(
+            tables[0], shape, *tables[1:], *self._norm_parameters()
         )
 
     def _fused(self, terms: list[tuple[torch.nn.Embedding, Tensor]]) -> Tensor:
         modules = [module for module, _ in terms]
+        weights: list[Tensor] = [module.weight for module in modules]
         indices = torch.broadcast_tensors(*(ids for _, ids in terms))
-        for module, ids in terms:
-            if module.max_norm is not None:
-                renorm(module.weight, ids, None, Form.FIXED, module.max_norm, module.norm_type)
+        if not torch.compiler.is_compiling() and (count := indices[0].numel()) > MAX_LOOKUPS:
+            raise RuntimeError(f"{count} indices: a call takes at most {MAX_LOOKUPS}")
+        if any(module.max_norm is not None for module in modules):
+            _renorm(terms, weights)
 
         kind, eps = NO_NORM, 0.0
         if self.norm is not None:
             kind = _norm.RMS if isinstance(self.norm, torch.nn.RMSNorm) else _norm.LAYER
             eps = _norm.DEFAULT_RMS_EPS if self.norm.eps is None else self.norm.eps
-        tables, routes, anchor = plan_routes(
-            [module.weight for module in modules], [module.sparse for module in modules]
-        )
-        output: Tensor = input_block(
-            tables,
-            [ids.contiguous() for ids in indices],
-            kind,
-            *self._norm_parameters(),
-            eps,
-            functools.reduce(torch.promote_types, [table.dtype for table in tables]),
-            [padding_of(module.padding_idx, module.weight.shape[0]) for module in modules],
-            routes,
-            [module.scale_grad_by_freq for module in modules],
-            anchor,
-        )
+        tables, routes, anchor = plan_routes(weights, [module.sparse for module in modules])
+        try:
+            output: Tensor = input_block(
+                tables,
+                [ids.contiguous() for ids in indices],
+                kind,
+                *self._norm_parameters(),
+                eps,
+                functools.reduce(torch.promote_types, [table.dtype for table in tables]),
+                [
+                    padding_of(m.padding_idx, t.shape[0])
+                    for m, t in zip(modules, tables, strict=True)
+                ],
+                routes,
+                [module.scale_grad_by_freq for module in modules],
+                anchor,
+            )
+        except IndexError as error:
+            raise BadIndexError(*error.args) from None
         return output
 
 
-def _is_plain(module: torch.nn.Module) -> bool:
-    """Whether calling the module would run PyTorch's arithmetic and nothing else."""
-    return type(module).forward in _FORWARDS and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+@torch.fx.wrap  # one node of an fx graph, so that its branches see each call's arguments
+def _ids_of(
+    input_ids: Tensor, position_ids: Tensor | None, segment_ids: Tensor | None, has_segments: bool
+) -> list[Tensor]:
+    """Those of the positions, and of the segments if there are any."""
+    if position_ids is None:
+        position_ids = torch.arange(input_ids.shape[-1], device=input_ids.device)
+    if segment_ids is None:
+        return [position_ids, input_ids.new_zeros(1)] if has_segments else [position_ids]
+    if not has_segments:
+        raise ValueError("segment_ids was given, but the block has no segments")
+    return [position_ids, segment_ids]
+
+
+def _call(module: torch.nn.Embedding, ids: Tensor) -> Tensor:
+    rows: Tensor = module(ids)
+    # A `forward` that is assigned to return a scalar mutes the table for a model that would add it
+    # a second time, as GPT-2 does its positions. The block still needs the rows.
+    if "forward" in module.__dict__ and isinstance(rows, Tensor) and rows.ndim == 0:
+        return type(module).forward(module, ids)
+    return rows
+
+
+def _renorm(terms: list[tuple[torch.nn.Embedding, Tensor]], tables: list[Tensor]) -> None:
+    """Checks every term first, so that bad input changes no table."""
+    features = (Feature(0, NO_POOLING, NO_PADDING, 1),)
+    for (_, ids), table in zip(terms, tables, strict=True):
+        check_lookups([table.shape[0]], Lookups(ids, None, None, Form.FIXED, features))
+    for (module, ids), table in zip(terms, tables, strict=True):
+        if module.max_norm is not None:
+            renorm(table, ids, None, Form.FIXED, module.max_norm, module.norm_type)

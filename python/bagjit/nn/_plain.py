@@ -1,0 +1,50 @@
+"""Whether a kernel may stand for a module, or the module has to be called."""
+
+import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from bagjit._torch_private import forward_hooks, forward_pre_hooks, has_global_hooks, has_hooks
+
+# Hooks that compute a module's weight before each call.
+WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
+# The `forward` of each class whose arithmetic the kernels know. Ours add theirs.
+known_forwards: set[object] = {
+    cls.forward
+    for cls in (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm, torch.nn.RMSNorm)
+}
+
+
+def has_own_forward(module: torch.nn.Module) -> bool:
+    return type(module).forward not in known_forwards or "forward" in module.__dict__
+
+
+def has_weight_hooks(module: torch.nn.Module) -> bool:
+    return any(isinstance(hook, WEIGHT_HOOKS) for hook, _ in forward_pre_hooks(module))
+
+
+def are_plain(modules: list[torch.nn.Module]) -> bool:
+    """Whether calling each module would run known arithmetic and nothing else.
+
+    A parametrized module is plain, since reading its weight does the work.
+    """
+    for module in modules:
+        if has_own_forward(module) or has_hooks(module):
+            return False
+    return not has_global_hooks()
+
+
+def copy_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Gives the forward hooks of a module to the one that takes its place."""
+    for hook, options in forward_pre_hooks(source):
+        if not isinstance(hook, WEIGHT_HOOKS):
+            target.register_forward_pre_hook(hook, **options)
+    for hook, options in forward_hooks(source):
+        target.register_forward_hook(hook, **options)
+    if has_hooks(target):
+        # Hooks read what their users put on the module, such as a name or an observer.
+        standard = *torch.nn.EmbeddingBag.__constants__, "parametrizations"
+        for name, value in (vars(source) | dict(source.named_children())).items():
+            if not (name.startswith("_") or name in standard or hasattr(target, name)):
+                setattr(target, name, value)
