@@ -1,12 +1,15 @@
-"""Switches a model's modules to ours."""
+"""Switches a model's modules to ours, and back."""
 
 import functools
+import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils import parametrize
 
 from bagjit import nn
+from bagjit.nn._drop_in import was_built_as_ours
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -16,24 +19,74 @@ _REPLACEMENTS: dict[Any, Any] = {
     torch.nn.LayerNorm: nn.LayerNorm,
     torch.nn.RMSNorm: nn.RMSNorm,
 }
+_ORIGINALS = {ours: original for original, ours in _REPLACEMENTS.items()}
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None) -> Model:
     """Makes each Embedding, EmbeddingBag, LayerNorm and RMSNorm in `model` run on bagjit.
 
     Only a module's class changes, so its parameters, hooks and attributes stay the same objects.
-    A module that is off the CPU, is parametrized or has its own `forward` is left alone.
+    `on_skip`, which may be `print`, gets the name of each module that is left alone, and the
+    reason. It warns if it converts none, unless all were converted before.
+    """
+    converted = ours = 0
+    skipped = []
+    for name, module in model.named_modules():
+        if isinstance(module, tuple(_ORIGINALS)):
+            ours += 1
+        elif (reason := _reason_to_skip(module)) is not None:
+            skipped.append(f"{name or 'the model'} {reason}")
+            if on_skip is not None:
+                on_skip(name, reason)
+        elif (replacement := _replacement(type(module))) is not None:
+            module.__class__ = replacement
+            converted += 1
+    if not converted and (skipped or not ours):
+        why = "it has no Embedding, EmbeddingBag, LayerNorm or RMSNorm"
+        if skipped:
+            why = f"{skipped[0]} (on_skip=print lists all {len(skipped)} that were left alone)"
+        warnings.warn(f"bagjit.convert converted no module: {why}", stacklevel=2)
+    return model
+
+
+def revert(model: Model, *, everything: bool = False) -> Model:
+    """Undoes `convert`: gives each module that it changed its former class, and changes no more.
+
+    With `everything`, a module that was built as one of our four also becomes PyTorch's.
     """
     for module in model.modules():
-        replacement = _replacement(type(module))
-        if (
-            replacement is not None
-            and "forward" not in vars(module)
-            and not parametrize.is_parametrized(module)
-            and all(parameter.is_cpu for parameter in module.parameters())
-        ):
-            module.__class__ = replacement
+        if everything or not was_built_as_ours(module):
+            cls = type(module)
+            if not parametrize.is_parametrized(module):
+                module.__class__ = _original(cls)
+            elif (base := _original(cls.__base__)) is not cls.__base__:
+                # Parametrized since: PyTorch has put a class of its own on top of ours.
+                module.__class__ = type(cls.__name__, (base,), dict(vars(cls)))
     return model
+
+
+def _reason_to_skip(module: torch.nn.Module) -> str | None:
+    """None for a module that can be converted, and for one of a kind that we do not have."""
+    cls = type(module)
+    original = next((original for original in _REPLACEMENTS if issubclass(cls, original)), None)
+    if original is None:
+        name = getattr(module, "original_name", cls.__name__)  # a scripted module's former class
+        for kind in ("LayerNorm", "RMSNorm", "EmbeddingBag", "Embedding"):
+            if name.endswith(kind) and not isinstance(module, nn.QuantizedEmbeddingBag):
+                return f"has the class {cls.__name__}, which is no subclass of torch.nn.{kind}"
+        return None
+    if cls.forward is not original.forward or "forward" in vars(module):
+        return "has its own forward"
+    if parametrize.is_parametrized(module):
+        return "is parametrized"
+    for parameter in module.parameters():
+        if not (parameter.is_cpu or parameter.is_meta):
+            return f"is on {parameter.device}, not on the CPU"
+    return None
+
+
+def _original(cls: Any) -> Any:
+    return _ORIGINALS.get(cls) or vars(cls).get("_converted_from", cls)
 
 
 def _replacement(cls: Any) -> Any:
@@ -50,7 +103,8 @@ def _with_our_forward(cls: type, ours: type) -> type:
     def reduce(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_module, (cls,), module.__getstate__()  # pickle cannot find this class by name
 
-    return type(cls.__name__, (cls, ours), {"__reduce_ex__": reduce, "__module__": cls.__module__})
+    members = {"__reduce_ex__": reduce, "__module__": cls.__module__, "_converted_from": cls}
+    return type(cls.__name__, (cls, ours), members)
 
 
 def _new_module(cls: type) -> object:

@@ -77,7 +77,16 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
 
 
 def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    input, weight, bias = ctx.saved_tensors
+    try:
+        input, weight, bias = ctx.saved_tensors
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        # PyTorch's 16-bit RMSNorm allows this change, since it happens to keep an fp32 copy.
+        raise RuntimeError(
+            f"{error}\nA bagjit norm keeps its input for backward, with no copy: "
+            "write h = h + norm(h) for h += norm(h)"
+        ) from None
     row_dims, kind, eps = ctx.settings
     needed = [ctx.needs_input_grad[position] for position in (0, 3, 4)]
     if _handback.can_run_backward(grad_output):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import BF16, assert_same, operators_run_by
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
@@ -101,15 +102,102 @@ class Initialized(nn.Embedding):
         nn.init.ones_(self.weight)
 
 
-def test_convert_leaves_alone_what_it_cannot_run():
+class OtherRMSNorm(nn.Module):
+    pass
+
+
+def unconvertible():
     patched, parametrized = nn.Embedding(5, 4), nn.Embedding(5, 4)
     patched.forward = lambda input: input
     parametrize.register_parametrization(parametrized, "weight", nn.Tanh())
-    modules = nn.ModuleList(
-        [Scaled(5, 4), nn.Embedding(5, 4, device="meta"), patched, parametrized]
+    with FakeTensorMode():
+        elsewhere = nn.LayerNorm(4, device="cuda")
+    return nn.ModuleList([Scaled(5, 4), patched, parametrized, elsewhere, OtherRMSNorm()])
+
+
+def types_in(model):
+    return [type(module) for module in model.modules()]
+
+
+def test_convert_says_what_it_leaves_alone_and_warns_if_that_is_all():
+    model, skipped = unconvertible(), {}
+    before = types_in(model)
+    with pytest.warns(UserWarning, match="converted no module: 0 has its own forward.* all 5 "):
+        assert types_in(bagjit.convert(model, on_skip=skipped.__setitem__)) == before
+    assert skipped == {
+        "0": "has its own forward",
+        "1": "has its own forward",
+        "2": "is parametrized",
+        "3": "is on cuda:0, not on the CPU",
+        "4": "has the class OtherRMSNorm, which is no subclass of torch.nn.RMSNorm",
+    }
+    with pytest.warns(UserWarning, match="converted no module: it has no Embedding"):
+        bagjit.convert(nn.Linear(2, 2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_convert_is_quiet_when_it_converts_or_has_converted():
+    bagjit.convert(unconvertible().append(nn.LayerNorm(4)))
+    bagjit.convert(bagjit.convert(Model()))
+
+
+def test_model_converted_on_the_meta_device_runs_on_the_kernels(models):
+    with torch.device("meta"):
+        model = bagjit.convert(Model())
+    model.load_state_dict(models[1].state_dict(), assign=True)
+    assert len(operators_run_by(lambda: model(INDICES))) == 4
+    assert_same(model(INDICES), models[0](INDICES))
+
+
+def test_revert_is_the_inverse_of_convert():
+    built = bagjit.nn.EmbeddingBag(5, 4)
+    model = nn.ModuleList([Model(), Initialized(5, 4), Scaled(5, 4), built])
+    types, contents = types_in(model), [dict(vars(module)) for module in model.modules()]
+    assert types_in(bagjit.convert(model)) != types
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model:
+        assert bagjit.revert(twin) is twin
+        assert types_in(twin) == types
+    assert [vars(module) for module in model.modules()] == contents
+    assert operators_run_by(lambda: model[0](INDICES)) == []
+    assert types_in(bagjit.revert(model, everything=True)) == [*types[:-1], nn.EmbeddingBag]
+
+
+def test_revert_of_a_module_that_was_parametrized_since():
+    module = bagjit.convert(nn.Embedding(5, 4))
+    parametrize.register_parametrization(module, "weight", nn.Tanh())
+    twin = bagjit.revert(copy.deepcopy(module))
+    assert isinstance(module, bagjit.nn.Embedding)
+    assert_same(twin(INDICES), module(INDICES))
+    assert type(parametrize.remove_parametrizations(twin, "weight")) is nn.Embedding
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+def test_pytorchs_quantizer_sees_a_reverted_model():
+    def quantized(model):
+        config = {nn.EmbeddingBag: torch.ao.quantization.float_qparams_weight_only_qconfig}
+        return type(torch.ao.quantization.quantize_dynamic(model, config)[0])
+
+    model = bagjit.convert(nn.Sequential(nn.EmbeddingBag(5, 4)))
+    assert quantized(model) is bagjit.nn.EmbeddingBag
+    assert quantized(bagjit.revert(model)) is torch.ao.nn.quantized.EmbeddingBag
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_skip_init_builds_our_modules(name):
+    cls = getattr(bagjit.nn, name)
+    assert nn.utils.skip_init(cls, *((5, 4) if "Embedding" in name else (4,))).weight.is_cpu
+
+
+def test_changing_a_norms_input_in_place_says_what_to_write():
+    norm, x = bagjit.convert(nn.RMSNorm(4, dtype=BF16)), torch.randn(2, 4, dtype=BF16)
+    h = x.requires_grad_() * 1
+    h += norm(h)
+    with pytest.raises(RuntimeError, match=r"write h = h \+ norm\(h\)"):
+        h.sum().backward()
+    found, expected = (
+        torch.autograd.grad((x + f(x)).sum(), x) for f in (norm, nn.RMSNorm(4, dtype=BF16))
     )
-    before = [type(module) for module in modules]
-    assert [type(module) for module in bagjit.convert(modules)] == before
+    torch.testing.assert_close(found, expected)
 
 
 def test_subclass_without_its_own_forward_is_converted_and_pickles():
