@@ -16,6 +16,7 @@ Tensor allocate_output(const Tensor& indices, const Lookups& lookups, std::int64
     shape.push_back(width);
     return allocate(shape, type);
   }
+  require_within_limit(bag_count(lookups.bags), "bags");
   const std::int64_t features = std::max<std::int64_t>(std::ssize(lookups.features), 1);
   return allocate({bag_count(lookups.bags) / features, width}, type);
 }
@@ -54,7 +55,7 @@ auto pool_one(Tensor& weight, Tensor& indices, std::int64_t settings, OptionalTe
 }
 
 // `packing` is empty, or holds each table's quantized format (-1 for a float table) and width.
-// `row_maps` is empty, or holds each table's map.
+// `row_maps` is empty, or holds each table's map, if it has one.
 std::vector<Table> tables_of(std::vector<Tensor>& weights, const Integers& packing,
                              std::vector<OptionalTensor>& row_maps) {
   std::vector<Table> tables;

@@ -70,6 +70,13 @@ MutableMatrix writable(const Tensor& tensor, const Matrix& view) {
 
 void refuse(const std::string& message) { throw std::runtime_error(message); }
 
+void require_within_limit(std::int64_t count, const char* what) {
+  if (count > max_lookups) {
+    refuse(std::to_string(count) + " " + what + ": a call takes at most " +
+           std::to_string(max_lookups));
+  }
+}
+
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims) {
   return rows_of(tensor, format_of(tensor, name), name, row_dims);
 }
@@ -93,6 +100,7 @@ Vector vector_of(OptionalTensor& tensor, const char* name) {
 }
 
 Indices indices_of(Tensor& tensor, const char* name) {
+  require_within_limit(tensor.numel(), name);
   IndexType type = IndexType::int64;
   switch (tensor.scalar_type()) {
     case ScalarType::Long:

@@ -22,6 +22,8 @@ using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 
 // Becomes a RuntimeError.
 [[noreturn]] void refuse(const std::string& message);
+// The library checks this limit too, but only after a copy or an output has been allocated.
+void require_within_limit(std::int64_t count, const char* what);
 
 // The last `row_dims` dimensions make a row.
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims = 1);
