@@ -70,7 +70,7 @@ def plan_routes(
             note_data_parallel(table)
     elif torch.is_grad_enabled() and not is_exporting():
         for position, table in enumerate(tables):
-            if not (isinstance(table, torch.nn.Parameter) and table.requires_grad):
+            if not (table.is_leaf and table.requires_grad):
                 routes[position] = DENSE
             elif sparse[position] or (held and id(table) in held):
                 routes[position] = _ticket(id(table), table, sparse[position])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.nn.parallel import DistributedDataParallel
 
 from bagjit._forward import pool
@@ -78,6 +79,11 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
         Bad input on one rank raises the same error on all, and changes nothing.
         """
+        if isinstance(indices, torch.fx.Proxy) or torch.jit.is_tracing() or is_exporting():
+            raise NotImplementedError(
+                "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
+                "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
+            )
 
         def split_batch() -> list[Bags]:
             self._check_not_averaged()
