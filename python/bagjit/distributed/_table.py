@@ -121,6 +121,9 @@ class TableShard(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if self._packing and "_own_layout" not in state:  # pickled by 0.1.0
+            self._own_layout = self.layout.tolist()
+            self._follows_casts = self._quantized_output == torch.float32
         self._mark()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
