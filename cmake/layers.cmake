@@ -41,6 +41,8 @@ bagjit_add_layer(codegen/kernel)
 bagjit_add_layer(codegen/formulas kernel)
 bagjit_add_layer(codegen/portable kernel)
 bagjit_add_layer(codegen/x86 kernel)
+# GCC and Clang both lay out plain base classes in order, and the generator needs their offsets.
+target_compile_options(bagjit_x86 PRIVATE -Wno-invalid-offsetof)
 bagjit_add_layer(src/runtime kernel formulas portable x86)
 bagjit_add_layer(src/plan kernel formulas runtime)
 bagjit_add_layer(src/batch kernel formulas portable runtime plan)

@@ -56,6 +56,7 @@ set(load_symbol _ZN6bagjit10CodeMemory4loadESt4spanIKhLm18446744073709551615EE)
 bagjit_add_suite(bagjit_kernel_tests kernels LABEL kernels
                  LIBRARIES ${bagjit_link_items} Zydis::Zydis)
 target_sources(bagjit_kernel_tests PRIVATE ${bagjit_objects})
+target_compile_options(bagjit_kernel_tests PRIVATE -Wno-invalid-offsetof)
 target_include_directories(bagjit_kernel_tests PRIVATE ../codegen ../src)
 target_compile_definitions(bagjit_kernel_tests PRIVATE BAGJIT_TEST_LOAD_SYMBOL="${load_symbol}")
 target_link_options(bagjit_kernel_tests PRIVATE LINKER:--wrap=${load_symbol})

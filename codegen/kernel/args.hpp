@@ -19,33 +19,50 @@ struct StreamArgs {
   const void* rows = nullptr;  // the row of each segment, already checked
 };
 
-struct KernelArgs {
+// What is fixed for a table.
+struct TableArgs {
+  const void* source = nullptr;
+  std::int64_t stride = 0;
+  std::int64_t rows = 0;  // indices must be below this
+  std::int64_t padding = 0;
+  const void* row_map = nullptr;
+  std::int64_t stored_rows = 0;   // entries of the row map must be below this
+  std::int64_t column_bytes = 0;  // in forward: where its feature starts in a row of the output
+};
+
+// What changes with the batch.
+struct BatchArgs {
   // The segments [first, last) own the lookups [position, limit).
   std::int64_t first = 0;
   std::int64_t last = 0;
   std::int64_t position = 0;
   std::int64_t limit = 0;
   // Segment s ends at offsets[s + 1], which the kernel checks; the last one ends at `limit`.
+  // For BagShape::lengths this holds each segment's length instead.
   const void* offsets = nullptr;
   std::int64_t length = 0;  // of each segment, without offsets
-  std::int64_t count = 0;   // see KernelKey::count_given
-
   const void* indices = nullptr;
-  const void* source = nullptr;
-  std::int64_t stride = 0;
-  std::int64_t rows = 0;  // indices must be below this
-  std::int64_t padding = 0;
-  const void* row_map = nullptr;
-  std::int64_t stored_rows = 0;  // entries of the row map must be below this
+  const void* weights = nullptr;  // one for each lookup
+
+  // Forward pools a run of features in one call. Each in turn takes a segment for every output row
+  // before `output_end`, which stands for stream 0, and then the next one's table follows.
+  const TableArgs* tables = nullptr;
+  std::int64_t tables_stride = 0;
+  void* output = nullptr;
+  const void* output_end = nullptr;
+  std::int64_t output_stride = 0;
+  void* winners = nullptr;  // of max pooling, for one feature: the row of segment 0
+  std::int64_t winners_stride = 0;
+};
+
+// Forward's kernels read only the batch's part, and every other kernel takes all of this.
+struct KernelArgs : BatchArgs, TableArgs {
+  std::int64_t count = 0;  // see KernelKey::count_given
 
   // One of each for every lookup.
-  const void* weights = nullptr;
   const void* divisors = nullptr;                    // in the arithmetic's format
   const std::int32_t* const* winner_rows = nullptr;  // a column counts where this row ...
   const std::int32_t* winner_keys = nullptr;         // ... holds this value
-
-  void* winners = nullptr;  // output of max pooling
-  std::int64_t winners_stride = 0;
 
   std::array<float, 2> clip{};  // the lowest and the highest
   std::array<float, max_scalars> scalars{};
@@ -58,6 +75,6 @@ inline constexpr std::int64_t kernel_done = 0;
 inline constexpr std::int64_t kernel_skipped = 1;  // done, but it passed over a bad index
 inline constexpr std::int64_t kernel_stopped = 2;  // at a bad index or offset
 
-using KernelEntry = std::int64_t (*)(const KernelArgs* args);
+using KernelEntry = std::int64_t (*)(const BatchArgs* args);
 
 }  // namespace bagjit

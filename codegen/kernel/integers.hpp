@@ -61,6 +61,14 @@ inline std::int64_t read(const Indices& indices, std::int64_t position) {
   return read(integer(indices.type), indices.data, position);
 }
 
+// Calls body(T{}), where T is the type of an index.
+template <class Body>
+[[gnu::always_inline]] inline auto with_index_type(IndexType type, Body body) {
+  if (type == IndexType::int64) return body(std::int64_t{});
+  if (type == IndexType::int32) return body(std::int32_t{});
+  return body(std::int16_t{});
+}
+
 constexpr std::int64_t divide_up(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace bagjit

@@ -24,12 +24,21 @@ struct PrefetchKey {
 
 enum class Reduce : std::uint8_t { nothing, sum, max, copy };
 
+// How forward's lookups fall into bags. A kernel with a shape pools a run of features.
+enum class BagShape : std::uint8_t {
+  single,  // one lookup each
+  fixed,   // `length` lookups each
+  offsets,
+  lengths,
+  none,  // not forward: the segments have offsets if the key has a type for them
+};
+
 struct GatherKey {
   Reduce reduce = Reduce::nothing;
   Format format = Format::fp32;
   Integer indices = Integer::absent;  // absent: lookup i reads row i
   Integer offsets = Integer::absent;  // absent: segments have a fixed length
-  bool closed = false;                // the offsets also hold the last segment's end
+  BagShape bags = BagShape::none;
   bool padded = false;
   bool skips_bad = false;
   bool mapped = false;   // through a pruned table's row map
@@ -65,6 +74,8 @@ struct KernelKey {
   PrefetchKey stream_prefetch{};
   std::array<StreamKey, max_streams> streams{};
 
+  [[nodiscard]] bool takes_features() const { return gather.bags != BagShape::none; }
+
   bool operator==(const KernelKey& other) const {
     return std::memcmp(this, &other, sizeof(KernelKey)) == 0;
   }
@@ -73,10 +84,13 @@ static_assert(std::has_unique_object_representations_v<KernelKey> && sizeof(Kern
 
 struct KernelKeyHash {
   std::size_t operator()(const KernelKey& key) const noexcept {
+    // Each word has its own multiplier, so that the multiplications do not wait on each other.
     std::uint64_t hash = 0;
+    std::uint64_t multiplier = 1;
     for (std::int64_t word = 0; word < std::int64_t{sizeof(KernelKey) / 8}; ++word) {
-      hash = (hash ^ read<std::uint64_t>(&key, word)) * 0x9e3779b97f4a7c15;
-      hash ^= hash >> 32;
+      multiplier *= 0x9e3779b97f4a7c15;
+      const auto product = __uint128_t{read<std::uint64_t>(&key, word)} * multiplier;
+      hash += static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64);
     }
     return hash;
   }

@@ -21,11 +21,16 @@ class Interpreter {
  public:
   // NOLINTNEXTLINE(*-member-init): a node's lanes are written before they are read.
   Interpreter(const KernelKey& key, const Formula& formula, const KernelArgs& args)
-      : key_(key), formula_(formula), args_(args), gather_(key, args) {}
+      : key_(key),
+        formula_(formula),
+        args_(args),
+        gather_(key, args),
+        segment_(args.first),
+        end_(args.position) {}
 
-  std::int64_t run() {
-    end_ = args_.position;
-    for (segment_ = args_.first; segment_ < args_.last; ++segment_) {
+  // Goes on from where it stopped last, through the segments before `last`.
+  std::int64_t run(std::int64_t last) {
+    for (; segment_ < last; ++segment_) {
       if (!find_lookups()) return kernel_stopped;
       for (const Pass& pass : formula_.passes()) {
         if (!run_pass(pass)) return kernel_stopped;
@@ -41,6 +46,10 @@ class Interpreter {
     begin_ = end_;
     if (key_.gather.offsets == Integer::absent) {
       end_ += args_.length;
+    } else if (key_.gather.bags == BagShape::lengths) {
+      const std::int64_t length = read(key_.gather.offsets, args_.offsets, segment_);
+      if (length < 0 || length > args_.limit - begin_) return false;
+      end_ += length;
     } else {
       end_ = segment_ + 1 == args_.last ? args_.limit
                                         : read(key_.gather.offsets, args_.offsets, segment_ + 1);
@@ -190,20 +199,40 @@ class Interpreter {
   const Formula& formula_;
   const KernelArgs& args_;
   Gather<Real> gather_;
-  std::int64_t segment_ = 0;
+  std::int64_t segment_;
   std::int64_t begin_ = 0;
-  std::int64_t end_ = 0;
+  std::int64_t end_;
   std::int64_t status_ = kernel_done;
   int column_ = 0;
   int columns_ = 0;
   std::array<Lanes, max_nodes> values_;
 };
 
+template <class Real>
+std::int64_t interpret(const KernelKey& key, const Formula& formula, const BatchArgs& batch) {
+  if (!key.takes_features())
+    return Interpreter<Real>(key, formula, static_cast<const KernelArgs&>(batch)).run(batch.last);
+  KernelArgs args{batch, {}};
+  Interpreter<Real> interpreter(key, formula, args);
+  const std::int64_t samples =
+      (static_cast<const char*>(batch.output_end) - static_cast<const char*>(batch.output)) /
+      batch.output_stride;
+  std::int64_t status = kernel_done;
+  const TableArgs* table = batch.tables;
+  for (std::int64_t first = batch.first; first < batch.last && status != kernel_stopped;
+       first += samples, table = advance(table, batch.tables_stride)) {
+    static_cast<TableArgs&>(args) = *table;
+    args.streams[0] = {advance(batch.output, table->column_bytes - first * batch.output_stride),
+                       batch.output_stride};
+    status = interpreter.run(first + samples);
+  }
+  return status;
+}
+
 }  // namespace
 
-std::int64_t run(const KernelKey& key, const Formula& formula, const KernelArgs& args) noexcept {
-  return key.fp64 ? Interpreter<double>(key, formula, args).run()
-                  : Interpreter<float>(key, formula, args).run();
+std::int64_t run(const KernelKey& key, const Formula& formula, const BatchArgs* args) noexcept {
+  return key.fp64 ? interpret<double>(key, formula, *args) : interpret<float>(key, formula, *args);
 }
 
 }  // namespace bagjit::portable

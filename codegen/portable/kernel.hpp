@@ -8,6 +8,6 @@
 
 namespace bagjit::portable {
 
-std::int64_t run(const KernelKey& key, const Formula& formula, const KernelArgs& args) noexcept;
+std::int64_t run(const KernelKey& key, const Formula& formula, const BatchArgs* args) noexcept;
 
 }  // namespace bagjit::portable

@@ -132,7 +132,7 @@ Report Groups::sort(std::span<const Batch> batches, List<Rows>& views) {
 Report Groups::sort(const Lookups& lookups, const Rows& written) {
   const CheckedLookups& added = lookups_.emplace_back(call_, lookups, shapes_);
   for (Slice slice : added.slices()) {
-    slice = {.table = slice.table, .range = slice.range};
+    slice = {{.table = slice.table}, 0, slice.range};
     sources_.push_back({&added, slice});
   }
   for (const Rows& input : added.arrays()) require_apart(written, input);

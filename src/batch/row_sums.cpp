@@ -75,8 +75,8 @@ void RowSums::make_kernels(const Part& part) {
   gather.masked = table.masked;
   gather.weighted = table.weighted;
   gather.weight_format = real_format(table);
-  gather.prefetch =
-      call_.prefetch(gradient, gradient.stride == 0 ? 0 : table.bags * gradient.row_bytes);
+  gather.prefetch = call_.prefetch.for_reads(
+      gradient, gradient.stride == 0 ? 0 : table.bags * gradient.row_bytes);
   kernels.cold = call_.kernel(key);
   if (part.hot.empty()) return;
 

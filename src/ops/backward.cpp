@@ -93,7 +93,7 @@ Report dense_backward(Call& call, std::span<const MutableMatrix> grad_tables,
     const Rows& target = targets.emplace_back(checked(name, given, Accepts::floats));
     RowFinish& finish = finishes.emplace_back(storing(options));
     finish.scatter(pool_formula::output, target);
-    finish.key.stream_prefetch = call.prefetch_for_update({&target, 1});
+    finish.key.stream_prefetch = call.prefetch.for_update({&target, 1});
   }
   List<Rows> views = call.list<Rows>(targets.size() + Groups::views_per_batch * batches.size());
   views.assign(targets.begin(), targets.end());

@@ -73,7 +73,7 @@ void quantize_rows(const Call& call, const Rows& input, const Rows& output) {
   KernelArgs args;
   attach(key, args, quantize_formula::input, input);
   attach(key, args, quantize_formula::codes, output);
-  key.streams[quantize_formula::input].streamed = call.streams(input);
+  key.streams[quantize_formula::input].streamed = call.prefetch.streams(input);
 
   Rows header = output;
   header.format = parts.header_format();
@@ -103,7 +103,11 @@ void dequantize_rows(const Call& call, const Rows& input, const Rows& output) {
   if (output.bytes() == 0) return;
   KernelKey key{.width = static_cast<std::int32_t>(input.width),
                 .gather = {.reduce = Reduce::copy, .format = input.format}};
-  KernelArgs args{.length = 1, .source = input.data, .stride = input.stride, .rows = input.rows};
+  KernelArgs args;
+  args.source = input.data;
+  args.stride = input.stride;
+  args.rows = input.rows;
+  args.length = 1;
   attach(key, args, pool_formula::output, output);
 
   const KernelRef kernel = call.kernel(key);

@@ -131,7 +131,7 @@ class Block {
 
   void use(int stream, const Rows& view) {
     attach(key_, args_, stream, view);
-    key_.streams[stream].streamed = call_.streams(view);
+    key_.streams[stream].streamed = call_.prefetch.streams(view);
     views_.push_back(view);
     bytes_per_row_ += view.row_bytes;
   }
@@ -154,7 +154,8 @@ class Block {
     key_.streams[formula::input + term] = {table.format, integer(embedding.indices.type)};
     args_.streams[formula::input + term].rows = embedding.indices.data;
     // Rows are wide and slow to finish, so the next one is far enough ahead.
-    if (call_.prefetch(table).distance != 0) key_.stream_prefetch = {1, CacheLevel::l2};
+    if (call_.prefetch.for_reads(table, table.bytes()).distance != 0)
+      key_.stream_prefetch = {1, CacheLevel::l2};
   }
 
   void use_parameter(int stream, formula::Option option, const Name& name, const Vector& given) {
@@ -176,12 +177,10 @@ class Block {
 
     Total& total = totals_[which];
     total.block_sums = call_.arena.array<float>(blocks * padded_width());
-    total.args = {.last = 1,
-                  .limit = blocks,
-                  .length = blocks,
-                  .source = total.block_sums,
-                  .stride = padded_width() * 4,
-                  .rows = blocks};
+    total.args.last = 1;
+    total.args.rows = total.args.limit = total.args.length = blocks;
+    total.args.source = total.block_sums;
+    total.args.stride = padded_width() * 4;
     KernelKey key{.width = key_.width, .gather = {.reduce = Reduce::sum}};
     key.options = accumulate ? pool_formula::adds : 0;
     attach(key, total.args, pool_formula::output, target);

@@ -1,57 +1,125 @@
+// Forward with a plan that is kept, and the search for its best prefetch.
+#include <chrono>
 #include <vector>
 
 #include "bagjit/prepared.hpp"
-#include "plan/call.hpp"
+#include "batch/request.hpp"
 
 namespace bagjit {
+namespace {
 
-struct PreparedForward::State {
-  std::vector<Table> tables;
-  std::vector<Feature> features;
-  Signature signature;
+constexpr int tuning_rounds = 7;
+constexpr double least_gain = 0.02;  // below this, a difference is taken for noise
+
+const Execution& without_workspace(const Execution& execution) {
+  if (execution.workspace != nullptr) {
+    fail(ErrorCode::invalid_argument,
+         "workspace: must be null, since many threads may run a prepared forward at once");
+  }
+  return execution;
+}
+
+std::vector<Feature> features_for(std::span<const Table> tables, std::span<const Feature> given) {
+  require_at_most("tables", std::ssize(tables), max_tables);
+  require_at_most("features", std::ssize(given), max_tables);
+  if (tables.empty()) fail(ErrorCode::invalid_argument, "tables: must not be empty");
+  std::vector<Feature> features(given.begin(), given.end());
+  for (std::int64_t table = 0; given.empty() && table < std::ssize(tables); ++table)
+    features.push_back({table});
+  return features;
+}
+
+}  // namespace
+
+// Aligned, so that runs read no cache line that copies write their reference count to.
+struct alignas(cache_line) PreparedForward::State {
+  State(std::span<const Table> tables, std::span<const Feature> features,
+        const Signature& signature, const Execution& execution,
+        const PrefetchPolicy* policy = nullptr)
+      : given_features(features_for(tables, features)),
+        given_tables(tables.begin(), tables.end()),
+        execution(without_workspace(execution)),
+        call(execution),
+        tables(call.arena, tables),
+        plan(using_policy(policy), this->tables, given_features, checked(signature),
+             ForwardPlan::Source::prepared) {
+    this->tables.sort_extents();
+    plan.make_every_kernel();
+  }
+
+  Call& using_policy(const PrefetchPolicy* policy) {
+    if (policy != nullptr) call.prefetch = *policy;
+    return call;
+  }
+
+  std::vector<Feature> given_features;
+  std::vector<Table> given_tables;
   Execution execution;
-  std::int64_t width = 0;
+  Call call;
+  CheckedTables tables;
+  ForwardPlan plan;
 };
 
 PreparedForward::PreparedForward(std::span<const Table> tables, std::span<const Feature> features,
-                                 const Signature& signature, const Execution& execution) {
-  State state{
-      {tables.begin(), tables.end()}, {features.begin(), features.end()}, signature, execution};
-  for (std::int64_t t = 0; features.empty() && t < std::ssize(tables); ++t)
-    state.features.push_back({t});
-  for (const Feature& feature : state.features)
-    state.width += state.tables.at(feature.table).weight.width;
-  state_ = std::make_shared<State>(state);
-}
+                                 const Signature& signature, const Execution& execution)
+    : state_(guarded([&] {
+        auto state = std::make_shared<State>(tables, features, signature, execution);
+        for (const Rows& table : state->tables.weights()) require_whole_rows(table);
+        return state;
+      })) {}
+
+PreparedForward::PreparedForward(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Report PreparedForward::run(const Request& request, const MutableMatrix& output,
                             const ForwardOptions& options) const {
-  const State& s = *state_;
-  const auto pool = [&](const auto& input, std::span<const Feature> features,
-                        const MutableMatrix& columns) {
-    return forward(s.tables,
-                   {.indices = input.indices,
-                    .bags = input.bags,
-                    .sample_weights = input.sample_weights,
-                    .skip_bad_indices = s.signature.skip_bad_indices,
-                    .features = features},
-                   columns, options, s.execution);
-  };
-  if (request.by_feature.empty()) return pool(request, s.features, output);
-  Report report;
-  MutableMatrix columns = output;
-  if (output.stride_bytes == dense)
-    columns.stride_bytes = layout(output.format).bytes(output.width);
-  for (std::size_t f = 0; f < s.features.size(); ++f) {
-    columns.width = s.tables[s.features[f].table].weight.width;
-    report.skipped += pool(request.by_feature[f], {&s.features[f], 1}, columns).skipped;
-    columns.data = advance(columns.data, layout(output.format).bytes(columns.width));
-  }
-  return report;
+  return guarded(
+      [&] { return run_request(state_->plan, request, output, options.winners, nullptr); });
 }
 
-PreparedForward PreparedForward::tuned(std::span<const Request> /*sample*/) const { return *this; }
+// The candidates take turns, so that a busy machine slows them alike. Each starts with the sample's
+// rows of large tables out of the caches, as those of a fresh request are.
+PreparedForward PreparedForward::tuned(std::span<const Request> sample) const {
+  if (sample.empty()) fail(ErrorCode::invalid_argument, "sample: must have at least one request");
+  return guarded([&] {
+    const State& own = *state_;
+    const Signature& signature = own.plan.signature();
+    std::vector<std::int64_t> samples;
+    for (const Request& request : sample) samples.push_back(samples_of(own.plan, request));
+    const std::int64_t values = std::ranges::max(samples) * output_width();
+    std::vector<std::byte> output(layout(signature.output).bytes(values));
+    std::vector<std::int32_t> winners(signature.winners ? values : 0);
+    const auto run_sample = [&](const State& state) {
+      for (std::size_t i = 0; i < sample.size(); ++i) {
+        run_request(
+            state.plan, sample[i], {output.data(), signature.output, samples[i], output_width()},
+            std::span(winners).first(signature.winners ? samples[i] * output_width() : 0), nullptr);
+      }
+    };
+    run_sample(own);  // throws if a request is bad
 
-std::int64_t PreparedForward::output_width() const noexcept { return state_->width; }
+    std::vector<std::shared_ptr<const State>> candidates{state_};
+    for (const PrefetchPolicy& policy : own.call.prefetch.alternatives()) {
+      candidates.push_back(std::make_shared<State>(own.given_tables, own.given_features, signature,
+                                                   own.execution, &policy));
+    }
+    std::vector<std::array<double, tuning_rounds>> times(candidates.size());
+    for (int round = 0; round < tuning_rounds; ++round) {
+      for (std::size_t i = 0; i < candidates.size(); ++i) {
+        for (const Request& request : sample) evict_rows(own.plan, request);
+        const auto start = std::chrono::steady_clock::now();
+        run_sample(*candidates[i]);
+        times[i][round] =
+            std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      }
+    }
+    for (auto& each : times) std::ranges::sort(each);
+    const auto median = [](const auto& sorted) { return sorted[tuning_rounds / 2]; };
+    const auto best = std::ranges::min_element(times, {}, median);
+    const bool gains = median(*best) < (1 - least_gain) * median(times.front());
+    return PreparedForward(candidates[gains ? best - times.begin() : 0]);
+  });
+}
+
+std::int64_t PreparedForward::output_width() const noexcept { return state_->plan.output_width(); }
 
 }  // namespace bagjit

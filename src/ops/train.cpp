@@ -169,7 +169,7 @@ class Step {
     add_state(formula::first_moment, ".first_moment", table.first_moment, state.first);
     add_state(formula::second_moment, ".second_moment", table.second_moment, state.second);
 
-    finish.key.stream_prefetch = call_.prefetch_for_update(touched);
+    finish.key.stream_prefetch = call_.prefetch.for_update(touched);
   }
 
   Call& call_;

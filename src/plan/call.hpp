@@ -7,6 +7,7 @@
 #include <span>
 
 #include "plan/checks.hpp"
+#include "plan/prefetch.hpp"
 #include "runtime/arena.hpp"
 #include "runtime/host.hpp"
 #include "runtime/kernel.hpp"
@@ -16,20 +17,11 @@ namespace bagjit {
 
 class Call {
  public:
-  explicit Call(const Execution& execution);
+  // Its arena starts with `memory`.
+  explicit Call(const Execution& execution, std::span<std::byte> memory = {});
 
   // Fills in the key's instruction set. Any fp64 array makes its arithmetic fp64.
   [[nodiscard]] KernelRef kernel(KernelKey& key) const;
-
-  // How to fetch rows that a kernel reads from anywhere in this table.
-  [[nodiscard]] PrefetchKey prefetch(const Rows& table) const;
-  // The same, with `bytes` in all competing for the caches.
-  [[nodiscard]] PrefetchKey prefetch(const Rows& table, std::int64_t bytes) const;
-  // How to fetch the rows that a formula writes, in each of these views.
-  [[nodiscard]] PrefetchKey prefetch_for_update(std::span<const Rows> views) const;
-
-  // Whether reading or writing this view from end to end is worth prefetching.
-  [[nodiscard]] bool streams(const Rows& view) const;
 
   template <class T>
   List<T> list(std::size_t capacity) {
@@ -54,30 +46,37 @@ class Call {
 
   // The same for a row from anywhere in a table, which may have to come from memory.
   [[nodiscard]] std::int64_t work_of_lookup(const Rows& table) const {
-    const std::int64_t page_walk = table.bytes() > 256 * host_.l2_bytes ? 20 : 0;
-    return work_of(table.row_bytes) * (table.bytes() > host_.l2_bytes ? 6 : 1) + 1 + page_walk;
+    const std::int64_t page_walk = table.bytes() > 256 * host.l2_bytes ? 20 : 0;
+    return work_of(table.row_bytes) * (table.bytes() > host.l2_bytes ? 6 : 1) + 1 + page_walk;
   }
 
   Team team;
   Arena arena;
-
- private:
-  const Host& host_;
-  Isa isa_;
-  std::optional<Prefetch> prefetch_;
+  const Host& host;
+  Isa isa;
+  PrefetchPolicy prefetch;
 };
 
-// Runs a public call, so that it throws nothing but Error, or what the caller's executor threw.
+// Runs a public function, so that it throws nothing but Error, or what the caller's executor threw.
 template <class Body>
-auto with_call(const Execution& execution, Body body) {
+[[gnu::always_inline]] inline auto guarded(Body body) {
   try {
-    Call call(execution);
-    return body(call);
+    return body();
   } catch (const ExecutorFailure& failure) {
     std::rethrow_exception(failure.cause);
   } catch (const std::bad_alloc&) {
     fail(ErrorCode::out_of_memory, "out of memory");
   }
+}
+
+// The same with a Call, whose first working memory is on the stack.
+template <std::size_t stack_bytes = 4096, class Body>
+[[gnu::noinline]] auto with_call(const Execution& execution, Body body) {
+  return guarded([&] {
+    ArenaBuffer<stack_bytes> memory;
+    Call call(execution, memory);
+    return body(call);
+  });
 }
 
 // Makes a view one of a kernel's streams.

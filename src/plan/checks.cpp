@@ -71,7 +71,7 @@ void require_size(const Rows& array, std::int64_t size, const char* why) {
 }
 
 // `second` starts within `first`, which is fine for columns side by side.
-void require_interleaved(const Rows& first, const Rows& second) {
+void require_interleaved(Rows first, Rows second) {
   if (second.bytes() == 0 || (!first.written && !second.written)) return;
   if (first.stride != 0 && (first.stride == second.stride || second.rows == 1)) {
     const auto shift = static_cast<std::int64_t>(second.address() - first.address()) % first.stride;

@@ -18,6 +18,7 @@ struct Name {
   std::int64_t index = -1;
   const char* tail = "";
 
+  [[nodiscard]] Name field(const char* name) const { return {head, index, name}; }
   [[nodiscard]] std::array<char, 80> text() const;
 };
 
@@ -143,8 +144,9 @@ void require_shape(const Rows& view, std::int64_t rows, std::int64_t width);
 void require_size(const Rows& array, std::int64_t size, const char* why);
 
 // No view that is written may share a byte with another.
-void require_interleaved(const Rows& first, const Rows& second);
-inline void require_apart(const Rows& a, const Rows& b) {
+[[gnu::cold]] void require_interleaved(Rows first,
+                                       Rows second);  // copies, made only if it is called
+[[gnu::always_inline]] inline void require_apart(const Rows& a, const Rows& b) {
   if (b.address() - a.address() < static_cast<std::uintptr_t>(a.bytes())) require_interleaved(a, b);
   if (a.address() - b.address() < static_cast<std::uintptr_t>(b.bytes())) require_interleaved(b, a);
 }

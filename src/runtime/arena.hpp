@@ -1,9 +1,10 @@
-// One call's working memory: first a little on the stack, then a Workspace.
+// One call's working memory: first a buffer on the stack, then a Workspace.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -15,8 +16,8 @@ namespace bagjit {
 // Nothing is freed before the call ends. Only the calling thread may allocate.
 class Arena {
  public:
-  // NOLINTNEXTLINE(*-member-init): `small_` is raw memory.
-  explicit Arena(Workspace* given) : workspace_(given != nullptr ? *given : own_) {}
+  explicit Arena(Workspace* given, std::span<std::byte> buffer = {})
+      : workspace_(given != nullptr ? *given : own_), buffer_(buffer) {}
   Arena(const Arena&) = delete;
   ~Arena() {
     if (taken_ != 0) reset_workspace();
@@ -27,8 +28,8 @@ class Arena {
   T* array(std::int64_t count) {
     // Whole cache lines, so that no two arrays share one.
     const std::size_t bytes = (count * sizeof(T) + cache_line - 1) / cache_line * cache_line;
-    if (bytes > small_.size() - small_used_) return static_cast<T*>(from_workspace(bytes));
-    return reinterpret_cast<T*>(small_.data() + std::exchange(small_used_, small_used_ + bytes));
+    if (bytes > buffer_.size()) return static_cast<T*>(from_workspace(bytes));
+    return reinterpret_cast<T*>(std::exchange(buffer_, buffer_.subspan(bytes)).data());
   }
 
  private:
@@ -37,10 +38,13 @@ class Arena {
 
   Workspace own_;
   Workspace& workspace_;
-  std::size_t small_used_ = 0;
-  std::size_t taken_ = 0;  // from the workspace
-  alignas(cache_line) std::array<std::byte, 4096> small_;
+  std::span<std::byte> buffer_;  // what is left of it
+  std::size_t taken_ = 0;        // from the workspace
 };
+
+// Raw memory for an arena to start with.
+template <std::size_t bytes>
+struct alignas(cache_line) ArenaBuffer : std::array<std::byte, bytes> {};
 
 template <class T>
 struct ArenaAllocator {

@@ -1,49 +1,86 @@
-// The kernel cache. Each thread remembers its recent kernels weakly, so a hit takes no lock and
-// an idle thread keeps no code alive.
+// The kernel cache. Each thread reaches a kernel through a ticket of its own, so a hit takes no
+// lock and counts no reference that another thread counts too. The cache owns the tickets, and a
+// thread remembers them weakly: an idle one keeps no code alive.
 #include <pthread.h>
 
 #include <atomic>
 #include <list>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 #include "bagjit/runtime.hpp"
 #include "kernel/fail.hpp"
+#include "kernel/layout.hpp"
 #include "runtime/kernel.hpp"
 
 namespace bagjit {
 namespace {
 
-struct Entry {
-  explicit Entry(const KernelKey& key) : kernel(key) {}
-  Kernel kernel;
+// Aligned, so that it and its reference count have their cache lines to themselves.
+struct alignas(cache_line) Ticket {
+  KernelRef kernel;
   std::atomic<bool> used{false};  // since eviction last passed it
 };
 
-struct Recent {
-  std::array<std::weak_ptr<Entry>, 256> entries;
-  std::atomic<std::int64_t> hits{0};  // only its own thread writes
+struct Entry {
+  KernelRef kernel;
+  std::vector<std::shared_ptr<Ticket>> tickets{};
+
+  // Whether any thread used it since the last time that this was asked.
+  [[nodiscard]] bool take_use() const {
+    bool used = false;
+    for (const auto& ticket : tickets)
+      used |= ticket->used.exchange(false, std::memory_order_relaxed);
+    return used;
+  }
+};
+
+// Only its own thread writes here, and changes `tickets` only under the lock.
+struct alignas(cache_line) Recent {
+  std::unordered_map<KernelKey, std::weak_ptr<Ticket>, KernelKeyHash> tickets;
+  std::atomic<std::int64_t> hits{0};
+
+  void forget_evicted() {
+    std::erase_if(tickets, [](const auto& each) { return each.second.expired(); });
+  }
 };
 
 struct Cache {
-  std::unordered_map<KernelKey, std::weak_ptr<Entry>, KernelKeyHash> by_key;
-  std::list<std::shared_ptr<Entry>> queue;  // the oldest first
+  std::unordered_map<KernelKey, Entry*, KernelKeyHash> by_key;
+  std::list<Entry> queue;  // the oldest first
   std::list<Recent> threads;
   CacheStats stats{.limit = std::int64_t{64} << 20};
   pthread_key_t thread_end{};
 
+  Entry& find_or_make(const KernelKey& key) {
+    if (const auto found = by_key.find(key); found != by_key.end()) {
+      ++stats.hits;
+      return *found->second;
+    }
+    // Whatever can throw comes before the cache changes.
+    std::list<Entry> made{{std::make_shared<Kernel>(key)}};
+    Entry& entry = made.front();
+    by_key.emplace(key, &entry);
+    queue.splice(queue.end(), made);
+    ++stats.misses;
+    stats.fallbacks += entry.kernel->refusal() != 0 ? 1 : 0;
+    stats.bytes += entry.kernel->bytes();
+    return entry;
+  }
+
   // An entry that was used gets a second round, but only one: threads may be marking them anew.
   void trim() {
     for (std::size_t mercy = queue.size(); stats.bytes > stats.limit;) {
-      Entry& oldest = *queue.front();
-      if (mercy > 0 && oldest.used.exchange(false, std::memory_order_relaxed)) {
+      const Entry& oldest = queue.front();
+      if (mercy > 0 && oldest.take_use()) {
         queue.splice(queue.end(), queue, queue.begin());
         --mercy;
         continue;
       }
-      stats.bytes -= oldest.kernel.bytes();
+      stats.bytes -= oldest.kernel->bytes();
       ++stats.evictions;
-      by_key.erase(oldest.kernel.key());
+      by_key.erase(oldest.kernel->key());
       queue.pop_front();
     }
   }
@@ -83,32 +120,38 @@ class Locked {
 
 void forget_thread(void* ended) {
   const Locked locked;
-  the_cache->stats.hits += static_cast<Recent*>(ended)->hits;
-  the_cache->threads.remove_if([&](const Recent& thread) { return &thread == ended; });
+  const Recent& thread = *static_cast<Recent*>(ended);
+  for (const auto& [key, ticket] : thread.tickets) {
+    const auto found = the_cache->by_key.find(key);
+    if (found != the_cache->by_key.end()) std::erase(found->second->tickets, ticket.lock());
+  }
+  the_cache->stats.hits += thread.hits;
+  the_cache->threads.remove_if([&](const Recent& each) { return &each == ended; });
   recent = nullptr;
 }
 
-std::shared_ptr<Entry> find_or_make(const KernelKey& key) {
+std::shared_ptr<Ticket> issue_ticket(const KernelKey& key) {
   const Locked locked;
   Cache& cache = *locked;
   if (recent == nullptr) {
     recent = &cache.threads.emplace_back();
     pthread_setspecific(cache.thread_end, recent);
   }
-  if (const auto found = cache.by_key.find(key); found != cache.by_key.end()) {
-    ++cache.stats.hits;
-    return found->second.lock();
-  }
-  // Whatever can throw comes before the cache changes.
-  std::list<std::shared_ptr<Entry>> made{std::make_shared<Entry>(key)};
-  std::shared_ptr<Entry> entry = made.front();
-  cache.by_key.emplace(key, entry);
-  cache.queue.splice(cache.queue.end(), made);
-  ++cache.stats.misses;
-  cache.stats.fallbacks += entry->kernel.refusal() != 0 ? 1 : 0;
-  cache.stats.bytes += entry->kernel.bytes();
+  if (recent->tickets.size() > 2 * cache.queue.size()) recent->forget_evicted();
+  auto ticket = std::make_shared<Ticket>();
+  Entry& entry = cache.find_or_make(key);
+  ticket->kernel = entry.kernel;
+  entry.tickets.reserve(entry.tickets.size() + 1);
+  recent->tickets[key] = ticket;
+  entry.tickets.push_back(ticket);
   cache.trim();
-  return entry;
+  return ticket;
+}
+
+std::shared_ptr<Ticket> own_ticket(const KernelKey& key) {
+  if (recent == nullptr) return nullptr;
+  const auto found = recent->tickets.find(key);
+  return found != recent->tickets.end() ? found->second.lock() : nullptr;
 }
 
 [[noreturn]] void fail_for_memory() { fail(ErrorCode::out_of_memory, "no memory for the cache"); }
@@ -116,19 +159,15 @@ std::shared_ptr<Entry> find_or_make(const KernelKey& key) {
 }  // namespace
 
 KernelRef find_kernel(const KernelKey& key) {
-  const std::size_t slot = KernelKeyHash()(key) % std::tuple_size_v<decltype(Recent::entries)>;
-  std::shared_ptr<Entry> entry = recent != nullptr ? recent->entries[slot].lock() : nullptr;
-  if (entry != nullptr && entry->kernel.key() == key) {
+  std::shared_ptr<Ticket> ticket = own_ticket(key);
+  if (ticket != nullptr) {
     recent->hits.store(recent->hits.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    if (!entry->used.load(std::memory_order_relaxed)) {
-      entry->used.store(true, std::memory_order_relaxed);
-    }
+    ticket->used.store(true, std::memory_order_relaxed);
   } else {
-    entry = find_or_make(key);
-    recent->entries[slot] = entry;
+    ticket = issue_ticket(key);
   }
-  const Kernel* kernel = &entry->kernel;
-  return {std::move(entry), kernel};
+  const Kernel* kernel = ticket->kernel.get();
+  return {std::move(ticket), kernel};
 }
 
 CacheStats cache_stats() try {
@@ -148,6 +187,7 @@ void set_cache_limit(std::int64_t bytes) try {
   Cache& cache = *locked;
   cache.stats.limit = bytes;
   cache.trim();
+  if (recent != nullptr) recent->forget_evicted();
 } catch (const std::bad_alloc&) {
   fail_for_memory();
 }

@@ -22,7 +22,7 @@ Kernel::Kernel(const KernelKey& key) : key_(key), formula_(make_formula(key)) {
   if (entry() != nullptr) formula_ = {};
 }
 
-std::int64_t Kernel::interpret(const KernelArgs& args) const noexcept {
+std::int64_t Kernel::interpret(const BatchArgs* args) const noexcept {
   return portable::run(key_, formula_, args);
 }
 

@@ -13,13 +13,16 @@ class Kernel {
  public:
   explicit Kernel(const KernelKey& key);
 
+  std::int64_t operator()(const KernelArgs& args) const noexcept { return run(&args); }
+
+  // Unless the key takes features, `args` must be part of a KernelArgs.
   // The sanitizer would read a signature from before the code's first page.
 #ifdef __clang__
   [[clang::no_sanitize("function")]]
 #endif
   std::int64_t
-  operator()(const KernelArgs& args) const noexcept {
-    return entry() != nullptr ? entry()(&args) : interpret(args);
+  run(const BatchArgs* args) const noexcept {
+    return entry() != nullptr ? entry()(args) : interpret(args);
   }
 
   [[nodiscard]] const KernelKey& key() const { return key_; }
@@ -30,7 +33,7 @@ class Kernel {
   [[nodiscard]] std::int64_t bytes() const;
 
  private:
-  [[nodiscard]] std::int64_t interpret(const KernelArgs& args) const noexcept;
+  [[nodiscard]] std::int64_t interpret(const BatchArgs* args) const noexcept;
 
   KernelKey key_;
   Formula formula_;
@@ -41,7 +44,8 @@ class Kernel {
 // Holding one keeps the kernel alive, whatever the cache does.
 using KernelRef = std::shared_ptr<const Kernel>;
 
-// From the cache, which makes it at most once however many threads ask.
+// From the cache, which makes it at most once however many threads ask. For a kernel that
+// this thread has had before, it takes no lock and writes nothing that another thread reads.
 KernelRef find_kernel(const KernelKey& key);
 
 }  // namespace bagjit

@@ -64,7 +64,7 @@ bool is_pointer_field(std::size_t offset) {
                      offsetof(KernelArgs, source),      offsetof(KernelArgs, row_map),
                      offsetof(KernelArgs, weights),     offsetof(KernelArgs, divisors),
                      offsetof(KernelArgs, winner_rows), offsetof(KernelArgs, winner_keys),
-                     offsetof(KernelArgs, winners)};
+                     offsetof(KernelArgs, winners),     offsetof(KernelArgs, output)};
   for (int stream = 0; stream < max_streams; ++stream) {
     fields.push_back(stream_pointer(stream));
     fields.push_back(stream_pointer(stream) + offsetof(StreamArgs, rows));
@@ -113,6 +113,7 @@ class Auditor {
     if (operand.mem.type == ZYDIS_MEMOP_TYPE_AGEN) return address;
     if (address != arguments) return operand.size == 64 ? loaded : number;
     const auto field = static_cast<std::size_t>(operand.mem.disp.value);
+    if (field == offsetof(KernelArgs, tables)) return arguments;
     if (std::ranges::count(outputs_, field) > 0) return output;
     return is_pointer_field(field) ? input : number;
   }
@@ -185,7 +186,8 @@ class Auditor {
     };
     const bool pops = is(i, ZYDIS_MNEMONIC_POP);
     if (is(i, ZYDIS_MNEMONIC_PUSH)) {
-      const bool on_entry = at == 0 || previous_is(ZYDIS_MNEMONIC_PUSH);
+      const bool on_entry =
+          (at == 1 && previous_is(ZYDIS_MNEMONIC_ENDBR64)) || previous_is(ZYDIS_MNEMONIC_PUSH);
       if (!on_entry || !is_callee_saved(i.operands[0])) fault(i, "a stack operand");
       return true;
     }

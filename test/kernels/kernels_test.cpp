@@ -39,11 +39,14 @@ std::string check_dumped(const std::filesystem::path& path, Isa isa) {
   require(declared != declared_outputs.end(), kernel, " has no declared outputs");
   std::vector<std::size_t> outputs;
   for (const int stream : declared->second) outputs.push_back(stream_pointer(stream));
+  if (declared->first == "pool") outputs.push_back(offsetof(KernelArgs, output));
   if (kernel.find("_max_") != std::string::npos) outputs.push_back(offsetof(KernelArgs, winners));
 
   Bytes code(std::filesystem::file_size(path));
   std::ifstream(path, std::ios::binary)
       .read(reinterpret_cast<char*>(code.data()), std::ssize(code));
+  require(std::ranges::equal(std::span(code).first(4), Bytes{0xf3, 0x0f, 0x1e, 0xfa}), kernel,
+          " does not begin with endbr64");
   const Audit result = audit(code, isa, outputs);
   if (!result.faults.empty()) throw Mismatch(text(kernel, ": ", result.faults[0]));
   require(result.stores > 0, kernel, " stores nothing");

@@ -29,6 +29,7 @@ HeldGp Emitter::gp(const Operand& value) {
 }
 
 void Emitter::enter(std::span<const ConstantUse> pinned) {
+  op(kIdEndbr64);  // for processes that enforce indirect branch tracking
   for (const std::uint32_t id : callee_saved) op(kIdPush, x86::gpq(id));
   if (avx512() && tail_ != 0) {
     const HeldGp bits = gp(Imm((1 << tail_) - 1));

@@ -8,6 +8,8 @@
 
 // A 64-bit field of the kernel's argument.
 #define BAGJIT_ARG(field) ::bagjit::codegen::argument(offsetof(::bagjit::KernelArgs, field))
+// The same for a field of TableArgs.
+#define BAGJIT_TABLE(cursor, field) (cursor).table_field(offsetof(::bagjit::KernelArgs, field))
 
 namespace bagjit::codegen {
 
@@ -17,7 +19,14 @@ struct Cursor {
   HeldGp end;       // of the segment's lookups
   HeldGp begin;     // held only where a segment is gathered more than once
   HeldGp status;    // held only where bad indices are skipped
+  HeldGp output;    // held only in forward: the segment's row of stream 0
+  HeldGp table;     // held only in forward: where a KernelArgs with this feature's table would lie
   Label stop;       // returns kernel_stopped
+
+  [[nodiscard]] Mem table_field(std::size_t offset) const {
+    return table.owned() ? x86::qword_ptr(table, static_cast<std::int32_t>(offset))
+                         : argument(offset);
+  }
 };
 
 // The columns [first, first + columns), counted from `origin` in a loop over tiles.

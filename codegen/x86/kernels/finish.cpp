@@ -69,6 +69,7 @@ HeldGp Finish::row_number(int stream, const Gp& segment) {
 }
 
 HeldGp Finish::row_start(int stream, const Gp& segment) {
+  if (cursor_.output.owned()) return HeldGp(static_cast<const Gp&>(cursor_.output));
   HeldGp row = row_number(stream, segment);
   e_.op(kIdImul, row, stream_argument(stream, offsetof(StreamArgs, stride)));
   e_.op(kIdAdd, row, stream_argument(stream, offsetof(StreamArgs, data)));
@@ -147,14 +148,15 @@ Mem Finish::address(int stream, const Chunk& chunk) const {
   return row.at(layout(format).bits < 8 ? first - chunk.tile.first : first);
 }
 
-// Sums of bf16 values make only NaNs that fit in 16 bits themselves.
+// One bf16 value needs no rounding, and sums of them make only NaNs that fit in 16 bits.
 Narrowing Finish::narrowing(const Node& store) const {
   if (store.op == Op::store_high) return Narrowing::high_half;
   const GatherKey& gather = key_.gather;
   if (formula_[store.operands[0]].op != Op::gathered || gather.format != Format::bf16) {
     return Narrowing::nearest;
   }
-  if (gather.reduce != Reduce::sum) return Narrowing::high_half;
+  const bool one_term = gather.bags == BagShape::single && !gather.weighted;
+  if (gather.reduce != Reduce::sum || one_term) return Narrowing::high_half;
   const bool short_weights = !gather.weighted || gather.weight_format == Format::bf16;
   return short_weights ? Narrowing::nearest_short_nans : Narrowing::nearest;
 }

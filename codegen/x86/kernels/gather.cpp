@@ -16,20 +16,17 @@ int working_gps(bool tiled) { return tiled ? 6 : 4; }
 }  // namespace
 
 Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count)
-    : e_(e),
-      kernel_(key),
-      key_(key.gather),
-      cursor_(cursor),
-      wants_count_(wants_count),
-      indices_(e.gp(BAGJIT_ARG(indices))) {
+    : e_(e), kernel_(key), key_(key.gather), cursor_(cursor), wants_count_(wants_count) {
   if (key_.prefetch.distance != 0) (tiled() ? distance_ : prefetch_limit_) = e.gp();
+  indices_ = keep_close(BAGJIT_ARG(indices));
   if (!key_.addressed()) {
-    stride_ = keep_close(BAGJIT_ARG(stride));
-    source_ = keep_close(BAGJIT_ARG(source));
-    rows_ = keep_close(BAGJIT_ARG(rows));
+    stride_ = keep_close(BAGJIT_TABLE(cursor_, stride));
+    source_ = keep_close(BAGJIT_TABLE(cursor_, source));
+    rows_ = keep_close(BAGJIT_TABLE(cursor_, rows));
   }
   if (key_.weighted) weights_ = keep_close(BAGJIT_ARG(weights));
-  limit_ = keep_close(BAGJIT_ARG(limit));
+  const bool reads_limit = key_.offsets != Integer::absent || key_.prefetch.distance != 0;
+  limit_ = reads_limit ? keep_close(BAGJIT_ARG(limit)) : BAGJIT_ARG(limit);
   if (key_.offsets != Integer::absent) offsets_ = keep_close(BAGJIT_ARG(offsets));
 }
 
@@ -88,25 +85,29 @@ Mem Gather::later_lookup(int distances) const {
 }
 
 void Gather::find_lookups() {
+  if (tiled()) e_.op(kIdMov, cursor_.begin, cursor_.position);
+  if (single()) return;
   const Gp& end = cursor_.end;
   if (key_.offsets == Integer::absent) {
     e_.op(kIdMov, end, cursor_.position);
     e_.op(kIdAdd, end, BAGJIT_ARG(length));
+    return;
+  }
+  if (key_.bags == BagShape::lengths) {
+    e_.load_integer(end, key_.offsets, e_.in_gp(offsets_), cursor_.segment);
+    e_.op(kIdAdd, end, cursor_.position);
   } else {
     const Label found = e_.label();
-    if (!key_.closed) {
-      const HeldGp next = e_.gp();
-      e_.op(kIdMov, end, limit_);
-      e_.op(kIdLea, next, x86::ptr(cursor_.segment, 1));
-      e_.op(kIdCmp, next, BAGJIT_ARG(last));
-      e_.op(kIdJe, found);
-    }
-    e_.load_integer(end, key_.offsets, e_.in_gp(offsets_), cursor_.segment, 1);
+    const HeldGp next = e_.gp();
+    e_.op(kIdMov, end, limit_);
+    e_.op(kIdLea, next, x86::ptr(cursor_.segment, 1));
+    e_.op(kIdCmp, next, BAGJIT_ARG(last));
+    e_.op(kIdJe, found);
+    e_.load_integer(end, key_.offsets, e_.in_gp(offsets_), next);
     e_.bind(found);
   }
   e_.op(kIdCmp, end, limit_);  // unsigned, so a negative end is too large
   e_.op(kIdJa, cursor_.stop);
-  if (tiled()) e_.op(kIdMov, cursor_.begin, cursor_.position);
 }
 
 Gathered Gather::reduce(const Tile& tile) {
@@ -123,26 +124,22 @@ Gathered Gather::reduce(const Tile& tile) {
   const Label taken = e_.label();
   const Label done = e_.label();
   const Exits exits{e_.label(), key_.skips_bad ? e_.label() : cursor_.stop, e_.label()};
-  e_.op(kIdCmp, position, cursor_.end);
-  e_.op(kIdJe, done);
-  e_.op(kIdJa, cursor_.stop);
-  e_.bind_loop(again);
-  e_.mark_hot(true);
-  if (key_.prefetch.distance != 0) prefetch_later_row(tile, origin);
-  {
-    const HeldGp row = e_.gp();
-    e_.load_integer(row, key_.indices, indices_, position);
-    if (!key_.addressed()) check_index(row, totals, exits);
-    to_address(row);
-    totals.take_row({key_.format, row, origin}, weights_, position, count);
+  if (!single()) {
+    e_.op(kIdCmp, position, cursor_.end);
+    e_.op(kIdJe, done);
+    if (key_.offsets != Integer::absent) e_.op(kIdJa, cursor_.stop);
+    e_.bind_loop(again);
   }
-  e_.mark_hot(false);
+  if (key_.prefetch.distance != 0) prefetch_later_row(tile, origin);
+  take_lookup(totals, position, origin, count, exits);
   e_.bind(taken);
   if (counts) e_.op(kIdInc, count);
   e_.bind(exits.next);
   e_.op(kIdInc, position);
-  e_.op(kIdCmp, position, cursor_.end);
-  e_.op(kIdJb, again);
+  if (!single()) {
+    e_.op(kIdCmp, position, cursor_.end);
+    e_.op(kIdJb, again);
+  }
 
   if (key_.mapped || key_.skips_bad) e_.op(kIdJmp, done);
   if (key_.mapped) {
@@ -158,6 +155,39 @@ Gathered Gather::reduce(const Tile& tile) {
   e_.bind(done);
   totals.finish(cursor_.segment, count);
   return {std::move(totals), wants_count_ ? count_as_float(count) : HeldVec()};
+}
+
+std::array<Gathered, 2> Gather::reduce_two() {
+  const Gp& position = cursor_.position;
+  const Tile whole{.columns = kernel_.width};
+  std::array<Gathered, 2> both{{{{e_, kernel_, whole}, {}}, {{e_, kernel_, whole}, {}}}};
+  const HeldGp other = e_.gp(cursor_.end);
+  const Gp& uncounted = other;  // only max pooling reads a count
+  const Label again = e_.label();
+  e_.bind_loop(again);
+  take_lookup(both[0].totals, position, {}, uncounted, {.bad = cursor_.stop});
+  take_lookup(both[1].totals, other, {}, uncounted, {.bad = cursor_.stop});
+  e_.op(kIdInc, other);
+  e_.op(kIdInc, position);
+  e_.op(kIdCmp, position, cursor_.end);
+  e_.op(kIdJb, again);
+  e_.op(kIdMov, position, other);
+  for (Gathered& each : both) {
+    each.totals.finish(cursor_.segment, uncounted);
+    if (wants_count_) each.count = count_as_float(e_.gp(BAGJIT_ARG(length)));
+  }
+  return both;
+}
+
+void Gather::take_lookup(Totals& totals, const Gp& position, const std::optional<Gp>& origin,
+                         const Gp& count, const Exits& exits) {
+  e_.mark_hot(true);
+  const HeldGp row = e_.gp();
+  e_.load_integer(row, key_.indices, e_.in_gp(indices_), position);
+  if (!key_.addressed()) check_index(row, totals, exits);
+  to_address(row);
+  totals.take_row({key_.format, row, origin}, weights_, position, count);
+  e_.mark_hot(false);
 }
 
 std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
@@ -189,11 +219,11 @@ void Gather::prefetch_later_row(const Tile& tile, const std::optional<Gp>& origi
 void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& tile,
                       const std::optional<Gp>& origin) {
   const Label done = e_.label();
-  e_.load_integer(row, key_.indices, indices_, position, ahead);
+  e_.load_integer(row, key_.indices, e_.in_gp(indices_), position, ahead);
   if (key_.mapped) {
     e_.op(kIdCmp, row, rows_);
     e_.op(kIdJae, done);
-    e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_ARG(row_map)), row);
+    e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_TABLE(cursor_, row_map)), row);
   }
 
   const Layout& parts = layout(key_.format);
@@ -225,24 +255,24 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
 void Gather::prefetch_map_entry() {
   const HeldGp index = e_.gp();
   look_ahead(e_, index, cursor_.position, later_lookup(2), limit_);
-  e_.load_integer(index, key_.indices, indices_, index);
-  e_.op(kIdPrefetcht0, x86::ptr(e_.gp(BAGJIT_ARG(row_map)), index, 2));
+  e_.load_integer(index, key_.indices, e_.in_gp(indices_), index);
+  e_.op(kIdPrefetcht0, x86::ptr(e_.gp(BAGJIT_TABLE(cursor_, row_map)), index, 2));
 }
 
 // One unsigned compare rules out both a negative index and one that is too large.
 void Gather::check_index(const Gp& row, Totals& totals, const Exits& exits) {
   if (key_.padded) {
-    e_.op(kIdCmp, row, BAGJIT_ARG(padding));
+    e_.op(kIdCmp, row, BAGJIT_TABLE(cursor_, padding));
     e_.op(kIdJe, exits.next);
   }
   e_.op(kIdCmp, row, rows_);
   e_.op(kIdJae, exits.bad);
   totals.note_index(row);
   if (!key_.mapped) return;
-  e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_ARG(row_map)), row);
+  e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_TABLE(cursor_, row_map)), row);
   e_.op(kIdCmp, row, -1);
   e_.op(kIdJe, exits.pruned);
-  e_.op(kIdCmp, row, BAGJIT_ARG(stored_rows));
+  e_.op(kIdCmp, row, BAGJIT_TABLE(cursor_, stored_rows));
   e_.op(kIdJae, exits.bad);
 }
 

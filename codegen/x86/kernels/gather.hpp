@@ -20,24 +20,30 @@ class Gather {
   // Sets the cursor's `end` for its segment, and stops the kernel past the last lookup.
   void find_lookups();
   Gathered reduce(const Tile& tile);
+  // This segment and the next at once, so that each one's additions fill the other's waits. They
+  // have a fixed length and one tile, and every lookup adds a row.
+  std::array<Gathered, 2> reduce_two();
 
  private:
   // Where a lookup goes that adds no row.
   struct Exits {
-    Label next;
-    Label bad;
-    Label pruned;
+    Label next{};
+    Label bad{};
+    Label pruned{};
   };
 
   Operand keep_close(const Mem& field);
   [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
   [[nodiscard]] bool tiled() const { return cursor_.begin.owned(); }
+  [[nodiscard]] bool single() const { return key_.bags == BagShape::single; }
   void choose_distance(int tiles);
   [[nodiscard]] Mem later_lookup(int distances) const;
   void prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin);
   void prefetch(const Gp& row, const Gp& position, int ahead, const Tile& tile,
                 const std::optional<Gp>& origin);
   void prefetch_map_entry();
+  void take_lookup(Totals& totals, const Gp& position, const std::optional<Gp>& origin,
+                   const Gp& count, const Exits& exits);
   void check_index(const Gp& row, Totals& totals, const Exits& exits);
   void to_address(const Gp& row);
   HeldVec count_as_float(const Gp& count);
@@ -47,11 +53,11 @@ class Gather {
   const GatherKey& key_;
   const Cursor& cursor_;
   bool wants_count_;
-  HeldGp indices_;
   HeldGp prefetch_limit_;  // with one tile: lookups from here on have no later one to prefetch
   HeldGp distance_;        // with more: how many lookups ahead to prefetch
   std::vector<HeldGp> kept_;
   // In a register while there are some to spare, and otherwise in the kernel's argument.
+  Operand indices_;
   Operand stride_;
   Operand source_;
   Operand rows_;

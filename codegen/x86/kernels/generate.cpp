@@ -9,9 +9,12 @@
 namespace bagjit::codegen {
 namespace {
 
+static_assert(offsetof(KernelArgs, source) == sizeof(BatchArgs));
+
 struct Plan {
   int tile_vectors;
-  bool lags = false;  // the last pass runs one segment late
+  bool lags = false;   // the last pass runs one segment late
+  bool twins = false;  // two segments are gathered at once
   std::vector<ConstantUse> pinned{};
 };
 
@@ -22,24 +25,23 @@ class Composer {
         key_(key),
         formula_(formula),
         tile_columns_(plan.tile_vectors * e.lanes()),
-        lags_(plan.lags) {
+        lags_(plan.lags),
+        twins_(plan.twins) {
     e.enter(plan.pinned);
   }
 
   void emit() {
+    cursor_.stop = e_.label();
+    if (key_.gather.skips_bad) cursor_.status = e_.gp(Imm(kernel_done));
     start_cursor();
-    const Label again = e_.label();
-    const Label done = e_.label();
-    const Label leave = e_.label();
-    e_.op(kIdCmp, cursor_.segment, BAGJIT_ARG(last));
-    e_.op(kIdJge, done);
-    e_.bind_loop(again);
-    emit_segment();
-    e_.op(kIdInc, cursor_.segment);
-    e_.op(kIdCmp, cursor_.segment, BAGJIT_ARG(last));
-    e_.op(lags_ ? kIdJle : kIdJl, again);
+    if (key_.takes_features()) {
+      emit_features();
+    } else {
+      start_gather();
+      emit_segments();
+    }
 
-    e_.bind(done);
+    const Label leave = e_.label();
     e_.op(kIdMov, x86::rax, cursor_.status.owned() ? Operand(cursor_.status) : Imm(kernel_done));
     e_.bind(leave);
     e_.leave();
@@ -53,15 +55,90 @@ class Composer {
   [[nodiscard]] bool one_tile() const { return key_.width <= tile_columns_; }
 
   void start_cursor() {
-    cursor_.stop = e_.label();
     cursor_.segment = e_.gp(BAGJIT_ARG(first));
     if (key_.gather.reduce == Reduce::nothing) return;
     cursor_.position = e_.gp(BAGJIT_ARG(position));
-    cursor_.end = e_.gp();
+    if (key_.gather.bags != BagShape::single) cursor_.end = e_.gp();
     if (!one_tile()) cursor_.begin = e_.gp();
-    if (key_.gather.skips_bad) cursor_.status = e_.gp(Imm(kernel_done));
+  }
+
+  void start_gather() {
+    if (key_.gather.reduce == Reduce::nothing) return;
     gather_.emplace(e_, key_, cursor_, formula_.has(Op::count));
     gather_->start_prefetching(static_cast<int>(divide_up(key_.width, tile_columns_)));
+  }
+
+  void emit_segments() {
+    const Label again = e_.label();
+    const Label done = e_.label();
+    e_.op(kIdCmp, cursor_.segment, BAGJIT_ARG(last));
+    e_.op(kIdJge, done);
+    e_.bind_loop(again);
+    emit_segment();
+    e_.op(kIdInc, cursor_.segment);
+    e_.op(kIdCmp, cursor_.segment, BAGJIT_ARG(last));
+    e_.op(lags_ ? kIdJle : kIdJl, again);
+    e_.bind(done);
+  }
+
+  // Forward: at least one feature, each with at least one bag.
+  void emit_features() {
+    const Label next_feature = e_.label();
+    const Label again = e_.label();
+    const Label done = e_.label();
+    cursor_.table = e_.gp(BAGJIT_ARG(tables));
+    e_.op(kIdSub, cursor_.table, sizeof(BatchArgs));
+    e_.bind(next_feature);
+    cursor_.output = e_.gp(BAGJIT_ARG(output));
+    e_.op(kIdAdd, cursor_.output, BAGJIT_TABLE(cursor_, column_bytes));
+    start_gather();
+    if (twins_) emit_twin_bags(done);
+    e_.bind(again);
+    emit_segment();
+    next_bag();
+    e_.op(kIdCmp, cursor_.output, BAGJIT_ARG(output_end));
+    e_.op(kIdJb, again);
+    e_.bind(done);
+    e_.op(kIdAdd, cursor_.table, BAGJIT_ARG(tables_stride));
+    e_.op(kIdCmp, cursor_.segment, BAGJIT_ARG(last));
+    e_.op(kIdJl, next_feature);
+  }
+
+  void next_bag() {
+    e_.op(kIdAdd, cursor_.output, BAGJIT_ARG(output_stride));
+    e_.op(kIdInc, cursor_.segment);
+  }
+
+  // Leaves an odd bag, or empty ones, to the loop that follows.
+  void emit_twin_bags(const Label& all_done) {
+    const Label again = e_.label();
+    const Label done = e_.label();
+    const auto compare_second_row_with_end = [&] {
+      e_.op(kIdMov, cursor_.end, cursor_.output);
+      e_.op(kIdAdd, cursor_.end, BAGJIT_ARG(output_stride));
+      e_.op(kIdCmp, cursor_.end, BAGJIT_ARG(output_end));
+    };
+    compare_second_row_with_end();
+    e_.op(kIdJae, done);
+    e_.op(kIdCmp, BAGJIT_ARG(length), 0);
+    e_.op(kIdJe, done);
+    e_.bind_loop(again);
+    gather_->find_lookups();
+    for (Gathered& each : gather_->reduce_two()) {
+      whole_.emplace(std::move(each));
+      Finish finish(e_, key_, formula_, cursor_);
+      const Pass& pass = formula_.passes().front();
+      finish.compute_row_values(pass);
+      sweep(finish, pass);
+      finish.end(pass);
+      whole_.reset();
+      next_bag();
+    }
+    compare_second_row_with_end();
+    e_.op(kIdJb, again);
+    e_.op(kIdCmp, cursor_.output, BAGJIT_ARG(output_end));
+    e_.op(kIdJae, all_done);
+    e_.bind(done);
   }
 
   // A row that fits the registers is gathered once. A wider one is gathered again by each pass.
@@ -153,6 +230,7 @@ class Composer {
   const Formula& formula_;
   int tile_columns_;
   bool lags_;
+  bool twins_;
   Cursor cursor_;
   std::optional<Gather> gather_;
   std::optional<Gathered> whole_;
@@ -179,7 +257,16 @@ int rehearse(const KernelKey& key, const Formula& formula, Plan& plan) {
   return std::min(all, hot + (rehearsal.avx512() ? 6 : 1)) - spare;
 }
 
-// Tries ever narrower tiles until the kernel fits, and then lets it lag if it still does.
+// A narrow row's sum is a chain of additions that leaves the core idle, unless converting its codes
+// or waiting for memory takes longer.
+bool gains_from_twins(const GatherKey& gather, int row_vectors) {
+  const bool every_lookup_adds = !gather.padded && !gather.mapped && !gather.skips_bad;
+  return gather.bags == BagShape::fixed && gather.reduce == Reduce::sum && every_lookup_adds &&
+         gather.prefetch.distance == 0 &&
+         row_vectors <= (layout(gather.format).quantized() ? 2 : 4);
+}
+
+// Tries ever narrower tiles until the kernel fits, and then overlaps segments if it still does.
 Plan make_plan(const KernelKey& key, const Formula& formula) {
   const int registers = Emitter::vector_registers(key.isa);
   const auto row_vectors = static_cast<int>(divide_up(key.width, Emitter::lanes(key.isa)));
@@ -197,6 +284,10 @@ Plan make_plan(const KernelKey& key, const Formula& formula) {
   }
   const bool gathers_again =
       key.gather.reduce != Reduce::nothing && row_vectors > plan.tile_vectors;
+  if (!gathers_again && gains_from_twins(key.gather, row_vectors)) {
+    Plan twins{.tile_vectors = plan.tile_vectors, .twins = true};
+    if (rehearse(key, formula, twins) <= 0) return twins;
+  }
   if (formula.passes().size() == 1 || formula.passes().back().column_nodes.empty() || gathers_again)
     return plan;
   Plan lagging{plan.tile_vectors, true};

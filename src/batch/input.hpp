@@ -1,0 +1,140 @@
+// Indices with their bags and sample weights, as the caller gave them.
+//
+// Only what costs nothing is checked up front. Kernels check each offset and index as they read
+// it; when one stops, a scan finds the first fault and names it.
+#pragma once
+
+#include <algorithm>
+
+#include "bagjit/prepared.hpp"
+#include "plan/tables.hpp"
+
+namespace bagjit {
+
+// Some bags in a row, and their lookups.
+struct BagRange {
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+  std::int64_t position = 0;
+  std::int64_t limit = 0;
+
+  [[nodiscard]] std::int64_t bags() const { return last - first; }
+  [[nodiscard]] std::int64_t lookups() const { return limit - position; }
+};
+
+// For when a kernel stopped, yet a scan finds no fault.
+[[noreturn]] void fail_for_changing_input();
+
+namespace refuse {
+[[noreturn]] void bags(Name owner, const Bags& bags, std::int64_t indices);
+}
+
+// Checks all that does not depend on the arrays' contents, and calls visit(Rows) on each array.
+// `owner` starts the names in errors, and may be empty.
+template <class Visit>
+[[gnu::always_inline]] inline void check_arrays(const Name& owner, const Indices& indices,
+                                                const Bags& bags, const Vector& weights,
+                                                Visit visit) {
+  visit(checked(owner.field(".indices"), indices));
+  if (weights.data != nullptr) {
+    const Rows array = checked(owner.field(".sample_weights"), weights, Accepts::floats);
+    require_size(array, indices.size, "one for each index");
+    visit(array);
+  }
+  if (bags.form == Bags::Form::fixed) {
+    std::int64_t lookups = 0;
+    if (bags.count < 0 || bags.count > max_lookups || bags.length < 0 ||
+        __builtin_mul_overflow(bags.count, bags.length, &lookups) || lookups > indices.size)
+      refuse::bags(owner, bags, indices.size);
+    return;
+  }
+  if (bags.form > Bags::Form::fixed) refuse::bags(owner, bags, indices.size);
+  const bool lengths = bags.form == Bags::Form::lengths;
+  visit(checked(owner.field(lengths ? ".lengths" : ".offsets"), bags.values));
+  if (bags.form == Bags::Form::offsets && bags.values.size == 0)
+    refuse::bags(owner, bags, indices.size);
+}
+
+// Without pooling, each index is a bag and the given ones are not read.
+inline Bags bags_of(const Indices& indices, const Bags& given, Pooling pooling) {
+  return pooling == Pooling::none ? Bags::fixed(indices.size, 1) : given;
+}
+
+inline std::int64_t count_of(const Bags& bags) {
+  if (bags.form == Bags::Form::fixed) return bags.count;
+  return bags.values.size - (bags.form == Bags::Form::offsets ? 1 : 0);
+}
+
+// The bags of each of so many features.
+std::int64_t batch_of(const Name& owner, std::int64_t bags, std::int64_t features);
+
+// Reads arrays that `check_arrays` has passed.
+class Input {
+ public:
+  Input(const Name& owner, const Indices& indices, const Bags& bags)
+      : owner_(owner), indices_(indices), bags_(bags), count_(count_of(bags)), end_(indices.size) {
+    if (bags.form > Bags::Form::starts || bags.values.size == 0) return;
+    if (bags.form == Bags::Form::offsets) end_ = read(bags.values, count_);
+    if (read(bags.values, 0) != 0 || end_ < 0 || end_ > indices.size) fail_for_bags();
+  }
+
+  [[nodiscard]] const Indices& indices() const { return indices_; }
+  [[nodiscard]] const Bags& bags() const { return bags_; }
+  [[nodiscard]] std::int64_t count() const { return count_; }
+
+  // Where a bag starts, as given: it may be wrong. Not for lengths.
+  [[nodiscard]] std::int64_t start(std::int64_t bag) const {
+    if (bags_.form == Bags::Form::fixed) return bag * bags_.length;
+    return bag == count_ ? end_ : read(bags_.values, bag);
+  }
+
+  // The bags [first, last), which start at `position`. Throws if they end outside the indices.
+  [[nodiscard]] BagRange range(std::int64_t first, std::int64_t last, std::int64_t position) const {
+    if (first == last) return {first, last, position, position};
+    const std::int64_t limit =
+        bags_.form == Bags::Form::lengths ? position + sum_of_lengths(first, last) : start(last);
+    if (limit < position || limit > end_) fail_for_bags();
+    return {first, last, position, limit};
+  }
+
+  // The length that all these bags have, or -1.
+  [[nodiscard]] std::int64_t common_length(const BagRange& range) const {
+    if (bags_.form == Bags::Form::fixed) return bags_.length;
+    return range.bags() == 1 ? range.lookups() : compare_lengths(range);
+  }
+
+  // Calls take(range) on at most `pieces` ranges of about equal work, which cover `whole`.
+  template <class Take>
+  void split(const BagRange& whole, std::int64_t pieces, Take take) const {
+    BagRange rest = whole;
+    for (; pieces > 1 && rest.bags() > 1; --pieces) take(cut_front(rest, pieces));
+    if (rest.bags() > 0) take(rest);
+  }
+
+  // Throws at the first bad offset or length.
+  void scan_bags() const;
+  // Throws at the first bad index of a feature. If they may be skipped, it counts them instead.
+  [[nodiscard]] std::int64_t scan_indices(const BagRange& range, const CheckedFeature& feature,
+                                          std::span<const TableShape> tables, bool skips) const;
+  [[noreturn]] void fail_for_bags() const;
+
+ private:
+  [[nodiscard]] std::int64_t sum_of_lengths(std::int64_t first, std::int64_t last) const;
+  [[nodiscard]] std::int64_t compare_lengths(const BagRange& range) const;
+  BagRange cut_front(BagRange& rest, std::int64_t pieces) const;
+  void scan_lengths() const;
+  void scan_offsets() const;
+
+  Name owner_;
+  Indices indices_;
+  Bags bags_;
+  std::int64_t count_;
+  std::int64_t end_;  // no bag may pass it
+};
+
+// The share of `tasks` that a part of the work deserves.
+inline std::int64_t share(std::int64_t tasks, std::int64_t part, std::int64_t whole) {
+  return tasks <= 1 ? 1 : std::max<std::int64_t>(1, divide_up(part, divide_up(whole, tasks)));
+}
+
+}  // namespace bagjit

@@ -1,0 +1,104 @@
+#include "plan/tables.hpp"
+
+#include <algorithm>
+
+namespace bagjit {
+
+void refuse::table(Name name, std::int64_t table, std::size_t tables) {
+  fail(ErrorCode::invalid_argument, "%s = %ld: must be in [0, %zu), the call's tables",
+       name.field(".table").text().data(), table, tables);
+}
+
+void refuse::pooling(Name name, Pooling pooling) {
+  fail(ErrorCode::invalid_argument, "%s = %d: must be sum, mean, max or, without features, none",
+       name.field(".pooling").text().data(), static_cast<int>(pooling));
+}
+
+void refuse::padding(Name name, std::int64_t padding, std::int64_t rows) {
+  fail(ErrorCode::invalid_argument, "%s = %ld: must be in [0, %ld), the rows of the table",
+       name.field(".padding_idx").text().data(), padding, rows);
+}
+
+void refuse::weighted_pooling(Name name) {
+  fail(ErrorCode::invalid_argument, "%s: must be sum where there are sample_weights",
+       name.field(".pooling").text().data());
+}
+
+void require_one_description(const Lookups& lookups, const Name& owner) {
+  require_at_most("features", std::ssize(lookups.features), max_tables);
+  if (lookups.features.empty()) return;
+  if (lookups.pooling == Pooling::sum && !lookups.padding_idx && lookups.table == 0) return;
+  fail(ErrorCode::invalid_argument,
+       "%s: each has its own table, pooling and padding_idx, so the call's must not be set",
+       owner.field(".features").text().data());
+}
+
+const Signature& checked(const Signature& signature) {
+  require_format({"signature.output"}, signature.output, Accepts::floats);
+  if (signature.sample_weights)
+    require_format({"signature.sample_weights"}, *signature.sample_weights, Accepts::floats);
+  if (signature.index_type > IndexType::int64)
+    refuse::index_type({"signature.index_type"}, signature.index_type);
+  if (signature.bags_type > IndexType::int64)
+    refuse::index_type({"signature.bags_type"}, *signature.bags_type);
+  return signature;
+}
+
+void require_whole_rows(const Rows& table) {
+  if (table.stride >= table.row_bytes) return;
+  fail(
+      ErrorCode::invalid_argument,
+      "%s.stride_bytes = %ld: must be at least %ld, the size of a row. It counts bytes, not values",
+      table.name.text().data(), table.stride, table.row_bytes);
+}
+
+CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables)
+    : weights_(&arena), shapes_(&arena), extents_(&arena) {
+  require_at_most("tables", std::ssize(tables), max_tables);
+  weights_.reserve(tables.size());
+  shapes_.reserve(tables.size());
+  for (std::int64_t number = 0; const Table& table : tables) {
+    const Name name = one_of("table", "tables", number++, tables.size());
+    const Rows weight = checked(name, table.weight, Accepts::any);
+    TableShape shape{weight.rows, weight.width, nullptr, weight.rows};
+    if (table.row_map) {
+      const Rows map = checked(name.field(".row_map"), *table.row_map);
+      require_at_most("rows in a row map", map.width, max_rows);
+      shape.rows = map.width;
+      shape.row_map = map.data;
+    }
+    weights_.push_back(weight);
+    shapes_.push_back(shape);
+    bytes_ = std::min(bytes_ + weight.bytes(), max_bytes);
+  }
+}
+
+template <class Visit>
+void CheckedTables::for_each_view(Visit visit) const {
+  for (const Rows& weight : weights_) visit(weight);
+  for (const TableShape& shape : shapes_) {
+    if (shape.row_map != nullptr)
+      visit(checked_array({"row_map"}, shape.row_map, shape.rows, 4, false));
+  }
+}
+
+void CheckedTables::sort_extents() {
+  extents_.reserve(2 * weights_.size());
+  for_each_view([&](const Rows& view) {
+    extents_.push_back({view.address(), view.address() + view.bytes()});
+  });
+  std::ranges::sort(extents_, {}, &Extent::begin);
+  for (std::size_t i = 1; i < extents_.size(); ++i)
+    extents_[i].end = std::max(extents_[i].end, extents_[i - 1].end);
+}
+
+void CheckedTables::require_apart_from(const Rows& written) const {
+  if (!extents_.empty()) {
+    const auto later =
+        std::ranges::lower_bound(extents_, written.address() + written.bytes(), {}, &Extent::begin);
+    if (later == extents_.begin() || later[-1].end <= written.address()) return;
+  }
+  for_each_view([&](const Rows& view) { require_apart(written, view); });
+}
+
+}  // namespace bagjit

@@ -1,0 +1,90 @@
+// A call's tables and features, checked.
+#pragma once
+
+#include <span>
+
+#include "bagjit/prepared.hpp"
+#include "plan/checks.hpp"
+#include "runtime/arena.hpp"
+
+namespace bagjit {
+
+// What the lookups need to know of a table.
+struct TableShape {
+  std::int64_t rows = 0;  // that an index may name
+  std::int64_t width = 0;
+  const void* row_map = nullptr;
+  std::int64_t stored_rows = 0;
+};
+
+struct CheckedFeature {
+  std::int64_t table = 0;
+  Pooling pooling = Pooling::sum;
+  std::int64_t padding = -1;
+  bool weighted = false;
+};
+
+// What the call around a feature allows.
+struct FeatureRules {
+  bool has_weights = false;
+  bool may_be_unpooled = false;
+};
+
+namespace refuse {
+[[noreturn]] void table(Name name, std::int64_t table, std::size_t tables);
+[[noreturn]] void pooling(Name name, Pooling pooling);
+[[noreturn]] void padding(Name name, std::int64_t padding, std::int64_t rows);
+[[noreturn]] void weighted_pooling(Name name);
+}  // namespace refuse
+
+inline CheckedFeature checked(const Name& name, const Feature& feature,
+                              std::span<const TableShape> tables, const FeatureRules& rules) {
+  if (feature.table < 0 || feature.table >= std::ssize(tables))
+    refuse::table(name, feature.table, tables.size());
+  if (feature.pooling > (rules.may_be_unpooled ? Pooling::none : Pooling::max))
+    refuse::pooling(name, feature.pooling);
+  const std::int64_t padding = feature.padding_idx.value_or(-1);
+  const std::int64_t rows = tables[feature.table].rows;
+  if (feature.padding_idx && (padding < 0 || padding >= rows)) refuse::padding(name, padding, rows);
+  const bool weighted = feature.weighted && rules.has_weights;
+  if (weighted && feature.pooling != Pooling::sum) refuse::weighted_pooling(name);
+  return {feature.table, feature.pooling, padding, weighted};
+}
+
+// Refuses lookups that set both their own table, pooling or padding, and features.
+void require_one_description(const Lookups& lookups, const Name& owner);
+
+// What a prepared operation checks besides.
+const Signature& checked(const Signature& signature);
+// Refuses rows that overlap each other, which is what a stride in values gives.
+void require_whole_rows(const Rows& table);
+
+// The tables that forward reads.
+class CheckedTables {
+ public:
+  CheckedTables(Arena& arena, std::span<const Table> tables);
+
+  [[nodiscard]] std::span<const Rows> weights() const { return weights_; }
+  [[nodiscard]] std::span<const TableShape> shapes() const { return shapes_; }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+
+  void require_apart_from(const Rows& written) const;
+  // Makes that a binary search, for tables that serve many calls.
+  void sort_extents();
+
+ private:
+  struct Extent {
+    std::uintptr_t begin;
+    std::uintptr_t end;  // once sorted, the furthest of any extent so far
+  };
+
+  template <class Visit>
+  void for_each_view(Visit visit) const;
+
+  List<Rows> weights_;
+  List<TableShape> shapes_;
+  List<Extent> extents_;
+  std::int64_t bytes_ = 0;
+};
+
+}  // namespace bagjit
