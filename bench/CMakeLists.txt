@@ -1,5 +1,6 @@
 add_subdirectory(common)
 add_subdirectory(cli)
+add_subdirectory(growth)
 
 if(BAGJIT_BUILD_PEERS)
   add_subdirectory(peers)

@@ -18,6 +18,39 @@ namespace {
 
 double held = 0;  // the bytes that are allocated now
 
+constexpr std::size_t line = 64;
+
+// Huge pages, handed out in order.
+class Block {
+ public:
+  static constexpr std::size_t shared_bytes = 64U << 20U;
+
+  explicit Block(std::size_t bytes) : memory_(bytes), bytes_(bytes) {}
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block() { held -= static_cast<double>(taken_); }
+
+  [[nodiscard]] std::size_t room() const { return bytes_ - taken_; }
+
+  void* take(std::size_t bytes) {
+    held += static_cast<double>(bytes);
+    return static_cast<std::byte*>(memory_.data()) + std::exchange(taken_, taken_ + bytes);
+  }
+
+ private:
+  TableMemory memory_;
+  std::size_t bytes_;
+  std::size_t taken_ = 0;
+};
+
+// Small arrays share a block. With a huge page each, thousands of tiny tables would fill a machine.
+std::shared_ptr<Block> shared_block(std::size_t needed) {
+  static std::weak_ptr<Block> last;
+  auto block = last.lock();
+  if (!block || block->room() < needed) last = block = std::make_shared<Block>(Block::shared_bytes);
+  return block;
+}
+
 std::int64_t product(std::span<const std::int64_t> extents) {
   return std::accumulate(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies());
 }
@@ -49,6 +82,10 @@ std::string dtype_of(Format format) {
   return is_packed(format) ? "U8" : name_in(std::array{"F32", "BF16", "F16", "F64"}, format);
 }
 
+double bytes_of(Format format, std::int64_t rows, std::int64_t width) {
+  return static_cast<double>(rows) * static_cast<double>(row_bytes(format, width));
+}
+
 void require_memory(double bytes) {
   const double machine = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
   if (held + bytes > machine) {
@@ -63,9 +100,10 @@ std::shared_ptr<void> allocate(const Shape& shape, std::int64_t element_bytes) {
   for (const std::int64_t extent : shape) bytes *= static_cast<double>(extent);
   require_memory(bytes);
   // An empty array still gets an address, since a null one means "absent".
-  auto memory = std::make_shared<TableMemory>(std::max<std::size_t>(bytes, 1));
-  held += bytes;
-  return {memory->data(), [memory, bytes](void* /*data*/) { held -= bytes; }};
+  const std::size_t size = (std::max<std::size_t>(bytes, 1) + line - 1) / line * line;
+  const auto block =
+      size > Block::shared_bytes / 8 ? std::make_shared<Block>(size) : shared_block(size);
+  return {block, block->take(size)};
 }
 
 Array::Array(Format format, Shape shape) : format_(format), shape_(std::move(shape)) {

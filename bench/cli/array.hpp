@@ -20,6 +20,8 @@ bool is_packed(Format format);
 // The format's safetensors type: "U8" if it is packed.
 std::string dtype_of(Format format);
 
+// As a double, which no size overflows. Throws if the format cannot pack that width.
+double bytes_of(Format format, std::int64_t rows, std::int64_t width);
 // Fails if the machine could not hold this much more, rather than be killed on touching it.
 void require_memory(double bytes);
 // Zeroed memory, on huge pages where the system grants them.

@@ -1,9 +1,10 @@
-// forward, backward and train.
+// forward, request, backward and train.
 #include <algorithm>
 #include <vector>
 
 #include "bagjit/backward.hpp"
 #include "bagjit/forward.hpp"
+#include "bagjit/prepared.hpp"
 #include "bagjit/train.hpp"
 #include "job.hpp"
 #include "workload.hpp"
@@ -50,7 +51,7 @@ class BagJob : public Job {
   std::int64_t skipped_ = 0;
 };
 
-class ForwardJob final : public BagJob {
+class ForwardJob : public BagJob {
  public:
   explicit ForwardJob(const Source& source) : BagJob(source) {
     for (const Array& table : workload_.load_tables()) {
@@ -75,11 +76,40 @@ class ForwardJob final : public BagJob {
   }
   [[nodiscard]] bool has_fp64() const override { return any_fp64(format(), output_.format()); }
 
- private:
+ protected:
   [[nodiscard]] Format format() const { return tables_.front().format(); }
 
   Array output_;
   MutableMatrix output_view_;
+};
+
+// Forward on an operation that `compute` prepares, so that no timed run pays for that.
+class RequestJob final : public ForwardJob {
+ public:
+  using ForwardJob::ForwardJob;
+
+  void run(const Execution& /*execution*/) override {
+    skipped_ = operation_.value().run(request_, output_view_).skipped;
+  }
+
+  Contents compute(const Execution& execution) override {
+    const Feature lone{.pooling = lookups_.pooling, .padding_idx = lookups_.padding_idx};
+    Signature signature{.output = output_.format(),
+                        .index_type = lookups_.indices.type,
+                        .skip_bad_indices = lookups_.skip_bad_indices};
+    if (lookups_.bags.form != Bags::Form::fixed) signature.bags_type = lookups_.bags.values.type;
+    if (lookups_.sample_weights.data != nullptr) {
+      signature.sample_weights = lookups_.sample_weights.format;
+    }
+    operation_.emplace(table_views_,
+                       lookups_.features.empty() ? std::span(&lone, 1) : lookups_.features,
+                       signature, Execution{.threads = execution.threads, .isa = execution.isa});
+    return ForwardJob::compute(execution);
+  }
+
+ private:
+  Request request_{lookups_.indices, lookups_.bags, lookups_.sample_weights};
+  std::optional<PreparedForward> operation_;
 };
 
 // A job that starts from the output's gradient.
@@ -239,6 +269,10 @@ class TrainJob final : public GradientJob {
 
 std::unique_ptr<Job> make_forward(const Source& source) {
   return std::make_unique<ForwardJob>(source);
+}
+
+std::unique_ptr<Job> make_request(const Source& source) {
+  return std::make_unique<RequestJob>(source);
 }
 
 std::unique_ptr<Job> make_backward(const Source& source) {

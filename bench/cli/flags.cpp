@@ -51,6 +51,14 @@ Choices<Enum> in_order(const std::array<const char*, Count>& names) {
   return choices;
 }
 
+void set_request_defaults(Settings& settings) {
+  settings.repeats = 1000;
+  settings.bags = 16;
+  settings.distribution = Distribution::zipf;
+  settings.dlrm_v2 = true;
+  settings.max_rows = 100'000;
+}
+
 // Declares one command's flags. A `field` is a member of Settings, or a function that returns one.
 class Flags {
  public:
@@ -58,7 +66,10 @@ class Flags {
       : app_(app.add_subcommand(name_in(command_names, command), help)),
         request_(&request),
         lists_(command != Command::tune) {
-    app_->preparse_callback([&request, command](std::size_t) { request.base.command = command; });
+    app_->preparse_callback([&request, command](std::size_t) {
+      request.base.command = command;
+      if (command == Command::request) set_request_defaults(request.base);
+    });
   }
 
   [[nodiscard]] CLI::App& app() const { return *app_; }
@@ -125,7 +136,7 @@ void add_run_flags(const Flags& flags) {
                           "The instruction set (the host's best)"));
   flags.list(flags.count("--threads", &Settings::threads, 1, 1024, "Threads (1)"));
   flags.count("--repeats", &Settings::repeats, 1, 10'000'000,
-              "Timed calls, whose median is reported (20)");
+              "Timed calls, whose median is reported (20; 1,000 for request)");
   app.add_flag("--json", flags.base().json, "Print JSON instead of a table");
 }
 
@@ -157,31 +168,45 @@ void add_padding(const Flags& flags) {
   flags.app().add_option("--padding-idx", flags.base().padding_idx, "The padding row");
 }
 
-void add_bag_flags(const Flags& flags) {
+// The last three are the defaults that the help shows.
+void add_lookup_flags(const Flags& flags, const std::string& bags, const std::string& length,
+                      const std::string& distribution) {
   CLI::App& app = flags.app();
   flags.list(flags.choice("--mode", &Settings::mode, in_order<Pooling>(mode_names),
                           "How a bag is pooled (sum)"));
   add_padding(flags);
   app.add_flag("--skip-bad-indices", flags.base().skip_bad_indices,
                "Treat an index outside the table like padding");
-  CLI::Option* rows = add_rows(flags);
-  CLI::Option* bags = flags.list(
-      flags.count<std::int64_t>("--bags", &Settings::bags, 0, max_lookups, "Bags (2,048)"));
-  CLI::Option* length = flags.list(flags.count<std::int64_t>(
-      "--bag-length", &Settings::bag_length, 0, max_lookups, "Lookups in a bag (20)"));
-  CLI::Option* distribution = flags.list(flags.choice("--distribution", &Settings::distribution,
-                                                      in_order<Distribution>(distribution_names),
-                                                      "Of the indices (uniform)"));
-  CLI::Option* weighted =
-      app.add_flag("--weighted", flags.base().weighted, "Generate sample weights");
+  flags.list(flags.count<std::int64_t>("--bags", &Settings::bags, 0, max_lookups,
+                                       "Bags for each table (" + bags + ")"));
+  flags.list(flags.count<std::int64_t>("--bag-length", &Settings::bag_length, 0, max_lookups,
+                                       "Lookups in a bag (" + length + ")"));
+  flags.list(flags.choice("--distribution", &Settings::distribution,
+                          in_order<Distribution>(distribution_names),
+                          "Of the indices (" + distribution + ")"));
+  app.add_flag("--weighted", flags.base().weighted, "Generate sample weights");
+  app.get_option("--input")->excludes("--bags", "--bag-length", "--distribution", "--weighted");
+}
+
+void add_bag_flags(const Flags& flags) {
+  add_lookup_flags(flags, "2,048", "20", "uniform");
+  add_rows(flags);
   CLI::Option* preset = flags.choice("--preset", &Settings::dlrm_v2,
                                      Choices<bool>{{"dlrm-v2"}, {true}}, "MLPerf's 26 tables");
-  preset->excludes(rows, length);
+  preset->excludes("--rows", "--bag-length", "--input");
   flags
       .count<std::int64_t>("--max-rows", &Settings::max_rows, 1, max_rows,
                            "Caps each of the preset's tables (1,000,000)")
       ->needs(preset);
-  app.get_option("--input")->excludes(bags, length, distribution, weighted, preset);
+}
+
+void add_request_flags(const Flags& flags) {
+  add_lookup_flags(flags, "16", "DLRM-v2's", "zipf");
+  flags.list(flags.count<std::int64_t>("--tables", &Settings::tables, 1, max_tables,
+                                       "Tables, of DLRM-v2's sizes in turn (26)"));
+  flags.count<std::int64_t>("--max-rows", &Settings::max_rows, 1, max_rows,
+                            "Caps each table (100,000)");
+  flags.app().get_option("--input")->excludes("--tables", "--max-rows");
 }
 
 void add_frequency_scaling(const Flags& flags) {
@@ -230,8 +255,8 @@ void add_optimizer_flags(const Flags& flags) {
         throw CLI::RequiredError(option->get_name());
       }
     }
-    if (rule->empty()) optimizer.rule = dlrm_v2::rule;
-    if (lr->empty()) optimizer.lr = dlrm_v2::lr;
+    if (rule->empty()) optimizer.rule = bench::dlrm_v2::rule;
+    if (lr->empty()) optimizer.lr = bench::dlrm_v2::lr;
   });
 }
 
@@ -261,6 +286,11 @@ void add_commands(CLI::App& app, Request& request) {
   const Flags forward = command(Command::forward, "Pool table rows into bags");
   add_bag_flags(forward);
   add_format(forward, format_help);
+
+  const Flags serve =
+      command(Command::request, "Serve many-table requests on a prepared operation");
+  add_request_flags(serve);
+  add_format(serve, format_help);
 
   const Flags backward = command(Command::backward, "Compute the table's gradient");
   add_bag_flags(backward);

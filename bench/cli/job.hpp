@@ -35,6 +35,7 @@ class Job {
 
 // Each job keeps a reference to its source.
 std::unique_ptr<Job> make_forward(const Source& source);
+std::unique_ptr<Job> make_request(const Source& source);
 std::unique_ptr<Job> make_backward(const Source& source);
 std::unique_ptr<Job> make_train(const Source& source);
 std::unique_ptr<Job> make_quantize(const Source& source);

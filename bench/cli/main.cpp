@@ -1,4 +1,5 @@
 // bagjit-bench: runs, checks and times the library on a file or on a seeded workload.
+#include <csignal>
 #include <exception>
 #include <iostream>
 #include <stdexcept>
@@ -51,6 +52,8 @@ void run(const std::vector<Settings>& runs) {
 }  // namespace bagjit::cli
 
 int main(int argc, char** argv) {
+  // Past a limit on file size, a write then fails with a message and leaves no partial file.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     const auto command_line = bagjit::cli::parse_command_line(argc, argv);
     if (!command_line.runs.empty()) bagjit::cli::run(command_line.runs);

@@ -1,18 +1,20 @@
 #include "measure.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <stdexcept>
 
 #include "bagjit/runtime.hpp"
 #include "job.hpp"
 #include "result_bits.hpp"
+#include "timing.hpp"
 
 namespace bagjit::cli {
 namespace {
 
 std::unique_ptr<Job> make_job(const Source& source) {
   switch (source.settings().command) {
+    case Command::request:
+      return make_request(source);
     case Command::backward:
       return make_backward(source);
     case Command::train:
@@ -48,16 +50,12 @@ struct Bench {
         source(settings, execution),
         job(make_job(source)) {}
 
-  [[nodiscard]] double time_call(const Execution& how) const {
-    job->redraw();
-    const auto start = std::chrono::steady_clock::now();
-    job->run(how);
-    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start)
-        .count();
+  [[nodiscard]] bench::Samples time_calls(const Execution& how, int count) const {
+    return bench::time_each([&] { job->run(how); }, [&] { job->redraw(); }, count);
   }
 
-  [[nodiscard]] double per_lookup(double nanoseconds) const {
-    return nanoseconds / static_cast<double>(std::max<std::int64_t>(job->lookups(), 1));
+  [[nodiscard]] double per_lookup(double seconds) const {
+    return 1e9 * seconds / static_cast<double>(std::max<std::int64_t>(job->lookups(), 1));
   }
 
   // Names the kernels that have run, which need not be those asked for.
@@ -80,14 +78,10 @@ struct Bench {
   std::unique_ptr<Job> job;
 };
 
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
-
 void check_against_portable(Settings settings, const safetensors::Contents& result) {
   settings.isa = Isa::portable;
   settings.threads = 1;
+  settings.check = false;
   const Bench reference(settings);
   if (const auto difference =
           find_difference(result, reference.job->compute(reference.execution))) {
@@ -98,7 +92,7 @@ void check_against_portable(Settings settings, const safetensors::Contents& resu
 struct Candidate {
   std::string name;
   std::optional<Prefetch> prefetch;
-  std::vector<double> times{};
+  bench::Samples seconds{};
 };
 
 // The library's own choice comes first.
@@ -126,12 +120,13 @@ Record measure(const Settings& settings) {
     safetensors::save(settings.output, result);
   }
 
-  std::vector<double> times(settings.repeats);
-  for (double& time : times) time = bench.time_call(bench.execution);
-  const double nanoseconds = median(times);
-  record.insert(record.end(), {{"ns_per_lookup", bench.per_lookup(nanoseconds)},
-                               {"us_per_call", nanoseconds / 1000},
-                               {"checksum", hash}});
+  const auto latency = bench::latency_of(bench.time_calls(bench.execution, settings.repeats));
+  record.insert(record.end(), {{"ns_per_lookup", bench.per_lookup(latency.p50)},
+                               {"us_per_call", 1e6 * latency.p50}});
+  if (settings.command == Command::request) {
+    record.insert(record.end(), {{"p50_us", 1e6 * latency.p50}, {"p99_us", 1e6 * latency.p99}});
+  }
+  record.emplace_back("checksum", hash);
   if (settings.check) record.emplace_back("check", "passed");
   return record;
 }
@@ -139,22 +134,24 @@ Record measure(const Settings& settings) {
 Tuning tune(const Settings& settings) {
   const Bench bench(settings);
   std::vector<Candidate> candidates = prefetch_candidates();
-  // Interleaved, so that drift touches all alike. Round 0 generates the kernels and is not counted.
-  Progress progress(settings.repeats + 1);
-  for (int round = 0; round <= settings.repeats; ++round) {
-    for (Candidate& candidate : candidates) {
-      Execution execution = bench.execution;
-      execution.prefetch = candidate.prefetch;
-      const double time = bench.time_call(execution);
-      if (round > 0) candidate.times.push_back(bench.per_lookup(time));
-    }
-    progress.advance();
-  }
+  const auto time_call = [&](const Candidate& candidate) {
+    Execution execution = bench.execution;
+    execution.prefetch = candidate.prefetch;
+    return bench.time_calls(execution, 1).front();
+  };
+  for (const Candidate& candidate : candidates) time_call(candidate);  // generates the kernels
+  Progress progress(settings.repeats);
+  std::size_t calls = 0;
+  bench::take_turns(candidates.size(), {.min_rounds = settings.repeats, .max_rounds = 0},
+                    [&](std::size_t i) {
+                      candidates[i].seconds.push_back(time_call(candidates[i]));
+                      if (++calls % candidates.size() == 0) progress.advance();
+                    });
 
   Tuning tuning{.workload = bench.describe()};
-  const double default_time = median(candidates.front().times);
+  const double default_time = bench.per_lookup(bench::smooth_median(candidates.front().seconds));
   for (const Candidate& candidate : candidates) {
-    const double time = median(candidate.times);
+    const double time = bench.per_lookup(bench::smooth_median(candidate.seconds));
     tuning.candidates.push_back(
         {{"prefetch", candidate.name}, {"ns_per_lookup", time}, {"speedup", default_time / time}});
     if (candidate.prefetch && (tuning.best.empty() || time < tuning.best_ns_per_lookup)) {

@@ -63,9 +63,15 @@ class NormedJob : public Job {
     return results_[name] = Array(settings_.out_dtype.value_or(natural), shape);
   }
 
-  [[nodiscard]] Array generate(const std::string& name, std::int64_t rows) const {
-    return source_.generate(name, settings_.dtype.value_or(default_dtype),
-                            {rows, settings_.width.value_or(hidden_width)});
+  // First makes sure of room for its gradient, and for the output of `tokens` or that one's.
+  [[nodiscard]] Array generate(const std::string& name, std::int64_t rows,
+                               std::int64_t tokens = 0) const {
+    const Format dtype = settings_.dtype.value_or(default_dtype);
+    const std::int64_t width = settings_.width.value_or(hidden_width);
+    source_.require_room(
+        bytes_of(dtype, rows + (settings_.backward ? tokens : 0), width) +
+        bytes_of(settings_.out_dtype.value_or(dtype), settings_.backward ? rows : tokens, width));
+    return source_.generate(name, dtype, {rows, width});
   }
 
   const Source& source_;
@@ -102,7 +108,7 @@ class NormJob final : public NormedJob {
   explicit NormJob(const Source& source)
       : NormedJob(source),
         input_(source.has_file() ? source.parameters("input")
-                                 : generate("input", settings_.tokens)) {
+                                 : generate("input", settings_.tokens, settings_.tokens)) {
     source.check_flags("input", input_);
     prepare(input_.format(), input_.shape(), "");
     if (settings_.backward) {
@@ -184,7 +190,8 @@ class InputBlockJob final : public NormedJob {
 
   void generate_terms() {
     const Shape shape{settings_.tokens};
-    add_term("weight", generate("weight", settings_.rows.value_or(default_rows)),
+    source_.require_room(3 * static_cast<double>(settings_.tokens * sizeof(std::int64_t)));
+    add_term("weight", generate("weight", settings_.rows.value_or(default_rows), settings_.tokens),
              Integers::zeros(shape));
     add_term("position_weight", generate("position_weight", sequence_length),
              positions(shape, sequence_length));
@@ -199,7 +206,8 @@ class InputBlockJob final : public NormedJob {
       add_term("weight", source_.table("weight"), tokens);
       source_.check_flags("weight", tables_.front());
     } else {
-      add_term("weight", generate("weight", rows_needed(source_, tokens, tokens.view.size)),
+      add_term("weight",
+               generate("weight", rows_needed(source_, tokens, tokens.view.size), tokens.view.size),
                tokens);
     }
     if (source_.has("position_weight") || source_.has("position_indices")) {

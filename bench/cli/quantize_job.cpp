@@ -8,9 +8,12 @@ namespace {
 Array float_table(const Source& source) {
   const Settings& settings = source.settings();
   if (!source.has_file()) {
-    return source.generate(
-        "weight", settings.dtype.value_or(default_dtype),
-        {settings.rows.value_or(default_rows), settings.width.value_or(default_width)});
+    const Format dtype = settings.dtype.value_or(default_dtype);
+    const std::int64_t rows = settings.rows.value_or(default_rows);
+    const std::int64_t width = settings.width.value_or(default_width);
+    source.require_room(bytes_of(dtype, rows, width) +
+                        bytes_of(settings.format.value_or(Format::int8), rows, width));
+    return source.generate("weight", dtype, {rows, width});
   }
   if (has_packed_table(source)) source.fail("weight is uint8, so it is packed already");
   Array table = source.table("weight");

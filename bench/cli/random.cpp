@@ -9,18 +9,13 @@
 
 namespace bagjit::cli {
 
-Random::Random(std::uint64_t seed, std::string_view stream) : state_(seed) {
-  for (const char letter : stream) state_ = next() ^ static_cast<unsigned char>(letter);
+Random::Random(std::uint64_t seed, std::string_view stream) : bits_(seed) {
+  for (const char letter : stream) {
+    bits_ = bench::Random(bits_.next() ^ static_cast<unsigned char>(letter));
+  }
 }
 
-std::uint64_t Random::next() {
-  std::uint64_t bits = state_ += 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31U);
-}
-
-double Random::fraction() { return static_cast<double>(next() >> 11U) * 0x1p-53; }
+double Random::fraction() { return static_cast<double>(bits_.next() >> 11U) * 0x1p-53; }
 
 Array Random::floats(Format format, const Shape& shape, const Execution& execution) {
   Array array(format, shape);
@@ -30,7 +25,7 @@ Array Random::floats(Format format, const Shape& shape, const Execution& executi
   for (std::int64_t done = 0; done < all.size; done += std::ssize(piece)) {
     piece.resize(std::min<std::int64_t>(all.size - done, 8192));
     for (float& value : piece) {
-      value = static_cast<float>(static_cast<std::int32_t>(next() >> 40U)) * 0x1p-23F - 1;
+      value = static_cast<float>(static_cast<std::int32_t>(bits_.next() >> 40U)) * 0x1p-23F - 1;
     }
     void* target = static_cast<std::byte*>(all.data) + done * element_bytes;
     convert(piece, {target, format, std::ssize(piece)}, execution);
@@ -56,7 +51,7 @@ void Random::draw_indices(std::span<std::int64_t> indices, std::int64_t rows,
   const auto count = static_cast<std::uint64_t>(rows);
   for (std::int64_t& index : indices) {
     const __uint128_t draw =
-        distribution == Distribution::zipf ? zipf_rank(count) * scatter : next();
+        distribution == Distribution::zipf ? zipf_rank(count) * scatter : bits_.next();
     index = static_cast<std::int64_t>(draw % count);
   }
 }

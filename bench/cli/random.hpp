@@ -7,10 +7,11 @@
 
 #include "array.hpp"
 #include "settings.hpp"
+#include "split_mix.hpp"
 
 namespace bagjit::cli {
 
-// SplitMix64. The standard distributions differ between C++ libraries, and checksums must not.
+// The standard distributions differ between C++ libraries, and checksums must not.
 class Random {
  public:
   // Each name has a stream of its own.
@@ -21,11 +22,10 @@ class Random {
   void draw_indices(std::span<std::int64_t> indices, std::int64_t rows, Distribution distribution);
 
  private:
-  std::uint64_t next();
   double fraction();
   std::uint64_t zipf_rank(std::uint64_t rows);
 
-  std::uint64_t state_;
+  bench::Random bits_;
 };
 
 }  // namespace bagjit::cli

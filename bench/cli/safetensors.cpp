@@ -1,13 +1,12 @@
 #include "safetensors.hpp"
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
-#include <system_error>
 #include <tuple>
 #include <utility>
+
+#include "replace_file.hpp"
 
 namespace bagjit::safetensors {
 namespace {
@@ -209,14 +208,13 @@ void save(const std::string& path, const Contents& contents) {
   header.append((length_bytes - header.size() % length_bytes) % length_bytes, ' ');
   const std::uint64_t length = header.size();
 
-  std::ofstream out(path, std::ios::binary);
-  out.write(reinterpret_cast<const char*>(&length), length_bytes) << header;
+  std::vector<std::string_view> pieces{{reinterpret_cast<const char*>(&length), length_bytes},
+                                       header};
   for (const auto& [element, name] : order) {
     const auto data = contents.tensors.at(*name).data;
-    out.write(reinterpret_cast<const char*>(data.data()), std::ssize(data));
+    pieces.emplace_back(reinterpret_cast<const char*>(data.data()), data.size());
   }
-  out.close();
-  if (!out) throw std::system_error(errno, std::generic_category(), "cannot write " + path);
+  bench::replace_file(path, pieces);
 }
 
 }  // namespace bagjit::safetensors

@@ -39,7 +39,7 @@ std::size_t element_bytes(const std::string& dtype);
 // Throws FormatError. The tensors point into `file`.
 Contents parse(std::span<const std::byte> file);
 
-// Throws std::system_error.
+// Throws std::system_error, and then leaves an earlier file as it was.
 void save(const std::string& path, const Contents& contents);
 
 }  // namespace bagjit::safetensors

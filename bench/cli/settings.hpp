@@ -11,12 +11,21 @@
 
 namespace bagjit::cli {
 
-enum class Command : std::uint8_t { forward, backward, train, quantize, norm, input_block, tune };
+enum class Command : std::uint8_t {
+  forward,
+  backward,
+  train,
+  quantize,
+  norm,
+  input_block,
+  tune,
+  request
+};
 enum class Distribution : std::uint8_t { uniform, zipf };
 
 // Each in its enumerators' order.
 inline constexpr std::array command_names{"forward", "backward",    "train", "quantize",
-                                          "norm",    "input-block", "tune"};
+                                          "norm",    "input-block", "tune",  "request"};
 inline constexpr std::array distribution_names{"uniform", "zipf"};
 inline constexpr std::array mode_names{"sum", "mean", "max", "none"};
 inline constexpr std::array norm_names{"layer", "rms", "none"};
@@ -44,12 +53,13 @@ struct Settings {
   std::optional<std::int64_t> rows;
   std::optional<std::int64_t> width;
   std::int64_t bags = 2048;
-  std::int64_t bag_length = 20;
+  std::optional<std::int64_t> bag_length;
   std::int64_t tokens = 4096;
   Distribution distribution = Distribution::uniform;
   bool weighted = false;
   std::uint64_t seed = 0;
   bool dlrm_v2 = false;
+  std::optional<std::int64_t> tables;  // DLRM-v2's, repeated as often as it takes
   std::int64_t max_rows = 1'000'000;
 
   std::optional<Format> dtype;
@@ -68,6 +78,11 @@ struct Settings {
   std::optional<NormKind> norm = NormKind::layer;
   double norm_eps = Norm{}.eps;
   bool backward = false;
+
+  // Whether the command is a forward pass over bags.
+  [[nodiscard]] bool pools() const {
+    return command == Command::forward || command == Command::tune || command == Command::request;
+  }
 };
 
 }  // namespace bagjit::cli

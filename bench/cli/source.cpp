@@ -69,6 +69,8 @@ const Tensor& Source::tensor(const std::string& name) const {
 
 Integers Source::integers(const std::string& name) const {
   const Tensor& found = tensor(name);
+  require_at_most("the size of " + name, found.elements(),
+                  max_lookups + (name == "offsets" ? 1 : 0));
   const std::map<std::string, IndexType> in_place{
       {"I16", IndexType::int16}, {"I32", IndexType::int32}, {"I64", IndexType::int64}};
   if (in_place.contains(found.dtype)) {
@@ -96,10 +98,8 @@ Array Source::stored_floats(const std::string& name) const {
 
 // NumPy saves fp64 by default, which only forward and backward compute in.
 Array Source::narrowed(const std::string& name, const Array& array) const {
-  const Command command = settings_.command;
   const bool takes_fp64 =
-      !settings_.format &&
-      (command == Command::forward || command == Command::backward || command == Command::tune);
+      !settings_.format && (settings_.pools() || settings_.command == Command::backward);
   if (array.format() != Format::fp64 || takes_fp64) return array;
   note(name + " is fp64, and is read as fp32");
   return array.as(Format::fp32, execution_);
@@ -108,6 +108,7 @@ Array Source::narrowed(const std::string& name, const Array& array) const {
 Array Source::floats(const std::string& name) const { return narrowed(name, stored_floats(name)); }
 
 Array Source::parameters(const std::string& name) const {
+  require_width(name);
   return settings_.dtype ? stored_floats(name).as(*settings_.dtype, execution_) : floats(name);
 }
 
@@ -128,12 +129,25 @@ Array Source::generate(const std::string& name, Format format, const Shape& shap
 
 Array Source::grad_output(Format format, const Shape& shape) const {
   if (!has("grad_output")) return generate("grad_output", format, shape);
-  Array gradient = floats("grad_output");
-  if (gradient.shape() != shape) {
-    fail("grad_output has shape " + to_text(gradient.shape()) + ": must be the output's, " +
-         to_text(shape));
+  const Shape& found = tensor("grad_output").shape;
+  if (found != shape) {
+    fail("grad_output has shape " + to_text(found) + ": must be the output's, " + to_text(shape));
   }
-  return gradient;
+  return floats("grad_output");
+}
+
+void Source::require_at_most(const std::string& what, std::int64_t count,
+                             std::int64_t limit) const {
+  if (count <= limit) return;
+  fail(what + " is " + std::to_string(count) + ": must be at most " + std::to_string(limit));
+}
+
+void Source::require_width(const std::string& name) const {
+  require_at_most("the width of " + name, tensor(name).shape.back(), max_width);
+}
+
+void Source::require_room(double bytes) const {
+  require_memory(settings_.check ? 2 * bytes : bytes);
 }
 
 void Source::check_flags(const std::string& name, const Array& array) const {

@@ -36,6 +36,10 @@ class Source {
   // The file's, which must have the output's shape, or a generated one.
   [[nodiscard]] Array grad_output(Format format, const Shape& shape) const;
 
+  // Each fails at once, so that nothing large is read or generated for a run that cannot finish.
+  void require_at_most(const std::string& what, std::int64_t count, std::int64_t limit) const;
+  void require_width(const std::string& name) const;
+  void require_room(double bytes) const;
   // Fails if --rows or --width contradicts the file's array.
   void check_flags(const std::string& name, const Array& array) const;
   [[noreturn]] void fail(const std::string& problem) const;
@@ -54,5 +58,6 @@ class Source {
 inline constexpr Format default_dtype = Format::bf16;
 inline constexpr std::int64_t default_rows = 100'000;
 inline constexpr std::int64_t default_width = 128;
+inline constexpr std::int64_t default_bag_length = 20;
 
 }  // namespace bagjit::cli

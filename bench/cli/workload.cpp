@@ -35,30 +35,65 @@ Workload::Workload(const Source& source)
   if (source.has_file()) {
     read_lookups();
     read_table_shape();
+    require_room();
   } else {
     generate_lookups();
   }
 }
 
-void Workload::generate_lookups() {
-  std::vector<std::int64_t> lengths{settings_->bag_length};
-  if (settings_->dlrm_v2) {
-    lengths.assign(dlrm_v2::bag_lengths.begin(), dlrm_v2::bag_lengths.end());
-    for (const std::int64_t rows : dlrm_v2::rows) {
-      features_.push_back({.table = std::ssize(rows_),
-                           .pooling = settings_->mode,
-                           .padding_idx = settings_->padding_idx});
-      rows_.push_back(std::min(rows, settings_->max_rows));
-    }
-  } else {
+// Returns each table's bag length.
+std::vector<std::int64_t> Workload::plan_tables() {
+  if (!settings_->dlrm_v2) {
     rows_ = {settings_->rows.value_or(default_rows)};
+    return {settings_->bag_length.value_or(default_bag_length)};
   }
+  using bench::dlrm_v2::bag_lengths, bench::dlrm_v2::rows;
+  std::vector<std::int64_t> lengths;
+  for (std::int64_t table = 0; table < settings_->tables.value_or(rows.size()); ++table) {
+    features_.push_back(
+        {.table = table, .pooling = settings_->mode, .padding_idx = settings_->padding_idx});
+    rows_.push_back(std::min(rows[table % rows.size()], settings_->max_rows));
+    lengths.push_back(settings_->bag_length.value_or(bag_lengths[table % rows.size()]));
+  }
+  return lengths;
+}
+
+// For the large arrays that the command will make, before the time is spent on the first.
+void Workload::require_room() const {
+  const Settings& settings = *settings_;
+  const std::int64_t rows = std::reduce(rows_.begin(), rows_.end());
+  const std::int64_t bags = bag_count_ * std::ssize(rows_);
+  const Format stored = settings.format.value_or(dtype_);
+  const Format result = settings.out_dtype.value_or(is_packed(stored) ? Format::fp32 : stored);
+  const std::int64_t outputs = settings.mode == Pooling::none ? lookup_count_ : bags;
+  double bytes = 0;
+  if (!source_->has_file())
+    bytes += static_cast<double>((lookup_count_ + bags) * sizeof(std::int64_t));
+  if (settings.pools()) {
+    bytes += bytes_of(result, outputs, width_);
+  } else if (!source_->has("grad_output")) {
+    bytes += bytes_of(dtype_, outputs, width_);
+  }
+  const bool backward = settings.command == Command::backward;
+  if (!stored_table_ && (!backward || settings.mode == Pooling::max)) {
+    bytes += bytes_of(dtype_, rows, width_);
+  }
+  if (stored != dtype_) bytes += bytes_of(stored, rows, width_);
+  if (backward && !settings.sparse) bytes += bytes_of(result, rows, width_);
+  if (settings.command == Command::train) {
+    const StateSize state = state_size(settings.optimizer.rule, rows, width_);
+    bytes += static_cast<double>((state.first_moment + state.second_moment) * sizeof(float));
+  }
+  source_->require_room(bytes);
+}
+
+void Workload::generate_lookups() {
+  const std::vector<std::int64_t> lengths = plan_tables();
   bag_count_ = settings_->bags;
+  source_->require_at_most("the count of bags", bag_count_ * std::ssize(lengths), max_lookups);
   lookup_count_ = bag_count_ * std::reduce(lengths.begin(), lengths.end());
-  if (lookup_count_ > max_lookups) {
-    source_->fail("the bags hold " + to_string(lookup_count_) + " lookups: must be at most " +
-                  to_string(max_lookups));
-  }
+  source_->require_at_most("the count of lookups", lookup_count_, max_lookups);
+  require_room();
   indices_ = Integers::zeros({lookup_count_});
   offsets_ = Integers::zeros({bag_count_ * std::ssize(lengths) + 1});
   for (std::int64_t bag = 0; bag + 1 < offsets_.view.size; ++bag) {
@@ -92,6 +127,8 @@ void Workload::read_bags() {
   const Shape& shape = indices_.shape;
   if (shape.size() == 2 && !source_->has("offsets") && !source_->has("lengths")) {
     bag_count_ = shape[0];
+    source_->require_at_most("indices has shape " + to_text(shape) + ", so the count of bags",
+                             bag_count_, max_lookups);
     bags_ = Bags::fixed(shape[0], shape[1]);
     return;
   }
@@ -140,9 +177,7 @@ void Workload::read_lengths() {
 
 void Workload::read_table_shape() {
   if (source_->has("weight")) {
-    const Command command = settings_->command;
-    const bool packed =
-        has_packed_table(*source_) && (command == Command::forward || command == Command::tune);
+    const bool packed = has_packed_table(*source_) && settings_->pools();
     stored_table_ = packed ? read_packed_table(*source_) : source_->table("weight");
     source_->check_flags("weight", stored_table_);
     rows_ = {stored_table_.rows()};
@@ -152,6 +187,7 @@ void Workload::read_table_shape() {
   }
   rows_ = {rows_needed(*source_, indices_, lookup_count_)};
   if (source_->has("grad_output")) {
+    source_->require_width("grad_output");
     const Array gradient = source_->floats("grad_output");
     width_ = settings_->width.value_or(gradient.width());
     dtype_ = settings_->dtype.value_or(gradient.format());
@@ -160,9 +196,6 @@ void Workload::read_table_shape() {
 
 std::vector<Array> Workload::load_tables() const {
   if (stored_table_) return {stored_table_};
-  // For all of them, before the time is spent on the first.
-  require_memory(
-      static_cast<double>(std::reduce(rows_.begin(), rows_.end()) * row_bytes(dtype_, width_)));
   std::vector<Array> loaded;
   for (std::size_t i = 0; i < tables(); ++i) {
     loaded.push_back(source_->generate(tensor_name("weight", i), dtype_, table_shape(i)));
@@ -204,7 +237,7 @@ Record Workload::describe() const {
   if (!source_->has_file()) {
     record.emplace_back("distribution", name_in(distribution_names, settings_->distribution));
   }
-  if (settings_->dlrm_v2) record.emplace_back("max_rows", settings_->max_rows);
+  if (!features_.empty()) record.emplace_back("max_rows", settings_->max_rows);
   return record;
 }
 

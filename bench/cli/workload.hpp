@@ -1,4 +1,4 @@
-// The tables and lookups of forward, backward and train.
+// The tables and lookups of forward, request, backward and train.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +33,9 @@ class Workload {
   void redraw();
 
  private:
+  std::vector<std::int64_t> plan_tables();
   void generate_lookups();
+  void require_room() const;
   void read_lookups();
   void read_bags();
   void read_lengths();

@@ -71,6 +71,9 @@ TEST_F(Refusals, BadFlags) {
              {"forward --input missing", "No such file"},
              {"forward --input ''", "--input"},
              {"forward --input .", "Is a directory"},
+             {"request --input in --tables 3", "excludes"},
+             {"request --tables 65537", "--tables"},
+             {"request --tables 3 --max-rows 9 --mode none", "pooling"},
              {"tune --width 8,16", "--width"},
              {"norm --norm none", "none"},
              {"train --lr 0.1", "--optimizer is required"},
@@ -86,8 +89,9 @@ TEST_F(Refusals, BadFlags) {
 
 TEST_F(Refusals, BadIndicesAreNamedByEveryCommand) {
   for (const int64_t index : {int64_t{5}, int64_t{-1}, (int64_t{1} << 32) + 1}) {
-    for (const char* command : {"forward", "forward --format int8", "backward", "backward --sparse",
-                                "train --optimizer adam --lr 1", "input-block"}) {
+    for (const char* command :
+         {"forward", "forward --format int8", "request", "backward", "backward --sparse",
+          "train --optimizer adam --lr 1", "input-block"}) {
       refuse_with("indices", tensor<int64_t>("I64", {4}, {0, 1, 2, index}), command,
                   "indices[3] = " + std::to_string(index));
     }
@@ -122,6 +126,53 @@ TEST_F(Refusals, BadTensors) {
   refuse("forward --width 65536", "too large");
   save("in", {.tensors = {{"indices", tensor<int64_t>("I64", {1, 1}, {5'000'000'000})}}});
   refuse("forward", "indices[0] = 5000000000");
+}
+
+// The cap on time stands for one on memory, under which the sanitizers cannot start.
+TEST_F(Refusals, LimitsAreCheckedBeforeMemoryIsSpent) {
+  const auto refuse_at_once = [&](const std::string& arguments, const std::string& cause) {
+    expect_refusal("ulimit -t 2; bagjit-bench " + arguments, cause);
+  };
+  save("in", {.tensors = {{"indices", {"I64", {int64_t{1} << 31, 0}, {}}}}});
+  for (const std::string command :
+       {"forward", "request", "tune", "backward", "train --optimizer sgd --lr 1"}) {
+    for (const char* width : {"1", "128"}) {
+      refuse_at_once(command + " --input in --width " + width,
+                     "the count of bags is 2147483648: must be at most 2147483647");
+    }
+  }
+
+  // A sparse file, whose bytes would be widened to 16 GiB.
+  const int64_t size = (int64_t{1} << 31) + 1;
+  const std::string count = std::to_string(size);
+  write("in", file_with(R"({"indices":{"dtype":"U8","shape":[)" + count +
+                            R"(],"data_offsets":[0,)" + count + "]}}",
+                        0));
+  std::filesystem::resize_file(path("in"), std::filesystem::file_size(path("in")) + size);
+  for (const std::string command : {"forward --mode none", "input-block"}) {
+    refuse_at_once(command + " --input in",
+                   "the size of indices is " + count + ": must be at most 2147483647");
+  }
+
+  for (const auto& [name, command] :
+       Cases{{"weight", "quantize"}, {"grad_output", "backward"}, {"input", "norm"}}) {
+    Contents file = valid();
+    file.tensors.erase("weight");
+    file.tensors[name] = {"F32", {0, size}, {}};
+    save("in", file);
+    refuse_at_once(command + " --input in",
+                   "the width of " + name + " is " + count + ": must be at most 65536");
+  }
+
+  for (const auto& [arguments, cause] :
+       Cases{{"forward --bags 1000000000 --bag-length 0 --width 65536", "too large"},
+             {"backward --bags 50000000 --rows 4000000000 --width 65536", "too large"},
+             {"forward --rows 40000000 --width 129 --format int4", "width"},
+             {"quantize --rows 40000000 --width 129 --format int4", "width"},
+             {"input-block --tokens 1000000000 --rows 9 --width 65536", "too large"},
+             {"request --tables 65536 --bags 40000 --bag-length 0", "at most 2147483647"}}) {
+    refuse_at_once(arguments, cause);
+  }
 }
 
 TEST_F(Refusals, PackedTablesThatAreAmbiguousOrContradicted) {

@@ -1,4 +1,6 @@
 // What the commands print, on generated workloads.
+#include <sys/resource.h>
+
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -54,12 +56,60 @@ TEST_F(Reports, JsonDescribesTheRun) {
   EXPECT_EQ(json("forward --dtype fp64" + small).at("isa"), "portable");
 }
 
+TEST_F(Reports, RequestIsForwardOnAPreparedOperation) {
+  const std::string sizes = " --max-rows 50 --bags 5 --width 24 --distribution zipf --check ";
+  for (const std::string options :
+       {"", "--weighted", "--mode max --padding-idx 1", "--format int4 --out-dtype fp16"}) {
+    const Json run = json("request" + sizes + options);
+    EXPECT_EQ(run.at("checksum"),
+              json("forward --preset dlrm-v2" + sizes + options).at("checksum"));
+    EXPECT_EQ(run.at("isa"), name(default_isa()));
+    EXPECT_EQ(run.at("check"), "passed");
+    EXPECT_EQ(run.at("lookups"), 5 * 214);
+    EXPECT_GT(run.at("p50_us"), 0);
+    EXPECT_GE(run.at("p99_us"), run.at("p50_us"));
+  }
+  const Json runs = json("request --tables 1,200 --bag-length 1" + sizes);
+  EXPECT_EQ(runs.at(0).at("lookups"), 5);
+  EXPECT_EQ(runs.at(1).at("lookups"), 1000);
+}
+
+TEST_F(Reports, SmallTablesShareTheirPages) {
+  const auto peak_kib = [&](const std::string& tables) {
+    const std::string run = "request --bags 1 --width 4 --max-rows 10 --tables ";
+    EXPECT_EQ(json(run + tables).at("tables"), std::stoi(tables));
+    rusage usage{};
+    getrusage(RUSAGE_CHILDREN, &usage);
+    return usage.ru_maxrss;
+  };
+  const auto before = peak_kib("1");
+  EXPECT_LT(peak_kib("1000") - before, 500 * 1024);  // a huge page each would be 2,000 MiB
+}
+
+TEST_F(Reports, RequestTakesAFile) {
+  save("in", {.tensors = {{"indices", tensor<int>("I32", {4}, {0, 1, 7, 4})},
+                          {"offsets", tensor<std::int64_t>("I64", {3}, {0, 2, 4})},
+                          {"weight", tensor<float>("F32", {5, 1}, {1, 2, 4, 8, 16})}}});
+  const std::string request = "request --input in --skip-bad-indices --mode mean";
+  EXPECT_EQ(elements<float>(result(request).tensors.at("output")), (std::vector<float>{1.5, 16}));
+  EXPECT_EQ(json(request).at("skipped"), 1);
+}
+
+// The figures depend on the machine, so only their agreement with the exit status is checked.
+TEST_F(Reports, GrowthFailsExactlyWhenALineDoes) {
+  const Outcome outcome = shell("bagjit-growth 'bags: forward'");
+  EXPECT_NE(outcome.out.find("\nbags: forward "), std::string::npos) << outcome.err;
+  EXPECT_NE(outcome.out.find(std::to_string(outcome.status) + " of 1 grew"), std::string::npos);
+  expect_refusal("bagjit-growth nothing", "usage");
+}
+
 TEST_F(Reports, EveryCommandHasOneChecksumOnEveryInstructionSetAndThreadCount) {
   const std::string sweep = " --threads 1,3 --isa " + host_isas();
   for (const std::string& command : std::vector<std::string>{
            "forward --distribution zipf --weighted" + small, "forward --format int4" + small,
            "backward --mode max" + small, "backward --sparse --mode none" + small,
            "train --optimizer lamb --lr 0.1 --steps 2" + small, "quantize --rows 99",
+           "request --max-rows 50 --weighted", "request --max-rows 50 --format int8 --bag-length 1",
            "forward --preset dlrm-v2 --max-rows 50 --bags 8", "norm --tokens 70",
            "backward --sparse --preset dlrm-v2 --max-rows 50 --bags 8",
            "norm --norm rms --backward --tokens 70", "input-block --tokens 70 --rows 9 --width 33",
