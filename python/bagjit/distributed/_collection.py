@@ -1,7 +1,7 @@
 """The sharded collection, and DistributedDataParallel around a model that has one."""
 
 import functools
-import hashlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -44,16 +44,18 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
     ) -> None:
         exchange = Exchange(group)
         with exchange.together():
+            plan = plan or _planner.plan(collection, exchange.size)
+            _check_plan(plan, collection, exchange.size)
             if has_own_forward(collection):
                 raise ValueError(
                     f"collection, a {type(collection).__name__}, has its own forward, which the "
                     "sharded one would not run: call the sharded collection from your forward"
                 )
-            plan = plan or _planner.plan(collection, exchange.size)
-            _check_plan(plan, collection, exchange.size)
+            tables: list[Any] = list(collection.tables)
+            if init and not any(t.weight.is_meta and t.weight.is_floating_point() for t in tables):
+                warnings.warn("init is unused: no float table is on the meta device", stacklevel=2)
+            super().__init__(tables, collection.features, output_dtype=collection.output_dtype)
         _check_agreement(plan, collection, exchange)
-        tables: list[Any] = list(collection.tables)
-        super().__init__(tables, collection.features, output_dtype=collection.output_dtype)
         self.plan = plan
         self._exchange = exchange
 
@@ -85,13 +87,22 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                 "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
             )
 
+        # An unpickled collection may be in another process than the one that built it.
+        built = self._exchange
+        exchange = built if built.size == 1 else Exchange(built.group)
+
         def split_batch() -> list[Bags]:
+            if (exchange.rank, exchange.size) != (built.rank, built.size):
+                raise RuntimeError(
+                    f"this is rank {exchange.rank} of {exchange.size}, and the shards are those of "
+                    f"rank {built.rank} of {built.size}: use bagjit.distributed.save and load"
+                )
             self._check_not_averaged()
             return self._split(self._lookups(indices, offsets, lengths, per_sample_weights))
 
         dtypes = (shard._output_dtype for shard in self._shards)
         dtype = self.output_dtype or functools.reduce(torch.promote_types, dtypes)
-        step = Step(self._exchange, self._shards, self.features, dtype)
+        step = Step(exchange, self._shards, self.features, dtype)
         return step.run(split_batch, per_sample_weights)
 
     @property
@@ -143,15 +154,22 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     """DistributedDataParallel(model, **options), for all of the model but its sharded tables."""
-    shards = [
-        f"{name}.{part}"
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, TableShard)
-        for part in ("weight", "layout")
-    ]
-    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *shards]
+    modules = model.named_modules(remove_duplicate=False)
+    shards = {name: module for name, module in modules if isinstance(module, TableShard)}
+    own = [f"{name}.{part}" for name in shards for part in ("weight", "layout")]
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *own]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    return DistributedDataParallel(model, **options)
+    wrapper = DistributedDataParallel(model, **options)
+    exchange = Exchange(wrapper.process_group)
+    with exchange.together():
+        for name, shard in shards.items():
+            if shard.weight.requires_grad and shard._exchange.size < exchange.size:
+                raise ValueError(
+                    f"{name} is sharded over {shard._exchange.size} of the {exchange.size} ranks, "
+                    "so its copies would train apart: shard it over the same group, "
+                    "after init_process_group, or freeze it"
+                )
+    return wrapper
 
 
 def _standard_normal(table: int, block: Tensor) -> None:
@@ -170,9 +188,11 @@ def _check_plan(plan: Plan, collection: EmbeddingBagCollection, world_size: int)
 
 def _check_agreement(plan: Plan, collection: EmbeddingBagCollection, exchange: Exchange) -> None:
     tables: list[Any] = list(collection.tables)
-    settings = [(t.mode, t.padding_idx, t.weight.dtype, t.weight.requires_grad) for t in tables]
+    names = "mode", "padding_idx", "max_norm", "norm_type", "format", "output_dtype"
+    settings = [
+        (t.weight.dtype, t.weight.requires_grad, *(getattr(t, name, None) for name in names))
+        for t in tables
+    ]
     shared = plan.shapes, plan.placements, settings, collection.features, collection.output_dtype
-    digests = exchange.gather_text(hashlib.sha256(repr(shared).encode()).hexdigest())
-    for rank, digest in enumerate(digests):
-        if digest != digests[0]:
-            raise ValueError(f"ranks 0 and {rank} have different collections or plans")
+    if rank := exchange.first_to_differ(repr(shared)):
+        raise ValueError(f"ranks 0 and {rank} have different collections or plans")

@@ -7,6 +7,7 @@ Every list of tensors between two ranks is in the order of the features.
 
 import enum
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ class Step:
             flags = _flags_of(weights, sample_weights)
         except Exception as caught:
             flags, error, self._routes = _Flag.FAILED, caught, [{} for _ in self._features]
-        self._swap_sizes(flags)
+        signatures = self._swap_sizes(flags)
         if any(_Flag.FAILED in flags for flags in self._flags):
             self._exchange.raise_together(error)
         has_backward = [_Flag.HAS_BACKWARD in flags for flags in self._flags]
@@ -82,16 +83,29 @@ class Step:
                 f"rank {has_backward.index(True)} needs gradients and rank "
                 f"{has_backward.index(False)} does not: every rank must take part in backward"
             )
+        for rank, signature in enumerate(signatures):
+            if signature != signatures[0]:
+                raise RuntimeError(
+                    f"ranks 0 and {rank} differ in their tables' types or in which are frozen: "
+                    "cast and freeze on every rank"
+                )
         output: Tensor = _Lookup.apply(self, sample_weights, *weights)
         return output
 
     def forward(self) -> Tensor:
-        self._swap_requests()
-        replies: dict[_Served, list[Tensor]] = {}
-        for service, served in self._services.values():
-            pooled = service.pool(self._reply_dtype(service.table))
-            replies.update(zip(served, pooled, strict=True))
-        arrived = self._answer(replies.__getitem__, self._reply_slots)
+        requests, error = self._swap_requests(), None
+        try:
+            replies = self._serve(requests)
+        except Exception as caught:  # the others wait for replies, so they get blank ones
+            slots = {s: self._reply_slots(s.feature, s.bags) for s in self._served}
+            replies = {s: [torch.zeros(n, dtype=t) for n, t in slots[s]] for s in slots}
+            error = caught
+        del requests
+        arrived = self._answer(
+            replies.__getitem__,
+            lambda feature, each: self._reply_slots(feature, len(each.request.lengths)),
+            error,
+        )
 
         output = torch.empty(
             len(self._batch[0].lengths), sum(self._widths), dtype=self._output_dtype
@@ -123,8 +137,9 @@ class Step:
             batches.update(zip(copies, sums, strict=True))
 
         gradients = [self._grad_weights(received) if trains_weights else None]
+        looked_up = set(self._features)
         for number, table in enumerate(self._tables):
-            used = needed[number] and number in self._features
+            used = needed[number] and number in looked_up
             gradients.append(gradient_of(table, batches.pop(number, None)) if used else None)
         return gradients
 
@@ -142,9 +157,17 @@ class Step:
             if _is_split(table, "mean"):
                 self._divisors[feature] = divisors(bags, table.padding_idx)
 
-    def _swap_sizes(self, flags: _Flag) -> None:
-        # For each rank: the flags, and each feature's bags and lookups, or -1 for no request.
-        rows = [[flags.value] + [-1, -1] * len(self._features) for _ in range(self._exchange.size)]
+    def _signature(self, flags: _Flag) -> int:
+        """Of what decides the sizes of later exchanges, and can change after construction."""
+        trains = _Flag.HAS_BACKWARD in flags
+        trained = bytes(trains and table.weight.requires_grad for table in self._tables)
+        return zlib.crc32(f"{self._output_dtype} {self._sum_dtype}".encode() + trained)
+
+    def _swap_sizes(self, flags: _Flag) -> list[int]:
+        """Returns each rank's signature."""
+        # For each rank: the flags, each feature's bags and lookups (or -1), and the signature.
+        blank = [flags.value, *[-1, -1] * len(self._features), self._signature(flags)]
+        rows = [blank.copy() for _ in range(self._exchange.size)]
         for feature, routes in enumerate(self._routes):
             for rank, (request, _, _) in routes.items():
                 rows[rank][1 + 2 * feature] = len(request.lengths)
@@ -157,6 +180,7 @@ class Step:
             for rank, row in enumerate(rows)
             if row[1 + 2 * feature] >= 0
         ]
+        return [row[-1] for row in rows]
 
     def _ask(
         self, parts: Callable[[int, int], list[Tensor]], slots: Callable[[_Served], list[Slot]]
@@ -174,19 +198,26 @@ class Step:
         return {s: list(itertools.islice(arrived[s.rank], len(expected[s]))) for s in expected}
 
     def _answer(
-        self, parts: Callable[[_Served], list[Tensor]], slots: Callable[[int, Route], list[Slot]]
+        self,
+        parts: Callable[[_Served], list[Tensor]],
+        slots: Callable[[int, Route], list[Slot]],
+        error: Exception | None = None,
     ) -> list[Iterator[Tensor]]:
-        """Sends parts(request) back along each route."""
-        outgoing: list[list[Tensor]] = [[] for _ in self._flags]
-        incoming: list[list[Slot]] = [[] for _ in self._flags]
+        """Sends parts(request) back along each route. If any rank has an error, all raise it."""
+        failed = torch.tensor([error is not None])
+        outgoing = [[failed] for _ in self._flags]
+        incoming = [[Slot(failed.shape, failed.dtype)] for _ in self._flags]
         for served in self._served:
             outgoing[served.rank] += parts(served)
         for feature, routes in enumerate(self._routes):
             for rank, each in routes.items():
                 incoming[rank] += slots(feature, each)
-        return self._exchange.all_to_all(outgoing, incoming)
+        arrived = self._exchange.all_to_all(outgoing, incoming)
+        if sum(next(of_rank).item() for of_rank in arrived):
+            self._exchange.raise_together(error)
+        return arrived
 
-    def _swap_requests(self) -> None:
+    def _swap_requests(self) -> dict[_Served, list[Tensor]]:
         def parts(feature: int, rank: int) -> list[Tensor]:
             return [part for part in self._routes[feature][rank].request if part is not None]
 
@@ -200,21 +231,27 @@ class Step:
                 result.append(Slot((served.lookups,), self._sum_dtype))
             return result
 
-        requests = self._ask(parts, slots)
+        return self._ask(parts, slots)
+
+    def _serve(self, requests: dict[_Served, list[Tensor]]) -> dict[_Served, list[Tensor]]:
+        replies: dict[_Served, list[Tensor]] = {}
         by_table: dict[int, list[_Served]] = {}
         for served in self._served:
             by_table.setdefault(self._features[served.feature], []).append(served)
         for number, of_table in by_table.items():
             service = Service(self._tables[number], [Bags(*requests[each]) for each in of_table])
             self._services[number] = service, of_table
+            pooled = service.pool(self._reply_dtype(service.table))
+            replies.update(zip(of_table, pooled, strict=True))
+        return replies
 
     def _reply_dtype(self, table: TableShard) -> torch.dtype:
         """A finished bag is rounded where it is pooled; a partial one is not rounded at all."""
         return self._sum_dtype if table._layout.split else self._output_dtype
 
-    def _reply_slots(self, feature: int, each: Route) -> list[Slot]:
+    def _reply_slots(self, feature: int, bags: int) -> list[Slot]:
         table = self._table_of[feature]
-        shape = len(each.request.lengths), table.embedding_dim
+        shape = bags, table.embedding_dim
         winners = [Slot(shape, torch.int32)] if _is_split(table, "max") else []
         return [Slot(shape, self._reply_dtype(table)), *winners]
 

@@ -93,7 +93,7 @@ class TableShard(nn.Module):
         return -(-self.num_embeddings // self._rows_per_seed())
 
     def _rows_per_seed(self) -> int:
-        return _VALUES_PER_SEED // max(1, self.embedding_dim)
+        return max(1, _VALUES_PER_SEED // max(1, self.embedding_dim))
 
     @torch.no_grad()
     def _draw(self, first_seed: int, fill: Callable[[Tensor], object]) -> None:

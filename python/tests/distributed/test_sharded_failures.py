@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import signal
 import time
 
@@ -88,8 +89,86 @@ def misuse():
         DistributedDataParallel(copy.deepcopy(even))(**GOOD)
 
 
+def differ_in_a_setting():
+    message, rank = "ranks 0 and 1 have different collections or plans", dist.get_rank()
+    with pytest.raises(ValueError, match=message):
+        shard(collection(max_norm=1.0 + rank), "row_wise")
+    table = bagjit.nn.QuantizedEmbeddingBag(8, 4, ["int8", "int4"][rank])
+    with pytest.raises(ValueError, match=message):
+        shard(single(table), "row_wise")
+
+
+def change_the_tables_on_one_rank():
+    for change in (lambda bags: bags.tables[1].requires_grad_(False), torch.nn.Module.bfloat16):
+        sharded = shard(collection(), workloads.MIXED)
+        if dist.get_rank() == 1:
+            change(sharded)
+        with pytest.raises(RuntimeError, match="ranks 0 and 1 differ in their tables' types or"):
+            sharded(**GOOD)
+        change(sharded)
+        sharded(**GOOD).sum().backward()
+
+
+def fail_while_pooling():
+    def no_memory(*args, **options):
+        raise MemoryError("no memory")
+
+    plain = collection()
+    sharded = shard(plain, workloads.MIXED)
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1:
+            patch.setattr(bagjit.distributed._serving, "pool", no_memory)
+        with pytest.raises(RuntimeError, match="rank 1: no memory"):
+            sharded(**GOOD)
+    torch.testing.assert_close(sharded(**GOOD), plain(**GOOD))
+
+
+def unpickle_on_another_rank():
+    plain = collection()
+    pickles = [None, None]
+    dist.all_gather_object(pickles, pickle.dumps(shard(plain, "row_wise")))
+    with pytest.raises(
+        RuntimeError, match="this is rank 1 of 2, and the shards are those of rank 0"
+    ):
+        pickle.loads(pickles[0])(**GOOD)
+    torch.testing.assert_close(pickle.loads(pickles[dist.get_rank()])(**GOOD), plain(**GOOD))
+
+
+def train_copies_in_smaller_groups():
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    bags = ShardedEmbeddingBagCollection(collection(), group=alone)
+    model = torch.nn.Sequential(bags, torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match=r"0\.tables\.0 is sharded over 1 of the 2 ranks"):
+        bagjit.distributed.data_parallel(model)
+    bagjit.distributed.data_parallel(model, process_group=alone)
+    bags.requires_grad_(False)
+    bagjit.distributed.data_parallel(model)
+
+
+MISUSES = (
+    misuse,
+    differ_in_a_setting,
+    change_the_tables_on_one_rank,
+    fail_while_pooling,
+    unpickle_on_another_rank,
+    train_copies_in_smaller_groups,
+)
+
+
 def test_misuse():
-    ranks.run(2, misuse)
+    ranks.run_each(2, dict.fromkeys(MISUSES, ()))
+
+
+def test_an_unused_init_is_named():
+    plain = collection()
+    with pytest.warns(UserWarning, match="init is unused"):
+        ShardedEmbeddingBagCollection(plain, init=lambda table, block: block.zero_())
+
+
+def test_a_row_wider_than_a_block_is_drawn():
+    wide = single(torch.nn.EmbeddingBag(2, 2**20 + 1, device="meta"))
+    sharded = ShardedEmbeddingBagCollection(wide, init=lambda table, block: block.fill_(3))
+    assert (sharded.tables[0].weight == 3).all()
 
 
 def freeze_rank_one():
