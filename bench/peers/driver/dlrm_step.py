@@ -1,9 +1,7 @@
 """The embedding part of a DLRM-v2 training step: forward, backward and Adagrad's update."""
 
 import argparse
-import ctypes
 import statistics
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -114,12 +112,6 @@ def require_agreement(peer: Callable[[list[int]], Trainer]) -> None:
         torch.testing.assert_close(theirs, mine, rtol=0, atol=LR / 1000)
 
 
-def require_vector_code() -> None:
-    library = ctypes.CDLL(Path(sys.modules["fbgemm_gpu"].__file__).with_name("fbgemm.so"))
-    if library._ZN6fbgemm20fbgemmInstructionSetEv() == 0:
-        sys.exit("fbgemm-gpu-cpu sees no AVX2, so it would be timed on scalar code")
-
-
 def figure(name: str, value: float, unit: str, **target: float) -> dict[str, Any]:
     print(f"  {name:<68} {value:9.2f} {unit}", flush=True)
     return {"suite": "dlrm", "name": name, "value": value, "unit": unit, **target}
@@ -135,7 +127,7 @@ def main() -> None:
     rows = [min(count, options.dlrm_rows) for count in ROWS]
     peers = [("PyTorch", pytorch, 8, 5)]  # with its target and its rounds
     if installed.load("fbgemm_gpu"):
-        require_vector_code()
+        installed.require_vector_fbgemm()
         peers.insert(0, ("fbgemm-gpu-cpu", table_batched, 2, 11))
     steps = {"fp32": ours(rows).step, "bf16": ours(rows, torch.bfloat16).step}
     figures = [figure("cap on each table", options.dlrm_rows, "rows")]

@@ -1,7 +1,10 @@
 """Which peers can be used here."""
 
+import ctypes
 import importlib
 import importlib.metadata
+import sys
+from pathlib import Path
 
 DISTRIBUTIONS = {"torch": "torch", "fbgemm_gpu": "fbgemm-gpu-cpu", "zentorch": "zentorch"}
 
@@ -19,3 +22,9 @@ def load(package: str) -> bool:
         return False
     versions[name] = importlib.metadata.version(name)
     return True
+
+
+def require_vector_fbgemm() -> None:
+    library = ctypes.CDLL(Path(sys.modules["fbgemm_gpu"].__file__).with_name("fbgemm.so"))
+    if library._ZN6fbgemm20fbgemmInstructionSetEv() == 0:
+        sys.exit("fbgemm-gpu-cpu sees no AVX2, so it would be timed on scalar code")
