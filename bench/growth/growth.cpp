@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <deque>
 #include <stdexcept>
 #include <string>
 
@@ -68,30 +69,34 @@ double peak_mib() {
   return static_cast<double>(usage.ru_maxrss) / 1024;
 }
 
-Cost measure(const Sizes& sizes, const Operation& operation) {
+// The cost of one job, where so many take turns.
+Cost measure(const Sizes& sizes, int count, const Operation& operation) {
   // Or else only the larger size would pass malloc's thresholds, and take page faults in each call.
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, -1);
-  Job job(sizes);
+  std::deque<Job> jobs;
+  for (int seed = 0; seed < count; ++seed) jobs.emplace_back(sizes, seed);
   const Action calls = [&] {
-    for (std::int64_t call = 0; call < sizes.calls; ++call) (job.*operation.call)();
+    for (Job& job : jobs) {
+      for (std::int64_t call = 0; call < sizes.calls; ++call) (job.*operation.call)();
+    }
   };
   const double before = peak_mib();
   calls();  // generates the kernels
   Samples seconds;
   take_turns(1, {.min_rounds = 3, .max_rounds = 100},
              [&](std::size_t /*rival*/) { seconds.push_back(cpu_seconds_of(calls)); });
-  return {std::ranges::min(seconds), peak_mib() - before};
+  return {std::ranges::min(seconds) / count, peak_mib() - before};
 }
 
 // A new process has a peak of its own, and no memory left over from an earlier job.
-Cost measure_in_child(const Sizes& sizes, const Operation& operation) {
+Cost measure_in_child(const Sizes& sizes, int count, const Operation& operation) {
   int ends[2];
   if (pipe(ends) != 0) throw std::runtime_error("cannot open a pipe");
   Cost cost;
   const pid_t child = fork();
   if (child == 0) {
-    cost = measure(sizes, operation);
+    cost = measure(sizes, count, operation);
     _exit(write(ends[1], &cost, sizeof cost) == sizeof cost ? 0 : 1);
   }
   close(ends[1]);
@@ -106,12 +111,15 @@ Cost measure_in_child(const Sizes& sizes, const Operation& operation) {
 bool check(const std::string& name, const Case& job, const Operation& operation) {
   Sizes grown = job.usual;
   grown.*job.grown *= factor;
-  Cost usual = measure_in_child(job.usual, operation);
-  Cost large = measure_in_child(grown, operation);
+  // One small job alone would stay in a cache and a branch predictor that the large one outgrows.
+  const auto measure_usual = [&] { return measure_in_child(job.usual, factor, operation); };
+  const auto measure_large = [&] { return measure_in_child(grown, 1, operation); };
+  Cost usual = measure_usual();
+  Cost large = measure_large();
   // Other programs only ever add time, so each size keeps its least of three processes.
   for (int repeat = 1; repeat < 3; ++repeat) {
-    usual.seconds = std::min(usual.seconds, measure_in_child(job.usual, operation).seconds);
-    large.seconds = std::min(large.seconds, measure_in_child(grown, operation).seconds);
+    usual.seconds = std::min(usual.seconds, measure_usual().seconds);
+    large.seconds = std::min(large.seconds, measure_large().seconds);
   }
   const double time = large.seconds / usual.seconds;
   const double memory =

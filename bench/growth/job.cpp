@@ -17,7 +17,7 @@ std::span<Value> part(std::vector<Value>& values, std::int64_t position, std::in
 
 }  // namespace
 
-Job::Job(const Sizes& sizes)
+Job::Job(const Sizes& sizes, std::uint64_t seed)
     : bags_(sizes.bags * sizes.features * (sizes.batch_for_each_table ? 1 : sizes.tables)),
       lookups_(bags_ * bag_length),
       weights_(sizes.tables * rows * width, 1),
@@ -35,7 +35,7 @@ Job::Job(const Sizes& sizes)
   grad_outputs_.assign(batches * bags_ * width, 1);
   offsets_.resize(batches * (bags_ + 1));
   indices_.resize(batches * lookups_);
-  Random random(0);
+  Random random(seed);
   for (auto& index : indices_) index = random.below(rows);
   batches_.reserve(batches);
   for (std::int64_t batch = 0; batch < batches; ++batch) add_batch(sizes, batch);

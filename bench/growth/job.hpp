@@ -21,7 +21,7 @@ struct Sizes {
 
 class Job {
  public:
-  explicit Job(const Sizes& sizes);
+  Job(const Sizes& sizes, std::uint64_t seed);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
