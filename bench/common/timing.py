@@ -19,6 +19,13 @@ class Stopwatch:
         return time.perf_counter() - self._start
 
 
+def cpu_seconds(work: Callable[[], object]) -> float:
+    """The time that this process spends on a processor, which other programs hardly change."""
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
 def interleave(
     rivals: Mapping[str, Callable[[Batch], object]],
     draw: Callable[[], Batch],

@@ -17,7 +17,6 @@ import resource
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -27,6 +26,9 @@ import torch
 from torch import Tensor
 
 import bagjit
+
+sys.path.append(str(Path(__file__).parents[1] / "common"))
+from timing import cpu_seconds
 
 FACTOR, LIMIT = 10, 15
 MIB = 2**20
@@ -129,12 +131,6 @@ def planning(job: Job) -> Callable[[], object]:
         job.tables * job.rows * job.width * 4 / 8,
     )
     return lambda: bagjit.distributed.plan(bags, 8, memory_budget=1.1 * share)
-
-
-def cpu_seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
 
 
 def status(field: str) -> int:
