@@ -46,10 +46,10 @@ std::int64_t Input::sum_of_lengths(std::int64_t first, std::int64_t last) const 
   return static_cast<std::int64_t>(sum);
 }
 
-std::int64_t Input::compare_lengths(const BagRange& range) const {
-  const bool lengths = bags_.form == Bags::Form::lengths;
-  const void* const values = bags_.values.data;
-  return with_index_type(bags_.values.type, [&]<class Value>(Value) -> std::int64_t {
+std::int64_t compare_lengths(const Bags& bags, const BagRange& range) {
+  const bool lengths = bags.form == Bags::Form::lengths;
+  const void* const values = bags.values.data;
+  return with_index_type(bags.values.type, [&]<class Value>(Value) -> std::int64_t {
     using Bits = std::make_unsigned_t<Value>;  // which may wrap
     const std::int64_t second = read<Value>(values, lengths ? range.first : range.first + 1);
     const std::int64_t before = lengths ? 0 : range.position;

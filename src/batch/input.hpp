@@ -65,6 +65,14 @@ inline std::int64_t count_of(const Bags& bags) {
   return bags.values.size - (bags.form == Bags::Form::offsets ? 1 : 0);
 }
 
+std::int64_t compare_lengths(const Bags& bags, const BagRange& range);
+
+// The length that all these bags have, or -1.
+inline std::int64_t common_length(const Bags& bags, const BagRange& range) {
+  if (range.bags() == 1) return range.lookups();
+  return bags.form == Bags::Form::fixed ? bags.length : compare_lengths(bags, range);
+}
+
 // The bags of each of so many features.
 std::int64_t batch_of(const Name& owner, std::int64_t bags, std::int64_t features);
 
@@ -97,10 +105,27 @@ class Input {
     return {first, last, position, limit};
   }
 
-  // The length that all these bags have, or -1.
-  [[nodiscard]] std::int64_t common_length(const BagRange& range) const {
-    if (bags_.form == Bags::Form::fixed) return bags_.length;
-    return range.bags() == 1 ? range.lookups() : compare_lengths(range);
+  // Calls take(range) on each of the next `count` ranges of `batch` bags after `before`.
+  template <class Take>
+  [[gnu::always_inline]] BagRange for_ranges(BagRange before, std::int64_t count,
+                                             std::int64_t batch, Take take) const {
+    // Most of a small request's ranges end at an offset, and their loop decides nothing else.
+    const bool at_offsets = bags_.form <= Bags::Form::starts && batch != 0;
+    if (at_offsets) {
+      with_index_type(
+          bags_.values.type, [&]<class Offset>(Offset) __attribute__((always_inline)) {
+            const void* const offsets = bags_.values.data;
+            const std::int64_t end = end_;
+            for (; count > 1; --count) {
+              const std::int64_t last = before.last + batch;
+              before = {before.last, last, before.limit, read<Offset>(offsets, last)};
+              if (before.limit < before.position || before.limit > end) fail_for_bags();
+              take(before);
+            }
+          });
+    }
+    for (; count > 0; --count) take(before = range(before.last, before.last + batch, before.limit));
+    return before;
   }
 
   // Calls take(range) on at most `pieces` ranges of about equal work, which cover `whole`.
@@ -120,7 +145,6 @@ class Input {
 
  private:
   [[nodiscard]] std::int64_t sum_of_lengths(std::int64_t first, std::int64_t last) const;
-  [[nodiscard]] std::int64_t compare_lengths(const BagRange& range) const;
   BagRange cut_front(BagRange& rest, std::int64_t pieces) const;
   void scan_lengths() const;
   void scan_offsets() const;

@@ -1,7 +1,5 @@
 #include "batch/request.hpp"
 
-#include <emmintrin.h>
-
 #include <atomic>
 
 #include "batch/input.hpp"
@@ -10,8 +8,7 @@
 namespace bagjit {
 namespace {
 
-// Up to this batch, one call of a general kernel beats several calls of special ones.
-constexpr std::int64_t most_samples_on_one_kernel = 3;
+constexpr std::int64_t pieces_at_once = 128;
 
 [[noreturn]] void refuse_type(Name name, IndexType given, const char* field, IndexType wanted) {
   fail(ErrorCode::invalid_argument, "%s.type = int%d: must be int%d, the signature's %s",
@@ -55,73 +52,87 @@ class CheckedRequest {
   template <class Visit>
   [[gnu::always_inline]] CheckedRequest(const ForwardPlan& plan, const Request& request,
                                         Visit visit)
-      : plan_(plan), request_(request) {
-    const std::span<const FeaturePlan> features = plan.features();
-    const auto check = [&](const Name& owner, const auto& arrays, bool weighted)
-        __attribute__((always_inline)) {
-      const Bags bags = bags_in(arrays);
-      check_arrays(owner, arrays.indices, bags, arrays.sample_weights, visit);
-      check_types(owner, arrays.indices, bags, arrays.sample_weights, plan.signature(), weighted);
-      lookups_ += arrays.indices.size;
-      return count_of(bags);
-    };
-    if (request.by_feature.empty()) {
-      batch_ = batch_of({""}, check({""}, request, plan.weighted()), std::ssize(features));
-      return;
+      : plan_(plan), request_(request), arrays_(request.by_feature) {
+    if (!arrays_.empty()) require_one_layout();
+    if (arrays_.size() <= 1) {
+      const auto take = [&](const auto& given) {
+        const Pooling pooling = plan.features()[0].feature.pooling;
+        lone_ = {given.indices, bags_of(given.indices, given.bags, pooling), given.sample_weights};
+      };
+      arrays_.empty() ? take(request) : take(arrays_[0]);
+      arrays_ = {&lone_, 1};
     }
-    require_one_layout();
-    for (std::int64_t i = 0; i < std::ssize(features); ++i) {
-      const std::int64_t bags =
-          check({"by_feature", i}, request.by_feature[i], features[i].feature.weighted);
-      if (i != 0 && bags != batch_) {
+    for (std::int64_t i = 0; const FeatureInput& arrays : arrays_) {
+      check_arrays(owner(i), arrays.indices, arrays.bags, arrays.sample_weights, visit);
+      check_types(owner(i), arrays.indices, arrays.bags, arrays.sample_weights, plan.signature(),
+                  arrays_.size() == 1 ? plan.weighted() : plan.features()[i].feature.weighted);
+      if (i != 0 && count_of(arrays.bags) != batch_) {
         fail(ErrorCode::invalid_argument,
-             "by_feature[%ld] has %ld bags: must have %ld, as by_feature[0] has", i, bags, batch_);
+             "by_feature[%ld] has %ld bags: must have %ld, as by_feature[0] has", i,
+             count_of(arrays.bags), batch_);
       }
-      batch_ = bags;
+      batch_ = count_of(arrays.bags);
+      lookups_ += arrays.indices.size;
+      ++i;
     }
+    if (arrays_.size() != plan.features().size())
+      batch_ = batch_of({""}, batch_, std::ssize(plan.features()));
   }
+  CheckedRequest(const CheckedRequest&) = delete;
 
-  [[nodiscard]] bool flat() const { return request_.by_feature.empty(); }
   [[nodiscard]] std::int64_t batch() const { return batch_; }
   [[nodiscard]] std::int64_t most_work() const {
     return (lookups_ + batch_ * std::ssize(plan_.features())) * plan_.most_work();
   }
 
-  // Calls visit(feature, input, its bags, sample weights) for each feature in turn.
+  // Calls visit(piece, its input) for the next `count` features. `cursor` starts empty.
+  struct Cursor {
+    const FeaturePlan* feature = nullptr;
+    BagRange range;
+  };
   template <class Visit>
-  [[gnu::always_inline]] void for_each_feature(Visit visit) const {
-    if (request_.by_feature.empty()) {
-      const Input input({""}, request_.indices, bags_in(request_));
-      BagRange range;
-      for (const FeaturePlan& feature : plan_.features()) {
-        range = input.range(range.last, range.last + batch_, range.limit);
-        visit(feature, input, range, request_.sample_weights.data);
-      }
+  [[gnu::always_inline]] void for_features(Cursor& cursor, std::int64_t count, Visit visit) const {
+    const FeaturePlan* const features = plan_.features().data();
+    const FeaturePlan* feature = cursor.feature != nullptr ? cursor.feature : features;
+    cursor.feature = feature + count;
+    if (arrays_.size() == 1) {
+      const FeatureInput* const arrays = arrays_.data();
+      const Input input(owner(0), arrays->indices, arrays->bags);
+      cursor.range = input.for_ranges(
+          cursor.range, count, batch_, [&](const BagRange& range) __attribute__((always_inline)) {
+            visit(Piece{feature++, arrays, range}, input);
+          });
       return;
     }
-    for (std::int64_t i = 0; const FeaturePlan& feature : plan_.features()) {
-      const FeatureInput& own = request_.by_feature[i];
-      const Input input({"by_feature", i++}, own.indices, bags_in(own));
-      visit(feature, input, input.range(0, batch_, 0), own.sample_weights.data);
+    for (; feature != cursor.feature; ++feature) {
+      const FeatureInput& arrays = arrays_[feature - features];
+      const Input input(owner(feature - features), arrays.indices, arrays.bags);
+      visit(Piece{feature, &arrays, input.range(0, batch_, 0)}, input);
     }
+  }
+
+  template <class Visit>
+  void for_each_feature(Visit visit) const {
+    Cursor cursor;
+    for_features(cursor, std::ssize(plan_.features()), visit);
   }
 
   // From the statuses of the kernels that ran, or'ed together. Throws at the first fault.
   [[nodiscard, gnu::noinline]] Report conclude(std::int64_t status) const {
     Report report;
-    for_each_feature([&](const FeaturePlan& feature, const Input& input, const BagRange& range,
-                         const void* /*weights*/) {
-      if (range.first == 0) input.scan_bags();
-      report.skipped += input.scan_indices(range, feature.feature, plan_.tables().shapes(),
-                                           plan_.signature().skip_bad_indices);
+    for_each_feature([&](const Piece& piece, const Input& input) {
+      if (piece.range.first == 0) input.scan_bags();
+      report.skipped +=
+          input.scan_indices(piece.range, piece.feature->feature, plan_.tables().shapes(),
+                             plan_.signature().skip_bad_indices);
     });
     if ((status & kernel_stopped) != 0) fail_for_changing_input();
     return report;
   }
 
  private:
-  [[nodiscard]] Bags bags_in(const auto& arrays) const {
-    return bags_of(arrays.indices, arrays.bags, plan_.unpooled() ? Pooling::none : Pooling::sum);
+  [[nodiscard]] Name owner(std::int64_t arrays) const {
+    return request_.by_feature.empty() ? Name{""} : Name{"by_feature", arrays};
   }
 
   void require_one_layout() const {
@@ -139,60 +150,10 @@ class CheckedRequest {
 
   const ForwardPlan& plan_;
   const Request& request_;
+  FeatureInput lone_;
+  std::span<const FeatureInput> arrays_;  // one for all features, or one for each
   std::int64_t batch_ = 0;
   std::int64_t lookups_ = 0;
-};
-
-// Chooses the kernel for each range of bags.
-class Chooser {
- public:
-  // `joins` says that it will see whole features of one flat layout, in order.
-  Chooser(const ForwardPlan& plan, bool joins) : plan_(plan), joins_(joins) {}
-
-  // `sample` is the output row of the range's first bag.
-  [[gnu::always_inline]] Piece piece(const FeaturePlan& feature, const Input& input,
-                                     const BagRange& range, std::int64_t sample,
-                                     const void* weights) {
-    const std::int64_t length = input.common_length(range);
-    const BagShape shape = shape_of(input, range, length);
-    const bool up_front = range.lookups() <= feature.prefetch.most_up_front;
-    const bool prefetches = !up_front && feature.prefetch.ahead.distance != 0;
-    const Kernel* kernel = plan_.kernel(feature, shape, prefetches);
-    // A kernel's own prefetch would look for the next feature's rows in this one's table.
-    const bool continues = joins_ && kernel == kernel_ && !prefetches &&
-                           (shape != BagShape::fixed || length == length_);
-    kernel_ = kernel;
-    length_ = length;
-    return {&feature,
-            kernel,
-            up_front,
-            continues,
-            sample,
-            range,
-            length,
-            input.bags().values.data,
-            input.indices().data,
-            weights};
-  }
-
-  void skip_feature() { kernel_ = nullptr; }
-
- private:
-  [[gnu::always_inline]] BagShape shape_of(const Input& input, const BagRange& range,
-                                           std::int64_t length) {
-    const Bags::Form form = input.bags().form;
-    saw_other_lengths_ |= length != 1;
-    const bool general = length < 0 || (saw_other_lengths_ && joins_ && form != Bags::Form::fixed &&
-                                        range.bags() <= most_samples_on_one_kernel);
-    if (general) return form == Bags::Form::lengths ? BagShape::lengths : BagShape::offsets;
-    return length == 1 ? BagShape::single : BagShape::fixed;
-  }
-
-  const ForwardPlan& plan_;
-  bool joins_;
-  bool saw_other_lengths_ = false;
-  const Kernel* kernel_ = nullptr;  // of the piece before
-  std::int64_t length_ = 0;
 };
 
 // No kernel reads the lookups of a table without columns, so a scan must check them.
@@ -200,68 +161,68 @@ constexpr std::int64_t unread = kernel_skipped;
 
 [[gnu::noinline]] std::int64_t run_serially(const ForwardPlan& plan, const CheckedRequest& request,
                                             const Rows& output, void* winners) {
-  Pipeline::Room room;
-  Pipeline pipeline(plan, output, winners, room);
-  Chooser chooser(plan, request.flat() && winners == nullptr);
+  ArenaBuffer<pieces_at_once * sizeof(Piece)> memory;
+  auto* const pieces = reinterpret_cast<Piece*>(memory.data());
   std::int64_t status = kernel_done;
-  request.for_each_feature([&](const FeaturePlan& feature, const Input& input,
-                               const BagRange& range, const void* weights)
-                               __attribute__((always_inline)) {
-                                 if (feature.kernels == nullptr) [[unlikely]] {
-                                   status = unread;
-                                   chooser.skip_feature();
-                                 } else {
-                                   pipeline.add(chooser.piece(feature, input, range, 0, weights));
-                                 }
-                               });
-  return status | pipeline.finish();
+  CheckedRequest::Cursor cursor;
+  for (std::int64_t left = std::ssize(plan.features()); left > 0; left -= pieces_at_once) {
+    Piece* end = pieces;
+    request.for_features(
+        cursor, std::min(left, pieces_at_once),
+        [&](const Piece& piece, const Input&) __attribute__((always_inline)) {
+          if (piece.feature->kernels[0] == nullptr) [[unlikely]] {
+            status |= unread;
+          } else {
+            new (end++) Piece(piece);
+          }
+        });
+    status |= pool(plan, std::span<const Piece>(pieces, end), output, winners);
+  }
+  return status;
 }
 
 // Each task is some pieces in a row: several short features, or part of a long one.
 std::int64_t run_on_team(const ForwardPlan& plan, const CheckedRequest& request, const Rows& output,
                          void* winners, Arena& arena) {
   const Call& call = plan.call();
-  const auto work_of = [&](const FeaturePlan& feature, const BagRange& range) {
-    return (range.lookups() + range.bags()) *
-           call.work_of_lookup(plan.tables().weights()[feature.feature.table]);
+  const auto work_of = [&](const Piece& piece) {
+    return (piece.range.lookups() + piece.range.bags()) *
+           call.work_of_lookup(plan.tables().weights()[piece.feature->feature.table]);
   };
   std::int64_t work = 0;
-  request.for_each_feature([&](const FeaturePlan& feature, const Input&, const BagRange& range,
-                               const void*) { work += work_of(feature, range); });
+  request.for_each_feature([&](const Piece& piece, const Input&) { work += work_of(piece); });
   const std::int64_t wanted = call.team.tasks_for(work);
   if (wanted == 1) return run_serially(plan, request, output, winners);
 
-  List<Piece> pieces(&arena);
+  List<SettledPiece> pieces(&arena);
   pieces.reserve(wanted + plan.features().size());
-  List<std::int64_t> task_ends(&arena);
-  task_ends.reserve(wanted + 1);
+  List<std::size_t> task_starts(&arena);
+  task_starts.reserve(wanted + 2);
+  task_starts.push_back(0);
   std::atomic<std::int64_t> status = kernel_done;
-  Chooser chooser(plan, false);
   std::int64_t assigned = 0;
   const std::int64_t task_work = divide_up(work, wanted);
-  request.for_each_feature([&](const FeaturePlan& feature, const Input& input,
-                               const BagRange& whole, const void* weights) {
-    if (feature.kernels == nullptr) {
+  request.for_each_feature([&](const Piece& whole, const Input& input) {
+    if (whole.feature->kernels[0] == nullptr) {
       status = unread;
       return;
     }
-    input.split(whole, share(wanted, work_of(feature, whole), work), [&](const BagRange& range) {
-      // A piece goes to the task that its middle falls in.
-      const std::int64_t own = work_of(feature, range);
-      if (!pieces.empty() && assigned + own / 2 > (std::ssize(task_ends) + 1) * task_work)
-        task_ends.push_back(std::ssize(pieces));
-      assigned += own;
-      pieces.push_back(chooser.piece(feature, input, range, range.first - whole.first, weights));
+    input.split(whole.range, share(wanted, work_of(whole), work), [&](const BagRange& range) {
+      const Piece piece{whole.feature, whole.arrays, range};
+      // It goes to the task that its middle falls in.
+      if (!pieces.empty() && assigned + work_of(piece) / 2 > std::ssize(task_starts) * task_work)
+        task_starts.push_back(pieces.size());
+      assigned += work_of(piece);
+      pieces.push_back(settle(plan, piece, range.first - whole.range.first));
     });
   });
-  task_ends.push_back(std::ssize(pieces));
+  task_starts.push_back(pieces.size());
 
-  call.team.run(std::ssize(task_ends), [&](std::int64_t task) {
-    Pipeline::Room room;
-    Pipeline pipeline(plan, output, winners, room);
-    for (std::int64_t i = task == 0 ? 0 : task_ends[task - 1]; i < task_ends[task]; ++i)
-      pipeline.add(pieces[i]);
-    if (const std::int64_t result = pipeline.finish(); result != kernel_done) status |= result;
+  call.team.run(std::ssize(task_starts) - 1, [&](std::int64_t task) {
+    const std::span<const SettledPiece> own(pieces.data() + task_starts[task],
+                                            pieces.data() + task_starts[task + 1]);
+    if (const std::int64_t result = pool(plan, own, output, winners); result != kernel_done)
+      status |= result;
   });
   return status;
 }
@@ -330,19 +291,10 @@ std::int64_t samples_of(const ForwardPlan& plan, const Request& request) {
 
 void evict_rows(const ForwardPlan& plan, const Request& given) {
   const CheckedRequest request(plan, given, [](const Rows&) {});
-  request.for_each_feature(
-      [&](const FeaturePlan& feature, const Input& input, const BagRange& range, const void*) {
-        if (feature.row_bytes == 0 ||
-            plan.tables().weights()[feature.feature.table].bytes() <= plan.call().host.l2_bytes)
-          return;
-        Piece piece{};
-        piece.feature = &feature;
-        piece.range = range;
-        piece.indices = input.indices().data;
-        for_each_line<true>(piece, plan.signature().index_type,
-                            [](const void* line) { _mm_clflush(line); });
-      });
-  _mm_mfence();
+  request.for_each_feature([&](const Piece& piece, const Input&) {
+    if (plan.tables().weights()[piece.feature->feature.table].bytes() > plan.call().host.l2_bytes)
+      evict_rows(piece);
+  });
 }
 
 }  // namespace bagjit

@@ -47,7 +47,9 @@ class Call {
   // The same for a row from anywhere in a table, which may have to come from memory.
   [[nodiscard]] std::int64_t work_of_lookup(const Rows& table) const {
     const std::int64_t page_walk = table.bytes() > 256 * host.l2_bytes ? 20 : 0;
-    return work_of(table.row_bytes) * (table.bytes() > host.l2_bytes ? 6 : 1) + 1 + page_walk;
+    const int miss =
+        table.bytes() > 4 * host.l2_bytes ? 6 : (table.bytes() > host.l2_bytes ? 3 : 1);
+    return work_of(table.row_bytes) * miss + 1 + page_walk;
   }
 
   Team team;

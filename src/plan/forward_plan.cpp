@@ -17,51 +17,71 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
     : call_(call),
       tables_(tables),
       signature_(signature),
-      features_(call.list<FeaturePlan>(features.size())),
-      sets_(call.list<KernelSet>(features.size())) {
+      features_(call.arena.array<FeaturePlan>(std::ssize(features)), features.size()),
+      sets_(call.list<KernelSet>(2 * features.size())) {
   const FeatureRules rules{signature.sample_weights.has_value(),
                            features.size() == 1 && source != Source::lookups_features};
   const std::int64_t value_bytes = known(signature.output) ? layout(signature.output).bytes(1) : 0;
-  for (std::int64_t number = 0; const Feature& given : features) {
-    const Name name = source == Source::lookups ? Name{""} : Name{"features", number++};
-    const CheckedFeature feature = checked(name, given, tables.shapes(), rules);
+  for (std::int64_t i = 0; i < std::ssize(features); ++i) {
+    const Name name = source == Source::lookups ? Name{""} : Name{"features", i};
+    const CheckedFeature feature = checked(name, features[i], tables.shapes(), rules);
     const Rows& table = tables.weights()[feature.table];
     const TableShape& shape = tables.shapes()[feature.table];
-    FeaturePlan planned{
+    FeaturePlan& planned = *new (&features_[i]) FeaturePlan{
         .args = {table.data, table.stride, shape.rows, feature.padding, shape.row_map, table.rows,
                  width_ * value_bytes},
-        .feature = feature,
-        .row_bytes = table.row_bytes,
-        .prefetch = call.prefetch.for_forward(table, std::ssize(features), tables.bytes()),
-        .kernels = nullptr};
-    if (table.width != 0) planned.kernels = kernels_for(planned, table);
-    features_.push_back(planned);
+        .kernels = {nullptr, nullptr},
+        .row_bytes = static_cast<std::int32_t>(table.row_bytes),
+        .prefetch = call.prefetch.up_front(table, pressure_on(table)),
+        .feature = {feature.table, feature.pooling, feature.padding, feature.weighted}};
+    if (table.width != 0) planned.kernels[0] = kernels_for(planned, {});
     width_ += table.width;
     weighted_ |= feature.weighted;
     most_work_ = std::max(most_work_, call.work_of_lookup(table));
   }
 }
 
+inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
+  return PrefetchPolicy::pressure(table.bytes(), std::ssize(features_), tables_.bytes());
+}
+
 [[gnu::always_inline]] inline KernelSet* ForwardPlan::kernels_for(const FeaturePlan& planned,
-                                                                  const Rows& table) {
-  const PrefetchKey& ahead = planned.prefetch.ahead;
-  const KernelSet::Kind kind{.width = static_cast<std::uint64_t>(table.width),
-                             .format = static_cast<std::uint64_t>(table.format),
-                             .pooling = static_cast<std::uint64_t>(planned.feature.pooling),
-                             .padded = planned.feature.padding >= 0,
-                             .mapped = planned.args.row_map != nullptr,
-                             .weighted = planned.feature.weighted,
-                             .straddles = ahead.straddles,
-                             .level = static_cast<std::uint64_t>(ahead.level),
-                             .distance = ahead.distance};
+                                                                  const PrefetchKey& ahead) const {
+  const Rows& table = tables_.weights()[planned.feature.table];
+  std::uint64_t kind = std::bit_cast<std::uint32_t>(ahead);
+  const auto add = [&](auto value, int bits) {
+    kind = kind << bits | static_cast<std::uint64_t>(value);
+  };
+  add(table.width, std::bit_width(std::uint64_t{max_width}));
+  add(table.format, 8);
+  add(planned.feature.pooling, 2);
+  add(planned.feature.padding >= 0, 1);
+  add(planned.args.row_map != nullptr, 1);
+  add(planned.feature.weighted, 1);
   for (KernelSet& set : std::span(sets_).last(std::min(std::ssize(sets_), sets_searched))) {
-    if (std::bit_cast<std::uint64_t>(set.kind) == std::bit_cast<std::uint64_t>(kind)) return &set;
+    if (set.kind == kind) return &set;
   }
   return &sets_.emplace_back(KernelSet{kind});
 }
 
-KernelRef ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shape,
-                                   bool prefetches) const {
+const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shape,
+                                       bool prefetches) const {
+  const Rows& table = tables_.weights()[planned.feature.table];
+  const PrefetchKey ahead =
+      prefetches ? call_.prefetch.for_reads(table, pressure_on(table)) : PrefetchKey{};
+  KernelSet*& set = planned.kernels[prefetches ? 1 : 0];
+  if (set == nullptr) set = kernels_for(planned, ahead);
+  KernelRef& made = set->made[static_cast<int>(shape)];
+  if (made == nullptr) {
+    KernelKey key = key_of(planned, shape);
+    key.gather.prefetch = ahead;
+    made = call_.kernel(key);
+  }
+  return made.get();
+}
+
+[[gnu::always_inline]] inline KernelKey ForwardPlan::key_of(const FeaturePlan& planned,
+                                                            BagShape shape) const {
   constexpr std::array reductions{Reduce::sum, Reduce::sum, Reduce::max, Reduce::copy};
   const CheckedFeature& feature = planned.feature;
   const Rows& table = tables_.weights()[feature.table];
@@ -84,7 +104,6 @@ KernelRef ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shape,
   gather.winners = signature_.winners && feature.pooling == Pooling::max;
   gather.weighted = feature.weighted;
   if (feature.weighted) gather.weight_format = *signature_.sample_weights;
-  if (prefetches) gather.prefetch = planned.prefetch.ahead;
 
   // Copying 16-bit values two at a time needs no conversion.
   if (gather.reduce == Reduce::copy && table.format == signature_.output &&
@@ -92,14 +111,14 @@ KernelRef ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shape,
     gather.format = key.streams[pool_formula::output].format = Format::fp32;
     key.width /= 2;
   }
-  return call_.kernel(key);
+  return key;
 }
 
 void ForwardPlan::make_every_kernel() {
   const auto last = unpooled() ? BagShape::single : BagShape::lengths;
   for (const FeaturePlan& feature : features_) {
-    for (int shape = 0; feature.kernels != nullptr && shape <= static_cast<int>(last); ++shape) {
-      for (const bool prefetches : {false, feature.prefetch.ahead.distance != 0})
+    for (int shape = 0; feature.kernels[0] != nullptr && shape <= static_cast<int>(last); ++shape) {
+      for (const bool prefetches : {false, feature.prefetch.most_up_front >= 0})
         static_cast<void>(kernel(feature, static_cast<BagShape>(shape), prefetches));
     }
   }

@@ -10,31 +10,19 @@
 
 namespace bagjit {
 
-// The kernels of features that are alike: one for each shape of bags, with prefetch and without.
+// The kernels of features that are alike, one for each shape of bags.
 struct KernelSet {
-  // What sets such features apart, in one word.
-  struct Kind {
-    std::uint64_t width : 17;
-    std::uint64_t format : 8;
-    std::uint64_t pooling : 2;
-    std::uint64_t padded : 1;
-    std::uint64_t mapped : 1;
-    std::uint64_t weighted : 1;
-    std::uint64_t straddles : 1;
-    std::uint64_t level : 2;
-    std::uint64_t distance : 31;
-  };
-
-  Kind kind;
-  std::array<std::array<KernelRef, 2>, static_cast<int>(BagShape::none)> made{};
+  std::uint64_t kind;  // all that sets such features apart
+  std::array<KernelRef, static_cast<int>(BagShape::none)> made{};
 };
 
 struct FeaturePlan {
   TableArgs args;
+  // Without prefetch, and with it once that is asked for. Null for a table of width 0.
+  mutable std::array<KernelSet*, 2> kernels;
+  std::int32_t row_bytes;  // of its table
+  UpFront prefetch;
   CheckedFeature feature;
-  std::int64_t row_bytes;  // of its table
-  TablePrefetch prefetch;
-  KernelSet* kernels;  // null for a table of width 0
 };
 
 class ForwardPlan {
@@ -51,10 +39,9 @@ class ForwardPlan {
   // Makes the kernel if it is the first to ask.
   [[nodiscard]] const Kernel* kernel(const FeaturePlan& feature, BagShape shape,
                                      bool prefetches) const {
-    KernelRef& made = feature.kernels->made[static_cast<int>(shape)][prefetches ? 1 : 0];
-    if (made == nullptr) [[unlikely]]
-      made = make_kernel(feature, shape, prefetches);
-    return made.get();
+    const KernelSet* set = feature.kernels[prefetches ? 1 : 0];
+    const Kernel* made = set != nullptr ? set->made[static_cast<int>(shape)].get() : nullptr;
+    return made != nullptr ? made : make_kernel(feature, shape, prefetches);
   }
 
   [[nodiscard]] const Call& call() const { return call_; }
@@ -71,15 +58,17 @@ class ForwardPlan {
   }
 
  private:
-  KernelSet* kernels_for(const FeaturePlan& feature, const Rows& table);
-  [[nodiscard]] KernelRef make_kernel(const FeaturePlan& feature, BagShape shape,
-                                      bool prefetches) const;
+  KernelSet* kernels_for(const FeaturePlan& feature, const PrefetchKey& ahead) const;
+  const Kernel* make_kernel(const FeaturePlan& feature, BagShape shape, bool prefetches) const;
+  [[nodiscard]] KernelKey key_of(const FeaturePlan& feature, BagShape shape) const;
+  // How many bytes compete for the caches with a table's.
+  [[nodiscard]] std::int64_t pressure_on(const Rows& table) const;
 
   const Call& call_;
   const CheckedTables& tables_;
   Signature signature_;
-  List<FeaturePlan> features_;
-  List<KernelSet> sets_;
+  std::span<FeaturePlan> features_;
+  mutable List<KernelSet> sets_;  // never outgrows its first memory
   std::int64_t width_ = 0;
   std::int64_t most_work_ = 0;
   bool weighted_ = false;

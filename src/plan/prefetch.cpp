@@ -1,8 +1,5 @@
 #include "plan/prefetch.hpp"
 
-#include <algorithm>
-#include <bit>
-
 namespace bagjit {
 namespace {
 
@@ -10,18 +7,6 @@ namespace {
 // are written back, and take long to finish, do best with fewer.
 constexpr std::int64_t lines_ahead_of_reads = 256;
 constexpr std::int64_t lines_ahead_of_updates = 96;
-constexpr std::int64_t lines_ahead_in_l2 = 48;
-constexpr std::int64_t longest_distance = 192;
-// A table among many keeps about this share of a cache, or more: the small ones are used most.
-constexpr std::int64_t most_rivals = 8;
-
-// Whether some row lies across one more cache line than its size needs.
-bool straddles(const Rows& table) {
-  const std::int64_t step = 1 << std::countr_zero(static_cast<unsigned>(table.stride) | cache_line);
-  const auto start = static_cast<std::int64_t>(table.address());
-  const std::int64_t latest = cache_line - step + (start & (step - 1));
-  return divide_up(latest + table.row_bytes, cache_line) > divide_up(table.row_bytes, cache_line);
-}
 
 PrefetchKey as_key(const Prefetch& chosen, bool straddles) {
   if (chosen.distance == 0) return {};
@@ -48,36 +33,8 @@ PrefetchPolicy::PrefetchPolicy(const Host& host, Isa isa, const std::optional<Pr
   }
 }
 
-Prefetch PrefetchPolicy::ahead_by(std::int64_t lines, std::int64_t row_bytes) const {
-  const auto per_row = std::clamp<std::int64_t>(divide_up(row_bytes, cache_line), 1, 32);
-  const int rows = static_cast<int>(lines) / static_cast<int>(per_row);
-  return {std::clamp<int>(rows, 4, longest_distance), level_};
-}
-
-// Within L2, a prefetch pays only if converting a row takes longer than fetching it, and
-// the row is one tile: AVX2 has too few registers for that.
-Prefetch PrefetchPolicy::choose(const Rows& table, std::int64_t bytes) const {
-  if (setting_) return *setting_;
-  if (bytes > near_bytes_ * 4) return ahead_by(lines_ahead_, table.row_bytes);
-  // Narrow rows overlap their own misses, and a prefetch would double their instructions.
-  const bool narrow = table.row_bytes <= std::int64_t{2} * cache_line;
-  if (bytes > (narrow ? near_bytes_ * 3 / 2 : near_bytes_ / 2))
-    return ahead_by(lines_ahead_ / 4, table.row_bytes);
-  if (bytes <= host_->l1_bytes || table.format == Format::fp32 || table.width < 128 ||
-      isa_ != Isa::avx512)
-    return {};
-  return {std::min(16, ahead_by(lines_ahead_in_l2, table.row_bytes).distance), CacheLevel::l1};
-}
-
 PrefetchKey PrefetchPolicy::for_reads(const Rows& table, std::int64_t bytes) const {
   return as_key(choose(table, bytes), straddles(table));
-}
-
-TablePrefetch PrefetchPolicy::for_forward(const Rows& table, std::int64_t tables,
-                                          std::int64_t all_bytes) const {
-  const std::int64_t bytes = std::min(all_bytes, table.bytes() * std::min(tables, most_rivals));
-  const PrefetchKey ahead = for_reads(table, bytes);
-  return {ahead, ahead.distance == 0 ? -1 : ahead.distance};
 }
 
 PrefetchKey PrefetchPolicy::for_update(std::span<const Rows> views) const {

@@ -1,6 +1,8 @@
 // Every decision on fetching rows ahead of their use. None changes a result's bits.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <optional>
 #include <span>
 #include <vector>
@@ -11,13 +13,20 @@
 
 namespace bagjit {
 
-// How forward fetches the rows of one table.
-struct TablePrefetch {
-  PrefetchKey ahead{};  // by the kernel, as it works through a feature
-  // A feature with no more lookups than this is too short for that. Its rows are all asked for
-  // while earlier features are being pooled.
-  std::int32_t most_up_front = 0;
+// A kernel prefetches as it works through a feature, but a short feature ends too soon for that.
+// Its rows are all asked for up front, while earlier features are being pooled.
+struct UpFront {
+  std::int32_t most_up_front = -1;  // lookups of a short feature, or -1 if no row is prefetched
+  std::int32_t lines = 0;           // that a row may touch
 };
+
+// Whether some row lies across one more cache line than its size needs.
+inline bool straddles(const Rows& table) {
+  const std::int64_t step = 1 << std::countr_zero(static_cast<unsigned>(table.stride) | cache_line);
+  const auto start = static_cast<std::int64_t>(table.address());
+  const std::int64_t latest = cache_line - step + (start & (step - 1));
+  return divide_up(latest + table.row_bytes, cache_line) > divide_up(table.row_bytes, cache_line);
+}
 
 class PrefetchPolicy {
  public:
@@ -26,20 +35,31 @@ class PrefetchPolicy {
 
   // For rows that are read from anywhere in `table`, with `bytes` competing for the caches.
   [[nodiscard]] PrefetchKey for_reads(const Rows& table, std::int64_t bytes) const;
-  // For one of the `tables` of a request, which hold `all_bytes` together.
-  [[nodiscard]] TablePrefetch for_forward(const Rows& table, std::int64_t tables,
-                                          std::int64_t all_bytes) const;
+  [[nodiscard]] UpFront up_front(const Rows& table, std::int64_t bytes) const {
+    const int distance = choose(table, bytes).distance;
+    const auto lines = divide_up(table.row_bytes, cache_line) + (straddles(table) ? 1 : 0);
+    return {distance == 0 ? -1 : distance, static_cast<std::int32_t>(lines)};
+  }
+  // Those bytes for one of a request's tables. Each can count on an equal share of a cache.
+  static std::int64_t pressure(std::int64_t own_bytes, std::int64_t tables,
+                               std::int64_t all_bytes) {
+    return std::min(all_bytes, std::min(own_bytes, max_bytes / max_tables) * tables);
+  }
   // For the rows that a formula writes, in each of these views.
   [[nodiscard]] PrefetchKey for_update(std::span<const Rows> views) const;
   // Whether reading or writing this view from end to end is worth prefetching.
   [[nodiscard]] bool streams(const Rows& view) const;
   // How many cache lines of short features are asked for before the earliest of them is pooled.
   [[nodiscard]] std::int64_t lead() const { return lines_ahead_ / 2; }
+  [[nodiscard]] CacheLevel level() const { return setting_ ? setting_->level : level_; }
 
   // Other policies that may suit this host or a workload better.
   [[nodiscard]] std::vector<PrefetchPolicy> alternatives() const;
 
  private:
+  static constexpr std::int64_t lines_ahead_in_l2 = 48;
+  static constexpr std::int64_t longest_distance = 192;
+
   [[nodiscard]] Prefetch choose(const Rows& table, std::int64_t bytes) const;
   [[nodiscard]] Prefetch ahead_by(std::int64_t lines, std::int64_t row_bytes) const;
 
@@ -50,5 +70,30 @@ class PrefetchPolicy {
   std::int64_t near_bytes_;   // the cache that needs no prefetch
   CacheLevel level_;
 };
+
+// A one-call forward asks these for every feature.
+inline Prefetch PrefetchPolicy::ahead_by(std::int64_t lines, std::int64_t row_bytes) const {
+  const auto per_row = std::clamp<std::int64_t>(divide_up(row_bytes, cache_line), 1, 64);
+  const int rows = static_cast<int>(lines) / static_cast<int>(per_row);
+  return {std::clamp<int>(rows, 2, longest_distance), level_};
+}
+
+// Within L2, a prefetch pays only if converting a row takes longer than fetching it, and
+// the row is one tile: AVX2 has too few registers for that.
+inline Prefetch PrefetchPolicy::choose(const Rows& table, std::int64_t bytes) const {
+  if (setting_) return *setting_;
+  // Narrow rows overlap their own misses, and a prefetch would double their instructions. Within
+  // a wide row the processor's own prefetch takes over.
+  const bool narrow = table.row_bytes <= std::int64_t{2} * cache_line;
+  const bool wide = table.row_bytes >= std::int64_t{12} * cache_line;
+  if (bytes > near_bytes_ * 4) return ahead_by(lines_ahead_ / (wide ? 2 : 1), table.row_bytes);
+  if (wide && table.format == Format::fp32) return {};
+  if (bytes > (narrow ? near_bytes_ * 3 / 2 : near_bytes_ / 2))
+    return ahead_by(lines_ahead_ / 4, table.row_bytes);
+  if (bytes <= host_->l1_bytes || table.format == Format::fp32 || table.width < 128 ||
+      isa_ != Isa::avx512)
+    return {};
+  return {std::min(16, ahead_by(lines_ahead_in_l2, table.row_bytes).distance), CacheLevel::l1};
+}
 
 }  // namespace bagjit

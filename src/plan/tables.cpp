@@ -52,23 +52,23 @@ void require_whole_rows(const Rows& table) {
       table.name.text().data(), table.stride, table.row_bytes);
 }
 
-CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables)
-    : weights_(&arena), shapes_(&arena), extents_(&arena) {
+CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables) : extents_(&arena) {
   require_at_most("tables", std::ssize(tables), max_tables);
-  weights_.reserve(tables.size());
-  shapes_.reserve(tables.size());
-  for (std::int64_t number = 0; const Table& table : tables) {
-    const Name name = one_of("table", "tables", number++, tables.size());
-    const Rows weight = checked(name, table.weight, Accepts::any);
-    TableShape shape{weight.rows, weight.width, nullptr, weight.rows};
+  weights_ = {arena.array<Rows>(std::ssize(tables)), tables.size()};
+  shapes_ = {arena.array<TableShape>(std::ssize(tables)), tables.size()};
+  for (std::int64_t i = 0; i < std::ssize(tables); ++i) {
+    const Table& table = tables[i];
+    const Name name = one_of("table", "tables", i, tables.size());
+    // Made in place: copying what was just written field by field stalls the core.
+    const Rows& weight = *new (&weights_[i]) Rows(checked(name, table.weight, Accepts::any));
+    TableShape& shape =
+        *new (&shapes_[i]) TableShape{weight.rows, weight.width, nullptr, weight.rows};
     if (table.row_map) {
       const Rows map = checked(name.field(".row_map"), *table.row_map);
       require_at_most("rows in a row map", map.width, max_rows);
       shape.rows = map.width;
       shape.row_map = map.data;
     }
-    weights_.push_back(weight);
-    shapes_.push_back(shape);
     bytes_ = std::min(bytes_ + weight.bytes(), max_bytes);
   }
 }

@@ -81,8 +81,8 @@ class CheckedTables {
   template <class Visit>
   void for_each_view(Visit visit) const;
 
-  List<Rows> weights_;
-  List<TableShape> shapes_;
+  std::span<Rows> weights_;
+  std::span<TableShape> shapes_;
   List<Extent> extents_;
   std::int64_t bytes_ = 0;
 };

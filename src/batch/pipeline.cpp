@@ -1,0 +1,187 @@
+#include "batch/pipeline.hpp"
+
+#include <emmintrin.h>
+
+namespace bagjit {
+namespace {
+
+// Up to this batch, one call of a general kernel beats a call of a special one for each feature.
+constexpr std::int64_t most_samples_on_one_kernel = 3;
+
+// Calls visit(address) for each cache line of each row that a piece looks up. A bad index gives a
+// bad address, unless it `checks`, as it must to read a row map.
+template <class Index, bool checks, class Visit>
+[[gnu::always_inline]] inline void for_each_line(const Piece& piece, Visit visit) {
+  const TableArgs& table = piece.feature->args;
+  const void* const source = table.source;
+  const void* const indices = piece.arrays->indices.data;
+  const std::uint64_t stride = table.stride;
+  const std::int64_t last_byte = piece.feature->row_bytes - 1;
+  const std::int64_t last_line = (piece.feature->prefetch.lines - 1) * cache_line;
+  const std::int64_t limit = piece.range.limit;
+  for (std::int64_t position = piece.range.position; position < limit; ++position) {
+    std::int64_t row = read<Index>(indices, position);
+    if constexpr (checks) {
+      if (row < 0 || row >= table.rows) continue;
+      if (table.row_map != nullptr) row = read<std::int32_t>(table.row_map, row);
+      if (row < 0 || row >= table.stored_rows) continue;
+    }
+    const void* const start = advance(source, static_cast<std::int64_t>(row * stride));
+    for (std::int64_t offset = 0; offset < last_line; offset += cache_line)
+      visit(advance(start, offset));
+    visit(advance(start, last_byte));
+  }
+}
+
+bool is_short(const Piece& piece) {
+  return piece.range.lookups() <= piece.feature->prefetch.most_up_front;
+}
+
+// Whether its kernel prefetches.
+bool is_long(const Piece& piece) {
+  return piece.feature->prefetch.most_up_front >= 0 && !is_short(piece);
+}
+
+// Asks for the rows of short pieces until `lines` are on their way. Returns where it stopped.
+template <class Index, CacheLevel level, class Part>
+[[gnu::noinline]] const Part* fetch(const Part* piece, const Part* end, std::int64_t lines) {
+  // As assembly, since a compiler drops a loop that does nothing but __builtin_prefetch.
+  const auto prefetch = [](const void* line) {
+    const auto& byte = *static_cast<const char*>(line);
+    if constexpr (level == CacheLevel::l1) asm volatile("prefetcht0 %0" ::"m"(byte));
+    if constexpr (level == CacheLevel::l2) asm volatile("prefetcht1 %0" ::"m"(byte));
+  };
+  for (; piece != end && lines > 0; ++piece) {
+    if (!is_short(*piece)) continue;
+    if (piece->feature->args.row_map != nullptr) [[unlikely]] {
+      for_each_line<Index, true>(*piece, prefetch);
+    } else {
+      for_each_line<Index, false>(*piece, prefetch);
+    }
+    lines -= piece->range.lookups() * piece->feature->prefetch.lines;
+  }
+  return piece;
+}
+
+// `length` is that of every bag, or -1.
+BagShape shape_of(const Bags& bags, std::int64_t length) {
+  if (length >= 0) return length == 1 ? BagShape::single : BagShape::fixed;
+  return bags.form == Bags::Form::lengths ? BagShape::lengths : BagShape::offsets;
+}
+
+class Pipeline {
+ public:
+  Pipeline(const ForwardPlan& plan, const Rows& output, void* winners)
+      : plan_(plan), output_(output), winners_(winners) {
+    args_.tables_stride = sizeof(FeaturePlan);
+    args_.output = output.data;
+    args_.output_end = advance(output.data, output.rows * output.stride);
+    args_.output_stride = output.stride;
+  }
+
+  template <class Part>
+  [[gnu::always_inline]] std::int64_t run(std::span<const Part> pieces) {
+    const PrefetchPolicy& policy = plan_.call().prefetch;
+    const auto fetch_from = with_index_type(plan_.signature().index_type, [&]<class Index>(Index) {
+      return policy.level() == CacheLevel::l1 ? fetch<Index, CacheLevel::l1, Part>
+                                              : fetch<Index, CacheLevel::l2, Part>;
+    });
+    const Part* next = pieces.data();
+    const Part* const end = next + pieces.size();
+    for (const Part* ready = fetch_from(next, end, policy.lead()); next != end;) {
+      const Part* const fetched = ready == end ? end : fetch_from(ready, end, policy.lead());
+      while (next != ready) next = pool_some(next, ready);
+      ready = fetched;
+    }
+    return status_;
+  }
+
+ private:
+  // Pools `first` with the like features that follow it. Returns the next piece.
+  [[gnu::always_inline]] const Piece* pool_some(const Piece* first, const Piece* end) {
+    const Piece* after = first + 1;
+    // A kernel's own prefetch would look for the next feature's rows in this one's table.
+    const bool prefetches = is_long(*first);
+    const auto continues = [&](const Piece& next) {
+      return next.feature->kernels[0] == first->feature->kernels[0] &&
+             next.arrays == first->arrays && next.feature == (&next - 1)->feature + 1 &&
+             !is_long(next);
+    };
+    while (after != end && continues(*after) && !prefetches && winners_ == nullptr) ++after;
+
+    const Bags& bags = first->arrays->bags;
+    const BagRange all{first->range.first, after[-1].range.last, first->range.position,
+                       after[-1].range.limit};
+    const std::int64_t length = common_length(bags, all);
+    if (length >= 0 || after == first + 1 || output_.rows <= most_samples_on_one_kernel) {
+      launch(*first, all, length,
+             plan_.kernel(*first->feature, shape_of(bags, length), prefetches));
+      return after;
+    }
+    for (; first != after; ++first) {
+      const std::int64_t own = common_length(bags, first->range);
+      launch(*first, first->range, own, plan_.kernel(*first->feature, shape_of(bags, own), false));
+    }
+    return after;
+  }
+
+  const SettledPiece* pool_some(const SettledPiece* piece, const SettledPiece* /*end*/) {
+    args_.output = output_.at(piece->sample);
+    args_.output_end = output_.at(piece->sample + piece->range.bags());
+    launch(*piece, piece->range, piece->length, piece->kernel, piece->sample);
+    return piece + 1;
+  }
+
+  [[gnu::always_inline]] void launch(const Piece& piece, const BagRange& range, std::int64_t length,
+                                     const Kernel* kernel, std::int64_t sample = 0) {
+    args_.first = range.first;
+    args_.last = range.last;
+    args_.position = range.position;
+    args_.limit = range.limit;
+    args_.offsets = piece.arrays->bags.values.data;
+    args_.length = length;
+    args_.indices = piece.arrays->indices.data;
+    args_.weights = piece.arrays->sample_weights.data;
+    args_.tables = &piece.feature->args;
+    if (winners_ != nullptr) [[unlikely]] {
+      const std::int64_t column = args_.tables->column_bytes / layout(output_.format).bytes(1);
+      args_.winners = advance(winners_, ((sample - range.first) * output_.width + column) * 4);
+      args_.winners_stride = output_.width * 4;
+    }
+    status_ |= kernel->run(&args_);
+  }
+
+  const ForwardPlan& plan_;
+  const Rows& output_;
+  void* winners_;
+  BatchArgs args_;
+  std::int64_t status_ = kernel_done;
+};
+
+}  // namespace
+
+SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t sample) {
+  const Bags& bags = piece.arrays->bags;
+  const std::int64_t length = common_length(bags, piece.range);
+  return {piece, sample, plan.kernel(*piece.feature, shape_of(bags, length), is_long(piece)),
+          length};
+}
+
+std::int64_t pool(const ForwardPlan& plan, std::span<const Piece> pieces, const Rows& output,
+                  void* winners) {
+  return Pipeline(plan, output, winners).run(pieces);
+}
+
+std::int64_t pool(const ForwardPlan& plan, std::span<const SettledPiece> pieces, const Rows& output,
+                  void* winners) {
+  return Pipeline(plan, output, winners).run(pieces);
+}
+
+void evict_rows(const Piece& piece) {
+  with_index_type(piece.arrays->indices.type, [&]<class Index>(Index) {
+    for_each_line<Index, true>(piece, [](const void* line) { _mm_clflush(line); });
+  });
+  _mm_mfence();
+}
+
+}  // namespace bagjit
