@@ -56,7 +56,7 @@ class Draft:
         writer = _Writer(self._folder)
         writer.fs = self._files
         with self._errors():
-            metadata = dcp.save(
+            metadata: Metadata = dcp.save(
                 entries,
                 storage_writer=writer,
                 planner=_SavePlanner(),
@@ -199,7 +199,7 @@ class _Files(FileSystem):
         self.sums: dict[str, FileSums] = {}
 
     @contextlib.contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:  # type: ignore[override]
+    def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:
         file = _SummedFile(path)
         try:
             with file:
