@@ -25,6 +25,11 @@ class PlusFour(nn.EmbeddingBag):
         return super().forward(input, offsets) + 4
 
 
+class Negated(nn.EmbeddingBag):
+    def __call__(self, *inputs):
+        return -super().__call__(*inputs)
+
+
 class Hashing(nn.EmbeddingBag):
     def forward(self, input, offsets):
         return super().forward(input % 5, offsets)
@@ -97,13 +102,14 @@ def test_input_block_follows_a_change_to_its_table(change):
 
 def test_collection_calls_a_subclass():
     assert EmbeddingBagCollection([powers(PlusFour)])(*BAG).item() == 7
+    assert EmbeddingBagCollection([powers(Negated)])(*BAG).item() == -3
     assert EmbeddingBagCollection([powers(Hashing)])(BAG[0] + 100, BAG[1]).item() == 3
 
 
 def test_from_float_refuses_what_it_cannot_keep():
     patched = powers()
     assign_forward(patched)
-    for module in powers(PlusFour), patched:
+    for module in powers(PlusFour), powers(Negated), patched:
         with pytest.raises(ValueError, match="has its own forward"):
             QuantizedEmbeddingBag.from_float(module)
     with pytest.raises(TypeError, match=r"quantize torch.nn.EmbeddingBag.from_pretrained"):

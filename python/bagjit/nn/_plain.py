@@ -17,7 +17,12 @@ known_forwards: set[object] = {
 
 
 def has_own_forward(module: torch.nn.Module) -> bool:
-    return type(module).forward not in known_forwards or "forward" in module.__dict__
+    cls = type(module)
+    return (
+        cls.forward not in known_forwards
+        or "forward" in module.__dict__
+        or cls.__call__ is not torch.nn.Module.__call__
+    )
 
 
 def has_weight_hooks(module: torch.nn.Module) -> bool:
