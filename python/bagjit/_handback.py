@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as pytorch
 
+from bagjit._captured import in_onnx_export
 from bagjit._lookups import MAX_WIDTH, NO_PADDING, NO_POOLING, POOLINGS, SUM, Form, Lookups
 from bagjit._torch_private import FakeTensor, is_batched, is_tracing, is_transformed, tell_compiler
 
@@ -22,7 +23,7 @@ def _plain_types() -> tuple[type, ...]:
     if is_transformed():
         return ()
     if is_compiling():
-        return () if torch.onnx.is_in_onnx_export() else _PLAIN_WHILE_COMPILING
+        return () if in_onnx_export() else _PLAIN_WHILE_COMPILING
     return () if is_tracing() else _PLAIN
 
 

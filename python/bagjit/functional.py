@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as _pytorch
 
-from bagjit import _norm
+from bagjit import _captured, _norm
 from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
 from bagjit._autograd import lookup
 from bagjit._forward import renorm
@@ -56,7 +56,8 @@ def embedding_bag(
         input, offsets, per_sample_weights = unnest(input, per_sample_weights)
         include_last_offset = True
     if not (can_run(input, weight, offsets, per_sample_weights) and is_table(weight, ValueError)):
-        return _pytorch.embedding_bag(
+        theirs = _captured if _captured.is_capturing(input) else _pytorch
+        return theirs.embedding_bag(  # type: ignore[no-any-return]
             input,
             weight,
             offsets,

@@ -32,6 +32,13 @@ def batch(bags, longest):
     return indices, offsets, torch.rand(len(indices)), ids, torch.randn(bags, longest, WIDTH)
 
 
+def awkward_batch():
+    """Each feature starts and ends with an empty bag, and two lookups lie past the last offset."""
+    indices = torch.tensor([2, 2, 1, 8, 2, 0, 5, 5, 7, 3])
+    offsets = torch.tensor([0, 0, 2, 4, 4, 4, 5, 8, 8])
+    return indices, offsets, torch.rand(10), *batch(4, 3)[3:]
+
+
 def table(mode, **options):
     return nn.EmbeddingBag(ROWS, WIDTH, mode=mode, **options)
 
@@ -47,14 +54,19 @@ def with_random_parameters(module):
 
 
 class Bags(nn.Module):
-    def __init__(self, make):
+    def __init__(self, make, padding_idx=None):
         super().__init__()
-        self.sum = make("sum")
-        self.max = make("max", include_last_offset=True)
-        self.mean = make("mean", padding_idx=2)
+        self.sum = make("sum", include_last_offset=True, padding_idx=padding_idx)
+        self.max = make("max", padding_idx=padding_idx)
+        self.mean = make("mean", include_last_offset=True, padding_idx=padding_idx)
 
     def forward(self, indices: Tensor, offsets: Tensor, weights: Tensor, ids: Tensor, x: Tensor):
-        return self.sum(indices, offsets[:-1], weights), self.max(indices, offsets), self.mean(ids)
+        return (
+            self.sum(indices, offsets, weights),
+            self.max(indices, offsets[:-1]),
+            self.mean(indices, offsets[:-1]),
+            self.mean(ids),
+        )
 
 
 class OfIds(nn.Module):
@@ -116,11 +128,12 @@ def norms(cls):
 # By their rows in the manual.
 MODELS = {
     "`EmbeddingBag`": lambda: bagjit.convert(Bags(table)),
+    "with `padding_idx`": lambda: bagjit.convert(Bags(table, 2)),
     "`Embedding`": lambda: OfIds(*(bagjit.nn.Embedding(ROWS, WIDTH, pad) for pad in (None, 2))),
     "`LayerNorm`": lambda: norms(bagjit.nn.LayerNorm),
     "`RMSNorm`": lambda: norms(bagjit.nn.RMSNorm),
     "`InputBlock`": blocks,
-    "`QuantizedEmbeddingBag`": lambda: Bags(quantized),
+    "`QuantizedEmbeddingBag`": lambda: Bags(quantized, 2),
     "`EmbeddingBagCollection`": plain_collections,
     "with a quantized table": lambda: collections(
         [quantized("max"), table("sum")], [table("mean"), quantized("sum")]
@@ -197,10 +210,16 @@ WAYS = [
     way("trace", lambda model, example: reloaded(torch.jit.trace(model, example))),
     way("fx", lambda model, _: torch.fx.symbolic_trace(model)),
     way("ONNX", in_onnx, slow=True),
-    way("ONNX", lambda *call: in_onnx(*call, dynamo=False), "ONNX by tracing", slow=True),
+    way("traced ONNX", lambda *call: in_onnx(*call, dynamo=False), slow=True),
 ]
-# A refusal names the module, and this.
-CAUSES = {"script": r"torch\.jit\.script", "ONNX": "ONNX"}
+# What a refusal says, by a word of its row.
+CAUSES = {
+    "padding_idx": "embedding_bag with padding_idx",
+    "RMSNorm": "aten::rms_norm' to ONNX",
+    "Sharded": "ShardedEmbeddingBagCollection exchanges data",
+    "uantized": "ONNX has no operator for the packed rows of a QuantizedEmbeddingBag",
+}
+NO_SCRIPT = r"torch\.jit\.script cannot compile the \w*EmbeddingBagCollection"
 
 
 def manual():
@@ -240,14 +259,12 @@ def test_gives_eagers_result_or_refuses(row, column, capture):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model, example = MODELS[row](), batch(3, 4)
     if manual()[row][column] == "refused":
-        with pytest.raises(
-            Exception, match=r"EmbeddingBagCollection|QuantizedEmbeddingBag"
-        ) as info:
+        cause = NO_SCRIPT if column == "script" else next(CAUSES[w] for w in CAUSES if w in row)
+        with pytest.raises(Exception, match=cause):
             capture(model, example)
-        assert info.match(CAUSES.get(column, "exchanges"))
         return
     captured = capture(model, example)
-    for inputs in example, batch(5, 7), batch(2, 2):
+    for inputs in example, batch(5, 7), batch(2, 2), awkward_batch():
         torch.testing.assert_close(tuple(captured(*inputs)), model(*inputs))
 
 
@@ -298,6 +315,11 @@ def test_compiled_lookup_gives_a_plain_tensor_a_sparse_gradient():
     lookup(torch.tensor([4, 1, 4]), weight, sparse=True).sum().backward()
     assert weight.grad.is_sparse
     assert_same(weight.grad.to_dense().flatten(), torch.tensor([0.0, 1, 0, 0, 2]))
+
+
+def test_compiler_takes_a_table_that_goes_back_to_pytorch():
+    wide, ids = EmbeddingBag(2, 65_537), torch.tensor([[0, 1]])
+    assert_same(torch.compile(wide, fullgraph=True, backend="eager")(ids), wide(ids))
 
 
 def test_exported_operators_get_no_empty_list():

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.nn.parallel import DistributedDataParallel
 
+from bagjit._captured import is_capturing
 from bagjit._forward import pool
 from bagjit._lookups import Form, Lookups
+from bagjit._torch_private import never_compiled
 from bagjit.distributed import _planner
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
@@ -68,7 +70,6 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                 exchange.copy_from_first(shard.weight.detach())
         copy_hooks(collection, self)
 
-    @torch._disable_dynamo
     def forward(
         self,
         indices: Tensor,
@@ -81,12 +82,22 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
         Bad input on one rank raises the same error on all, and changes nothing.
         """
-        if isinstance(indices, torch.fx.Proxy) or torch.jit.is_tracing() or is_exporting():
+        if is_capturing(indices) or is_exporting():
             raise NotImplementedError(
                 "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
                 "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
             )
+        output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights)
+        return output
 
+    @never_compiled
+    def _exchanged(
+        self,
+        indices: Tensor,
+        offsets: Tensor | None,
+        lengths: Tensor | None,
+        per_sample_weights: Tensor | None,
+    ) -> Tensor:
         # An unpickled collection may be in another process than the one that built it.
         built = self._exchange
         exchange = built if built.size == 1 else Exchange(built.group)

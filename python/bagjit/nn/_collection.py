@@ -140,7 +140,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             arguments = [call[0], call[1] if module.include_last_offset else call[1][:-1]]
             if own_weights is not None:
                 arguments.append(_sample_weights_for(module.weight, own_weights))
-            with _OnKernels() if on_kernels else nullcontext():
+            with _OurFunction() if on_kernels or torch.jit.is_tracing() else nullcontext():
                 outputs.append(module(*arguments))
         output = torch.cat(outputs, dim=1)
         return output.to(self.output_dtype or _promoted([output.dtype, dtype]))
@@ -149,8 +149,8 @@ class EmbeddingBagCollection(torch.nn.Module):
 known_forwards.add(EmbeddingBagCollection.forward)
 
 
-class _OnKernels(TorchFunctionMode):
-    """Keeps PyTorch's tables on the kernels, so that a hook changes no sum and no step."""
+class _OurFunction(TorchFunctionMode):
+    """Runs PyTorch's tables as ours, so that a hook or a tracer changes no sum and no step."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit import functional
+from bagjit import _captured, functional
 from bagjit._ops import ops
 from bagjit.nn._plain import known_forwards
 
@@ -65,7 +65,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.padding_idx,
         )
         if torch.jit.is_scripting():
-            return pytorch.embedding_bag(*arguments)
+            return _captured.embedding_bag(*arguments)
         return functional.embedding_bag(*arguments)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
+from bagjit._captured import in_onnx_export
 from bagjit._forward import pool
 from bagjit._handback import can_run
 from bagjit._lookups import NO_PADDING, Feature, Lookups
@@ -248,7 +249,7 @@ def _padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None)
 @torch.fx.wrap  # one node of an fx graph, so that its branches see each call's arguments
 def _pool_or_record(*arguments: Any) -> Tensor:
     if not can_run(arguments[0]):
-        if torch.onnx.is_in_onnx_export():
+        if in_onnx_export():
             raise NotImplementedError(
                 "ONNX has no operator for the packed rows of a QuantizedEmbeddingBag: export an "
                 "EmbeddingBag.from_pretrained(table.dequantize(), mode=table.mode) in its place"
