@@ -240,6 +240,11 @@ def test_sharding_refuses_or_names_what_it_cannot_run():
         assign_forward(collection)
         with pytest.raises(ValueError, match="EmbeddingBagCollection, has its own forward"):
             bagjit.distributed.ShardedEmbeddingBagCollection(collection)
-        assert shard(QuantizedEmbeddingBag.from_float(powers())).bfloat16()(*BAG).dtype == BF16
+        for cast in nn.Module.bfloat16, lambda module: module.type(BF16):
+            output = cast(shard(QuantizedEmbeddingBag.from_float(powers())))(*BAG)
+            assert_same(output, torch.tensor([[3]], dtype=BF16))
+        padded = powers()
+        padded.padding_idx = -4
+        assert shard(padded)(*BAG).item() == 1
     finally:
         torch.distributed.destroy_process_group()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from bagjit._arguments import padding_of
 from bagjit._lookups import NO_PADDING, POOLINGS, Feature
 from bagjit._ops import ops
 from bagjit._record import Shard
@@ -17,7 +18,7 @@ from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
 from bagjit.nn._plain import has_own_forward, has_weight_hooks
-from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag, require_layout
+from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag, keeping_types, require_layout
 
 _VALUES_PER_SEED = 1 << 20
 
@@ -41,6 +42,8 @@ class TableShard(nn.Module):
         self.embedding_dim: int = table.embedding_dim
         self.mode: str = table.mode
         self.padding_idx: int | None = table.padding_idx
+        if self.padding_idx is not None:  # one that was assigned may count from the end
+            self.padding_idx = padding_of(self.padding_idx, layout.rows)
         self.max_norm: float | None = getattr(table, "max_norm", None)
         self.norm_type: float = getattr(table, "norm_type", 2.0)
         self.sparse: bool = getattr(table, "sparse", False)
@@ -117,7 +120,8 @@ class TableShard(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if self._packing and self._follows_casts:
             self._quantized_output = fn(torch.empty(0, dtype=self._quantized_output)).dtype
-        return super()._apply(fn, recurse)
+        packed = (self.weight, self.layout) if self._packing else ()
+        return super()._apply(keeping_types(fn, packed), recurse)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,7 +1,7 @@
 """A table of 8, 4 or 2 bits a value, for inference."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from bagjit.nn._quantized_layout import (
     settings_of,
 )
 
-__all__ = ["FORMATS", "QuantizedEmbeddingBag", "require_layout"]
+__all__ = ["FORMATS", "QuantizedEmbeddingBag", "keeping_types", "require_layout"]
 
 # By name, since PyTorch means to remove these types.
 _PYTORCH_FORMATS = {"torch.quint8": "int8", "torch.quint4x2": "int4"}
@@ -196,14 +196,7 @@ class QuantizedEmbeddingBag(torch.nn.Module):
         if dtype.is_floating_point:
             self._take({"output_dtype": dtype})
         own = self.weight, self.row_map, self.layout
-
-        def uncast(tensor: Tensor) -> Tensor:
-            if not any(tensor is buffer for buffer in own):
-                return fn(tensor)
-            sample = fn(tensor.new_empty(0))
-            return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
-
-        super()._apply(uncast, recurse)
+        super()._apply(keeping_types(fn, own), recurse)
         if self.layout is not own[-1]:  # `to_empty` keeps no values
             self._write_layout()
         return self
@@ -235,6 +228,20 @@ class QuantizedEmbeddingBag(torch.nn.Module):
 
 
 known_forwards.add(QuantizedEmbeddingBag.forward)
+
+
+def keeping_types(
+    fn: Callable[[Tensor], Tensor], buffers: Sequence[Tensor | None]
+) -> Callable[[Tensor], Tensor]:
+    """`fn`, except that where it would cast one of `buffers`, it only moves it."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        if not any(tensor is buffer for buffer in buffers):
+            return fn(tensor)
+        sample = fn(tensor.new_empty(0))
+        return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
+
+    return apply
 
 
 def _padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None) -> int:
