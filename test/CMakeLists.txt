@@ -81,6 +81,14 @@ if(NOT sanitized)
            COMMAND bagjit_plugin_constructor $<TARGET_FILE:bagjit_plugin>)
   set_tests_properties(Startup.plugin_constructor PROPERTIES LABELS stress TIMEOUT 30)
 
+  add_library(bagjit_after_fork MODULE startup/load_after_fork_plugin.cpp)
+  target_link_libraries(bagjit_after_fork PRIVATE bagjit::bagjit)
+  add_executable(bagjit_load_after_fork startup/load_after_fork.cpp)
+  target_link_libraries(bagjit_load_after_fork PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  add_test(NAME Startup.load_after_fork
+           COMMAND bagjit_load_after_fork $<TARGET_FILE:bagjit_after_fork>)
+  set_tests_properties(Startup.load_after_fork PROPERTIES LABELS stress)
+
   set(BAGJIT_TEST_PYTHON python3 CACHE STRING "A Python with PyTorch, to load beside the library")
   add_library(bagjit_beside_libtorch MODULE startup/beside_libtorch_plugin.cpp)
   target_compile_options(bagjit_beside_libtorch PRIVATE -O0)

@@ -1,13 +1,12 @@
 #include "runtime/team.hpp"
 
-#include <omp.h>
-#include <pthread.h>
-#include <xmmintrin.h>
-
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 #include "kernel/fail.hpp"
+#include "runtime/float_mode.hpp"
+#include "runtime/openmp.hpp"
 
 namespace bagjit {
 namespace {
@@ -18,15 +17,6 @@ constexpr std::int64_t least_work_per_worker = 8192;
 // More tasks even out a slow one, but each starts with nothing prefetched.
 constexpr std::int64_t least_work_per_extra_task = 49152;
 
-// GNU libgomp waits for ever in a forked child, on threads that only the parent has. Each thread
-// has its own pool there, so just the one that forked must keep away.
-constinit thread_local bool forked_this_process = false;
-
-// At load time, since the program may use OpenMP and fork before its first call here.
-[[gnu::constructor(101)]] void watch_for_forks() {
-  pthread_atfork(nullptr, nullptr, [] { forked_this_process = true; });
-}
-
 struct Job {
   Executor::Task task;
   void* context;
@@ -35,10 +25,22 @@ struct Job {
 
 void run_in_callers_mode(void* context, std::int64_t index) noexcept {
   const Job& job = *static_cast<const Job*>(context);
-  const unsigned own_mode = _mm_getcsr();
-  _mm_setcsr(job.floating_point_mode);
+  const unsigned own_mode = float_mode();
+  set_float_mode(job.floating_point_mode);
   job.task(job.context, index);
-  _mm_setcsr(own_mode);
+  set_float_mode(own_mode);
+}
+
+struct Queue {
+  Job* job;
+  std::int64_t count;
+  std::atomic<std::int64_t> next = 0;
+};
+
+void drain(void* context) {
+  Queue& queue = *static_cast<Queue*>(context);
+  for (std::int64_t i = queue.next++; i < queue.count; i = queue.next++)
+    run_in_callers_mode(queue.job, i);
 }
 
 }  // namespace
@@ -50,12 +52,12 @@ Team::Team(const Execution& execution)
   if (threads_ < 0 || threads_ > max_threads) {
     fail(ErrorCode::invalid_argument, "threads = %d: must be in [0, %d]", threads_, max_threads);
   }
+  if (threads_ > 1 && executor_ == nullptr) openmp::require_runtime(threads_);
 }
 
 int Team::workers() const {
   if (executor_ != nullptr) return std::clamp(executor_->workers(), 1, max_threads);
-  if (threads_ == 1 || forked_this_process || omp_in_parallel() != 0) return 1;
-  return threads_ == 0 ? omp_get_max_threads() : threads_;
+  return threads_ == 1 ? 1 : openmp::team_size(threads_);
 }
 
 std::int64_t Team::tasks_for(std::int64_t work) const {
@@ -67,7 +69,7 @@ std::int64_t Team::tasks_for(std::int64_t work) const {
 }
 
 void Team::spread(std::int64_t count, Executor::Task task, void* context) const {
-  Job job{task, context, _mm_getcsr()};
+  Job job{task, context, float_mode()};
   if (executor_ != nullptr) {
     try {
       return executor_->parallel_for(count, run_in_callers_mode, &job);
@@ -80,8 +82,8 @@ void Team::spread(std::int64_t count, Executor::Task task, void* context) const 
     for (std::int64_t i = 0; i < count; ++i) task(context, i);
     return;
   }
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (std::int64_t i = 0; i < count; ++i) run_in_callers_mode(&job, i);
+  Queue queue{&job, count};
+  openmp::parallel(threads, drain, &queue);
 }
 
 }  // namespace bagjit

@@ -64,6 +64,14 @@ check_program() {
   LD_LIBRARY_PATH=prefix/lib ./server
 }
 
+# A program's own OpenMP loops must stay whole, whichever compiler built the library.
+check_own_openmp() {
+  command -v "$1" >/dev/null || return 0
+  echo "== own_openmp.c with $1"
+  "$1" -fopenmp "$root/test/package/own_openmp.c" $(pkg-config --cflags --libs bagjit) -o own_openmp
+  LD_LIBRARY_PATH=prefix/lib ./own_openmp || fail "linking bagjit broke the OpenMP of $1"
+}
+
 check_exports() {
   local library=prefix/lib/libbagjit.so symbol name
   diff <(symbols $library | grep '^bagjit_' | sort) \
@@ -94,3 +102,5 @@ check_program C gcc c99 v0_1_0.c
 check_program C clang c99 v0_1_0.c
 check_program CXX g++ c++20 v0_1_0.cpp
 check_program CXX clang++ c++20 v0_1_0.cpp
+check_own_openmp gcc
+check_own_openmp clang
