@@ -1,6 +1,5 @@
 #include "plan/checks.hpp"
 
-#include <algorithm>
 #include <cstdio>
 #include <limits>
 
@@ -80,15 +79,6 @@ void require_interleaved(Rows first, Rows second) {
   fail(ErrorCode::invalid_argument, "%s overlaps %s: what a call writes must have its own memory",
        (first.written ? first : second).name.text().data(),
        (first.written ? second : first).name.text().data());
-}
-
-void require_all_apart(std::span<Rows> views) {
-  std::sort(views.begin(), views.end(),
-            [](const Rows& a, const Rows& b) { return a.address() < b.address(); });
-  for (auto a = views.begin(); a != views.end(); ++a) {
-    const std::uintptr_t end = a->address() + a->bytes();
-    for (auto b = a + 1; b != views.end() && b->address() < end; ++b) require_apart(*a, *b);
-  }
 }
 
 }  // namespace bagjit
