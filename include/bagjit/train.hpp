@@ -40,7 +40,7 @@ struct Optimizer {
   Decay decay = Decay::l2;               // LAMB and LARS have their own form of decay
   std::optional<double> clip{};          // clamps each element of grad_output, before any sum
   double grad_scale = 1;                 // multiplies each row's summed gradient
-  std::optional<double> max_row_norm{};  // caps each updated row's 2-norm
+  std::optional<double> max_row_norm{};  // caps each updated row's 2-norm, unless lr is 0
   bool scale_grad_by_freq = false;
   Rounding rounding = Rounding::stochastic;  // of 16-bit tables
   std::uint64_t seed = 0;

@@ -136,6 +136,21 @@ class Block {
     bytes_per_row_ += view.row_bytes;
   }
 
+  // The kernel trusts a stream's rows, and another thread could change the caller's.
+  const std::uint32_t* checked_copy(const CheckedLookups& lookups, std::int64_t table_rows) {
+    const Indices& indices = lookups.given().indices;
+    auto* rows = call_.arena.array<std::uint32_t>(indices.size);
+    for (std::int64_t i = 0; i < indices.size; ++i) {
+      const std::int64_t index = read(indices, i);
+      if (index < 0 || index >= table_rows) {
+        static_cast<void>(lookups.scan());
+        fail_for_changing_input();
+      }
+      rows[i] = static_cast<std::uint32_t>(index);
+    }
+    return rows;
+  }
+
   void add_term(const Embedding& embedding) {
     const int term = key_.variant++;
     const Rows table = checked({"embeddings", term, ".table"}, embedding.table, formats);
@@ -148,11 +163,11 @@ class Block {
     if (term == 0) set_shape(indices.width, table.width);
     require_shape(table, table.rows, key_.width);
     require_size(indices, rows_, "as for the first embedding");
-    static_cast<void>(lookups.scan());
+    const std::uint32_t* rows = checked_copy(lookups, table.rows);
 
     use(formula::input + term, table);
-    key_.streams[formula::input + term] = {table.format, integer(embedding.indices.type)};
-    args_.streams[formula::input + term].rows = embedding.indices.data;
+    key_.streams[formula::input + term] = {table.format, Integer::uint32};
+    args_.streams[formula::input + term].rows = rows;
     // Rows are wide and slow to finish, so the next one is far enough ahead.
     if (call_.prefetch.for_reads(table, table.bytes()).distance != 0)
       key_.stream_prefetch = {1, CacheLevel::l2};

@@ -56,17 +56,21 @@ void renorm_part(const Rows& table, const Part& part, const RenormOptions& optio
   }
 }
 
-}  // namespace
-
-Report renorm(const MutableMatrix& table, const Lookups& lookups, const RenormOptions& options,
-              const Execution& execution) {
+void check(const RenormOptions& options) {
   if (!(options.max_norm >= 0)) {
     fail(ErrorCode::invalid_argument, "max_norm = %g: must not be negative", options.max_norm);
   }
   if (!(options.norm_type > 0)) {
     fail(ErrorCode::invalid_argument, "norm_type = %g: must be above 0", options.norm_type);
   }
+}
+
+}  // namespace
+
+Report renorm(const MutableMatrix& table, const Lookups& lookups, const RenormOptions& options,
+              const Execution& execution) {
   return with_call(execution, [&](Call& call) {
+    check(options);
     const Rows rows = checked({"table"}, table, Accepts::floats);
     Groups groups(call, {&rows, 1});
     const Report report = groups.sort(lookups, rows);

@@ -14,24 +14,26 @@ struct Task {
   BagRange range;
 };
 
-// One kernel call for each stretch of a bag between padding and skipped indices.
+// One kernel call for each stretch of a bag between padding and skipped indices. Another thread may
+// have changed the arrays since their scan, so the kernel gets a checked copy of each index.
 void run(const Task& task, const CheckedLookups& lookups, const Rows& table, const Rows& gradient,
          const Rows& output) {
   const Indices& indices = lookups.given().indices;
   const Slice& slice = *task.slice;
+  std::array<std::uint32_t, 256> rows;  // NOLINT(*-member-init): written before it is read
   KernelArgs args;
-  args.streams[dot_formula::output] = {output.data, layout(output.format).bytes(1)};
-  args.streams[dot_formula::left] = {table.data, table.stride, indices.data};
-  const auto counts = [&](std::int64_t position) {
-    const std::int64_t index = read(indices, position);
-    return index >= 0 && index < table.rows && index != slice.padding;
-  };
+  args.streams[dot_formula::left] = {table.data, table.stride, rows.data()};
+  std::int64_t position = task.range.position;
   for (std::int64_t bag = task.range.first; bag < task.range.last; ++bag) {
     args.streams[dot_formula::right] = {gradient.at(bag - slice.range.first, slice.column), 0};
-    const std::int64_t end = lookups.start(bag + 1);
-    for (args.first = lookups.start(bag); args.first < end; args.first = args.last + 1) {
-      args.last = args.first;
-      while (args.last < end && counts(args.last)) ++args.last;
+    const std::int64_t end = std::min(lookups.start(bag + 1), task.range.limit);
+    while (position < end) {
+      args.streams[dot_formula::output] = {output.at(0, position), layout(output.format).bytes(1)};
+      for (args.last = 0; position < end && args.last < std::ssize(rows); ++args.last) {
+        const std::int64_t index = read(indices, position++);
+        if (index < 0 || index >= table.rows || index == slice.padding) break;
+        rows[args.last] = static_cast<std::uint32_t>(index);
+      }
       (*task.kernel)(args);
     }
   }
@@ -68,7 +70,7 @@ Report differentiate(Call& call, std::span<const Matrix> given, const Batch& bat
     if (!weighted || slice.pooling != Pooling::sum || table.width == 0) continue;
     KernelKey key{.width = static_cast<std::int32_t>(table.width), .formula = FormulaKind::dot};
     key.streams[dot_formula::output].format = output.format;
-    key.streams[dot_formula::left] = {table.format, integer(batch.lookups.indices.type)};
+    key.streams[dot_formula::left] = {table.format, Integer::uint32};
     key.streams[dot_formula::right].format = gradient.format;
     const KernelRef kernel = call.kernel(key);
     const std::int64_t own_work = slice.range.lookups() * call.work_of_lookup(table);

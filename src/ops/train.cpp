@@ -82,7 +82,8 @@ void set_scalars(KernelArgs& args, const Optimizer& o, std::int64_t step, std::i
   set(formula::weight_decay, o.weight_decay);
   set(formula::minus_lr_decay, -o.lr * o.weight_decay);
   set(formula::grad_scale, o.grad_scale);
-  set(formula::max_norm, o.max_row_norm.value_or(0));
+  // A step at a rate of 0, with which PyTorch makes an optimizer's state, must move no row.
+  set(formula::max_norm, o.lr == 0 ? HUGE_VAL : o.max_row_norm.value_or(0));
   const auto clip = static_cast<float>(o.clip.value_or(0));
   args.clip = {-clip, clip};
 
@@ -194,8 +195,8 @@ StateSize state_size(Rule rule, std::int64_t rows, std::int64_t width) {
 Report train_step(std::span<const TrainedTable> tables, std::span<const Batch> batches,
                   const Optimizer& optimizer, const Execution& execution) {
   require_at_most("tables", std::ssize(tables), max_tables);
-  check(optimizer);
   return with_call(execution, [&](Call& call) {
+    check(optimizer);
     return Step(call, tables, batches.size(), optimizer).take(batches);
   });
 }

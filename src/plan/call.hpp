@@ -9,6 +9,7 @@
 #include "plan/checks.hpp"
 #include "plan/prefetch.hpp"
 #include "runtime/arena.hpp"
+#include "runtime/float_mode.hpp"
 #include "runtime/host.hpp"
 #include "runtime/kernel.hpp"
 #include "runtime/team.hpp"
@@ -62,6 +63,7 @@ class Call {
 // Runs a public function, so that it throws nothing but Error, or what the caller's executor threw.
 template <class Body>
 [[gnu::always_inline]] inline auto guarded(Body body) {
+  const NoFloatTraps no_traps;
   try {
     return body();
   } catch (const ExecutorFailure& failure) {

@@ -87,7 +87,7 @@ void update(Trained& table, const RowGradients& gradients, const Optimizer& opti
     Row& w = table.weight[row];
     w = stepped(w, rounded(optimizer.grad_scale) * gradient, table.first_moment[row],
                 table.second_moment[row], optimizer, step);
-    if (optimizer.max_row_norm) w = capped(w, *optimizer.max_row_norm);
+    if (optimizer.max_row_norm && optimizer.lr != 0) w = capped(w, *optimizer.max_row_norm);
   }
 }
 

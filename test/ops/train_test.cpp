@@ -46,6 +46,20 @@ TEST_P(EachRule, ThreadsShareAHotRowOfATableWithEveryPooling) {
       .check_training(random_optimizer(first_seed(), GetParam()), 2);
 }
 
+TEST_P(EachRule, ARateOfZeroMovesNoRow) {
+  const Ints indices{0, 1, 2, 3, 4};
+  const Array ones = uniform_rows(Format::fp32, Values(5, 1));
+  const std::array batch{Batch{{.indices = indices, .pooling = Pooling::none}, ones.matrix()}};
+  const Optimizer optimizer{.rule = GetParam(), .lr = 0, .weight_decay = 0.1, .max_row_norm = 1};
+  for (const Format format : float_formats) {
+    for (const Execution& execution : every_isa()) {
+      Trainee trainee({powers_of_two(format)}, GetParam());
+      trainee.step(batch, optimizer, execution);
+      EXPECT_EQ(row_values(trainee.arrays[0]), (Values{1, 2, 4, 8, 16}));
+    }
+  }
+}
+
 TEST_P(EachRule, WidestRows) {
   BagTester()
       .table({.rows = 2, .width = max_width - 1, .format = Format::bf16})
