@@ -34,7 +34,9 @@ Statistics statistics(Formula& f, const KernelKey& key, Value x) {
     residue = per_column(sum(shifted), key);
     variance = max(f.constant(0), variance - *residue * *residue);
   }
-  return {shifted, residue, f.constant(1) / sqrt(variance + f.scalar(eps))};
+  // NaN where the squares overflow, which would otherwise give a plausible row of zeros.
+  const Value one = fma(variance, f.constant(0), f.constant(1));
+  return {shifted, residue, one / sqrt(variance + f.scalar(eps))};
 }
 
 }  // namespace

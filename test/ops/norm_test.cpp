@@ -54,6 +54,24 @@ TEST(Norm, AConstantRowGivesExactlyTheBias) {
   }
 }
 
+TEST(Norm, IsRightUpToItsLimitAndNanPastIt) {
+  for (const Execution& execution : every_isa()) {
+    const auto normalized = [&](NormKind kind, float unit) {
+      const std::array<float, 4> row{unit, -unit, 3 * unit, 0};
+      std::array<float, 4> output{};
+      norm_forward({row.data(), 1, 4}, {kind}, {output.data(), 1, 4}, execution);
+      return output;
+    };
+    EXPECT_NEAR(normalized(NormKind::layer, 1e18F)[2], 1.521, 1e-3);
+    EXPECT_NEAR(normalized(NormKind::rms, 1e18F)[2], 1.809, 1e-3);
+    for (const NormKind kind : kinds) {
+      for (const float unit : {1e19F, 1e20F, 1e30F}) {
+        for (const float x : normalized(kind, unit)) EXPECT_TRUE(std::isnan(x)) << unit;
+      }
+    }
+  }
+}
+
 // The mean of squares minus the square of the mean would be off by several percent here.
 TEST(Norm, TheVarianceSurvivesAMeanOfAThousandTimesTheSpread) {
   Random random(0);
