@@ -52,8 +52,10 @@ enum Scalar {
   minus_lr, eps, beta1, one_minus_beta1, beta2, one_minus_beta2, inverse_c1, inverse_c2,
   lr_eta, momentum, weight_decay, minus_lr_decay, grad_scale, max_norm,
   random_offset, random_key,  // bits, not numbers
+  scalar_count,
 };
 // clang-format on
+static_assert(scalar_count <= max_scalars, "KernelArgs needs more scalars");
 void build(Formula& f, const KernelKey& key);
 }  // namespace train_formula
 
@@ -76,7 +78,8 @@ enum Option : std::uint8_t {
   sums_grad_weight = 16,
   sums_grad_bias = 32,
 };
-enum Scalar { eps };
+enum Scalar { eps, scalar_count };
+static_assert(scalar_count <= max_scalars, "KernelArgs needs more scalars");
 void build_forward(Formula& f, const KernelKey& key);
 void build_backward(Formula& f, const KernelKey& key);
 }  // namespace norm_formula

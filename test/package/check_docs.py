@@ -67,7 +67,9 @@ class Examples(unittest.TestCase):
         pages = [page for page in PAGES if page.name not in ("cli.md", "quantization.md")]
         scripts = (text for page in pages for text in blocks(page, "sh", "bash", "console"))
         lines = "".join(scripts).replace("\\\n", " ")
-        for arguments in re.findall(r"^(?:\$ )?(?:build/bin/)?bagjit-bench (.*)", lines, re.M):
+        commands = re.findall(r"^(?:\$ )?(?:build/bin/)?bagjit-bench (.*)", lines, re.M)
+        assert commands
+        for arguments in commands:
             with self.subTest(arguments), tempfile.TemporaryDirectory() as folder:
                 self.succeeds([BENCH, *shlex.split(arguments, comments=True)], cwd=folder)
 
