@@ -9,6 +9,7 @@
 #include "bagjit/lookups.hpp"
 #include "bagjit/norm.hpp"
 #include "bagjit/prepared.hpp"
+#include "bagjit/prepared_training.hpp"
 #include "bagjit/runtime.hpp"
 #include "bagjit/train.hpp"
 #include "bagjit/version.h"

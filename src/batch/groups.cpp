@@ -123,8 +123,23 @@ Report Groups::sort(std::span<const Batch> batches, List<Rows>& views) {
   sources_.reserve(features);
   lookups_.reserve(batches.size());  // the sources point into it
   for (const Batch& batch : batches) {
-    add(batch, one_of("", "batches", std::ssize(lookups_), batches.size()), views);
+    const Name name = one_of("", "batches", std::ssize(lookups_), batches.size());
+    add_sources({&lookups_.emplace_back(call_, batch.lookups, shapes_, name), 1}, name,
+                batch.grad_output, batch.winners, views);
   }
+  require_all_apart(views);
+  return sort();
+}
+
+Report Groups::sort(const SplitBatch& batch, List<Rows>& views) {
+  sources_.reserve(batch.features.size());
+  lookups_.reserve(batch.features.size());
+  for (const Lookups& feature : batch.features) {
+    const std::int64_t number = std::ssize(lookups_);
+    lookups_.emplace_back(call_, feature, shapes_, Name{"by_feature", number});
+    require_same_batch(number, lookups_.back().output_rows(), lookups_[0].output_rows());
+  }
+  add_sources(lookups_, {""}, batch.grad_output, batch.winners, views);
   require_all_apart(views);
   return sort();
 }
@@ -139,24 +154,33 @@ Report Groups::sort(const Lookups& lookups, const Rows& written) {
   return sort();
 }
 
-void Groups::add(const Batch& batch, const Name& name, List<Rows>& views) {
-  const CheckedLookups& lookups = lookups_.emplace_back(call_, batch.lookups, shapes_, name);
+void Groups::add_sources(std::span<const CheckedLookups> side_by_side, const Name& owner,
+                         const Matrix& grad_output, std::span<const std::int32_t> given_winners,
+                         List<Rows>& views) {
+  std::int64_t width = 0;
+  for (const CheckedLookups& lookups : side_by_side) {
+    width += lookups.output_width();
+    views.insert(views.end(), lookups.arrays().begin(), lookups.arrays().end());
+  }
   const Rows gradient =
-      checked(lookups.name(".grad_output"), batch.grad_output, Accepts::floats, max_joined_width);
-  require_shape(gradient, lookups.output_rows(), lookups.output_width());
-  const Rows winners = checked(lookups.name(".winners"), batch.winners);
-  views.insert(views.end(), lookups.arrays().begin(), lookups.arrays().end());
+      checked(owner.field(".grad_output"), grad_output, Accepts::floats, max_joined_width);
+  require_shape(gradient, side_by_side[0].output_rows(), width);
+  const Rows winners = checked(owner.field(".winners"), given_winners);
   views.insert(views.end(), {gradient, winners});
 
-  for (const Slice& slice : lookups.slices()) {
-    Source& source = sources_.emplace_back(Source{&lookups, slice, gradient});
-    source.gradient.data = gradient.at(0, slice.column);
-    source.gradient.width = shapes_[slice.table].width;
-    source.gradient.row_bytes = layout(gradient.format).bytes(source.gradient.width);
-    if (slice.pooling != Pooling::max) continue;
-    require_size(winners, gradient.rows * gradient.width, "as forward wrote them for max pooling");
-    source.winners = batch.winners.data() + (winners.width == 0 ? 0 : slice.column);
-    source.winners_stride = gradient.width;
+  std::int64_t column = 0;
+  for (const CheckedLookups& lookups : side_by_side) {
+    for (const Slice& slice : lookups.slices()) {
+      Source& source = sources_.emplace_back(Source{&lookups, slice, gradient});
+      source.gradient.data = gradient.at(0, column + slice.column);
+      source.gradient.width = shapes_[slice.table].width;
+      source.gradient.row_bytes = layout(gradient.format).bytes(source.gradient.width);
+      if (slice.pooling != Pooling::max) continue;
+      require_size(winners, gradient.rows * width, "as forward wrote them for max pooling");
+      source.winners = given_winners.data() + (winners.width == 0 ? 0 : column + slice.column);
+      source.winners_stride = width;
+    }
+    column += lookups.output_width();
   }
 }
 

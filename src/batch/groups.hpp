@@ -76,6 +76,13 @@ struct Part {
   }
 };
 
+// A batch whose features have their own arrays, and share the gradient of one output.
+struct SplitBatch {
+  std::span<const Lookups> features;
+  Matrix grad_output;
+  std::span<const std::int32_t> winners;
+};
+
 class Groups {
  public:
   // `targets` are what the gradients go to: they give each table's shape and arithmetic.
@@ -84,16 +91,20 @@ class Groups {
   // Call one of these once. `views` holds what the call writes, and gains what the batches read.
   static constexpr std::size_t views_per_batch = 5;
   Report sort(std::span<const Batch> batches, List<Rows>& views);
+  Report sort(const SplitBatch& batch, List<Rows>& views);
   // For lookups with no gradient, whose padding counts as any row does.
   Report sort(const Lookups& lookups, const Rows& written);
 
+  [[nodiscard]] std::span<const TableGroups> tables() const { return tables_; }
   // In order of table and row.
   [[nodiscard]] std::span<const Part> parts() const { return parts_; }
 
  private:
   struct Chunk;
 
-  void add(const Batch& batch, const Name& name, List<Rows>& views);
+  void add_sources(std::span<const CheckedLookups> side_by_side, const Name& owner,
+                   const Matrix& grad_output, std::span<const std::int32_t> given_winners,
+                   List<Rows>& views);
   Report sort();
   void gather_sources();
   void allocate(TableGroups& table);

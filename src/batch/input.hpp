@@ -76,6 +76,26 @@ inline std::int64_t common_length(const Bags& bags, const BagRange& range) {
 // The bags of each of so many features.
 std::int64_t batch_of(const Name& owner, std::int64_t bags, std::int64_t features);
 
+// For a request by feature: it has one input for each, and no arrays of its own.
+inline void require_one_layout(const Request& request, std::size_t features) {
+  if (request.by_feature.size() != features) {
+    fail(ErrorCode::invalid_argument, "by_feature.size = %zu: must be %zu, one for each feature",
+         request.by_feature.size(), features);
+  }
+  if (request.indices.size != 0 || request.bags.values.size != 0 || request.bags.count != 0 ||
+      request.sample_weights.size != 0) {
+    fail(ErrorCode::invalid_argument,
+         "by_feature: each has its own indices, bags and sample_weights, so the request's must "
+         "not be set");
+  }
+}
+
+inline void require_same_batch(std::int64_t feature, std::int64_t bags, std::int64_t batch) {
+  if (bags == batch) return;
+  fail(ErrorCode::invalid_argument,
+       "by_feature[%ld] has %ld bags: must have %ld, as by_feature[0] has", feature, bags, batch);
+}
+
 // Reads arrays that `check_arrays` has passed.
 class Input {
  public:

@@ -53,7 +53,7 @@ class CheckedRequest {
   [[gnu::always_inline]] CheckedRequest(const ForwardPlan& plan, const Request& request,
                                         Visit visit)
       : plan_(plan), request_(request), arrays_(request.by_feature) {
-    if (!arrays_.empty()) require_one_layout();
+    if (!arrays_.empty()) require_one_layout(request, plan.features().size());
     if (arrays_.size() <= 1) {
       const auto take = [&](const auto& given) {
         const Pooling pooling = plan.features()[0].feature.pooling;
@@ -66,11 +66,7 @@ class CheckedRequest {
       check_arrays(owner(i), arrays.indices, arrays.bags, arrays.sample_weights, visit);
       check_types(owner(i), arrays.indices, arrays.bags, arrays.sample_weights, plan.signature(),
                   arrays_.size() == 1 ? plan.weighted() : plan.features()[i].feature.weighted);
-      if (i != 0 && count_of(arrays.bags) != batch_) {
-        fail(ErrorCode::invalid_argument,
-             "by_feature[%ld] has %ld bags: must have %ld, as by_feature[0] has", i,
-             count_of(arrays.bags), batch_);
-      }
+      if (i != 0) require_same_batch(i, count_of(arrays.bags), batch_);
       batch_ = count_of(arrays.bags);
       lookups_ += arrays.indices.size;
       ++i;
@@ -133,19 +129,6 @@ class CheckedRequest {
  private:
   [[nodiscard]] Name owner(std::int64_t arrays) const {
     return request_.by_feature.empty() ? Name{""} : Name{"by_feature", arrays};
-  }
-
-  void require_one_layout() const {
-    if (request_.by_feature.size() != plan_.features().size()) {
-      fail(ErrorCode::invalid_argument, "by_feature.size = %zu: must be %zu, one for each feature",
-           request_.by_feature.size(), plan_.features().size());
-    }
-    if (request_.indices.size != 0 || request_.bags.values.size != 0 || request_.bags.count != 0 ||
-        request_.sample_weights.size != 0) {
-      fail(ErrorCode::invalid_argument,
-           "by_feature: each has its own indices, bags and sample_weights, so the request's must "
-           "not be set");
-    }
   }
 
   const ForwardPlan& plan_;

@@ -11,7 +11,52 @@ std::int64_t run_sum_bytes(const TableGroups& table) {
   return layout(real_format(table)).bytes(table.width);
 }
 
+KernelKey cold_key(const Call& call, const TableGroups& table, const RowFinish& finish) {
+  KernelKey key = finish.key;
+  key.width = static_cast<std::int32_t>(table.width);
+  key.fp64 = table.fp64;
+  const Rows& gradient = table.sources[0].gradient;
+  GatherKey& gather = key.gather;
+  gather.reduce = Reduce::sum;
+  gather.format = gradient.format;
+  gather.indices = Integer::address;
+  gather.offsets = Integer::uint32;
+
+  gather.divided = table.divided;
+  gather.masked = table.masked;
+  gather.weighted = table.weighted;
+  gather.weight_format = real_format(table);
+  gather.prefetch =
+      call.prefetch.for_reads(gradient, gradient.stride == 0 ? 0 : table.bags * gradient.row_bytes);
+  return key;
+}
+
+RowKernels kernels_for(const Call& call, const TableGroups& table, KernelKey key, bool hot) {
+  RowKernels kernels{call.kernel(key), nullptr, nullptr};
+  if (!hot) return kernels;
+
+  KernelKey runs{.width = key.width, .gather = key.gather, .fp64 = table.fp64};
+  runs.gather.offsets = Integer::absent;
+  runs.streams[pool_formula::output].format = real_format(table);
+  kernels.runs = call.kernel(runs);
+
+  key.gather = {.reduce = Reduce::sum, .format = real_format(table)};
+  key.count_given = true;
+  key.stream_prefetch = {};
+  kernels.joined = call.kernel(key);
+  return kernels;
+}
+
 }  // namespace
+
+const RowKernels& KeptKernels::find(const Call& call, const TableGroups& table,
+                                    const RowFinish& finish) {
+  const KernelKey key = cold_key(call, table, finish);
+  for (const auto& [made_for, kernels] : made_) {
+    if (made_for == key) return kernels;
+  }
+  return made_.emplace_back(key, kernels_for(call, table, key, true)).second;
+}
 
 RowSums::RowSums(Call& call, const Groups& groups, std::span<const RowFinish> finishes)
     : call_(call),
@@ -58,37 +103,13 @@ std::int64_t RowSums::work(const Part& part, std::int64_t lookups, std::int64_t 
 
 void RowSums::make_kernels(const Part& part) {
   const TableGroups& table = *part.table;
-  Kernels& kernels = kernels_[part.table_number];
+  RowKernels& kernels = kernels_[part.table_number];
   if (kernels.cold && (kernels.runs || part.hot.empty())) return;
 
-  KernelKey key = finishes_[part.table_number].key;
-  key.width = static_cast<std::int32_t>(table.width);
-  key.fp64 = table.fp64;
-  const Rows& gradient = table.sources[0].gradient;
-  GatherKey& gather = key.gather;
-  gather.reduce = Reduce::sum;
-  gather.format = gradient.format;
-  gather.indices = Integer::address;
-  gather.offsets = Integer::uint32;
-
-  gather.divided = table.divided;
-  gather.masked = table.masked;
-  gather.weighted = table.weighted;
-  gather.weight_format = real_format(table);
-  gather.prefetch = call_.prefetch.for_reads(
-      gradient, gradient.stride == 0 ? 0 : table.bags * gradient.row_bytes);
-  kernels.cold = call_.kernel(key);
-  if (part.hot.empty()) return;
-
-  KernelKey runs{.width = key.width, .gather = gather, .fp64 = table.fp64};
-  runs.gather.offsets = Integer::absent;
-  runs.streams[pool_formula::output].format = real_format(table);
-  kernels.runs = call_.kernel(runs);
-
-  gather = {.reduce = Reduce::sum, .format = real_format(table)};
-  key.count_given = true;
-  key.stream_prefetch = {};
-  kernels.joined = call_.kernel(key);
+  const RowFinish& finish = finishes_[part.table_number];
+  kernels = finish.kept != nullptr
+                ? finish.kept->find(call_, table, finish)
+                : kernels_for(call_, table, cold_key(call_, table, finish), !part.hot.empty());
 }
 
 void RowSums::plan(const Part& part, std::int64_t rows_before, std::int64_t grain) {
@@ -155,7 +176,7 @@ KernelArgs RowSums::arguments(const Task& task) const {
 }
 
 void RowSums::sum(const Task& task) const {
-  const Kernels& kernels = kernels_[task.part->table_number];
+  const RowKernels& kernels = kernels_[task.part->table_number];
   KernelArgs args = arguments(task);
   if (task.run_sums == nullptr) {
     (*kernels.cold)(args);

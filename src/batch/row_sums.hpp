@@ -2,18 +2,22 @@
 // so there are no atomics.
 #pragma once
 
-#include <optional>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "batch/groups.hpp"
 
 namespace bagjit {
+
+class KeptKernels;
 
 // What becomes of one table's sums: the formula and the streams of a key and of its arguments.
 struct RowFinish {
   KernelKey key;
   KernelArgs args;
   std::int64_t bytes_per_row = 0;  // that the formula touches
+  KeptKernels* kept = nullptr;     // without it, kernels come from the cache
 
   // A stream that is read or written at the table's row.
   void scatter(int stream, const Rows& view) {
@@ -21,6 +25,22 @@ struct RowFinish {
     key.streams[stream].rows = Integer::uint32;
     bytes_per_row += view.row_bytes;
   }
+};
+
+struct RowKernels {
+  KernelRef cold;    // sums a row and finishes it
+  KernelRef runs;    // stores the sums of a hot row's runs
+  KernelRef joined;  // adds those up and finishes the row
+};
+
+// One table's kernels, held across calls. The size of a gradient chooses among a few prefetches.
+class KeptKernels {
+ public:
+  // All three at once, so that a row which turns hot later needs nothing new.
+  const RowKernels& find(const Call& call, const TableGroups& table, const RowFinish& finish);
+
+ private:
+  std::vector<std::pair<KernelKey, RowKernels>> made_;
 };
 
 class RowSums {
@@ -32,11 +52,6 @@ class RowSums {
   void run() const;
 
  private:
-  struct Kernels {
-    KernelRef cold;    // sums a row and finishes it
-    KernelRef runs;    // stores the sums of a hot row's runs
-    KernelRef joined;  // adds those up and finishes the row
-  };
   // Some segments of a part, or some runs of one hot segment.
   struct Task {
     const Part* part;
@@ -59,7 +74,7 @@ class RowSums {
 
   Call& call_;
   std::span<const RowFinish> finishes_;
-  List<Kernels> kernels_;
+  List<RowKernels> kernels_;
   List<Task> sums_;
   List<Task> joins_;
   bool shared_ = false;

@@ -19,16 +19,6 @@ const Execution& without_workspace(const Execution& execution) {
   return execution;
 }
 
-std::vector<Feature> features_for(std::span<const Table> tables, std::span<const Feature> given) {
-  require_at_most("tables", std::ssize(tables), max_tables);
-  require_at_most("features", std::ssize(given), max_tables);
-  if (tables.empty()) fail(ErrorCode::invalid_argument, "tables: must not be empty");
-  std::vector<Feature> features(given.begin(), given.end());
-  for (std::int64_t table = 0; given.empty() && table < std::ssize(tables); ++table)
-    features.push_back({table});
-  return features;
-}
-
 }  // namespace
 
 // Aligned, so that runs read no cache line that copies write their reference count to.
@@ -36,7 +26,7 @@ struct alignas(cache_line) PreparedForward::State {
   State(std::span<const Table> tables, std::span<const Feature> features,
         const Signature& signature, const Execution& execution,
         const PrefetchPolicy* policy = nullptr)
-      : given_features(features_for(tables, features)),
+      : given_features(features_for(std::ssize(tables), features)),
         given_tables(tables.begin(), tables.end()),
         execution(without_workspace(execution)),
         call(execution),

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <limits>
 
-#include "batch/row_sums.hpp"
 #include "formulas/formulas.hpp"
 #include "formulas/rules.hpp"
+#include "ops/trainer.hpp"
 
 namespace bagjit {
 namespace {
@@ -97,92 +97,121 @@ void set_scalars(KernelArgs& args, const Optimizer& o, std::int64_t step, std::i
   }
 }
 
-class Step {
- public:
-  Step(Call& call, std::span<const TrainedTable> tables, std::size_t batches,
-       const Optimizer& optimizer)
-      : call_(call),
-        tables_(tables),
-        optimizer_(optimizer),
-        weights_(call.list<Rows>(tables.size())),
-        views_(call.list<Rows>(3 * tables.size() + Groups::views_per_batch * batches)),
-        finishes_(call.list<RowFinish>(tables.size())),
-        steps_(call.list<std::int64_t>(tables.size())) {
-    for (std::int64_t number = 0; number < std::ssize(tables); ++number) add_table(number);
-  }
-
-  Report take(std::span<const Batch> batches) {
-    for (const Batch& batch : batches) {
-      const Vector& weights = batch.lookups.sample_weights;
-      if (batch.grad_output.format == Format::fp64 ||
-          (weights.data != nullptr && weights.format == Format::fp64)) {
-        fail(ErrorCode::invalid_argument,
-             "grad_output or sample_weights is fp64: training takes fp32, bf16 or fp16");
-      }
+void require_no_fp64(std::span<const Batch> batches) {
+  for (const Batch& batch : batches) {
+    const Vector& weights = batch.lookups.sample_weights;
+    if (batch.grad_output.format == Format::fp64 ||
+        (weights.data != nullptr && weights.format == Format::fp64)) {
+      fail(ErrorCode::invalid_argument,
+           "grad_output or sample_weights is fp64: training takes fp32, bf16 or fp16");
     }
-    Groups groups(call_, weights_);
-    const Report report = groups.sort(batches, views_);
-    RowSums(call_, groups, finishes_).run();
-    // Assigned, not incremented, so that tables may share a count.
-    for (std::size_t t = 0; t < tables_.size(); ++t) write(tables_[t].steps, 0, steps_[t]);
-    return report;
   }
-
- private:
-  void add_table(std::int64_t number) {
-    const TrainedTable& table = tables_[number];
-    const auto name = [&](const char* field) {
-      return one_of("table", "tables", number, tables_.size(), field);
-    };
-    const Rows& weight =
-        weights_.emplace_back(checked(name(".weight"), table.weight, Accepts::fp32_or_16_bits));
-    views_.push_back(weight);
-    if (table.steps == nullptr) {
-      fail(ErrorCode::invalid_argument, "%s is null: must point to the count of steps taken",
-           name(".steps").text().data());
-    }
-    const auto taken = read<std::int64_t>(table.steps, 0);
-    require_range(name(""), "steps", taken, std::numeric_limits<std::int64_t>::max() - 1);
-    require_range(name(""), "first_row", table.first_row, max_rows - weight.rows);
-    steps_.push_back(taken + 1);
-
-    RowFinish& finish = finishes_.emplace_back();
-    finish.key.formula = FormulaKind::train;
-    finish.key.variant = static_cast<std::uint8_t>(optimizer_.rule);
-    finish.key.options = options_of(optimizer_, weight.format);
-    finish.key.gather.clipped = optimizer_.clip.has_value();
-    set_scalars(finish.args, optimizer_, taken + 1, table.id.value_or(number), table.first_row);
-    finish.scatter(formula::weight, weight);
-
-    std::array<Rows, 3> touched{weight};
-    const auto add_state = [&](int stream, const char* field, std::span<float> given,
-                               Moment moment) {
-      Rows state = views_.emplace_back(checked(name(field), given));
-      const std::int64_t floats = floats_per_row(moment, weight.width);
-      require_size(state, weight.rows * floats, "as state_size says for this rule");
-      state.stride = state.row_bytes = floats * 4;
-      state.rows = weight.rows;
-      if (moment == Moment::none) return;
-      finish.scatter(stream, state);
-      touched[stream] = state;
-    };
-    const RuleState state = rule_state(optimizer_.rule);
-    add_state(formula::first_moment, ".first_moment", table.first_moment, state.first);
-    add_state(formula::second_moment, ".second_moment", table.second_moment, state.second);
-
-    finish.key.stream_prefetch = call_.prefetch.for_update(touched);
-  }
-
-  Call& call_;
-  std::span<const TrainedTable> tables_;
-  const Optimizer& optimizer_;
-  List<Rows> weights_;
-  List<Rows> views_;
-  List<RowFinish> finishes_;
-  List<std::int64_t> steps_;
-};
+}
 
 }  // namespace
+
+Trainer::Trainer(Call& owner, std::span<const TrainedTable> tables, const Optimizer& optimizer)
+    : optimizer_(optimizer),
+      weights_(owner.list<Rows>(tables.size())),
+      written_(owner.list<Rows>(3 * tables.size())),
+      finishes_(owner.list<RowFinish>(tables.size())),
+      counters_(owner.list<Counter>(tables.size())) {
+  check(optimizer);
+  for (const TrainedTable& table : tables)
+    add_table(owner, table, one_of("table", "tables", std::ssize(weights_), tables.size()));
+}
+
+void Trainer::add_table(const Call& call, const TrainedTable& table, const Name& name) {
+  const Rows& weight =
+      weights_.emplace_back(checked(name.field(".weight"), table.weight, Accepts::fp32_or_16_bits));
+  written_.push_back(weight);
+  if (table.steps == nullptr) {
+    fail(ErrorCode::invalid_argument, "%s is null: must point to the count of steps taken",
+         name.field(".steps").text().data());
+  }
+  require_range(name, "first_row", table.first_row, max_rows - weight.rows);
+  counters_.push_back({table.steps, table.id.value_or(std::ssize(counters_)), table.first_row});
+
+  RowFinish& finish = finishes_.emplace_back();
+  finish.key.formula = FormulaKind::train;
+  finish.key.variant = static_cast<std::uint8_t>(optimizer_.rule);
+  finish.key.options = options_of(optimizer_, weight.format);
+  finish.key.gather.clipped = optimizer_.clip.has_value();
+  finish.scatter(formula::weight, weight);
+
+  std::array<Rows, 3> touched{weight};
+  const auto add_state = [&](int stream, const char* field, std::span<float> given, Moment moment) {
+    Rows state = written_.emplace_back(checked(name.field(field), given));
+    const std::int64_t floats = floats_per_row(moment, weight.width);
+    require_size(state, weight.rows * floats, "as state_size says for this rule");
+    state.stride = state.row_bytes = floats * 4;
+    state.rows = weight.rows;
+    if (moment == Moment::none) return;
+    finish.scatter(stream, state);
+    touched[stream] = state;
+  };
+  const RuleState state = rule_state(optimizer_.rule);
+  add_state(formula::first_moment, ".first_moment", table.first_moment, state.first);
+  add_state(formula::second_moment, ".second_moment", table.second_moment, state.second);
+
+  finish.key.stream_prefetch = call.prefetch.for_update(touched);
+}
+
+void Trainer::keep_kernels(Call& call, const Batch& example, std::span<KeptKernels> kept) {
+  require_no_fp64({&example, 1});
+  List<Rows> views = written_views(call, 1);
+  Groups groups(call, weights_);
+  groups.sort({&example, 1}, views);
+  for (std::size_t t = 0; const TableGroups& table : groups.tables()) {
+    finishes_[t].kept = &kept[t];
+    if (!table.sources.empty() && table.width != 0) kept[t].find(call, table, finishes_[t]);
+    ++t;
+  }
+}
+
+Report Trainer::step(Call& call, std::span<const Batch> batches, std::optional<double> lr) {
+  begin(lr);
+  require_no_fp64(batches);
+  List<Rows> views = written_views(call, batches.size());
+  Groups groups(call, weights_);
+  const Report report = groups.sort(batches, views);
+  update(call, groups);
+  return report;
+}
+
+Report Trainer::step(Call& call, const SplitBatch& batch, std::optional<double> lr) {
+  begin(lr);
+  List<Rows> views = written_views(call, batch.features.size());
+  Groups groups(call, weights_);
+  const Report report = groups.sort(batch, views);
+  update(call, groups);
+  return report;
+}
+
+List<Rows> Trainer::written_views(Call& call, std::size_t batches) const {
+  List<Rows> views = call.list<Rows>(written_.size() + Groups::views_per_batch * batches);
+  views.assign(written_.begin(), written_.end());
+  return views;
+}
+
+void Trainer::begin(std::optional<double> lr) {
+  Optimizer now = optimizer_;
+  now.lr = lr.value_or(now.lr);
+  require_not_negative("lr", now.lr);
+  for (std::int64_t t = 0; Counter & counter : counters_) {
+    const auto taken = read<std::int64_t>(counter.steps, 0);
+    require_range(one_of("table", "tables", t, counters_.size()), "steps", taken,
+                  std::numeric_limits<std::int64_t>::max() - 1);
+    counter.step = taken + 1;
+    set_scalars(finishes_[t++].args, now, counter.step, counter.id, counter.first_row);
+  }
+}
+
+void Trainer::update(Call& call, const Groups& groups) const {
+  RowSums(call, groups, finishes_).run();
+  // Assigned, not incremented, so that tables may share a count.
+  for (const Counter& counter : counters_) write(counter.steps, 0, counter.step);
+}
 
 StateSize state_size(Rule rule, std::int64_t rows, std::int64_t width) {
   require_rule(rule);
@@ -195,10 +224,8 @@ StateSize state_size(Rule rule, std::int64_t rows, std::int64_t width) {
 Report train_step(std::span<const TrainedTable> tables, std::span<const Batch> batches,
                   const Optimizer& optimizer, const Execution& execution) {
   require_at_most("tables", std::ssize(tables), max_tables);
-  return with_call(execution, [&](Call& call) {
-    check(optimizer);
-    return Step(call, tables, batches.size(), optimizer).take(batches);
-  });
+  return with_call(
+      execution, [&](Call& call) { return Trainer(call, tables, optimizer).step(call, batches); });
 }
 
 }  // namespace bagjit

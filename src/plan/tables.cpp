@@ -44,6 +44,16 @@ const Signature& checked(const Signature& signature) {
   return signature;
 }
 
+std::vector<Feature> features_for(std::int64_t tables, std::span<const Feature> given) {
+  require_at_most("tables", tables, max_tables);
+  require_at_most("features", std::ssize(given), max_tables);
+  if (tables == 0) fail(ErrorCode::invalid_argument, "tables: must not be empty");
+  std::vector<Feature> features(given.begin(), given.end());
+  for (std::int64_t table = 0; given.empty() && table < tables; ++table)
+    features.push_back({table});
+  return features;
+}
+
 void require_whole_rows(const Rows& table) {
   if (table.stride >= table.row_bytes) return;
   fail(

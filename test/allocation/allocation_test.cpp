@@ -4,6 +4,7 @@
 #include "allocation/heap.hpp"
 #include "support/examples.hpp"
 #include "support/mixed_work.hpp"
+#include "support/requests.hpp"
 #include "support/training.hpp"
 
 namespace bagjit::test {
@@ -75,6 +76,22 @@ TEST(FailedAllocation, InForward) {
   check_failing({Array(Format::bf16, 300, 88)}, 0, [&](const Arrays& a, const Execution& e) {
     forward(work.tables, work.batches[0].lookups, a[0].matrix(), {}, e);
   });
+}
+
+TEST(FailedAllocation, InPreparingAndRunning) {
+  const Workload work(BagTester().bags(300, 24).spec());
+  const Lookups& lookups = work.batches[0].lookups;
+  const std::array features{Feature{}};
+  check_failing({Array(Format::fp32, 300, 19)}, 0, [&](const Arrays& a, const Execution& e) {
+    PreparedForward(work.tables, features, {}, e).run(flat_request(lookups), a[0].matrix());
+  });
+  check_failing({work.arrays[0], uniform_rows(Format::fp64, {0}, 1)}, 2,
+                [&](const Arrays& a, const Execution& e) {
+                  const TrainedTable table{.weight = a[0].matrix(),
+                                           .steps = static_cast<std::int64_t*>(a[1].vector().data)};
+                  PreparedTraining({&table, 1}, features, {}, {}, e)
+                      .step(flat_request(lookups), work.batches[0].grad_output);
+                });
 }
 
 TEST(FailedAllocation, ChangesNoAccumulatedGradient) {

@@ -40,7 +40,7 @@ void check_all_refuse(const Lookups& lookups, std::int64_t bags, ErrorCode code,
     const auto refused_alike = [&](const char* operation, const std::function<void()>& one_call,
                                    const std::function<void()>& prepared) {
       refused(operation, one_call);
-      if (fault == Fault::settings || lookups.pooling == Pooling::none) return;
+      if (fault == Fault::settings) return;
       refused(operation, prepared);
       if (fault == Fault::batch) check_same_error(one_call, prepared);
     };
@@ -54,7 +54,16 @@ void check_all_refuse(const Lookups& lookups, std::int64_t bags, ErrorCode code,
     refused("renorm", [&] { renorm(table.matrix(), lookups, {}, execution); });
     refused("backward", [&] { backward(table.matrix(), batch, {.accumulate = true}, execution); });
     refused("sparse", [&] { sparse_backward(sparse, batch, {}, execution); });
-    refused("train", [&] { trainee.step({&batch, 1}, {.rule = Rule::adam}, execution); });
+    refused_alike(
+        "train",
+        [&] {
+          trainee.step({&batch, 1}, {.rule = Rule::adam}, execution);
+        },
+        [&] {
+          PreparedTraining(trainee.views(), features_of(lookups), {.rule = Rule::adam},
+                           signature_of(lookups, Format::fp32), execution)
+              .step(flat_request(lookups), batch.grad_output, {.winners = winners});
+        });
     if (lookups.pooling != Pooling::sum) continue;
     refused("sample weights", [&] {
       sample_weights_backward(table.matrix(), batch, grad_weights.vector(), execution);

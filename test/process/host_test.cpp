@@ -34,6 +34,12 @@ struct Scene {
     Operations all{
         {"forward",
          [=, this](auto& e) { forward(table.matrix(), batch.lookups, out(bags), {}, e); }},
+        {"prepared",
+         [=, this](auto& e) {
+           const Table only = table.matrix();
+           const Feature feature{.pooling = pooling};
+           PreparedForward({&only, 1}, {&feature, 1}, {}, e).run({indices, cuts}, out(bags));
+         }},
         {"renorm", [=, this](auto& e) { renorm(table.clone().matrix(), batch.lookups, {}, e); }},
         {"backward", [=, this](auto& e) { backward(out(rows), batch, {}, e); }},
         {"sparse_backward",
@@ -57,6 +63,9 @@ struct Scene {
   void train(const Bags& cuts, const Optimizer& optimizer, const Execution& execution) const {
     const std::array batch{Batch{{indices, cuts}, grad(bags)}};
     Trainee({table}, optimizer.rule).step(batch, optimizer, execution);
+    Trainee trainee({table}, optimizer.rule);
+    PreparedTraining(trainee.views(), {}, optimizer, {}, execution)
+        .step({indices, cuts}, grad(bags));
   }
 
   // The last rows, so that the guard page follows them.

@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -35,23 +34,6 @@ void refuse_mappings(std::uint32_t protection, std::uint32_t error) {
   require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
               prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0,
           "cannot install a seccomp filter");
-}
-
-// Runs `body` in a forked child and `meanwhile` here. A child that hangs is ended by its alarm.
-void check_forked(const std::function<void()>& body, const std::function<void()>& meanwhile) {
-  const pid_t child = fork();
-  require(child >= 0, "cannot fork");
-  if (child == 0) {
-    alarm(60);
-    run_and_exit([&] {
-      body();
-      _exit(0);
-    });
-  }
-  meanwhile();
-  int status = -1;
-  waitpid(child, &status, 0);
-  require(status == 0, "the child ended with wait status ", status);
 }
 
 class CodeMemory : public testing::Test {

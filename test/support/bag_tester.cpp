@@ -56,8 +56,6 @@ void check_pooled(const Workload& work, bool with_winners, const Executions& exe
       return forward(work.tables, lookups, to, options, execution);
     });
     if (routes == Routes::one_call) return Arrays{output};
-    if (lookups.pooling == Pooling::none || (with_winners && lookups.features.size() > 1))
-      return Arrays{output};
     execution.workspace = nullptr;
     const PreparedForward prepared(work.tables, features_of(lookups), signature, execution);
     for (const Request& request : {flat_request(lookups), arrays.request()}) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -9,6 +11,8 @@
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "support/check.hpp"
 
 namespace bagjit::test {
 
@@ -37,6 +41,24 @@ inline void in_fresh_process(const std::function<void()>& body, const Environmen
   EXPECT_EXIT(run_and_exit(body), testing::ExitedWithCode(0), stderr_pattern);
   for (const auto& [name, value] : environment) unsetenv(name.c_str());
   for (const auto& [name, value] : saved) setenv(name.c_str(), value.c_str(), 1);
+}
+
+// Runs `body` in a forked child and `meanwhile` here. A child that hangs is ended by its alarm.
+inline void check_forked(const std::function<void()>& body,
+                         const std::function<void()>& meanwhile) {
+  const pid_t child = fork();
+  require(child >= 0, "cannot fork");
+  if (child == 0) {
+    alarm(60);
+    run_and_exit([&] {
+      body();
+      _exit(0);
+    });
+  }
+  meanwhile();
+  int status = -1;
+  waitpid(child, &status, 0);
+  require(status == 0, "the child ended with wait status ", status);
 }
 
 }  // namespace bagjit::test

@@ -2,6 +2,7 @@
 
 #include "model/optimizers.hpp"
 #include "support/check.hpp"
+#include "support/requests.hpp"
 
 namespace bagjit::test {
 namespace {
@@ -25,6 +26,26 @@ void check_table(const Trainee& trainee, std::size_t table, const model::Trained
              [&] { arrays[2].check_close(expected.second_moment); });
 }
 
+// A prepared step takes one batch: flat or by feature, as the seed and the step choose.
+void check_prepared(const Trainee& before, const Trainee& after, const Workload& work,
+                    const Optimizer& optimizer, Execution execution) {
+  const Batch& batch = work.batches[0];
+  const Signature signature = signature_of(batch.lookups, batch.grad_output.format);
+  const FeatureArrays arrays(work.model_batches[0], signature, work.spec.layout.placement,
+                             work.spec.seed);
+  const bool flat = (work.spec.seed + work.spec.bags + before.steps[0]) % 2 == 0;
+  execution.workspace = nullptr;
+  Trainee trainee = before.clone();
+  in_context(flat ? "prepared, flat" : "prepared, by feature", [&] {
+    PreparedTraining training(trainee.views(), features_of(batch.lookups), optimizer, signature,
+                              execution);
+    const Report report = training.step(flat ? flat_request(batch.lookups) : arrays.request(),
+                                        batch.grad_output, {.winners = batch.winners});
+    require(report.skipped == work.skipped, "the count of skipped indices is wrong");
+    trainee.check_same_bits(after);
+  });
+}
+
 Trainee after_step(const Trainee& before, const Workload& work, const Optimizer& optimizer,
                    const Executions& executions) {
   Trainee after = before;
@@ -36,6 +57,11 @@ Trainee after_step(const Trainee& before, const Workload& work, const Optimizer&
     require(trainee.steps == after.steps, "a step count did not grow by 1");
     return trainee.arrays;
   });
+  if (work.batches.size() == 1) {
+    const std::size_t turn = (work.spec.seed + before.steps[0]) % executions.size();
+    for (const std::size_t i : {turn, (turn + 1 + executions.size() / 2) % executions.size()})
+      check_prepared(before, after, work, optimizer, executions[i]);
+  }
   return after;
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "bagjit/train.hpp"
+#include "bagjit/prepared_training.hpp"
 #include "support/executions.hpp"
 #include "support/workload.hpp"
 
