@@ -6,5 +6,5 @@ set_target_properties(example_c PROPERTIES OUTPUT_NAME pool_and_train)
 if(BAGJIT_BUILD_TESTS)
   add_test(NAME example.c COMMAND example_c)
   set_tests_properties(example.c PROPERTIES PASS_REGULAR_EXPRESSION
-    "before: 5 50 \\| 16 160\nafter: 4 49 \\| 15.5 159.5\nrefused: [^\n]*indices.2. = 5")
+    "before: 5 50 \\| 16 160\nafter: 4 49 \\| 15.5 159.5\nprepared: 4 49 \\| 15.5 159.5\nrefused: [^\n]*indices.2. = 5")
 endif()

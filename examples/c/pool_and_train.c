@@ -1,4 +1,5 @@
-/* Pools two bags, takes one SGD step, pools them again, and shows what an error looks like. */
+/* Pools two bags, takes one SGD step, pools them again, in one call and prepared, and shows what an
+ * error looks like. */
 #include <bagjit/bagjit.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,6 +47,16 @@ int main(void) {
 
   check(bagjit_forward(&table, 1, &lookups, &output, NULL, NULL, NULL));
   printf("after: %g %g | %g %g\n", pooled[0][0], pooled[0][1], pooled[1][0], pooled[1][1]);
+
+  const bagjit_signature signature = {.struct_size = sizeof signature,
+                                      .index_type = BAGJIT_INDEX_INT64};
+  bagjit_prepared_forward* prepared = NULL;
+  check(bagjit_prepared_forward_create(&table, 1, NULL, 0, &signature, NULL, &prepared));
+  const bagjit_request request = {
+      .struct_size = sizeof request, .indices = lookups.indices, .bags = lookups.bags};
+  check(bagjit_prepared_forward_run(prepared, &request, &output, NULL, NULL));
+  bagjit_prepared_forward_destroy(prepared);
+  printf("prepared: %g %g | %g %g\n", pooled[0][0], pooled[0][1], pooled[1][0], pooled[1][1]);
 
   indices[2] = 5;
   if (bagjit_forward(&table, 1, &lookups, &output, NULL, NULL, NULL) == BAGJIT_ERROR_BAD_INDEX) {

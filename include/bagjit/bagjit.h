@@ -3,7 +3,7 @@
  * Every struct but the views starts with `struct_size`: set it to the struct's sizeof. Later
  * releases only append fields. Zero is each field's default, except in the three structs that have
  * a bagjit_default_ function. A flag is on when it is not 0. `options`, `execution` and `report`
- * may be NULL. Nothing keeps a pointer after its call returns. */
+ * may be NULL. Nothing keeps a pointer after its call returns, except a prepared operation. */
 #pragma once
 
 #include <stddef.h>
@@ -345,6 +345,86 @@ BAGJIT_API bagjit_status bagjit_train_step(const bagjit_trained_table* tables, i
                                            const bagjit_optimizer* optimizer,
                                            const bagjit_execution* execution,
                                            bagjit_report* report);
+
+/* Prepared operations (prepared.hpp, prepared_training.hpp)
+ *
+ * One copies the structs that describe it. The memory of its tables, row maps, optimizer state and
+ * counts of steps must outlive it, and so must an executor's pool. */
+
+typedef struct bagjit_feature_input {
+  size_t struct_size;
+  bagjit_indices indices;
+  bagjit_bags bags;
+  bagjit_vector sample_weights;
+} bagjit_feature_input;
+
+/* Give either the indices, bags and sample weights of all the features, or `by_feature`. */
+typedef struct bagjit_request {
+  size_t struct_size;
+  bagjit_indices indices;
+  bagjit_bags bags;
+  bagjit_vector sample_weights;
+  const bagjit_feature_input* by_feature;
+  int64_t feature_count;
+} bagjit_request;
+
+typedef struct bagjit_signature {
+  size_t struct_size;
+  bagjit_format output;
+  bagjit_index_type index_type; /* zero is BAGJIT_INDEX_INT16, as in bagjit_indices */
+  int32_t has_bags_type;
+  bagjit_index_type bags_type;
+  int32_t has_sample_weights;
+  bagjit_format sample_weights;
+  int32_t skip_bad_indices;
+  int32_t winners;
+} bagjit_signature;
+
+typedef struct bagjit_prepared_forward bagjit_prepared_forward;
+
+/* Without an `execution`, each run stays on the thread that calls it. */
+BAGJIT_API bagjit_status bagjit_prepared_forward_create(
+    const bagjit_table* tables, int64_t table_count, const bagjit_feature* features,
+    int64_t feature_count, const bagjit_signature* signature, const bagjit_execution* execution,
+    bagjit_prepared_forward** prepared);
+BAGJIT_API void bagjit_prepared_forward_destroy(bagjit_prepared_forward* prepared);
+
+/* On one thread it allocates nothing, unless `by_feature` has more than 512 elements. */
+BAGJIT_API bagjit_status bagjit_prepared_forward_run(const bagjit_prepared_forward* prepared,
+                                                     const bagjit_request* request,
+                                                     const bagjit_mutable_matrix* output,
+                                                     const bagjit_forward_options* options,
+                                                     bagjit_report* report);
+
+/* Makes a new operation from up to 65,536 requests. Destroy both, in any order. */
+BAGJIT_API bagjit_status bagjit_prepared_forward_tuned(const bagjit_prepared_forward* prepared,
+                                                       const bagjit_request* sample,
+                                                       int64_t request_count,
+                                                       bagjit_prepared_forward** tuned);
+
+BAGJIT_API int64_t bagjit_prepared_forward_output_width(const bagjit_prepared_forward* prepared);
+
+typedef struct bagjit_step_options {
+  size_t struct_size;
+  int32_t has_lr;
+  double lr;
+  const int32_t* winners;
+  int64_t winners_size;
+} bagjit_step_options;
+
+typedef struct bagjit_prepared_training bagjit_prepared_training;
+
+BAGJIT_API bagjit_status bagjit_prepared_training_create(
+    const bagjit_trained_table* tables, int64_t table_count, const bagjit_feature* features,
+    int64_t feature_count, const bagjit_optimizer* optimizer, const bagjit_signature* signature,
+    const bagjit_execution* execution, bagjit_prepared_training** prepared);
+BAGJIT_API void bagjit_prepared_training_destroy(bagjit_prepared_training* prepared);
+
+BAGJIT_API bagjit_status bagjit_prepared_training_step(bagjit_prepared_training* prepared,
+                                                       const bagjit_request* request,
+                                                       const bagjit_matrix* grad_output,
+                                                       const bagjit_step_options* options,
+                                                       bagjit_report* report);
 
 /* Formats (convert.hpp) */
 

@@ -3,18 +3,6 @@
 namespace bagjit::capi {
 namespace {
 
-class CallbackExecutor final : public Executor {
- public:
-  explicit CallbackExecutor(const bagjit_executor& callbacks) : callbacks_(callbacks) {}
-  [[nodiscard]] int workers() const override { return callbacks_.workers; }
-  void parallel_for(std::int64_t count, Task task, void* context) override {
-    callbacks_.parallel_for(callbacks_.pool, count, task, context);
-  }
-
- private:
-  bagjit_executor callbacks_;
-};
-
 template <class T>
 std::optional<T> if_set(std::int32_t flag, T value) {
   return flag != 0 ? std::optional(value) : std::nullopt;
@@ -182,6 +170,39 @@ TrainedTable Arguments::read(const bagjit_trained_table& table, const Path& path
           .steps = table.steps,
           .id = if_set(table.has_id, table.id),
           .first_row = table.first_row};
+}
+
+FeatureInput Arguments::read(const bagjit_feature_input& input, const Path& path) {
+  return {.indices = read(input.indices, path.field("indices")),
+          .bags = read(input.bags, path.field("bags")),
+          .sample_weights = read(input.sample_weights, path.field("sample_weights"))};
+}
+
+Request Arguments::read(const bagjit_request& request, const Path& path) {
+  return {.indices = read(request.indices, path.field("indices")),
+          .bags = read(request.bags, path.field("bags")),
+          .sample_weights = read(request.sample_weights, path.field("sample_weights")),
+          .by_feature = many(request.by_feature, request.feature_count, path.field("by_feature"),
+                             path.field("feature_count"))};
+}
+
+Signature Arguments::read(const bagjit_signature& signature, const Path& path) {
+  Signature result{
+      .output = read_enum<Format>(signature.output, path.field("output")),
+      .index_type = read_enum<IndexType>(signature.index_type, path.field("index_type")),
+      .skip_bad_indices = signature.skip_bad_indices != 0,
+      .winners = signature.winners != 0};
+  if (signature.has_bags_type != 0)
+    result.bags_type = read_enum<IndexType>(signature.bags_type, path.field("bags_type"));
+  if (signature.has_sample_weights != 0)
+    result.sample_weights =
+        read_enum<Format>(signature.sample_weights, path.field("sample_weights"));
+  return result;
+}
+
+StepOptions Arguments::read(const bagjit_step_options& options, const Path& path) {
+  return {.lr = if_set(options.has_lr, options.lr),
+          .winners = read_span(options.winners, options.winners_size, path.field("winners_size"))};
 }
 
 Norm Arguments::read(const bagjit_norm& norm, const Path& path) {

@@ -14,9 +14,24 @@ struct bagjit_workspace : bagjit::Workspace {};
 
 namespace bagjit::capi {
 
-// Owns whatever the arguments of one call point to. A small call allocates nothing.
+class CallbackExecutor final : public Executor {
+ public:
+  explicit CallbackExecutor(const bagjit_executor& callbacks) : callbacks_(callbacks) {}
+  [[nodiscard]] int workers() const override { return callbacks_.workers; }
+  void parallel_for(std::int64_t count, Task task, void* context) override {
+    callbacks_.parallel_for(callbacks_.pool, count, task, context);
+  }
+
+ private:
+  bagjit_executor callbacks_;
+};
+
+// Owns whatever the arguments of one call point to. It allocates once `buffer` is full.
 class Arguments {
  public:
+  explicit Arguments(std::span<std::byte> buffer)
+      : memory_(buffer.data(), buffer.size(), std::pmr::new_delete_resource()) {}
+
   template <class Struct>
   auto one(const Struct* source, const Path& path) {
     return read(load(source, path), path);
@@ -69,6 +84,10 @@ class Arguments {
   static Norm read(const bagjit_norm& norm, const Path& path);
   static NormGradients read(const bagjit_norm_gradients& gradients, const Path& path);
   static Embedding read(const bagjit_embedding& embedding, const Path& path);
+  static FeatureInput read(const bagjit_feature_input& input, const Path& path);
+  static Signature read(const bagjit_signature& signature, const Path& path);
+  static StepOptions read(const bagjit_step_options& options, const Path& path);
+  Request read(const bagjit_request& request, const Path& path);
   Executor* read(const bagjit_executor& executor, const Path& path);
   Execution read(const bagjit_execution& execution, const Path& path);
   Lookups read(const bagjit_lookups& lookups, const Path& path);
@@ -76,9 +95,25 @@ class Arguments {
   InputBlock read(const bagjit_input_block& block, const Path& path);
   InputBlockGradients read(const bagjit_input_block_gradients& gradients, const Path& path);
 
-  alignas(std::max_align_t) std::array<std::byte, 4096> buffer_;
-  std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size(),
-                                              std::pmr::new_delete_resource()};
+  std::pmr::monotonic_buffer_resource memory_;
 };
+
+// Runs body(arguments, execution), with room on the stack for 64 tables and their features.
+template <class Body>
+bagjit_status run(const bagjit_execution* execution, Body body) noexcept {
+  return guarded([&] {
+    alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // NOLINT(*-member-init): raw
+    Arguments in(buffer);
+    body(in, in.optional(execution, "execution"));
+  });
+}
+
+// Stores the Report that body() returns.
+template <class Body>
+void report_to(bagjit_report* report, Body body) {
+  bagjit_report unwanted{sizeof unwanted, 0};
+  const Output output(report != nullptr ? report : &unwanted, "report");
+  output.store({.struct_size = 0, .skipped = body().skipped});
+}
 
 }  // namespace bagjit::capi

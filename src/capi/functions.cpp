@@ -1,4 +1,4 @@
-// The functions of bagjit.h: each reads its arguments and calls its C++ namesake.
+// The one-call functions of bagjit.h: each reads its arguments and calls its C++ namesake.
 #include "capi/arguments.hpp"
 
 struct bagjit_table_memory : bagjit::TableMemory {
@@ -11,25 +11,15 @@ using bagjit::capi::guarded;
 using bagjit::capi::Output;
 using bagjit::capi::read_enum;
 using bagjit::capi::required;
+using bagjit::capi::run;
 
 namespace {
 
-// Runs body(arguments, execution).
 template <class Body>
-bagjit_status run(const bagjit_execution* execution, Body body) noexcept {
-  return guarded([&] {
-    Arguments in;
-    body(in, in.optional(execution, "execution"));
-  });
-}
-
-// Likewise, and stores the Report that it returns.
-template <class Body>
-bagjit_status run(const bagjit_execution* execution, bagjit_report* report, Body body) noexcept {
+bagjit_status run_and_report(const bagjit_execution* execution, bagjit_report* report,
+                             Body body) noexcept {
   return run(execution, [&](Arguments& in, const bagjit::Execution& how) {
-    bagjit_report unwanted{sizeof unwanted, 0};
-    const Output output(report != nullptr ? report : &unwanted, "report");
-    output.store({.struct_size = 0, .skipped = body(in, how).skipped});
+    bagjit::capi::report_to(report, [&] { return body(in, how); });
   });
 }
 
@@ -46,7 +36,7 @@ bagjit_status bagjit_forward(const bagjit_table* tables, int64_t table_count,
                              const bagjit_lookups* lookups, const bagjit_mutable_matrix* output,
                              const bagjit_forward_options* options,
                              const bagjit_execution* execution, bagjit_report* report) {
-  return run(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
+  return run_and_report(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
     return bagjit::forward(in.many(tables, table_count, "tables", "table_count"),
                            in.one(lookups, "lookups"), in.one(output, "output"),
                            in.optional(options, "options"), how);
@@ -56,7 +46,7 @@ bagjit_status bagjit_forward(const bagjit_table* tables, int64_t table_count,
 bagjit_status bagjit_renorm(const bagjit_mutable_matrix* table, const bagjit_lookups* lookups,
                             const bagjit_renorm_options* options, const bagjit_execution* execution,
                             bagjit_report* report) {
-  return run(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
+  return run_and_report(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
     return bagjit::renorm(in.one(table, "table"), in.one(lookups, "lookups"),
                           in.optional(options, "options"), how);
   });
@@ -66,7 +56,7 @@ bagjit_status bagjit_backward(const bagjit_mutable_matrix* grad_tables, int64_t 
                               const bagjit_batch* batches, int64_t batch_count,
                               const bagjit_backward_options* options,
                               const bagjit_execution* execution, bagjit_report* report) {
-  return run(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
+  return run_and_report(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
     return bagjit::backward(in.many(grad_tables, table_count, "grad_tables", "table_count"),
                             in.many(batches, batch_count, "batches", "batch_count"),
                             in.optional(options, "options"), how);
@@ -77,7 +67,7 @@ bagjit_status bagjit_sparse_backward(bagjit_sparse_gradient* gradients, int64_t 
                                      const bagjit_batch* batches, int64_t batch_count,
                                      const bagjit_backward_options* options,
                                      const bagjit_execution* execution, bagjit_report* report) {
-  return run(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
+  return run_and_report(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
     const auto results = in.many(gradients, table_count, "gradients", "table_count");
     const auto outcome =
         bagjit::sparse_backward(results, in.many(batches, batch_count, "batches", "batch_count"),
@@ -94,7 +84,7 @@ bagjit_status bagjit_sample_weights_backward(const bagjit_matrix* tables, int64_
                                              const bagjit_mutable_vector* grad_sample_weights,
                                              const bagjit_execution* execution,
                                              bagjit_report* report) {
-  return run(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
+  return run_and_report(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
     return bagjit::sample_weights_backward(in.many(tables, table_count, "tables", "table_count"),
                                            in.one(batch, "batch"),
                                            in.one(grad_sample_weights, "grad_sample_weights"), how);
@@ -113,7 +103,7 @@ bagjit_status bagjit_train_step(const bagjit_trained_table* tables, int64_t tabl
                                 const bagjit_batch* batches, int64_t batch_count,
                                 const bagjit_optimizer* optimizer,
                                 const bagjit_execution* execution, bagjit_report* report) {
-  return run(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
+  return run_and_report(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
     return bagjit::train_step(in.many(tables, table_count, "tables", "table_count"),
                               in.many(batches, batch_count, "batches", "batch_count"),
                               in.one(optimizer, "optimizer"), how);

@@ -25,11 +25,11 @@ class Call : Choices {
   using Result = std::tuple<bagjit_status, std::int64_t, std::vector<std::uint8_t>>;
 
   Result run() {
-    const auto operation =
-        one_of({&Call::forward, &Call::backward, &Call::sparse_backward, &Call::train_step,
-                &Call::sample_weights_backward, &Call::renorm, &Call::convert, &Call::quantize,
-                &Call::dequantize, &Call::norm_forward, &Call::norm_backward,
-                &Call::input_block_forward, &Call::input_block_backward});
+    const auto operation = one_of(
+        {&Call::forward, &Call::backward, &Call::sparse_backward, &Call::train_step,
+         &Call::sample_weights_backward, &Call::renorm, &Call::convert, &Call::quantize,
+         &Call::dequantize, &Call::norm_forward, &Call::norm_backward, &Call::input_block_forward,
+         &Call::input_block_backward, &Call::prepared_forward, &Call::prepared_training});
     const bagjit_status status = (this->*operation)();
     require(status != BAGJIT_ERROR_INTERNAL, "no internal fault");
     require(status != BAGJIT_ERROR_OUT_OF_MEMORY, "a small call needs little memory");
@@ -71,14 +71,14 @@ class Call : Choices {
     return {static_cast<Integer*>(const_cast<void*>(array.data)), array.size};
   }
 
-  bagjit_bags bags(std::int64_t count, std::int64_t total) {
+  bagjit_bags bags(std::int64_t count, std::int64_t total, bagjit_index_type type) {
     bagjit_bags bags{.form = enumerator(4)};
     const auto start = [&](std::int64_t i) { return i * i * total / std::max(count * count, 1L); };
     const auto length = [&](std::int64_t i) { return start(i + 1) - start(i); };
     if (bags.form == BAGJIT_BAGS_LENGTHS) {
-      bags.values = integers(enumerator(3), count, length);
+      bags.values = integers(type, count, length);
     } else {
-      bags.values = integers(enumerator(3), count + (bags.form == BAGJIT_BAGS_OFFSETS), start);
+      bags.values = integers(type, count + (bags.form == BAGJIT_BAGS_OFFSETS), start);
     }
     bags.count = bend(count);
     bags.length = bend(total / std::max(count, 1L));
@@ -92,7 +92,7 @@ class Call : Choices {
     const std::int64_t features = flag() != 0 ? 0 : 1 + below(3);
     bagjit_lookups& made = lookups_.emplace_back(bagjit_lookups{sized(sizeof made)});
     pooled_ = {below(6), 0, shapes_[0].format};
-    made.bags = bags(pooled_.rows * std::max(features, 1L), total);
+    made.bags = bags(pooled_.rows * std::max(features, 1L), total, enumerator(3));
     made.skip_bad_indices = flag();
     if (features == 0) {
       const std::int64_t table = below(2);
@@ -135,7 +135,7 @@ class Call : Choices {
     return list;
   }
 
-  bagjit_status forward() {
+  std::array<bagjit_table, 2> stored_tables() {
     std::array<bagjit_table, 2> tables{};
     for (int i = 0; i < 2; ++i) {
       Shape stored = shapes_[i];
@@ -148,13 +148,23 @@ class Call : Choices {
       tables[i].struct_size = sized(sizeof tables[i]);
       tables[i].weight = input(stored);
     }
-    const bagjit_lookups* looked_up = lookups();
-    const auto pooled = output(any_format(pooled_));
+    return tables;
+  }
+
+  bagjit_forward_options forward_options() {
     bagjit_forward_options options{sized(sizeof options)};
     if (flag() != 0) {
       std::tie(options.winners, options.winners_size) =
           array_below<std::int32_t>(pooled_.rows * pooled_.width, 1, Role::output);
     }
+    return options;
+  }
+
+  bagjit_status forward() {
+    const auto tables = stored_tables();
+    const bagjit_lookups* looked_up = lookups();
+    const auto pooled = output(any_format(pooled_));
+    const auto options = forward_options();
     return call(bagjit_forward, tables.data(), table_count(), looked_up, &pooled, &options);
   }
 
@@ -196,25 +206,28 @@ class Call : Choices {
                 &gradient);
   }
 
-  bagjit_status train_step() {
-    const bagjit_optimizer optimizer{sized(sizeof optimizer),
-                                     enumerator(8),
-                                     number(0.1),
-                                     number(1e-8),
-                                     number(0.9),
-                                     number(0.99),
-                                     number(0.01),
-                                     number(0.9),
-                                     number(1),
-                                     number(0),
-                                     enumerator(2),
-                                     flag(),
-                                     number(1.5),
-                                     flag(),
-                                     number(2),
-                                     flag(),
-                                     enumerator(2),
-                                     random()};
+  bagjit_optimizer any_optimizer() {
+    return {sized(sizeof(bagjit_optimizer)),
+            enumerator(8),
+            number(0.1),
+            number(1e-8),
+            number(0.9),
+            number(0.99),
+            number(0.01),
+            number(0.9),
+            number(1),
+            number(0),
+            enumerator(2),
+            flag(),
+            number(1.5),
+            flag(),
+            number(2),
+            flag(),
+            enumerator(2),
+            random()};
+  }
+
+  std::array<bagjit_trained_table, 2> trained_tables(const bagjit_optimizer& optimizer) {
     std::array<bagjit_trained_table, 2> tables{};
     for (int i = 0; i < 2; ++i) {
       bagjit_state_size size{sizeof size};
@@ -234,9 +247,96 @@ class Call : Choices {
                    bend(i),
                    bend(below(3))};
     }
+    return tables;
+  }
+
+  bagjit_status train_step() {
+    const auto optimizer = any_optimizer();
+    const auto tables = trained_tables(optimizer);
     const auto list = batches();
     return call(bagjit_train_step, tables.data(), table_count(), list.data(), list.size(),
                 &optimizer);
+  }
+
+  struct Preparation {
+    std::vector<bagjit_feature> features;
+    bagjit_signature signature;
+    bagjit_request request;
+  };
+
+  // What prepares an operation for some lookups, and a request that is like them.
+  Preparation prepare() {
+    const bagjit_lookups& like = *lookups();
+    const std::int32_t weighted = like.sample_weights.data != nullptr ? 1 : 0;
+    Preparation made{
+        {like.features, like.features + like.feature_count},
+        {sized(sizeof made.signature), float_format(), rarely() ? enumerator(3) : like.indices.type,
+         rarely() ? 0 : 1, like.bags.values.type, rarely() ? flag() : weighted,
+         like.sample_weights.format, like.skip_bad_indices},
+        {sized(sizeof made.request), like.indices, like.bags, like.sample_weights}};
+    if (made.features.empty()) {
+      made.features.push_back({sizeof(bagjit_feature), like.table, like.pooling, 0,
+                               like.has_padding_idx, like.padding_idx});
+    }
+    if (flag() != 0) return made;
+    for (const bagjit_feature& feature : made.features) {
+      const std::int64_t total = feature.pooling == BAGJIT_POOLING_NONE ? pooled_.rows : below(40);
+      const std::int64_t rows = shapes_[feature.table == 1 ? 1 : 0].rows;
+      const auto indices =
+          integers(like.indices.type, total, [&](auto) { return random_below(rows); });
+      inputs_.push_back({sized(sizeof(bagjit_feature_input)), indices,
+                         bags(pooled_.rows, total, like.bags.values.type),
+                         weighted != 0
+                             ? vector<bagjit_vector>(like.sample_weights.format, total, Role::input)
+                             : bagjit_vector{}});
+    }
+    if (!rarely()) made.request = {made.request.struct_size};
+    made.request.by_feature = inputs_.data();
+    made.request.feature_count = rarely() ? one_of({-1, 1, 65537}) : std::ssize(inputs_);
+    return made;
+  }
+
+  bagjit_status prepared_forward() {
+    const auto tables = stored_tables();
+    auto [features, signature, request] = prepare();
+    const auto pooled = output({pooled_.rows, pooled_.width, signature.output});
+    const auto options = forward_options();
+    signature.winners = options.winners_size != 0 || rarely() ? 1 : 0;
+    buffers.remember();
+    bagjit_prepared_forward* prepared = nullptr;
+    bagjit_status status =
+        bagjit_prepared_forward_create(tables.data(), table_count(), features.data(),
+                                       std::ssize(features), &signature, &execution_, &prepared);
+    if (status == BAGJIT_OK)
+      status = bagjit_prepared_forward_run(prepared, &request, &pooled, &options, &report_);
+    if (status == BAGJIT_OK && below(32) == 31) {
+      bagjit_prepared_forward* tuned = nullptr;
+      require(bagjit_prepared_forward_tuned(prepared, &request, 1, &tuned) == BAGJIT_OK,
+              "a request that runs can be tuned on");
+      status = bagjit_prepared_forward_run(tuned, &request, &pooled, &options, &report_);
+      bagjit_prepared_forward_destroy(tuned);
+    }
+    bagjit_prepared_forward_destroy(prepared);
+    return status;
+  }
+
+  bagjit_status prepared_training() {
+    const auto optimizer = any_optimizer();
+    const auto tables = trained_tables(optimizer);
+    const auto [features, signature, request] = prepare();
+    const auto grad_output = input({pooled_.rows, pooled_.width, signature.output});
+    bagjit_step_options options{sized(sizeof options), flag(), number(0.2)};
+    std::tie(options.winners, options.winners_size) =
+        array_below<std::int32_t>(pooled_.rows * pooled_.width, 5, Role::input);
+    buffers.remember();
+    bagjit_prepared_training* prepared = nullptr;
+    bagjit_status status = bagjit_prepared_training_create(
+        tables.data(), table_count(), features.data(), std::ssize(features), &optimizer, &signature,
+        &execution_, &prepared);
+    if (status == BAGJIT_OK)
+      status = bagjit_prepared_training_step(prepared, &request, &grad_output, &options, &report_);
+    bagjit_prepared_training_destroy(prepared);
+    return status;
   }
 
   bagjit_status convert() {
@@ -337,6 +437,7 @@ class Call : Choices {
   bagjit_norm norm_{};
   std::deque<bagjit_lookups> lookups_;
   std::deque<std::vector<bagjit_feature>> features_;
+  std::vector<bagjit_feature_input> inputs_;
   std::vector<bagjit_embedding> embeddings_;
 };
 

@@ -75,7 +75,8 @@ check_own_openmp() {
 check_exports() {
   local library=prefix/lib/libbagjit.so symbol name
   diff <(symbols $library | grep '^bagjit_' | sort) \
-    <(grep -oP '^BAGJIT_API .*?\Kbagjit_\w+(?=\()' prefix/include/bagjit/bagjit.h | sort) ||
+    <(grep -ozP '\nBAGJIT_API [^(]*?\Kbagjit_\w+(?=\()' prefix/include/bagjit/bagjit.h |
+      tr '\0' '\n' | sort) ||
     fail "the exported C functions are not those of bagjit.h"
   while read -r symbol; do
     name=$(grep -oP '^((typeinfo|typeinfo name|vtable) for )?bagjit::\K\w+' <<<"$symbol") &&

@@ -1,0 +1,126 @@
+// The prepared operations of bagjit.h.
+#include <memory>
+
+#include "capi/arguments.hpp"
+
+using bagjit::capi::Arguments;
+using bagjit::capi::CallbackExecutor;
+using bagjit::capi::guarded;
+using bagjit::capi::required;
+using bagjit::capi::run;
+
+struct bagjit_prepared_forward {
+  std::shared_ptr<bagjit::Executor> executor;  // shared with the operations tuned from this one
+  bagjit::PreparedForward operation;
+};
+
+struct bagjit_prepared_training {
+  std::shared_ptr<bagjit::Executor> executor;
+  bagjit::PreparedTraining operation;
+};
+
+namespace {
+
+// Gives `how` an executor that outlives the call's arguments.
+std::shared_ptr<bagjit::Executor> keep_executor(bagjit::Execution& how) {
+  if (how.executor == nullptr) return nullptr;
+  auto kept = std::make_shared<CallbackExecutor>(static_cast<CallbackExecutor&>(*how.executor));
+  how.executor = kept.get();
+  return kept;
+}
+
+template <std::size_t features, class Body>
+[[gnu::noinline]] bagjit::Report on_stack(const bagjit_request* request, Body& body) {
+  // NOLINTNEXTLINE(*-member-init): raw memory
+  alignas(std::max_align_t) std::array<std::byte, features * sizeof(bagjit::FeatureInput)> buffer;
+  Arguments in(buffer);
+  return body(in, in.one(request, "request"));
+}
+
+// Runs body(arguments, request). Only a request of many features takes much of the stack.
+template <class Body>
+bagjit_status run_request(const bagjit_request* request, bagjit_report* report,
+                          Body body) noexcept {
+  return guarded([&] {
+    bagjit::capi::report_to(report, [&] {
+      const bool few = bagjit::capi::load(request, "request").feature_count <= 64;
+      return few ? on_stack<64>(request, body) : on_stack<512>(request, body);
+    });
+  });
+}
+
+}  // namespace
+
+bagjit_status bagjit_prepared_forward_create(const bagjit_table* tables, int64_t table_count,
+                                             const bagjit_feature* features, int64_t feature_count,
+                                             const bagjit_signature* signature,
+                                             const bagjit_execution* execution,
+                                             bagjit_prepared_forward** prepared) {
+  if (prepared != nullptr) *prepared = nullptr;
+  return run(execution, [&](Arguments& in, bagjit::Execution how) {
+    auto& result = required(prepared, "prepared");
+    if (execution == nullptr) how.threads = 1;
+    result =
+        new bagjit_prepared_forward{keep_executor(how),
+                                    {in.many(tables, table_count, "tables", "table_count"),
+                                     in.many(features, feature_count, "features", "feature_count"),
+                                     in.one(signature, "signature"), how}};
+  });
+}
+
+void bagjit_prepared_forward_destroy(bagjit_prepared_forward* prepared) { delete prepared; }
+
+bagjit_status bagjit_prepared_forward_run(const bagjit_prepared_forward* prepared,
+                                          const bagjit_request* request,
+                                          const bagjit_mutable_matrix* output,
+                                          const bagjit_forward_options* options,
+                                          bagjit_report* report) {
+  return run_request(request, report, [&](Arguments& in, const bagjit::Request& read) {
+    return required(prepared, "prepared")
+        .operation.run(read, in.one(output, "output"), in.optional(options, "options"));
+  });
+}
+
+bagjit_status bagjit_prepared_forward_tuned(const bagjit_prepared_forward* prepared,
+                                            const bagjit_request* sample, int64_t request_count,
+                                            bagjit_prepared_forward** tuned) {
+  if (tuned != nullptr) *tuned = nullptr;
+  return run(nullptr, [&](Arguments& in, const bagjit::Execution& /*how*/) {
+    auto& result = required(tuned, "tuned");
+    const auto& [executor, operation] = required(prepared, "prepared");
+    result = new bagjit_prepared_forward{
+        executor, operation.tuned(in.many(sample, request_count, "sample", "request_count"))};
+  });
+}
+
+int64_t bagjit_prepared_forward_output_width(const bagjit_prepared_forward* prepared) {
+  return prepared == nullptr ? 0 : prepared->operation.output_width();
+}
+
+bagjit_status bagjit_prepared_training_create(
+    const bagjit_trained_table* tables, int64_t table_count, const bagjit_feature* features,
+    int64_t feature_count, const bagjit_optimizer* optimizer, const bagjit_signature* signature,
+    const bagjit_execution* execution, bagjit_prepared_training** prepared) {
+  if (prepared != nullptr) *prepared = nullptr;
+  return run(execution, [&](Arguments& in, bagjit::Execution how) {
+    auto& result = required(prepared, "prepared");
+    result = new bagjit_prepared_training{
+        keep_executor(how),
+        {in.many(tables, table_count, "tables", "table_count"),
+         in.many(features, feature_count, "features", "feature_count"),
+         in.one(optimizer, "optimizer"), in.one(signature, "signature"), how}};
+  });
+}
+
+void bagjit_prepared_training_destroy(bagjit_prepared_training* prepared) { delete prepared; }
+
+bagjit_status bagjit_prepared_training_step(bagjit_prepared_training* prepared,
+                                            const bagjit_request* request,
+                                            const bagjit_matrix* grad_output,
+                                            const bagjit_step_options* options,
+                                            bagjit_report* report) {
+  return run_request(request, report, [&](Arguments& in, const bagjit::Request& read) {
+    return required(prepared, "prepared")
+        .operation.step(read, in.one(grad_output, "grad_output"), in.optional(options, "options"));
+  });
+}

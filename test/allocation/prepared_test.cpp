@@ -1,0 +1,148 @@
+// What requests allocate: prepared or in one call, from C++ and from C.
+#include <gtest/gtest.h>
+
+#include "allocation/heap.hpp"
+#include "bagjit/bagjit.h"
+#include "bagjit/bagjit.hpp"
+#include "support/bag_tester.hpp"
+#include "support/examples.hpp"
+#include "support/requests.hpp"
+#include "support/training.hpp"
+
+namespace bagjit::test {
+namespace {
+
+Array output_for(const Workload& work) {
+  return {work.spec.output, work.spec.bags, work.batches[0].grad_output.width};
+}
+
+TEST(PreparedRun, AllocatesNothingEvenTheFirstTime) {
+  for (int seed = 0; seed < case_count(40); ++seed) {
+    const Workload work(BagTester::random_request(seed).spec());
+    const Lookups& lookups = work.batches[0].lookups;
+    const Signature signature = signature_of(lookups, work.spec.output);
+    const FeatureArrays arrays(work.model_batches[0], signature, Placement::before_guard, seed);
+    const PreparedForward prepared(work.tables, lookups.features, signature);
+    const Array output = output_for(work);
+    const std::function runs = [&] {
+      prepared.run(flat_request(lookups), output.matrix());
+      prepared.run(arrays.request(), output.matrix());
+    };
+    EXPECT_EQ(watch_heap(runs).allocations, 0) << describe(work.spec);
+  }
+}
+
+TEST(WarmCall, Of64TablesAllocatesNothing) {
+  std::vector<TableSpec> tables;
+  std::vector<Feature> features;
+  for (std::int64_t t = 0; t < 64; ++t) {
+    tables.push_back({9, 4 + 4 * t, t % 3 == 0 ? Format::int8 : Format::fp32, t % 5 == 0});
+    features.push_back({t, t % 2 == 0 ? Pooling::sum : Pooling::mean});
+  }
+  for (const Bags::Form form : {Bags::Form::offsets, Bags::Form::lengths, Bags::Form::fixed}) {
+    for (const std::int64_t bags : {1, 40}) {
+      BagTester tester;
+      tester.tables(tables).features(features).form(form).bags(bags, 2).lengths(Lengths::mixed);
+      const Workload work(tester.spec());
+      const Array output = output_for(work);
+      const std::function call = [&] {
+        forward(work.tables, work.batches[0].lookups, output.matrix(), {}, {.threads = 1});
+      };
+      call();
+      EXPECT_EQ(watch_heap(call).allocations, 0) << describe(work.spec);
+    }
+  }
+}
+
+// Each of so many tables is one row of one value, and is looked up once.
+struct CRequest {
+  explicit CRequest(std::int64_t count)
+      : tables(count,
+               {sizeof(bagjit_table), {&one, BAGJIT_FORMAT_FP32, 1, 1, BAGJIT_DENSE}, {}, 0}),
+        indices(count),
+        inputs(count, {sizeof(bagjit_feature_input), some_indices(1), bags(1), {}}),
+        pooled(count),
+        output{pooled.data(), BAGJIT_FORMAT_FP32, 1, count, BAGJIT_DENSE} {}
+
+  [[nodiscard]] bagjit_indices some_indices(std::int64_t count) const {
+    return {indices.data(), BAGJIT_INDEX_INT64, count};
+  }
+  static bagjit_bags bags(std::int64_t count) { return {BAGJIT_BAGS_FIXED, {}, count, 1}; }
+  [[nodiscard]] bool right() const { return pooled == std::vector<float>(pooled.size(), 1); }
+
+  float one = 1;
+  std::vector<bagjit_table> tables;
+  Ints indices;
+  std::vector<bagjit_feature_input> inputs;
+  std::vector<float> pooled;
+  bagjit_mutable_matrix output;
+};
+
+TEST(PreparedRun, FromCAllocatesNothingUpTo512Features) {
+  for (const std::int64_t count : {1, 200, 512, 513}) {
+    const CRequest c(count);
+    bagjit_signature signature{};
+    signature.struct_size = sizeof signature;
+    signature.index_type = BAGJIT_INDEX_INT64;
+    bagjit_prepared_forward* prepared = nullptr;
+    ASSERT_EQ(bagjit_prepared_forward_create(c.tables.data(), count, nullptr, 0, &signature,
+                                             nullptr, &prepared),
+              BAGJIT_OK);
+    const bagjit_request request{sizeof request, {}, {}, {}, c.inputs.data(), count};
+    const HeapUse use = watch_heap(
+        [&] { bagjit_prepared_forward_run(prepared, &request, &c.output, nullptr, nullptr); });
+    EXPECT_TRUE(c.right());
+    EXPECT_EQ(use.allocations, count <= 512 ? 0 : 1);
+    bagjit_prepared_forward_destroy(prepared);
+  }
+}
+
+TEST(WarmCall, Of64TablesFromCAllocatesNothing) {
+  const CRequest c(64);
+  std::vector<bagjit_feature> features;
+  for (int t = 0; t < 64; ++t) features.push_back({sizeof(bagjit_feature), t, 0, 0, 0, 0});
+  const bagjit_lookups lookups{sizeof lookups,
+                               c.some_indices(64),
+                               CRequest::bags(64),
+                               0,
+                               {},
+                               0,
+                               0,
+                               0,
+                               features.data(),
+                               64,
+                               0};
+  const std::function call = [&] {
+    bagjit_forward(c.tables.data(), 64, &lookups, &c.output, nullptr, nullptr, nullptr);
+  };
+  call();
+  EXPECT_EQ(watch_heap(call).allocations, 0);
+  EXPECT_TRUE(c.right());
+}
+
+TEST(PreparedStep, AllocatesNothingOnceWarm) {
+  BagTester tester;
+  tester.tables({{3, 24, Format::bf16}, {200, 40}}).features({{0, Pooling::mean}, {1}, {0}});
+  const Workload work(tester.bags(300, 24).spec());
+  const Lookups& lookups = work.batches[0].lookups;
+  const Signature signature = signature_of(lookups, work.spec.output);
+  const FeatureArrays arrays(work.model_batches[0], signature, Placement::before_guard, 0);
+  for (const Execution& execution : {on_threads(1), on_threads(3)}) {
+    Trainee trainee(work.arrays, Rule::adam);
+    PreparedTraining training(trainee.views(), lookups.features, {Rule::adam}, signature,
+                              execution);
+    double lr = 0.1;
+    const std::function steps = [&] {
+      training.step(arrays.request(), work.batches[0].grad_output, {.lr = lr /= 2});
+      training.step(flat_request(lookups), work.batches[0].grad_output);
+    };
+    EXPECT_GT(watch_heap(steps).allocations, 0);
+    const std::int64_t limit = cache_stats().limit;
+    set_cache_limit(0);
+    for (int round = 0; round < 3; ++round) EXPECT_EQ(watch_heap(steps).allocations, 0);
+    set_cache_limit(limit);
+  }
+}
+
+}  // namespace
+}  // namespace bagjit::test
