@@ -1,9 +1,11 @@
-// A serving loop: many threads pool requests from one quantized table in a read-only mapped file.
+// A serving loop: many threads share one prepared operation over quantized tables, which lie in
+// read-only mapped files.
 //
 //   serving [THREADS [SECONDS]]
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <bagjit/bagjit.hpp>
 #include <cerrno>
 #include <chrono>
@@ -20,11 +22,19 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr bagjit::Format format = bagjit::Format::int8;
-constexpr int rows = 200'000;
-constexpr std::int64_t width = 64;
-constexpr std::int64_t bags_per_request = 32;
-constexpr std::int64_t bag_length = 20;
+struct Input {
+  bagjit::Format format;
+  int rows;
+  std::int64_t width;
+  std::int64_t bag_length;
+};
+
+// A user, an item, a country, and the user's last 20 items.
+constexpr std::array<Input, 4> model{{{bagjit::Format::int8, 100'000, 64, 1},
+                                      {bagjit::Format::int8, 50'000, 32, 1},
+                                      {bagjit::Format::int8, 200, 16, 1},
+                                      {bagjit::Format::int4, 50'000, 64, 20}}};
+constexpr std::int64_t samples = 16;  // in each request
 
 void require(bool succeeded, const char* action) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), action);
@@ -34,84 +44,103 @@ void require(bool succeeded, const char* action) {
 float row_value(int row) { return static_cast<float>(row % 251); }
 
 // Stands in for the training job that exports a table.
-void export_table(std::FILE* file) {
+void export_table(const Input& input, std::FILE* file) {
+  const auto [format, rows, width, bag_length] = input;
   std::vector<float> values;
   values.reserve(rows * width);
   for (int row = 0; row < rows; ++row) values.insert(values.end(), width, row_value(row));
   std::vector<std::byte> packed(rows * bagjit::row_bytes(format, width));
   bagjit::quantize({values.data(), rows, width}, {packed.data(), format, rows, width});
   require(std::fwrite(packed.data(), packed.size(), 1, file) == 1 && std::fflush(file) == 0,
-          "cannot write the table");
+          "cannot write a table");
 }
 
 // The kernels read these pages in place, and processes that map the same file share them.
-bagjit::Matrix map_table(std::FILE* file) {
-  const void* pages = mmap(nullptr, rows * bagjit::row_bytes(format, width), PROT_READ,
-                           MAP_SHARED | MAP_POPULATE, fileno(file), 0);
-  require(pages != MAP_FAILED, "cannot map the table");
-  return {pages, format, rows, width};
+bagjit::Matrix map_table(const Input& input) {
+  std::FILE* file = std::tmpfile();
+  require(file != nullptr, "cannot make a temporary file");
+  export_table(input, file);
+  const void* pages = mmap(nullptr, input.rows * bagjit::row_bytes(input.format, input.width),
+                           PROT_READ, MAP_SHARED | MAP_POPULATE, fileno(file), 0);
+  require(pages != MAP_FAILED, "cannot map a table");
+  std::fclose(file);
+  return {pages, input.format, input.rows, input.width};
 }
 
-struct Request {
-  std::vector<int> indices;
-  std::vector<float> expected;  // each bag's sum
+// A request as it arrives, with one array for each feature. bagjit reads them where they are.
+struct Query {
+  std::array<std::vector<int>, model.size()> indices;
+  std::array<bagjit::FeatureInput, model.size()> features;
+  std::array<std::array<float, model.size()>, samples> expected{};  // each bag's sum
+
+  [[nodiscard]] bagjit::Request request() const { return {.by_feature = features}; }
 };
 
 // Made beforehand, so that the loop measures serving and not random numbers.
-std::vector<Request> make_traffic() {
+std::vector<Query> make_traffic() {
   std::minstd_rand random;
-  std::vector<Request> traffic(4096);
-  for (Request& request : traffic) {
-    request.expected.resize(bags_per_request);
-    for (std::int64_t i = 0; i < bags_per_request * bag_length; ++i) {
-      request.indices.push_back(static_cast<int>(random() % rows));
-      request.expected[i / bag_length] += row_value(request.indices.back());
+  std::vector<Query> traffic(4096);
+  for (Query& query : traffic) {
+    for (std::size_t f = 0; f < model.size(); ++f) {
+      const std::int64_t length = model[f].bag_length;
+      for (std::int64_t i = 0; i < samples * length; ++i) {
+        query.indices[f].push_back(static_cast<int>(random() % model[f].rows));
+        query.expected[i / length][f] += row_value(query.indices[f].back());
+      }
+      query.features[f] = {query.indices[f], bagjit::Bags::fixed(samples, length)};
     }
   }
   return traffic;
 }
 
-void check_answer(const Request& request, const float* pooled) {
+// At start-up: checks the tables, makes every kernel, and picks the prefetch that suits the
+// traffic.
+bagjit::PreparedForward prepare(std::span<const Query> traffic) {
+  std::vector<bagjit::Table> tables(model.size());
+  std::ranges::transform(model, tables.begin(), map_table);
+  const bagjit::PreparedForward pool(tables, {}, {.index_type = bagjit::IndexType::int32});
+  std::vector<bagjit::Request> sample;
+  for (const Query& query : traffic.first(64)) sample.push_back(query.request());
+  return pool.tuned(sample);
+}
+
+// Each row of the output has the features side by side.
+void check_answer(const Query& query, const float* pooled) {
   int wrong = 0;
-  for (const float sum : request.expected) {
-    for (std::int64_t column = 0; column < width; ++column) wrong += *pooled++ != sum ? 1 : 0;
+  for (const auto& sums : query.expected) {
+    for (std::size_t f = 0; f < model.size(); ++f) {
+      for (std::int64_t c = 0; c < model[f].width; ++c) wrong += *pooled++ != sums[f] ? 1 : 0;
+    }
   }
   if (wrong != 0) throw std::runtime_error("a request got a wrong answer");
 }
 
 // One of the server's threads. Returns each request's latency, in microseconds.
-std::vector<float> serve(const bagjit::Table& table, std::span<const Request> traffic,
+std::vector<float> serve(const bagjit::PreparedForward& pool, std::span<const Query> traffic,
                          std::size_t next, Clock::time_point deadline) {
-  const bagjit::Bags bags = bagjit::Bags::fixed(bags_per_request, bag_length);
-  // The server owns the threads, so each call stays on its caller's. No lock is needed.
-  const bagjit::Execution serial{.threads = 1};
-  std::vector<float> pooled(bags_per_request * width);
+  std::vector<float> pooled(samples * pool.output_width());
   std::vector<float> latencies;
   do {
-    const Request& request = traffic[next++ % traffic.size()];
+    const Query& query = traffic[next++ % traffic.size()];
     const auto start = Clock::now();
-    bagjit::forward(table, {.indices = request.indices, .bags = bags},
-                    {pooled.data(), bags_per_request, width}, {}, serial);
+    // It runs on this thread, takes no lock and allocates nothing.
+    pool.run(query.request(), {pooled.data(), samples, pool.output_width()});
     latencies.push_back(std::chrono::duration<float, std::micro>(Clock::now() - start).count());
-    check_answer(request, pooled.data());
+    check_answer(query, pooled.data());
   } while (Clock::now() < deadline);
   return latencies;
 }
 
 void run(int threads, double seconds) {
-  std::FILE* file = std::tmpfile();
-  require(file != nullptr, "cannot make a temporary file");
-  export_table(file);
-  const bagjit::Table table = map_table(file);
-  std::fclose(file);
-  const std::vector<Request> traffic = make_traffic();
+  const std::vector<Query> traffic = make_traffic();
+  const bagjit::PreparedForward pool = prepare(traffic);
 
   const auto start = Clock::now();
   const auto deadline = start + std::chrono::microseconds(static_cast<std::int64_t>(seconds * 1e6));
   std::vector<std::future<std::vector<float>>> workers(threads);
   for (int i = 0; i < threads; ++i) {
     const std::size_t first = traffic.size() * i / threads;
-    workers[i] = std::async(std::launch::async, serve, table, std::span(traffic), first, deadline);
+    workers[i] = std::async(std::launch::async, serve, pool, std::span(traffic), first, deadline);
   }
   std::vector<float> latencies;
   for (auto& worker : workers) {
@@ -124,8 +153,9 @@ void run(int threads, double seconds) {
   const double rate = static_cast<double>(latencies.size()) / elapsed;
   std::printf("%d threads on %s (%s): %zu requests, all checked\n", threads, bagjit::cpu_name(),
               bagjit::name(bagjit::default_isa()), latencies.size());
-  std::printf("throughput: %.0f requests/s, %.1f million lookups/s\n", rate,
-              rate * bags_per_request * bag_length / 1e6);
+  double lookups = 0;
+  for (const Input& input : model) lookups += static_cast<double>(samples * input.bag_length);
+  std::printf("throughput: %.0f requests/s, %.1f million lookups/s\n", rate, rate * lookups / 1e6);
   std::printf("latency: p50 %.1f us, p99 %.1f us\n", latencies[latencies.size() / 2],
               latencies[latencies.size() * 99 / 100]);
 }
