@@ -9,14 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+
+from bagjit._data_parallel import is_being_averaged
+from bagjit._torch_private import running_data_parallel
 
 
 @dataclass
 class _Holding:
     optimizers: dict[int, "weakref.ref[Optimizer]"] = field(default_factory=dict)
     averaged: bool = False  # DistributedDataParallel exchanges its gradient
+    looked_up: bool = False  # it has had a recorded gradient
+    watched: bool | None = None  # autograd's nodes around it have hooks; None until first asked
 
 
 # An optimizer keeps its parameters alive, so their ids stay theirs until it is released.
@@ -43,22 +47,32 @@ def _release(optimizer_id: int, parameter_ids: list[int]) -> None:
 
 def group_of(parameter: Tensor) -> dict[str, Any] | None:
     """The parameter's group in the newest optimizer that holds it."""
-    holding = held.get(id(parameter))
+    return group_by_id(id(parameter))
+
+
+def group_by_id(parameter_id: int) -> dict[str, Any] | None:
+    holding = held.get(parameter_id)
     optimizer = holding and next(reversed(holding.optimizers.values()))()
     groups = optimizer.param_groups if optimizer else []
-    return next((g for g in groups if any(p is parameter for p in g["params"])), None)
+    return next((g for g in groups if parameter_id in map(id, g["params"])), None)
 
 
 def note_data_parallel(table: Tensor) -> None:
     """Called in forward. DistributedDataParallel can only average ordinary gradients."""
-    wrapper = DistributedDataParallel._active_ddp_module
-    if wrapper is not None and (holding := held.get(id(table))) and not holding.averaged:
-        holding.averaged = any(table is parameter for parameter in wrapper._module_parameters)
+    if running_data_parallel() is None:
+        return
+    if (holding := held.get(id(table))) and not holding.averaged:
+        holding.averaged = is_being_averaged(table)
 
 
 def is_averaged(table: Tensor) -> bool:
     holding = held.get(id(table))
     return holding is not None and holding.averaged
+
+
+def is_looked_up(table: Tensor) -> bool:
+    holding = held.get(id(table))
+    return holding is not None and holding.looked_up
 
 
 def wants_record(table: Tensor) -> bool:

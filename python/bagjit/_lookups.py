@@ -56,19 +56,9 @@ class Batch(NamedTuple):
             features = tuple(Feature(positions.get(f.table, -1), *f[1:]) for f in features)
         return [self.lookups.form, len(features), *codes_of(features)]
 
-    def snapshot(self) -> "Batch":
-        """A copy that later changes to the caller's tensors do not reach."""
-        indices, bags, sample_weights, form, features = self.lookups
-        lookups = Lookups(indices.clone(), _copy(bags), _copy(sample_weights), form, features)
-        return Batch(lookups, self.grad_output.detach().clone(), _copy(self.winners))
-
 
 # A batch, and the position in it of one table.
 Part = tuple[Batch, int]
-
-
-def _copy(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach().clone()
 
 
 def codes_of(features: Sequence[Feature]) -> list[int]:

@@ -1,14 +1,25 @@
 """A table's gradient, kept as the batches that make it up."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from bagjit._backward import sparse_gradient
-from bagjit._lookups import Batch, Part, batch_of_rows
+from bagjit._holders import group_by_id
+from bagjit._lookups import Part, batch_of_rows
+from bagjit._ops import ops
+from bagjit._snapshot import encode_tables, own_parts
+from bagjit._torch_private import sparse_entries
+
+# Accumulated batches are summed into one once they outweigh the dense gradient, or are many.
+_FEWEST_FOLDED, _MOST_PARTS, _FEWEST_BYTES_FOLDED = 4, 256, 1 << 20
+
+# Backward may run in several threads.
+_adding = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -29,26 +40,34 @@ def shard_of(parameter: Tensor) -> Shard:
     return getattr(parameter, "_bagjit_shard", _WHOLE_TABLE)
 
 
-@dataclass
+@dataclass(slots=True, eq=False)
 class Record:
-    """The gradient is `scale` times the sum of `parts`.
+    """The gradient is `scale` times the sum of `parts` and `ordinary`.
 
     Once somebody needs its memory, for a view or a write, it is `dense` instead, and the parts only
     tell which rows were looked up.
     """
 
-    shape: tuple[int, int]
+    shape: Sequence[int]
+    parts: list[Part]
     shard: Shard = _WHOLE_TABLE
-    parts: list[Part] = field(default_factory=list)
+    table_id: int = 0  # the `id` of its parameter
     scale: float = 1.0
+    ordinary: Tensor | None = None  # the sum of the dense gradients that were added
+    every_row: bool = False  # there was one
     dense: Tensor | None = None
+    folded: bool = False  # some bags have been summed, so `clip` can no longer act on each
+    new_parts: int = 0  # since the last fold
+    new_bytes: int = 0
 
     def copy(self) -> "Record":
-        dense = None if self.dense is None else self.dense.clone()
-        return replace(self, parts=list(self.parts), dense=dense)
+        ordinary, dense = (None if t is None else t.clone() for t in (self.ordinary, self.dense))
+        return replace(self, parts=list(self.parts), ordinary=ordinary, dense=dense)
 
     def clear(self) -> None:
-        self.parts, self.scale = [], 1.0
+        self.parts, self.scale, self.ordinary = [], 1.0, None
+        self.every_row = self.folded = False
+        self.new_parts = self.new_bytes = 0
         if self.dense is not None:
             self.dense.zero_()
 
@@ -59,39 +78,95 @@ class Record:
             self.dense.mul_(factor)
 
     def add(self, other: "Record") -> None:
-        if self.dense is not None:
-            rows, values = other.sums()
-            self.dense.index_add_(0, rows, values.to(self.dense.dtype))
-            self.parts = self.parts + other.parts
-        else:
-            self.parts = _merge_ordinary(self._unscaled_parts() + other._unscaled_parts())
-            self.scale = 1.0
+        """Takes none of the other's memory that may change."""
+        with _adding:
+            if self.dense is not None:
+                other.add_to(self.dense)
+            else:
+                other = other.unscaled()
+                if self.scale != 1:
+                    own = self.unscaled()
+                    self.parts, self.ordinary, self.scale = own.parts, own.ordinary, 1.0
+                if other.ordinary is not None:
+                    self._add_ordinary(other.ordinary)
+            self.every_row |= other.every_row
+            self.folded |= other.folded
+            self._add_parts(list(other.parts))
 
-    def terms(self) -> tuple[list[Part], float]:
-        """Parts and a scale that are the gradient, in either state."""
-        if self.dense is None:
-            return self.parts, self.scale
-        return self._unscaled_parts(), 1.0
+    def _add_ordinary(self, gradient: Tensor) -> None:
+        if self.ordinary is None:
+            self.ordinary = gradient.detach().clone(memory_format=torch.contiguous_format)
+        else:
+            self.ordinary = self.ordinary.float().add_(gradient.detach())
+
+    def _add_parts(self, parts: list[Part]) -> None:
+        self.parts += parts
+        self.new_parts += len(parts)
+        self.new_bytes += sum(a.nbytes for b, _ in parts for a in b.arrays() if a is not None)
+        if self.new_parts < _MOST_PARTS and (
+            self.new_parts < _FEWEST_FOLDED
+            or self.new_bytes < max(4 * math.prod(self.shape), _FEWEST_BYTES_FOLDED)
+        ):
+            return
+        self.new_parts = self.new_bytes = 0
+        # `clip` acts on each bag, at a scale that GradScaler may yet change.
+        if (group_by_id(self.table_id) or {}).get("clip") is None:
+            self.parts, self.folded = [(batch_of_rows(*self._sums_of_parts()), 0)], True
+
+    def add_to(self, dense: Tensor) -> None:
+        if self.every_row:
+            dense.add_(self.to_dense(torch.float32))
+        else:
+            rows, values = self.sums()
+            dense.index_add_(0, rows, values.to(dense.dtype))
+
+    def unscaled(self) -> "Record":
+        """The same gradient, with no `scale` and no `dense`. It may share this one's memory."""
+        if self.dense is None and self.scale == 1:
+            return self
+        record = Record(self.shape, [], self.shard, every_row=self.every_row, folded=self.folded)
+        if self.every_row:
+            record.ordinary = self.to_dense(torch.float32)
+        else:
+            record.parts.append((batch_of_rows(*self.sums()), 0))
+        return record
 
     def sums(self) -> tuple[Tensor, Tensor]:
-        """The touched rows, and their gradients in fp32."""
-        rows, values = sparse_gradient(self.shape, self.parts)
+        """The touched rows, and their gradients in fp32, to read."""
+        if self.every_row:
+            return all_rows(self.shape), self.to_dense(torch.float32)
+        rows, values = self._sums_of_parts()
         if self.dense is None:
             return rows, values if self.scale == 1 else values.mul_(self.scale)
         rows = self.dense.any(dim=1).index_fill_(0, rows, True).nonzero().squeeze(1)
         return rows, self.dense[rows].float()
 
+    def _sums_of_parts(self) -> tuple[Tensor, Tensor]:
+        return sparse_gradient(self.shape, own_parts(self.parts))
+
     def to_dense(self, dtype: torch.dtype) -> Tensor:
+        """A new tensor, or `dense`."""
         if self.dense is not None:
             return self.dense.to(dtype)
-        rows, values = self.sums()
-        return values.new_zeros(self.shape, dtype=dtype).index_copy_(0, rows, values.to(dtype))
+        if self.ordinary is None:
+            rows, values = self.sums()
+            return values.new_zeros(self.shape, dtype=dtype).index_copy_(0, rows, values.to(dtype))
+        total = self.ordinary.to(torch.float32, copy=True)
+        if self.parts:
+            ops.add_gradients.default([total], *encode_tables([self.parts]))
+        return (total if self.scale == 1 else total.mul_(self.scale)).to(dtype)
+
+    def make_dense(self, dtype: torch.dtype) -> Tensor:
+        self.dense = self.to_dense(dtype)
+        self.ordinary, self.scale = None, 1.0
+        return self.dense
 
     def norm(self, order: float) -> Tensor:
         """Of the whole table, in fp64, for an order above 0."""
-        values = self.sums()[1]
-        norm = values.new_zeros((), dtype=torch.float64)
-        if values.numel():
+        is_ordinary = self.ordinary is not None and not self.parts and self.scale == 1
+        values = self.ordinary if is_ordinary else self.sums()[1]
+        norm = torch.zeros((), dtype=torch.float64, device="cpu")
+        if values is not None and values.numel():
             norm = torch.linalg.vector_norm(values, order, dtype=torch.float64)
         if self.shard.all_reduce is None:
             return norm
@@ -101,33 +176,22 @@ class Record:
         self.shard.all_reduce(norm.pow_(order), "sum")
         return norm.pow_(1 / order)
 
-    def _unscaled_parts(self) -> list[Part]:
-        if self.dense is None and self.scale == 1:
-            return self.parts
-        return [(batch_of_rows(*self.sums()), 0)]
+
+def all_rows(shape: Sequence[int]) -> Tensor:
+    return torch.arange(shape[0], device="cpu")
 
 
 def record_of(gradient: Tensor, shard: Shard = _WHOLE_TABLE) -> Record:
     """A view of an ordinary 2-D gradient. A dense one touches every row."""
     if gradient.is_sparse and gradient.sparse_dim() == 1:
-        batch = batch_of_rows(gradient._indices()[0], gradient._values())
-    else:
-        batch = _ordinary(gradient.to_dense())
-    return Record((gradient.shape[0], gradient.shape[1]), shard, [(batch, 0)])
+        rows, values = sparse_entries(gradient)
+        return Record(gradient.shape, [(batch_of_rows(rows[0], values), 0)], shard)
+    return Record(gradient.shape, [], shard, ordinary=gradient.to_dense(), every_row=True)
 
 
-class _Ordinary(Batch):
-    """An ordinary dense gradient, as a batch that looks up each row once."""
-
-
-def _ordinary(gradient: Tensor) -> Batch:
-    return _Ordinary(*batch_of_rows(torch.arange(len(gradient), device="cpu"), gradient))
-
-
-def _merge_ordinary(parts: list[Part]) -> list[Part]:
-    """Accumulating into a tied table must not keep a table's worth of memory for each backward."""
-    dense = [batch.grad_output for batch, _ in parts if isinstance(batch, _Ordinary)]
-    if len(dense) < 2:
-        return parts
-    others = [part for part in parts if not isinstance(part[0], _Ordinary)]
-    return [*others, (_ordinary(sum(dense[1:], dense[0].float())), 0)]
+def add_parts_to_ordinary(records: Sequence[Record]) -> None:
+    """Leaves each with one dense term, which must be fp32."""
+    sums = [record.ordinary for record in records]
+    ops.add_gradients.default(sums, *encode_tables([record.parts for record in records]))
+    for record in records:
+        record.parts = []

@@ -11,44 +11,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from bagjit import _torch_private as private
 from bagjit._handback import FP32_OR_LESS
-from bagjit._lookups import Part, batch_of_rows
-from bagjit._record import Record, Shard, record_of, shard_of
-
-__all__ = ["RecordedGradient", "Shard", "from_parts", "from_rows"]
+from bagjit._lazy import LazyTensor, new_lazy
+from bagjit._lookups import batch_of_rows
+from bagjit._record import Record, record_of
+from bagjit._row_mask import row_mask
 
 aten = torch.ops.aten
 
-# A rule returns NotImplemented to leave a call to the dense gradient.
-_RULES: dict[object, Callable[..., Any]] = {}
 
-
-class RecordedGradient(Tensor):
+class RecordedGradient(LazyTensor):
     record: Record
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def _lend(self) -> Tensor:
+        return self.record.to_dense(self.dtype)
 
-    @staticmethod
-    def __new__(
-        cls: type["RecordedGradient"],
-        record: Record,
-        dtype: torch.dtype,
-        strides: Sequence[int] | None = None,
-    ) -> "RecordedGradient":
-        gradient = Tensor._make_wrapper_subclass(cls, record.shape, strides, dtype=dtype)
-        gradient.record = record
-        return gradient
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        rule = _RULES.get(func)
-        result = NotImplemented if rule is None else rule(*args, **kwargs)
-        return _run_dense(func, args, kwargs) if result is NotImplemented else result
+    def _keep(self) -> Tensor:
+        return self.record.make_dense(self.dtype)
 
     @property
     def data(self) -> Tensor:
@@ -58,84 +39,48 @@ class RecordedGradient(Tensor):
     def data(self, value: Tensor) -> None:
         if value.shape != self.shape or not value.is_cpu:
             raise RuntimeError("a recorded gradient keeps its shape and device: zero_grad() first")
-        Tensor.data.__set__(self, RecordedGradient(self.record, value.dtype))  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, as_tensor(self.record, value.dtype))  # type: ignore[attr-defined]
         if isinstance(value, RecordedGradient):
             self.record = value.record
         else:
-            self.record = replace(self.record, dense=value.detach().to_dense())
+            dense = value.detach().to_dense()
+            parts = list(self.record.parts)
+            self.record = replace(self.record, parts=parts, ordinary=None, dense=dense)
 
     def to_dense(self, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
         return self.record.to_dense(dtype or self.dtype)
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return _expose(self).numpy(force=force)
-
-    def tolist(self) -> list[Any]:
-        return self.to_dense().tolist()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.to_dense().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self.clone()
-
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"RecordedGradient(size={self.record.shape}, dtype={self.dtype})"
+        return f"RecordedGradient(size={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def from_parts(table: Tensor, parts: list[Part]) -> RecordedGradient:
-    record = Record((table.shape[0], table.shape[1]), shard_of(table), parts)
-    return RecordedGradient(record, table.dtype)
+_rule = RecordedGradient._rule
 
 
-def from_rows(table: Tensor, rows: Tensor, values: Tensor) -> RecordedGradient:
-    return from_parts(table, [(batch_of_rows(rows, values), 0)])
-
-
-def _expose(gradient: RecordedGradient) -> Tensor:
-    gradient.record.dense = gradient.to_dense()
-    return gradient.record.dense
-
-
-def _run_dense(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """An argument that is written or viewed keeps its dense form; the others only lend one."""
-
-    def unwrap(argument: Any, value: Any) -> Any:
-        to_dense = RecordedGradient.to_dense if argument.alias_info is None else _expose
-        return tree_map_only(RecordedGradient, to_dense, value)
-
-    schema = func._schema.arguments
-    by_name = {argument.name: argument for argument in schema}
-    return func(
-        *map(unwrap, schema, args),
-        **{name: unwrap(by_name[name], value) for name, value in kwargs.items()},
-    )
-
-
-def _rule(*overloads: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        _RULES.update(dict.fromkeys(overloads, rule))
-        return rule
-
-    return register
+def as_tensor(
+    record: Record, dtype: torch.dtype, strides: Sequence[int] | None = None
+) -> RecordedGradient:
+    gradient = new_lazy(RecordedGradient, record.shape, dtype, strides)
+    gradient.record = record
+    return gradient
 
 
 @_rule(aten.detach.default, aten.alias.default)
 def _alias(gradient: RecordedGradient) -> Any:
-    return RecordedGradient(gradient.record, gradient.dtype, gradient.stride())
+    return as_tensor(gradient.record, gradient.dtype, gradient.stride())
 
 
 @_rule(aten.clone.default)
 def _clone(gradient: RecordedGradient, **options: object) -> Any:
-    return RecordedGradient(gradient.record.copy(), gradient.dtype)
+    return as_tensor(gradient.record.copy(), gradient.dtype)
 
 
-@_rule(aten._to_copy.default)
+@_rule(private.to_copy)
 def _cast(gradient: RecordedGradient, dtype: Any = None, device: Any = None, **options: Any) -> Any:
     dtype = dtype or gradient.dtype
     if dtype not in FP32_OR_LESS or device not in (None, gradient.device):
         return NotImplemented
-    return RecordedGradient(gradient.record.copy(), dtype)
+    return as_tensor(gradient.record.copy(), dtype)
 
 
 # Autograd clones a gradient that it cannot take over with this and `copy_`.
@@ -143,13 +88,15 @@ def _cast(gradient: RecordedGradient, dtype: Any = None, device: Any = None, **o
 def _new_empty(gradient: RecordedGradient, size: Any, strides: Any, **options: Any) -> Any:
     if tuple(size) != gradient.shape or options.get("dtype") not in (None, gradient.dtype):
         return NotImplemented
-    empty = Record(gradient.record.shape, gradient.record.shard)
-    return RecordedGradient(empty, gradient.dtype, strides)
+    empty = Record(gradient.shape, [], gradient.record.shard, gradient.record.table_id)
+    return as_tensor(empty, gradient.dtype, strides)
 
 
 @_rule(aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not (isinstance(target, RecordedGradient) and isinstance(source, RecordedGradient)):
+        return NotImplemented
+    if target.shape != source.shape:
         return NotImplemented
     copied = source.record.copy()
     target.record.clear()
@@ -163,7 +110,7 @@ def _zero(gradient: RecordedGradient) -> Any:
     return gradient
 
 
-@_rule(aten._foreach_zero_.default)
+@_rule(private.foreach_zero)
 def _zero_each(gradients: Sequence[Tensor]) -> None:
     for gradient in gradients:
         gradient.zero_()
@@ -179,10 +126,18 @@ def _can_add(gradient: Tensor, other: object, alpha: float) -> bool:
 
 @_rule(aten.add_.Tensor)
 def _accumulate(gradient: Tensor, other: Any, alpha: float = 1) -> Any:
-    if not isinstance(gradient, RecordedGradient) or not _can_add(gradient, other, alpha):
+    if not _can_add(gradient, other, alpha):
         return NotImplemented
-    is_recorded = isinstance(other, RecordedGradient)
-    gradient.record.add(other.record if is_recorded else record_of(other.detach().clone()))
+    if isinstance(other, RecordedGradient):
+        record = other.record
+    else:  # a record copies a dense term, but keeps its parts
+        record = record_of(other.detach().clone() if other.is_sparse else other)
+    if isinstance(gradient, RecordedGradient):
+        gradient.record.add(record)
+    elif gradient.layout == torch.strided:
+        record.add_to(gradient)
+    else:
+        return NotImplemented
     return gradient
 
 
@@ -197,7 +152,9 @@ def _add(first: Tensor, second: Any, alpha: float = 1) -> Any:
 
 def _register_scaling(in_place: Any, out_of_place: Any, power: int) -> None:
     def can_scale(factor: Any) -> bool:
-        return not isinstance(factor, Tensor) or factor.ndim == 0
+        if isinstance(factor, Tensor):
+            return factor.ndim == 0 and not factor.is_complex()
+        return not isinstance(factor, complex)
 
     @_rule(in_place.Tensor, in_place.Scalar)
     def scale(gradient: Any, factor: Any) -> Any:
@@ -219,11 +176,13 @@ _register_scaling(aten.div_, aten.div, -1)
 
 @_rule(aten.clamp_.default)
 def _clamp(gradient: RecordedGradient, low: Any = None, high: Any = None) -> Any:
-    if gradient.record.dense is not None or (low or 0) > 0 or (high or 0) < 0:
+    record = gradient.record
+    if record.every_row or record.dense is not None or (low or 0) > 0 or (high or 0) < 0:
         return NotImplemented
-    rows, values = gradient.record.sums()
-    gradient.record.clear()
-    gradient.record.parts.append((batch_of_rows(rows, values.clamp_(low, high)), 0))
+    rows, values = record.sums()
+    values.clamp_(low, high)
+    record.clear()
+    record.parts.append((batch_of_rows(rows, values), 0))
     return gradient
 
 
@@ -241,24 +200,63 @@ def _norm(
 
 
 # `clip_grad_norm_(foreach=True)`
-@_rule(aten._foreach_norm.Scalar)
+@_rule(private.foreach_norm)
 def _norm_each(gradients: Sequence[Tensor], order: float = 2, dtype: Any = None) -> Any:
     return [torch.linalg.vector_norm(gradient, order, dtype=dtype) for gradient in gradients]
 
 
-@_rule(aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar)
+@_rule(private.foreach_mul.Tensor, private.foreach_mul.Scalar)
 def _scale_each(gradients: Sequence[Tensor], factor: Any) -> None:
     for gradient in gradients:
         gradient.mul_(factor)
 
 
 # GradScaler
-@_rule(aten._amp_foreach_non_finite_check_and_unscale_.default)
+@_rule(private.unscale)
 def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     for gradient in gradients:
         if not isinstance(gradient, RecordedGradient):
-            torch._amp_foreach_non_finite_check_and_unscale_([gradient], found_inf, inverse_scale)
+            private.unscale([gradient], found_inf, inverse_scale)
             continue
         if not math.isfinite(gradient.record.norm(2)):
             found_inf.fill_(1)
         gradient.record.multiply(float(inverse_scale))
+
+
+def _with_rows(like: Record, rows: Tensor, values: Tensor) -> Record:
+    parts = [(batch_of_rows(rows, values), 0)]
+    return Record(like.shape, parts, like.shard, like.table_id)
+
+
+# `isfinite` arrives as `(g == g) * (g.abs() != inf)`.
+@_rule(aten.abs.default)
+def _abs(gradient: RecordedGradient) -> Any:
+    record = gradient.record
+    if record.every_row or record.dense is not None:
+        return NotImplemented
+    rows, values = record.sums()
+    return as_tensor(_with_rows(record, rows, values.abs_()), gradient.dtype)
+
+
+def _predicate(func: Any) -> Callable[..., Any]:
+    def rule(gradient: Any, *others: Any) -> Any:
+        if any(isinstance(other, Tensor) and other is not gradient for other in others):
+            return NotImplemented
+        if gradient.record.every_row or gradient.record.dense is not None:
+            return NotImplemented
+
+        def apply(values: Tensor) -> Any:
+            return func(values, *(values if other is gradient else other for other in others))
+
+        rows, values = gradient.record.sums()
+        values = values.to(gradient.dtype)
+        return row_mask(gradient.shape, rows, apply(values), apply(values.new_zeros(())))
+
+    return rule
+
+
+for _func in (
+    *(getattr(aten, f"is{kind}").default for kind in ("finite", "nan", "inf", "posinf", "neginf")),
+    *(overload for op in (aten.eq, aten.ne) for overload in (op.Tensor, op.Scalar)),
+):
+    _rule(_func)(_predicate(_func))

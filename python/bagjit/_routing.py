@@ -16,9 +16,10 @@ from torch import Tensor
 from bagjit._backward import ordinary_gradients, sparse_gradient
 from bagjit._handback import FP32_OR_LESS
 from bagjit._holders import group_of, held, note_data_parallel, wants_record
-from bagjit._lookups import Batch, Lookups, features_of
+from bagjit._lookups import Batch, Lookups, batch_of_rows, features_of
 from bagjit._ops import library, ops
-from bagjit._recorded import from_parts, from_rows
+from bagjit._recording import deposit, recorded_gradient
+from bagjit._snapshot import snapshot_of
 from bagjit._torch_private import after_backward_pass, constant_when_compiled, current_backward_pass
 
 __all__ = ["group_of", "is_exporting", "plan_routes", "routed_gradients", "table_gradients"]
@@ -51,10 +52,10 @@ def table_gradients(
             ordinary.append(position)
         elif by_freq:  # the counts are this call's, not the whole step's
             rows, values = sparse_gradient(table.shape, parts, by_freq=True)
-            gradients[position] = from_rows(table, rows, values)
+            gradients[position] = recorded_gradient(table, (batch_of_rows(rows, values), 0))
         else:
-            snapshot = snapshot or batch.snapshot()
-            gradients[position] = from_parts(table, [(snapshot, position)])
+            snapshot = snapshot or snapshot_of(batch)
+            gradients[position] = recorded_gradient(table, (snapshot, position))
     for position, found in ordinary_gradients(tables, batch, ordinary, sparse, by_freq).items():
         gradients[position] = found
     return gradients
@@ -89,7 +90,7 @@ def routed_gradients(
     """The gradients of the tables and of the anchor."""
     gradients = table_gradients(tables, batch, needed, [r == SPARSE for r in routes], by_freq)
     if max(routes) < _FIRST_TICKET:
-        return gradients, None
+        return list(map(deposit, tables, gradients)), None
     return gradients, ops.defer.default(batch.arrays(), batch.layout(), routes, by_freq)
 
 
@@ -134,8 +135,9 @@ def _defer(
 
 
 def _deliver(grad_anchor: Tensor) -> None:
-    if waiting := _deferred.pop(current_backward_pass(), None):
-        tables, gradients = zip(*waiting, strict=True)
+    waiting = _deferred.pop(current_backward_pass(), ())
+    if left := [(t, g) for t, g in waiting if deposit(t, g) is not None]:
+        tables, gradients = zip(*left, strict=True)
         torch.autograd.backward(tables, gradients)
 
 

@@ -5,9 +5,11 @@ This file imports nothing of bagjit's.
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as _every_module
@@ -137,6 +139,69 @@ def forward_hooks(module: Module) -> list[tuple[Any, dict[str, bool]]]:
 
 current_backward_pass: Callable[[], int] = _find("torch._C:_current_graph_task_id")
 after_backward_pass = _find("torch.autograd:Variable._execution_engine.queue_callback")
+running_node = _find("torch._C:_current_autograd_node")
+# False under `autograd.grad` and `backward(inputs=...)`.
+reaches_every_leaf: Callable[[], bool] = _find(
+    "torch.autograd:Variable._execution_engine.is_checkpoint_valid"
+)
+_find("torch:Tensor._backward_hooks")
+_find("torch:Tensor._post_accumulate_grad_hooks")
+_find("torch:Tensor._version")
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_node_hooks(register: Callable[..., Any]) -> bool:
+    """Whether a node has hooks of the kind that `register` adds. Only a handle shows them."""
+    with register(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref()) > 1
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+# Tensors with no memory, and the operators that they answer
+
+_make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
+_storage_address = _find("torch._C:_storage_address")
+_forbid_writing = _find("torch._C:_set_throw_on_mutable_data_ptr")
+# Older builds for the CPU lack it.
+_forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_find("torch:ops.aten.add.Tensor._schema")
+_find("torch:Tensor._indices")
+_find("torch:Tensor._values")
+to_copy = _find("torch:ops.aten._to_copy.default")
+is_any_true = _find("torch:ops.aten._is_any_true.default")
+foreach_zero = _find("torch:ops.aten._foreach_zero_.default")
+foreach_norm = _find("torch:ops.aten._foreach_norm.Scalar")
+foreach_mul = _find("torch:ops.aten._foreach_mul_")
+unscale = _find("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default")
+_CPU = torch.device("cpu")
+
+
+def tensor_without_memory(
+    cls: type, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, error: str
+) -> Any:
+    """Native code that asks for its data raises `error`, where it would get a null pointer."""
+    tensor = _make_wrapper(cls, shape, strides, dtype=dtype, device=_CPU)
+    if _forbid_access is None:
+        _forbid_writing(tensor)
+    else:
+        _forbid_access(_storage_address(tensor), error)
+    return tensor
+
+
+def arguments_of(operator: Any) -> Any:
+    return operator._schema.arguments
+
+
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
 
 # DistributedDataParallel
 

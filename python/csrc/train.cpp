@@ -1,8 +1,14 @@
 // The fused optimizers' operators.
 #include "bagjit/train.hpp"
 
+#include <algorithm>
+#include <deque>
+#include <numeric>
 #include <tuple>
+#include <type_traits>
+#include <utility>
 
+#include "bagjit/forward.hpp"
 #include "batches.hpp"
 #include "runtime.hpp"
 
@@ -28,45 +34,201 @@ std::span<float> moment_of(const OptionalTensor& moment, const char* name) {
   return moment ? elements_of<float>(*moment, ScalarType::Float, name) : std::span<float>{};
 }
 
-std::int64_t* steps_of(const Tensor& step) {
-  if (step.numel() != 1) refuse("step: must hold one number");
-  return elements_of<std::int64_t>(step, ScalarType::Long, "step").data();
+std::int64_t* count_of(const Tensor& count, const char* name) {
+  if (count.numel() != 1) refuse(std::string(name) + ": must hold one number");
+  return elements_of<std::int64_t>(count, ScalarType::Long, name).data();
 }
 
+// Removes the first `count` elements, and returns them.
+template <class T>
+std::span<T> take(std::span<T>& rest, std::int64_t count) {
+  if (count < 0 || count > std::ssize(rest)) refuse("the arguments do not describe whole groups");
+  const std::span<T> taken = rest.first(count);
+  rest = rest.subspan(count);
+  return taken;
+}
+
+// In the order of `encode` in bagjit/optim/_settings.py.
+Optimizer optimizer_of(Rule rule, std::span<const double> reals,
+                       std::span<const std::int64_t> integers) {
+  const auto unless_negative = [](double x) { return x < 0 ? std::nullopt : std::optional(x); };
+  return {.rule = rule,
+          .lr = reals[0],
+          .eps = reals[1],
+          .beta1 = reals[2],
+          .beta2 = reals[3],
+          .eta = reals[4],
+          .momentum = reals[5],
+          .weight_decay = reals[6],
+          .decay = integers[0] != 0 ? Decay::decoupled : Decay::l2,
+          .clip = unless_negative(reals[7]),
+          .grad_scale = reals[8],
+          .max_row_norm = unless_negative(reals[9]),
+          .rounding = integers[1] != 0 ? Rounding::stochastic : Rounding::nearest,
+          .seed = static_cast<std::uint64_t>(integers[2])};
+}
+
+template <class Void>
+BasicMatrix<Void> joined(const BasicMatrix<Void>& matrix, std::int64_t together) {
+  return {matrix.data, matrix.format, matrix.rows / together, matrix.width * together,
+          matrix.stride_bytes * together};
+}
+
+template <class Void>
+BasicMatrix<Void> rows_from(const BasicMatrix<Void>& matrix, std::int64_t first) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  return {static_cast<Byte*>(matrix.data) + first * matrix.stride_bytes, matrix.format,
+          matrix.rows - first, matrix.width, matrix.stride_bytes};
+}
+
+// Tables that share their settings, and so one call of the library.
+class Group {
+ public:
+  Group(const Optimizer& optimizer, std::span<OptionalTensor> arrays,
+        std::span<const std::int64_t> layouts)
+      : optimizer_(optimizer),
+        arrays_(arrays.begin(), arrays.end()),
+        recorded_(arrays_, Integers(layouts.begin(), layouts.end())),
+        batches_(recorded_.all().begin(), recorded_.all().end()) {}
+
+  void add_table(const Tensor& weight, TrainedTable table) {
+    table.weight = writable_.emplace_back(weight).matrix();
+    tables_.push_back(table);
+  }
+
+  // A dense gradient looks up each row once. Narrow rows are joined, since each has a fixed cost.
+  void add_dense(std::int64_t number, const Matrix& gradient) {
+    const std::int64_t together = rows_to_join(tables_[number], gradient);
+    const std::int64_t body = gradient.rows - gradient.rows % together;
+    if (body < gradient.rows) {
+      TrainedTable& table = tables_[number];
+      TrainedTable tail = table;
+      tail.weight = rows_from(table.weight, body);
+      for (auto moment : {&TrainedTable::first_moment, &TrainedTable::second_moment}) {
+        if (!(table.*moment).empty()) table.*moment = take(tail.*moment, body * gradient.width);
+      }
+      add_all_rows(std::ssize(tables_), rows_from(gradient, body));
+      tables_.push_back(tail);
+    }
+    tables_[number].weight = joined(tables_[number].weight, together);
+    add_all_rows(number, joined(gradient, together));
+  }
+
+  // Raises for a bad index or offset, by looking them up in tables that are one number each.
+  void check_lookups() const {
+    static constexpr float zero = 0;
+    std::vector<Table> stand_ins;
+    stand_ins.reserve(tables_.size());
+    for (const TrainedTable& table : tables_) {
+      stand_ins.emplace_back(Matrix{&zero, Format::fp32, table.weight.rows, 1, 0});
+    }
+    std::vector<float> output;
+    for (const Batch& batch : recorded_.all()) {
+      Lookups lookups = batch.lookups;
+      const std::int64_t width = std::max<std::int64_t>(1, std::ssize(lookups.features));
+      std::span<const Table> tables = stand_ins;
+      if (lookups.features.empty()) tables = {&stand_ins.at(std::exchange(lookups.table, 0)), 1};
+      output.resize(batch.grad_output.rows * width);
+      forward(tables, lookups, {output.data(), batch.grad_output.rows, width}, {}, execution());
+    }
+  }
+
+  void step() {
+    const std::span dense = std::span(batches_).subspan(recorded_.all().size());
+    std::int64_t most_rows = 0;
+    for (const Batch& batch : dense) most_rows = std::max(most_rows, batch.grad_output.rows);
+    Integers rows(most_rows);
+    std::iota(rows.begin(), rows.end(), 0);
+    for (Batch& batch : dense) {
+      batch.lookups.indices = {rows.data(), IndexType::int64, batch.grad_output.rows};
+    }
+    train_step(tables_, batches_, optimizer_, execution());
+    for (WritableTable& table : writable_) table.commit();
+  }
+
+ private:
+  void add_all_rows(std::int64_t table, const Matrix& gradient) {
+    batches_.push_back(
+        {.lookups = {.pooling = Pooling::none, .table = table}, .grad_output = gradient});
+  }
+
+  // More than 1 only where no bit of the result depends on the row that an element is in.
+  [[nodiscard]] std::int64_t rows_to_join(const TrainedTable& table, const Matrix& gradient) const {
+    constexpr std::int64_t joined_width = 512;
+    const MutableMatrix& weight = table.weight;
+    const Rule rule = optimizer_.rule;
+    const bool is_elementwise =
+        (rule == Rule::sgd || rule == Rule::adagrad || rule == Rule::adam) &&
+        !optimizer_.max_row_norm &&
+        (weight.format == Format::fp32 || optimizer_.rounding == Rounding::nearest);
+    const bool is_contiguous = gradient.rows == weight.rows && gradient.width == weight.width &&
+                               weight.stride_bytes == row_bytes(weight.format, weight.width) &&
+                               gradient.stride_bytes == row_bytes(gradient.format, gradient.width);
+    if (!is_elementwise || !is_contiguous || weight.rows * weight.width < joined_width ||
+        std::ssize(tables_) >= max_tables) {
+      return 1;
+    }
+    return std::max<std::int64_t>(1, joined_width / weight.width);
+  }
+
+  Optimizer optimizer_;
+  std::vector<OptionalTensor> arrays_;
+  Batches recorded_;
+  std::vector<Batch> batches_;  // the recorded ones, then one for each dense gradient
+  std::deque<WritableTable> writable_;
+  std::vector<TrainedTable> tables_;
+};
+
+// Each table has two `places`: its id and its first row. Each group has six `integers` (how many
+// tables, arrays and layouts are its own, then settings) and ten `reals`. `stepped` counts the
+// tables that have changed, so that a step that runs out of memory can be taken up again.
 void train(const std::vector<Tensor>& weights, const std::vector<OptionalTensor>& first_moments,
            const std::vector<OptionalTensor>& second_moments, const std::vector<Tensor>& steps,
-           const Integers& ids, const Integers& first_rows, std::vector<OptionalTensor>& arrays,
-           const Integers& layouts, const std::string& rule, double lr, double eps, double beta1,
-           double beta2, double eta, double momentum, double weight_decay, bool decoupled,
-           std::optional<double> clip, double grad_scale, std::optional<double> max_row_norm,
-           bool stochastic, std::int64_t seed) {
-  std::vector<WritableTable> writable(weights.begin(), weights.end());
-  std::vector<TrainedTable> tables;
-  tables.reserve(weights.size());
-  for (std::size_t t = 0; t < weights.size(); ++t) {
-    tables.push_back({.weight = writable[t].matrix(),
-                      .first_moment = moment_of(first_moments.at(t), "first_moment"),
-                      .second_moment = moment_of(second_moments.at(t), "second_moment"),
-                      .steps = steps_of(steps.at(t)),
-                      .id = ids.at(t),
-                      .first_row = first_rows.at(t)});
+           std::vector<OptionalTensor>& dense_gradients, const Integers& places,
+           std::vector<OptionalTensor>& arrays, const Integers& layouts, const std::string& rule,
+           const Integers& integers, const std::vector<double>& reals, const Tensor& stepped) {
+  std::int64_t& done = *count_of(stepped, "stepped");
+  std::span rest_of_arrays(arrays);
+  std::span rest_of_layouts(layouts);
+  std::span rest_of_reals(reals);
+  std::deque<Group> groups;
+  Integers ends;
+  std::int64_t first = 0;
+  for (std::span rest(integers); !rest.empty();) {
+    const std::span counts = take(rest, 3);
+    Group& group =
+        groups.emplace_back(optimizer_of(rule_named(rule), take(rest_of_reals, 10), take(rest, 3)),
+                            take(rest_of_arrays, counts[1]), take(rest_of_layouts, counts[2]));
+    const std::int64_t end = ends.emplace_back(first + counts[0]);
+    for (std::int64_t t = first; t < end; ++t) {
+      group.add_table(weights.at(t),
+                      {.first_moment = moment_of(first_moments.at(t), "first_moment"),
+                       .second_moment = moment_of(second_moments.at(t), "second_moment"),
+                       .steps = count_of(steps.at(t), "step"),
+                       .id = places.at(2 * t),
+                       .first_row = places.at(2 * t + 1)});
+    }
+    // The library checks the first group before any table changes.
+    if (groups.size() > 1) group.check_lookups();
+    for (std::int64_t t = first; t < end; ++t) {
+      OptionalTensor& gradient = dense_gradients.at(t);
+      if (gradient) group.add_dense(t - first, matrix_of(*gradient, "grad"));
+    }
+    first = end;
   }
-  const Optimizer optimizer{.rule = rule_named(rule),
-                            .lr = lr,
-                            .eps = eps,
-                            .beta1 = beta1,
-                            .beta2 = beta2,
-                            .eta = eta,
-                            .momentum = momentum,
-                            .weight_decay = weight_decay,
-                            .decay = decoupled ? Decay::decoupled : Decay::l2,
-                            .clip = clip,
-                            .grad_scale = grad_scale,
-                            .max_row_norm = max_row_norm,
-                            .rounding = stochastic ? Rounding::stochastic : Rounding::nearest,
-                            .seed = static_cast<std::uint64_t>(seed)};
-  train_step(tables, Batches(arrays, layouts).all(), optimizer, execution());
-  for (WritableTable& table : writable) table.commit();
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    groups[g].step();
+    done = ends[g];
+  }
+}
+
+void add_gradients(const std::vector<Tensor>& sums, std::vector<OptionalTensor>& arrays,
+                   const Integers& layouts) {
+  std::vector<WritableTable> writable(sums.begin(), sums.end());
+  std::vector<MutableMatrix> matrices(sums.size());
+  std::ranges::transform(writable, matrices.begin(), &WritableTable::matrix);
+  backward(matrices, Batches(arrays, layouts).all(), {.accumulate = true}, execution());
+  for (WritableTable& sum : writable) sum.commit();
 }
 
 }  // namespace
@@ -75,16 +237,18 @@ STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
   library.def("state_layout(str rule, int rows, int width) -> (int, int, int)");
   library.def(
       "train_step(Tensor(a!)[] weights, Tensor(b!)?[] first_moments, Tensor(c!)?[] second_moments, "
-      "Tensor(d!)[] steps, int[] ids, int[] first_rows, Tensor?[] arrays, int[] layouts, str rule, "
-      "float lr, float eps, float beta1, float beta2, float eta, float momentum, "
-      "float weight_decay, bool decoupled, float? clip, float grad_scale, float? max_row_norm, "
-      "bool stochastic, int seed) -> ()");
+      "Tensor(d!)[] steps, Tensor?[] dense_gradients, int[] places, Tensor?[] arrays, "
+      "int[] layouts, str rule, int[] integers, float[] reals, Tensor(e!) stepped) -> ()");
+  library.def("add_gradients(Tensor(a!)[] sums, Tensor?[] arrays, int[] layouts) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(bagjit, CompositeExplicitAutograd, library) {
   library.impl("state_layout", BAGJIT_BOX(&state_layout));
 }
 
-STABLE_TORCH_LIBRARY_IMPL(bagjit, CPU, library) { library.impl("train_step", BAGJIT_BOX(&train)); }
+STABLE_TORCH_LIBRARY_IMPL(bagjit, CPU, library) {
+  library.impl("train_step", BAGJIT_BOX(&train));
+  library.impl("add_gradients", BAGJIT_BOX(&add_gradients));
+}
 
 }  // namespace bagjit::python

@@ -141,3 +141,12 @@ def test_exported_program_saves_runs_and_trains(strict):
     loaded, batch = torch.export.load(io.BytesIO(saved.getvalue())).module(), inputs(7)
     assert_same(*(outputs_and_gradients(m, m, *batch) for m in (loaded, model)))
     assert "bagjit::pool" in operators_run_by(lambda: loaded(*batch))
+
+
+def test_compiling_leaves_an_earlier_gradient_recorded():
+    table = bagjit.nn.EmbeddingBag(5, 4, mode="sum")
+    _optimizer = bagjit.optim.SGD(table.parameters())
+    for forward in table, torch.compile(table, backend="aot_eager", fullgraph=True):
+        forward(torch.tensor([[1]])).sum().backward()
+    assert table.weight.grad.record.dense is None
+    assert table.weight.grad.tolist()[1] == [2] * 4

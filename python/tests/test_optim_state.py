@@ -87,10 +87,25 @@ def test_wrong_state_is_refused_and_changes_nothing():
     run = build("Adam", FP32)
     _, before = copy.deepcopy(train(run, range(1)))
     model, optimizer, _ = run
-    newer, narrower = (copy.deepcopy(optimizer.state_dict()) for _ in range(2))
+    groups = optimizer.state_dict()["param_groups"]
+    newer, narrower, backwards, stray, bad_rate, no_eps, unreadable = (
+        copy.deepcopy(optimizer.state_dict()) for _ in range(7)
+    )
+    backwards["state"][1]["step"] = torch.tensor(-1)
+    stray["state"][9] = stray["state"][0]
+    bad_rate["param_groups"][0]["lr"] = -1
+    del no_eps["param_groups"][0]["eps"]
+    unreadable["param_groups"][0]["lr"] = 7
+    unreadable["state"][1]["first_moment"] = torch.empty(9, device="meta")
+    with pytest.raises(NotImplementedError, match="meta"):
+        optimizer.load_state_dict(unreadable)
     newer["param_groups"][0]["state_version"] = 2
     narrower["state"][0]["first_moment"] = torch.zeros(50, 8)
     for state, message in [
+        (backwards, "step = -1"),
+        (stray, "entry 9"),
+        (bad_rate, "lr = -1"),
+        (no_eps, "lacks eps"),
         (newer, "state_version = 2"),
         (narrower, r"shape \[50, 9\] holds .*\(50, 8\)"),
         (bagjit.optim.LAMB(model.parameters()).state_dict(), "saved by 'lamb'"),
@@ -99,6 +114,7 @@ def test_wrong_state_is_refused_and_changes_nothing():
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict(state)
     assert_same(optimizer.state_dict()["state"], before)
+    assert optimizer.state_dict()["param_groups"] == groups
 
 
 if __name__ == "__main__":

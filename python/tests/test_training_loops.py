@@ -17,6 +17,8 @@ import bagjit
 
 ROWS = 40
 
+pytestmark = pytest.mark.filterwarnings("ignore:a table of shape .* has a dense gradient")
+
 
 class Model(nn.Module):
     def __init__(self, tied=False, sparse=False):
@@ -163,6 +165,7 @@ LOOPS = {
     "hook that scales": hooked(lambda grad: grad * 0.5),
     "hook that scales from the left": hooked(lambda grad: torch.tensor(0.5) * grad),
     "hook that masks": hooked(lambda grad: grad * (torch.arange(ROWS) % 2)[:, None]),
+    "hook that reverses": hooked(lambda grad: grad * -0.5),
     "hook that keeps": hooked([].append),
     "GradScaler": scaled(overflow=False),
     "GradScaler with overflow": scaled(overflow=True),
@@ -252,8 +255,9 @@ def test_accumulating_into_a_tied_table_keeps_one_dense_gradient():
     optimizer = bagjit.optim.SGD(model.parameters())
     for _ in range(5):
         model(batch()).backward()
-    rows = sorted(len(batch.grad_output) for batch, _ in model.table.weight.grad.record.parts)
-    assert rows == [3] * 5 + [ROWS]
+    record = model.table.weight.grad.record
+    assert [len(batch.grad_output) for batch, _ in record.parts] == [3] * 5
+    assert record.ordinary.shape == (ROWS, 4)
     optimizer.step()
 
 
@@ -311,7 +315,37 @@ def data_parallel_runs(rank=None):
             optimizer.step()
             model.zero_grad()
         results.append(model.state_dict())
-    return results
+    return [*results, unused_parameters_run(rank)]
+
+
+class Branches(nn.Module):
+    """Each table is used by one rank alone, and rank 1 makes no lookup at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = bagjit.nn.EmbeddingBag(ROWS, 4)
+        self.bare = nn.Parameter(torch.randn(ROWS, 4))
+        self.head = nn.Linear(4, 1)
+
+    def forward(self, indices, rank):
+        if rank == 1:
+            return self.head(torch.ones(4)).sum()
+        pooled = self.table(indices) + bagjit.functional.embedding_bag(indices, self.bare)
+        return self.head(pooled).sum()
+
+
+def unused_parameters_run(rank=None):
+    torch.manual_seed(0)
+    model = Branches()
+    wrapper = None if rank is None else DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = bagjit.optim.Adam(model.parameters(), lr=0.05, weight_decay=0.1)
+    for _ in range(3):
+        indices = batch()
+        loss = wrapper(indices, rank) if wrapper else (model(indices, 0) + model(indices, 1)) / 2
+        loss.backward()
+        optimizer.step()
+        model.zero_grad()
+    return model.state_dict()
 
 
 def check_rank(rank, store, expected):

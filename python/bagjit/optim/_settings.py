@@ -1,7 +1,7 @@
 """The settings of a parameter group."""
 
 import math
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 Group = dict[str, Any]
 
@@ -27,40 +27,96 @@ DEFAULT_OPTIONS = Options(
 )
 
 
-def check(group: Group) -> None:
+# Settings of PyTorch's optimizers that no rule here has. Each does nothing when false or 0.
+_FOREIGN = frozenset(
+    (
+        "amsgrad",
+        "centered",
+        "dampening",
+        "decoupled_weight_decay",
+        "differentiable",
+        "initial_accumulator_value",
+        "lr_decay",
+        "maximize",
+        "momentum",
+        "momentum_decay",
+        "nesterov",
+    )
+)
+
+
+def check(group: Group, rule: str) -> None:
     """Runs before every step too, so that a bad group is found before a good one is updated."""
 
-    def require(name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise ValueError(f"{name} = {group[name]!r}: must be {rule}")
+    def refuse(name: str, allowed: str) -> ValueError:
+        return ValueError(f"{name} = {group[name]!r}: must be {allowed}")
 
     for name in ("lr", "eps", "eta", "momentum", "weight_decay"):
-        require(name, 0 <= group.get(name, 0) < math.inf, "finite and not negative")
+        if not 0 <= group.get(name, 0) < math.inf:
+            raise refuse(name, "finite and not negative")
     for name in ("clip", "max_grad_norm", "max_row_norm"):
-        require(
-            name, group[name] is None or 0 < group[name] < math.inf, "None, or finite and above 0"
-        )
+        if group[name] is not None and not 0 < group[name] < math.inf:
+            raise refuse(name, "None, or finite and above 0")
     betas = group.get("betas", (0, 0))
-    require("betas", len(betas) == 2 and all(0 <= b < 1 for b in betas), "two numbers in [0, 1)")
-    require("decay", group["decay"] in ("l2", "decoupled"), "'l2' or 'decoupled'")
-    require("rounding", group["rounding"] in ("stochastic", "nearest"), "'stochastic' or 'nearest'")
-    require("seed", isinstance(group["seed"], int) and 0 <= group["seed"] < 2**64, "in [0, 2**64)")
+    if not (len(betas) == 2 and 0 <= betas[0] < 1 and 0 <= betas[1] < 1):
+        raise refuse("betas", "two numbers in [0, 1)")
+    if group["decay"] not in ("l2", "decoupled"):
+        raise refuse("decay", "'l2' or 'decoupled'")
+    if group["rounding"] not in ("stochastic", "nearest"):
+        raise refuse("rounding", "'stochastic' or 'nearest'")
+    if not (isinstance(group["seed"], int) and 0 <= group["seed"] < 2**64):
+        raise refuse("seed", "in [0, 2**64)")
+    if group["rule"] != rule:
+        raise refuse("rule", f"{rule!r}, the optimizer's own")
+    for name in sorted(_FOREIGN.intersection(group)):
+        if group[name] and _would_matter(name, group):
+            hint = "; use decay='decoupled'" if name == "decoupled_weight_decay" else ""
+            raise refuse(name, f"left out, since bagjit's {rule} has no such setting{hint}")
 
 
-def operator_arguments(group: Group, grad_scale: float, clip: float | None) -> tuple[Any, ...]:
-    """The arguments of `bagjit::train_step` from `rule` on. A rule ignores those it lacks."""
-    return (
-        group["rule"],
+def _would_matter(name: str, group: Group) -> bool:
+    if name == "momentum":
+        return bool(group["rule"] != "lars")
+    if name == "dampening":
+        return bool(group.get("momentum"))
+    if name == "decoupled_weight_decay":
+        return bool(group["weight_decay"] != 0 and group["decay"] != "decoupled")
+    return True
+
+
+class Settings(NamedTuple):
+    """As `optimizer_of` in csrc/train.cpp reads them: ten reals, then three integers."""
+
+    lr: float
+    eps: float
+    beta1: float
+    beta2: float
+    eta: float
+    momentum: float
+    weight_decay: float
+    clip: float  # negative for none
+    grad_scale: float
+    max_row_norm: float  # negative for none
+    decoupled: int
+    stochastic: int
+    seed: int
+
+
+def encode(group: Group, grad_scale: float, clip: float | None) -> Settings:
+    """A rule ignores the settings that it lacks."""
+    beta1, beta2 = group.get("betas", (0.9, 0.999))
+    return Settings(
         float(group["lr"]),
-        group.get("eps", 1e-8),
-        *map(float, group.get("betas", (0.9, 0.999))),
-        group.get("eta", 1e-3),
-        group.get("momentum", 0.9),
-        group["weight_decay"],
-        group["decay"] == "decoupled",
-        clip,
-        grad_scale,
-        group["max_row_norm"],
-        group["rounding"] == "stochastic",
+        float(group.get("eps", 1e-8)),
+        float(beta1),
+        float(beta2),
+        float(group.get("eta", 1e-3)),
+        float(group.get("momentum", 0.9)),
+        float(group["weight_decay"]),
+        -1.0 if clip is None else float(clip),
+        float(grad_scale),
+        float(group["max_row_norm"] or -1),
+        int(group["decay"] == "decoupled"),
+        int(group["rounding"] == "stochastic"),
         (group["seed"] + 2**63) % 2**64 - 2**63,  # the same bits, as the operator's signed integer
     )

@@ -13,7 +13,7 @@ from bagjit._lookups import MAX_WIDTH
 from bagjit._ops import ops
 
 STATE_VERSION: int = ops.state_layout("sgd", 0, 0)[0]
-MOMENTS = "first_moment", "second_moment"
+_MOMENTS = "first_moment", "second_moment"
 
 
 def check_trainable(parameter: Tensor) -> None:
@@ -41,7 +41,7 @@ def _widest_piece(width: int) -> int:
 def moment_shapes(rule: str, parameter: Tensor) -> dict[str, tuple[int, ...]]:
     by_size = {2: tuple(parameter.shape), 1: as_rows(parameter.shape)[:1]}
     sizes = ops.state_layout(rule, 1, 2)[1:]
-    return {name: by_size[size] for name, size in zip(MOMENTS, sizes, strict=True) if size}
+    return {name: by_size[size] for name, size in zip(_MOMENTS, sizes, strict=True) if size}
 
 
 def new_state(rule: str, parameter: Tensor) -> dict[str, Tensor]:
@@ -54,22 +54,26 @@ def new_state(rule: str, parameter: Tensor) -> dict[str, Tensor]:
 
 
 @dataclass
-class Saved:
-    """Hides a parameter's saved state from PyTorch, which would cast it to the parameter's type."""
+class Loaded:
+    """Hides a parameter's new state from PyTorch, which would cast it to the parameter's type."""
 
-    state: dict[str, Any]
+    state: dict[str, Tensor]
 
-    def check(self, rule: str, parameter: Tensor) -> None:
-        expected = {"step": ()} | moment_shapes(rule, parameter)
-        found = {name: tuple(torch.as_tensor(value).shape) for name, value in self.state.items()}
-        if found != expected:
-            raise ValueError(
-                f"the saved state of a parameter of shape {list(parameter.shape)} holds {found}: "
-                f"must hold {expected}"
-            )
 
-    def restore(self, rule: str, parameter: Tensor) -> dict[str, Tensor]:
-        state = new_state(rule, parameter)
-        for name, tensor in state.items():
-            tensor.copy_(torch.as_tensor(self.state[name]))
-        return state
+def check_saved(rule: str, parameter: Tensor, saved: dict[str, Any]) -> None:
+    expected = {"step": ()} | moment_shapes(rule, parameter)
+    found = {name: tuple(torch.as_tensor(value).shape) for name, value in saved.items()}
+    if found != expected:
+        raise ValueError(
+            f"the saved state of a parameter of shape {list(parameter.shape)} holds {found}: "
+            f"must hold {expected}"
+        )
+    if not 0 <= saved["step"] < 2**62:
+        raise ValueError(f"the saved step = {float(saved['step']):g}: must be a count of steps")
+
+
+def copy_of_saved(rule: str, parameter: Tensor, saved: dict[str, Any]) -> Loaded:
+    state = new_state(rule, parameter)
+    for name, tensor in state.items():
+        tensor.copy_(torch.as_tensor(saved[name]).detach())
+    return Loaded(state)

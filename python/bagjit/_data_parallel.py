@@ -1,0 +1,69 @@
+"""Which parameters DistributedDataParallel averages, and which of those are tables.
+
+A table's rows of zeros count as not looked up. Ranks may use different tables, so all must agree on
+what a table is without seeing a lookup: they go by the model's structure.
+"""
+
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from bagjit._torch_private import running_data_parallel
+
+_wrappers = weakref.WeakSet[DistributedDataParallel]()
+
+
+def _note_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if isinstance(parent, DistributedDataParallel):
+        _wrappers.add(parent)
+
+
+register_module_module_registration_hook(_note_wrapper)
+
+
+def is_being_averaged(table: Tensor) -> bool:
+    """Whether the wrapper whose forward is under way exchanges this table's gradient."""
+    wrapper = running_data_parallel()
+    if wrapper is None:
+        return False
+    _wrappers.add(wrapper)  # it may be unpickled, or older than our import
+    return id(table) in _averaged(wrapper)
+
+
+def agreed_tables() -> dict[int, bool]:
+    """Whether an averaged parameter is a table, by id. Left out if every rank's lookups tell."""
+    agreed: dict[int, bool] = {}
+    for wrapper in _wrappers:
+        if not hasattr(wrapper, "reducer"):  # its constructor failed
+            continue
+        averaged = _averaged(wrapper)
+        ranks_may_differ = wrapper.find_unused_parameters or wrapper.static_graph
+        if ranks_may_differ:
+            agreed = dict.fromkeys(averaged, False) | agreed
+        tables = map(id, _tables(wrapper.module, ranks_may_differ, inside_ours=False))
+        agreed |= dict.fromkeys(averaged.intersection(tables), True)
+    return agreed
+
+
+def _averaged(wrapper: DistributedDataParallel) -> set[int]:
+    ignored = wrapper.parameters_to_ignore
+    return {id(p) for name, p in wrapper.module.named_parameters() if name not in ignored}
+
+
+def _tables(module: nn.Module, bare_too: bool, inside_ours: bool) -> Iterator[Tensor]:
+    """`bare_too` adds the matrices that no layer owns, which `bagjit.functional` may look up."""
+    homes = [cls.__module__ for cls in type(module).__mro__ if cls is not nn.Module]
+    inside_ours = inside_ours or any(home.startswith("bagjit.") for home in homes)
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        owns_tables = inside_ours
+    else:
+        is_layer = any(home.startswith("torch.") for home in homes)
+        is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
+        owns_tables = bare_too and (is_container or not is_layer)
+    if owns_tables:
+        yield from (p for p in module.parameters(recurse=False) if p.ndim == 2)
+    for child in module.children():
+        yield from _tables(child, bare_too, inside_ours)

@@ -1,0 +1,50 @@
+"""Lets `torch.optim.SparseAdam` step a table that a fused optimizer also holds.
+
+PyTorch's other optimizers read a recorded gradient as a dense one. This one must have a sparse one.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim import Optimizer, SparseAdam
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from bagjit._recorded import RecordedGradient
+
+
+@functools.cache
+def register() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not isinstance(optimizer, SparseAdam):
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        _make_gradients_sparse(optimizer)
+        return None
+
+    def closure_with_sparse_gradients() -> Any:
+        loss = closure()
+        _make_gradients_sparse(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_with_sparse_gradients, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_with_sparse_gradients}
+
+
+def _make_gradients_sparse(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for table in group["params"]:
+            if isinstance(table.grad, RecordedGradient) and not table.grad.record.every_row:
+                rows, values = table.grad.record.sums()
+                table.grad = torch.sparse_coo_tensor(
+                    rows[None],
+                    values.to(table.grad.dtype),
+                    table.shape,
+                    check_invariants=False,
+                    is_coalesced=True,
+                )
