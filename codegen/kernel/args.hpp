@@ -53,6 +53,7 @@ struct BatchArgs {
   std::int64_t output_stride = 0;
   void* winners = nullptr;  // of max pooling, for one feature: the row of segment 0
   std::int64_t winners_stride = 0;
+  std::int64_t positions = 0;  // that have a weight, where weights go by position
 };
 
 // Forward's kernels read only the batch's part, and every other kernel takes all of this.

@@ -33,6 +33,9 @@ enum class BagShape : std::uint8_t {
   none,  // not forward: the segments have offsets if the key has a type for them
 };
 
+// What chooses a lookup's weight: its place among all lookups, or in its segment.
+enum class Weighting : std::uint8_t { none, by_lookup, by_position };
+
 struct GatherKey {
   Reduce reduce = Reduce::nothing;
   Format format = Format::fp32;
@@ -47,11 +50,13 @@ struct GatherKey {
   bool clipped = false;
   bool divided = false;
   bool masked = false;  // only the columns that the lookup won in max pooling
-  bool weighted = false;
+  Weighting weighting = Weighting::none;
   Format weight_format = Format::fp32;
   PrefetchKey prefetch{};
 
   [[nodiscard]] bool addressed() const { return indices == Integer::address; }
+  [[nodiscard]] bool weighted() const { return weighting != Weighting::none; }
+  [[nodiscard]] bool by_position() const { return weighting == Weighting::by_position; }
 };
 
 struct StreamKey {

@@ -26,6 +26,7 @@ class Gather {
   std::int64_t run(std::int64_t segment, std::int64_t begin, std::int64_t end, int first,
                    int columns) {
     first_ = first;
+    first_weighted_ = key_.by_position() ? begin : 0;
     columns_ = columns;
     count_ = 0;
     biases_ = 0;
@@ -91,12 +92,14 @@ class Gather {
 
   void add(std::int64_t position, Real scale, Real bias) {
     prepare_gradient(position);
-    Real factor = key_.weighted ? load_one<Real>(key_.weight_format, args_.weights, position) : 1;
+    Real factor = key_.weighted() ? load_one<Real>(key_.weight_format, args_.weights,
+                                                   position - first_weighted_)
+                                  : 1;
     if (layout_.quantized()) {
-      biases_ += key_.weighted ? bias * factor : bias;
-      factor = key_.weighted ? scale * factor : scale;
+      biases_ += key_.weighted() ? bias * factor : bias;
+      factor = key_.weighted() ? scale * factor : scale;
     }
-    if (key_.weighted || layout_.quantized()) {
+    if (key_.weighted() || layout_.quantized()) {
       for (int c = 0; c < columns_; ++c) totals_[c] = std::fma(row_[c], factor, totals_[c]);
     } else {
       for (int c = 0; c < columns_; ++c) totals_[c] += row_[c];
@@ -138,6 +141,7 @@ class Gather {
   std::int64_t width_;
   int first_ = 0;
   int columns_ = 0;
+  std::int64_t first_weighted_ = 0;  // the lookup that takes the first weight
   std::int64_t count_ = 0;
   Real biases_ = 0;
   std::array<Real, tile_columns> row_{};

@@ -54,7 +54,8 @@ class Interpreter {
       end_ = segment_ + 1 == args_.last ? args_.limit
                                         : read(key_.gather.offsets, args_.offsets, segment_ + 1);
     }
-    return begin_ <= end_ && end_ <= args_.limit;
+    if (end_ < begin_ || end_ > args_.limit) return false;
+    return !key_.gather.by_position() || end_ - begin_ <= args_.positions;
   }
 
   bool run_pass(const Pass& pass) {
@@ -214,9 +215,10 @@ std::int64_t interpret(const KernelKey& key, const Formula& formula, const Batch
     return Interpreter<Real>(key, formula, static_cast<const KernelArgs&>(batch)).run(batch.last);
   KernelArgs args{batch, {}};
   Interpreter<Real> interpreter(key, formula, args);
+  const auto address = [](const void* pointer) { return reinterpret_cast<std::intptr_t>(pointer); };
   const std::int64_t samples =
-      (static_cast<const char*>(batch.output_end) - static_cast<const char*>(batch.output)) /
-      batch.output_stride;
+      divide_up(address(batch.output_end) - address(batch.output) - batch.tables->column_bytes,
+                batch.output_stride);
   std::int64_t status = kernel_done;
   const TableArgs* table = batch.tables;
   for (std::int64_t first = batch.first; first < batch.last && status != kernel_stopped;

@@ -181,6 +181,9 @@ typedef struct bagjit_lookups {
   const bagjit_feature* features;
   int64_t feature_count;
   int64_t table;
+  int32_t weights_by_position;
+  const int64_t* batch_sizes;
+  int64_t batch_sizes_size;
 } bagjit_lookups;
 
 typedef struct bagjit_report {
@@ -366,6 +369,8 @@ typedef struct bagjit_request {
   bagjit_vector sample_weights;
   const bagjit_feature_input* by_feature;
   int64_t feature_count;
+  const int64_t* batch_sizes;
+  int64_t batch_sizes_size;
 } bagjit_request;
 
 typedef struct bagjit_signature {
@@ -378,6 +383,7 @@ typedef struct bagjit_signature {
   bagjit_format sample_weights;
   int32_t skip_bad_indices;
   int32_t winners;
+  int64_t weights_by_position;
 } bagjit_signature;
 
 typedef struct bagjit_prepared_forward bagjit_prepared_forward;

@@ -56,6 +56,13 @@ struct Lookups {
   // so the two fields above must keep their defaults. Without features, the lookups use `table`.
   std::span<const Feature> features{};
   std::int64_t table = 0;
+
+  // Optional: how many bags each feature has. The output is then one row, which holds each
+  // feature's dense [bags, width] block in turn, and so are its gradient and the winners.
+  std::span<const std::int64_t> batch_sizes{};
+  // `sample_weights` then holds equally many weights for each feature, feature after feature, and
+  // the i-th lookup of every bag takes its feature's i-th. No weighted bag may be longer.
+  bool weights_by_position = false;
 };
 
 // What a call reports besides its outputs.

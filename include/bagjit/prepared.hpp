@@ -23,7 +23,8 @@ struct Request {
   Indices indices{};
   Bags bags{};
   Vector sample_weights{};
-  std::span<const FeatureInput> by_feature{};  // one for each feature
+  std::span<const FeatureInput> by_feature{};   // one for each feature
+  std::span<const std::int64_t> batch_sizes{};  // with either, as in `Lookups`
 };
 
 // What all the requests of an operation share, since it shapes the kernels. A request that differs
@@ -34,7 +35,8 @@ struct Signature {
   std::optional<IndexType> bags_type{};    // of offsets, starts or lengths; default: index_type
   std::optional<Format> sample_weights{};  // if requests have them
   bool skip_bad_indices = false;
-  bool winners = false;  // whether runs record ForwardOptions::winners
+  bool winners = false;              // whether runs record ForwardOptions::winners
+  bool weights_by_position = false;  // as in `Lookups`; `by_feature` may give each its own number
 };
 
 // Forward over a fixed list of tables. It is immutable: any number of threads may run it at once,

@@ -8,30 +8,62 @@ CheckedLookups::CheckedLookups(Call& call, const Lookups& lookups,
       tables_(tables),
       owner_(owner),
       input_(read_input(call)),
-      slices_(&call.arena) {
+      slices_(&call.arena),
+      weights_(lookups.sample_weights) {
   require_at_most("tables", std::ssize(tables), max_tables);
   require_one_description(lookups, owner);
   const bool listed = !lookups.features.empty();
   const Feature lone{lookups.table, lookups.pooling, lookups.padding_idx};
   const std::span<const Feature> features = listed ? lookups.features : std::span(&lone, 1);
   const FeatureRules rules{lookups.sample_weights.data != nullptr, !listed};
-  batch_ = batch_of(owner, input_.count(), std::ssize(features));
+  const std::span<const std::int64_t> sizes = lookups.batch_sizes;
+  if (!sizes.empty()) {
+    require_batch_size_count(owner, sizes, features.size());
+    require_batch_sizes(owner, sizes, input_.count());
+  }
+  batch_ = sizes.empty() ? batch_of(owner, input_.count(), std::ssize(features)) : 1;
   slices_.reserve(features.size());
   BagRange range;
   for (const Feature& given : features) {
     const Name name = listed ? Name{"features", std::ssize(slices_)} : owner;
     const CheckedFeature feature = checked(name, given, tables, rules);
-    range = input_.range(range.last, range.last + batch_, range.limit);
-    slices_.push_back({feature, width_, range});
-    width_ += tables[feature.table].width;
+    const std::int64_t bags = sizes.empty() ? batch_ : sizes[slices_.size()];
+    const std::int64_t width = tables[feature.table].width;
+    range = input_.range(range.last, range.last + bags, range.limit);
+    slices_.push_back({feature, width_, range, sizes.empty() ? -1 : width});
+    width_ += sizes.empty() ? width : bags * width;
   }
+  if (lookups.weights_by_position && weights_.data != nullptr) spread_weights(call);
+}
+
+// Gives each lookup its position's weight, so that what follows knows only one kind.
+void CheckedLookups::spread_weights(Call& call) {
+  const std::int64_t bytes = layout(weights_.format).bytes(1);
+  auto* const spread = call.arena.array<std::byte>(lookups_.indices.size * bytes);
+  for (std::int64_t number = 0; const Slice& slice : slices_) {
+    const Vector own = positions_of(weights_, number++, std::ssize(slices_));
+    BagRange bag{0, slice.range.first, 0, slice.range.position};
+    while (slice.weighted && bag.last < slice.range.last) {
+      bag = input_.range(bag.last, bag.last + 1, bag.limit);
+      if (bag.lookups() > own.size) {
+        input_.scan_bags();
+        input_.scan_positions(slice.range, own.size);
+        fail_for_changing_input();
+      }
+      std::copy_n(static_cast<const std::byte*>(own.data), bag.lookups() * bytes,
+                  spread + bag.position * bytes);
+    }
+  }
+  weights_ = {spread, weights_.format, lookups_.indices.size};
 }
 
 // Lengths become offsets.
 Input CheckedLookups::read_input(Call& call) {
   const Indices& indices = lookups_.indices;
   const Bags bags = bags_of(indices, lookups_.bags, lookups_.pooling);
-  check_arrays(owner_, indices, bags, lookups_.sample_weights,
+  const std::int64_t features = std::max<std::int64_t>(1, std::ssize(lookups_.features));
+  check_arrays(owner_, {indices, bags, lookups_.sample_weights},
+               lookups_.weights_by_position ? features : 0,
                [next = arrays_.begin()](const Rows& array) mutable { *next++ = array; });
   const Input given(owner_, indices, bags);
   if (bags.form != Bags::Form::lengths) return given;

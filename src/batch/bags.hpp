@@ -13,6 +13,17 @@ namespace bagjit {
 struct Slice : CheckedFeature {
   std::int64_t column = 0;  // where it starts in the output
   BagRange range;
+  std::int64_t own_stride = -1;  // in elements, if it is a dense block of the output's one row
+
+  // Its part of a matrix of the output's shape, which has one row for each of its bags.
+  [[nodiscard]] Rows part_of(Rows whole, std::int64_t width) const {
+    whole.data = whole.at(0, column);
+    whole.rows = range.bags();
+    whole.width = width;
+    whole.row_bytes = layout(whole.format).bytes(width);
+    if (own_stride >= 0) whole.stride = whole.row_bytes;
+    return whole;
+  }
 };
 
 class CheckedLookups {
@@ -25,6 +36,8 @@ class CheckedLookups {
   [[nodiscard]] std::span<const Slice> slices() const { return slices_; }
   [[nodiscard]] std::int64_t output_rows() const { return batch_; }
   [[nodiscard]] std::int64_t output_width() const { return width_; }
+  // One for each lookup, however they were given.
+  [[nodiscard]] const Vector& weights() const { return weights_; }
   // The indices, the bags and the sample weights.
   [[nodiscard]] std::span<const Rows> arrays() const { return arrays_; }
   [[nodiscard]] Name name(const char* field) const { return owner_.field(field); }
@@ -45,6 +58,7 @@ class CheckedLookups {
 
  private:
   Input read_input(Call& call);
+  void spread_weights(Call& call);
 
   const Lookups& lookups_;
   std::span<const TableShape> tables_;
@@ -52,6 +66,7 @@ class CheckedLookups {
   std::array<Rows, 3> arrays_;
   Input input_;
   List<Slice> slices_;
+  Vector weights_;
   std::int64_t batch_ = 0;
   std::int64_t width_ = 0;
 };

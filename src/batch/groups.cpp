@@ -69,6 +69,8 @@ struct Groups::Chunk {
         *next = row << 32 | (weighted ? position + to_number : number);
         next += row != padding ? 1 : 0;
       }
+      if (table->source_of_bag != nullptr)
+        table->source_of_bag[number] = source - table->sources.data();
       if (table->divided) table->bag_counts[number] = next - before;
     }
     kept = next - start;
@@ -171,14 +173,13 @@ void Groups::add_sources(std::span<const CheckedLookups> side_by_side, const Nam
   std::int64_t column = 0;
   for (const CheckedLookups& lookups : side_by_side) {
     for (const Slice& slice : lookups.slices()) {
-      Source& source = sources_.emplace_back(Source{&lookups, slice, gradient});
-      source.gradient.data = gradient.at(0, column + slice.column);
-      source.gradient.width = shapes_[slice.table].width;
-      source.gradient.row_bytes = layout(gradient.format).bytes(source.gradient.width);
+      Source& source = sources_.emplace_back(Source{&lookups, slice});
+      source.slice.column += column;
+      source.gradient = source.slice.part_of(gradient, shapes_[slice.table].width);
       if (slice.pooling != Pooling::max) continue;
       require_size(winners, gradient.rows * width, "as forward wrote them for max pooling");
       source.winners = given_winners.data() + (winners.width == 0 ? 0 : column + slice.column);
-      source.winners_stride = width;
+      source.winners_stride = slice.own_stride >= 0 ? slice.own_stride : width;
     }
     column += lookups.output_width();
   }
@@ -210,9 +211,8 @@ void Groups::gather_sources() {
     table.weighted |= source.slice.weighted;
     table.divided |= source.slice.pooling == Pooling::mean;
     table.masked |= source.slice.pooling == Pooling::max;
-    table.fp64 |=
-        source.gradient.format == Format::fp64 ||
-        (source.slice.weighted && source.lookups->given().sample_weights.format == Format::fp64);
+    table.fp64 |= source.gradient.format == Format::fp64 ||
+                  (source.slice.weighted && source.lookups->weights().format == Format::fp64);
   }
 }
 
@@ -223,6 +223,7 @@ void Groups::allocate(TableGroups& table) {
   };
   for (Word*& words : table.words) words = arena.array<Word>(table.lookups);
   table.hot = arena.array<std::uint32_t>(table.lookups / run_length);
+  if (table.sources.size() > 1) table.source_of_bag = arena.array<std::uint32_t>(table.bags);
   if (table.weighted) {
     table.bag_of_lookup = arena.array<std::uint32_t>(table.lookups);
     table.weights = reals();

@@ -42,6 +42,7 @@ struct TableGroups {
 
   std::array<Word*, 2> words{};
   std::uint32_t* bag_of_lookup = nullptr;  // if weighted, as the words then hold lookups
+  std::uint32_t* source_of_bag = nullptr;  // if there are several
   std::uint32_t* bag_counts = nullptr;     // if divided
   std::int32_t* no_winners = nullptr;      // if masked: a row of -1
   std::uint32_t* hot = nullptr;

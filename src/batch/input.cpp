@@ -31,6 +31,33 @@ std::int64_t batch_of(const Name& owner, std::int64_t bags, std::int64_t feature
        owner.field(".bags").text().data(), bags, features);
 }
 
+void refuse::positions(Name name, std::int64_t weights, std::int64_t features) {
+  fail(ErrorCode::invalid_argument,
+       "%s.size = %ld: must divide evenly among %ld features, for weights_by_position",
+       name.text().data(), weights, features);
+}
+
+void require_batch_size_count(const Name& owner, std::span<const std::int64_t> sizes,
+                              std::size_t features) {
+  require_size(checked(owner.field(".batch_sizes"), sizes), static_cast<std::int64_t>(features),
+               "one for each feature");
+}
+
+void require_batch_sizes(const Name& owner, std::span<const std::int64_t> sizes,
+                         std::int64_t bags) {
+  std::int64_t sum = 0;
+  for (const std::int64_t size : sizes) {
+    if (size < 0 || size > max_lookups) {
+      fail(ErrorCode::invalid_argument, "batch_sizes holds %ld: each must be in [0, %ld]", size,
+           max_lookups);
+    }
+    sum += size;
+  }
+  if (sum == bags) return;
+  fail(ErrorCode::invalid_argument, "%s: there are %ld, and batch_sizes asks for %ld",
+       owner.field(".bags").text().data(), bags, sum);
+}
+
 // Without a branch for each bag, so that the compiler can use vectors.
 std::int64_t Input::sum_of_lengths(std::int64_t first, std::int64_t last) const {
   std::uint64_t sum = 0;
@@ -127,6 +154,16 @@ void Input::scan_offsets() const {
            label().data(), bag, offset, indices_.size);
     }
     before = offset;
+  }
+}
+
+void Input::scan_positions(const BagRange& whole, std::int64_t weights) const {
+  for (BagRange bag{0, whole.first, 0, whole.position}; bag.last < whole.last;) {
+    bag = range(bag.last, bag.last + 1, bag.limit);
+    if (bag.lookups() <= weights) continue;
+    fail(ErrorCode::invalid_argument,
+         "%s[%ld] has %ld lookups: must have at most %ld, its feature's sample_weights by position",
+         owner_.field(".bags").text().data(), bag.first, bag.lookups(), weights);
   }
 }
 

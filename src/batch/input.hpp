@@ -27,18 +27,22 @@ struct BagRange {
 
 namespace refuse {
 [[noreturn]] void bags(Name owner, const Bags& bags, std::int64_t indices);
-}
+[[noreturn]] void positions(Name name, std::int64_t weights, std::int64_t features);
+}  // namespace refuse
 
 // Checks all that does not depend on the arrays' contents, and calls visit(Rows) on each array.
-// `owner` starts the names in errors, and may be empty.
+// `owner` starts the names in errors, and may be empty. The sample weights go by position for
+// `positioned` features, or by lookup if that is 0.
 template <class Visit>
-[[gnu::always_inline]] inline void check_arrays(const Name& owner, const Indices& indices,
-                                                const Bags& bags, const Vector& weights,
-                                                Visit visit) {
+[[gnu::always_inline]] inline void check_arrays(const Name& owner, const FeatureInput& arrays,
+                                                std::int64_t positioned, Visit visit) {
+  const auto& [indices, bags, weights] = arrays;
   visit(checked(owner.field(".indices"), indices));
   if (weights.data != nullptr) {
     const Rows array = checked(owner.field(".sample_weights"), weights, Accepts::floats);
-    require_size(array, indices.size, "one for each index");
+    if (positioned == 0) require_size(array, indices.size, "one for each index");
+    if (positioned != 0 && weights.size % positioned != 0)
+      refuse::positions(array.name, weights.size, positioned);
     visit(array);
   }
   if (bags.form == Bags::Form::fixed) {
@@ -75,6 +79,18 @@ inline std::int64_t common_length(const Bags& bags, const BagRange& range) {
 
 // The bags of each of so many features.
 std::int64_t batch_of(const Name& owner, std::int64_t bags, std::int64_t features);
+
+// There must be one batch size for each feature, and those of an array must add up to its bags.
+void require_batch_size_count(const Name& owner, std::span<const std::int64_t> sizes,
+                              std::size_t features);
+void require_batch_sizes(const Name& owner, std::span<const std::int64_t> sizes, std::int64_t bags);
+
+// One feature's part of the sample weights that go by position.
+inline Vector positions_of(const Vector& all, std::int64_t feature, std::int64_t features) {
+  if (all.data == nullptr) return {};
+  const std::int64_t each = all.size / features;
+  return {advance(all.data, layout(all.format).bytes(feature * each)), all.format, each};
+}
 
 // For a request by feature: it has one input for each, and no arrays of its own.
 inline void require_one_layout(const Request& request, std::size_t features) {
@@ -158,6 +174,8 @@ class Input {
 
   // Throws at the first bad offset or length.
   void scan_bags() const;
+  // Throws at the first of these bags that has more lookups than its feature has weights.
+  void scan_positions(const BagRange& whole, std::int64_t weights) const;
   // Throws at the first bad index of a feature. If they may be skipped, it counts them instead.
   [[nodiscard]] std::int64_t scan_indices(const BagRange& range, const CheckedFeature& feature,
                                           std::span<const TableShape> tables, bool skips) const;

@@ -107,33 +107,44 @@ class Pipeline {
              next.arrays == first->arrays && next.feature == (&next - 1)->feature + 1 &&
              !is_long(next);
     };
-    while (after != end && continues(*after) && !prefetches && winners_ == nullptr) ++after;
+    while (after != end && continues(*after) && !prefetches) ++after;
 
     const Bags& bags = first->arrays->bags;
+    const void* const weights = first->arrays->sample_weights.data;
     const BagRange all{first->range.first, after[-1].range.last, first->range.position,
                        after[-1].range.limit};
     const std::int64_t length = common_length(bags, all);
     if (length >= 0 || after == first + 1 || output_.rows <= most_samples_on_one_kernel) {
-      launch(*first, all, length,
-             plan_.kernel(*first->feature, shape_of(bags, length), prefetches));
+      launch(*first, all, length, plan_.kernel(*first->feature, shape_of(bags, length), prefetches),
+             weights);
       return after;
     }
     for (; first != after; ++first) {
       const std::int64_t own = common_length(bags, first->range);
-      launch(*first, first->range, own, plan_.kernel(*first->feature, shape_of(bags, own), false));
+      launch(*first, first->range, own, plan_.kernel(*first->feature, shape_of(bags, own), false),
+             weights);
     }
     return after;
   }
 
   const SettledPiece* pool_some(const SettledPiece* piece, const SettledPiece* /*end*/) {
-    args_.output = output_.at(piece->sample);
-    args_.output_end = output_.at(piece->sample + piece->range.bags());
-    launch(*piece, piece->range, piece->length, piece->kernel, piece->sample);
+    const BagRange& range = piece->range;
+    // The output's own rows may lie apart.
+    const std::int64_t stride =
+        output_.rows > 1 ? output_.stride : layout(output_.format).bytes(piece->stride);
+    void* const start = output_.at(piece->start / output_.width, piece->start % output_.width);
+    args_.output = advance(start, -piece->feature->args.column_bytes);
+    args_.output_end = advance(start, range.bags() * stride);
+    args_.output_stride = stride;
+    args_.winners = advance(winners_, (piece->start - range.first * piece->stride) * 4);
+    args_.winners_stride = piece->stride * 4;
+    args_.positions = piece->weights.size;
+    launch(*piece, range, piece->length, piece->kernel, piece->weights.data);
     return piece + 1;
   }
 
   [[gnu::always_inline]] void launch(const Piece& piece, const BagRange& range, std::int64_t length,
-                                     const Kernel* kernel, std::int64_t sample = 0) {
+                                     const Kernel* kernel, const void* weights) {
     args_.first = range.first;
     args_.last = range.last;
     args_.position = range.position;
@@ -141,13 +152,8 @@ class Pipeline {
     args_.offsets = piece.arrays->bags.values.data;
     args_.length = length;
     args_.indices = piece.arrays->indices.data;
-    args_.weights = piece.arrays->sample_weights.data;
+    args_.weights = weights;
     args_.tables = &piece.feature->args;
-    if (winners_ != nullptr) [[unlikely]] {
-      const std::int64_t column = args_.tables->column_bytes / layout(output_.format).bytes(1);
-      args_.winners = advance(winners_, ((sample - range.first) * output_.width + column) * 4);
-      args_.winners_stride = output_.width * 4;
-    }
     status_ |= kernel->run(&args_);
   }
 
@@ -160,16 +166,16 @@ class Pipeline {
 
 }  // namespace
 
-SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t sample) {
+SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t start,
+                    std::int64_t stride, const Vector& weights) {
   const Bags& bags = piece.arrays->bags;
   const std::int64_t length = common_length(bags, piece.range);
-  return {piece, sample, plan.kernel(*piece.feature, shape_of(bags, length), is_long(piece)),
-          length};
+  const Kernel* kernel = plan.kernel(*piece.feature, shape_of(bags, length), is_long(piece));
+  return {piece, kernel, length, start, stride, weights};
 }
 
-std::int64_t pool(const ForwardPlan& plan, std::span<const Piece> pieces, const Rows& output,
-                  void* winners) {
-  return Pipeline(plan, output, winners).run(pieces);
+std::int64_t pool(const ForwardPlan& plan, std::span<const Piece> pieces, const Rows& output) {
+  return Pipeline(plan, output, nullptr).run(pieces);
 }
 
 std::int64_t pool(const ForwardPlan& plan, std::span<const SettledPiece> pieces, const Rows& output,

@@ -19,19 +19,25 @@ struct Piece {
   BagRange range;
 };
 
-// A piece for another thread, where no kernel may be made.
+// A piece that has a call of its own, with all decided. Any thread may pool it.
 struct SettledPiece : Piece {
-  std::int64_t sample;  // the output row of its first bag
   const Kernel* kernel;
   std::int64_t length;  // of each bag, if they have one
+  // In elements of the output, or of the winners: where its first bag goes, and the step to the
+  // next.
+  std::int64_t start;
+  std::int64_t stride;
+  Vector weights;
 };
 
-SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t sample);
+// Makes the kernel. `start`, `stride` and `weights` are as above.
+SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t start,
+                    std::int64_t stride, const Vector& weights);
 
-// `winners` is null, or dense and of the output's shape. Both return the kernels' statuses, or'ed
-// together. The first takes whole features.
-std::int64_t pool(const ForwardPlan& plan, std::span<const Piece> pieces, const Rows& output,
-                  void* winners);
+// Both return the kernels' statuses, or'ed together. The first takes whole features of one batch
+// size, with a weight for each lookup if any. `winners` is null, or dense and of the output's
+// shape.
+std::int64_t pool(const ForwardPlan& plan, std::span<const Piece> pieces, const Rows& output);
 std::int64_t pool(const ForwardPlan& plan, std::span<const SettledPiece> pieces, const Rows& output,
                   void* winners);
 

@@ -24,7 +24,7 @@ KernelKey cold_key(const Call& call, const TableGroups& table, const RowFinish& 
 
   gather.divided = table.divided;
   gather.masked = table.masked;
-  gather.weighted = table.weighted;
+  gather.weighting = table.weighted ? Weighting::by_lookup : Weighting::none;
   gather.weight_format = real_format(table);
   gather.prefetch =
       call.prefetch.for_reads(gradient, gradient.stride == 0 ? 0 : table.bags * gradient.row_bytes);

@@ -1,5 +1,5 @@
 // The last step of grouping: from a part's words to the arrays that a kernel reads.
-#include <algorithm>
+#include <utility>
 
 #include "batch/groups.hpp"
 #include "portable/codecs.hpp"
@@ -44,13 +44,10 @@ void describe_lookups(const Part& part, Word* words) {
   for (std::int64_t i = part.position; i < part.limit; ++i) {
     const auto origin = static_cast<std::uint32_t>(words[i]);
     const std::int64_t bag = table.weighted ? table.bag_of_lookup[origin] : origin;
-    const Source& source =
-        *(std::partition_point(table.sources.begin() + 1, table.sources.end(),
-                               [&](const Source& s) { return s.first_bag <= bag; }) -
-          1);
+    const Source& source = table.sources[table.sources.size() > 1 ? table.source_of_bag[bag] : 0];
     const std::int64_t own_bag = bag - source.first_bag;
     if (table.weighted) {
-      const Vector& weights = source.lookups->given().sample_weights;
+      const Vector& weights = source.lookups->weights();
       const std::int64_t position = origin - source.first_lookup + source.slice.range.position;
       Real weight = 1;
       if (source.slice.weighted) {

@@ -108,7 +108,10 @@ Lookups Arguments::read(const bagjit_lookups& lookups, const Path& path) {
           .skip_bad_indices = lookups.skip_bad_indices != 0,
           .features = many(lookups.features, lookups.feature_count, path.field("features"),
                            path.field("feature_count")),
-          .table = lookups.table};
+          .table = lookups.table,
+          .batch_sizes = read_span(lookups.batch_sizes, lookups.batch_sizes_size,
+                                   path.field("batch_sizes_size")),
+          .weights_by_position = lookups.weights_by_position != 0};
 }
 
 Table Arguments::read(const bagjit_table& table, const Path& path) {
@@ -183,7 +186,9 @@ Request Arguments::read(const bagjit_request& request, const Path& path) {
           .bags = read(request.bags, path.field("bags")),
           .sample_weights = read(request.sample_weights, path.field("sample_weights")),
           .by_feature = many(request.by_feature, request.feature_count, path.field("by_feature"),
-                             path.field("feature_count"))};
+                             path.field("feature_count")),
+          .batch_sizes = read_span(request.batch_sizes, request.batch_sizes_size,
+                                   path.field("batch_sizes_size"))};
 }
 
 Signature Arguments::read(const bagjit_signature& signature, const Path& path) {
@@ -191,7 +196,8 @@ Signature Arguments::read(const bagjit_signature& signature, const Path& path) {
       .output = read_enum<Format>(signature.output, path.field("output")),
       .index_type = read_enum<IndexType>(signature.index_type, path.field("index_type")),
       .skip_bad_indices = signature.skip_bad_indices != 0,
-      .winners = signature.winners != 0};
+      .winners = signature.winners != 0,
+      .weights_by_position = signature.weights_by_position != 0};
   if (signature.has_bags_type != 0)
     result.bags_type = read_enum<IndexType>(signature.bags_type, path.field("bags_type"));
   if (signature.has_sample_weights != 0)

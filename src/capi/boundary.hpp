@@ -64,6 +64,9 @@ concept Sized = requires(Struct value) {
 // A struct's size in the release that introduced it. Specialize this when the struct first grows.
 template <Sized Struct>
 constexpr std::size_t oldest_size = sizeof(Struct);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_lookups> = offsetof(bagjit_lookups,
+                                                                    weights_by_position);
 
 // The `struct_size` at `source`, once it is known to be plausible.
 std::size_t checked_size(const void* source, std::size_t oldest, const Path& path);

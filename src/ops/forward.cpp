@@ -13,7 +13,8 @@ Signature signature_of(const Lookups& lookups, const MutableMatrix& output,
                       .index_type = lookups.indices.type,
                       .bags_type = lookups.bags.values.type,
                       .skip_bad_indices = lookups.skip_bad_indices,
-                      .winners = !options.winners.empty()};
+                      .winners = !options.winners.empty(),
+                      .weights_by_position = lookups.weights_by_position};
   if (lookups.sample_weights.data != nullptr)
     signature.sample_weights = lookups.sample_weights.format;
   return signature;
@@ -32,12 +33,13 @@ Report forward(std::span<const Table> tables, const Lookups& lookups, const Muta
         call, checked_tables, listed ? lookups.features : std::span(&lone, 1),
         signature_of(lookups, output, options),
         listed ? ForwardPlan::Source::lookups_features : ForwardPlan::Source::lookups);
-    return run_request(plan, {lookups.indices, lookups.bags, lookups.sample_weights}, output,
-                       options.winners, &call.arena);
+    return run_request(
+        plan, {lookups.indices, lookups.bags, lookups.sample_weights, {}, lookups.batch_sizes},
+        output, options.winners, &call.arena);
   };
   // The larger buffer holds the plan of 64 tables. A few tables spare the caller's stack.
   if (tables.size() <= 4 && lookups.features.size() <= 4) return with_call(execution, pool);
-  return with_call<36 << 10>(execution, pool);
+  return with_call<40 << 10>(execution, pool);
 }
 
 }  // namespace bagjit

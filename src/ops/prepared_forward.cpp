@@ -73,16 +73,21 @@ PreparedForward PreparedForward::tuned(std::span<const Request> sample) const {
   return guarded([&] {
     const State& own = *state_;
     const Signature& signature = own.plan.signature();
-    std::vector<std::int64_t> samples;
-    for (const Request& request : sample) samples.push_back(samples_of(own.plan, request));
-    const std::int64_t values = std::ranges::max(samples) * output_width();
-    std::vector<std::byte> output(layout(signature.output).bytes(values));
+    std::vector<MutableMatrix> outputs;
+    std::int64_t values = 0;
+    for (const Request& request : sample) {
+      const MutableMatrix& shape = outputs.emplace_back(output_shape(own.plan, request));
+      require_range({"output"}, "width", shape.width, max_joined_width);
+      values = std::max(values, shape.rows * shape.width);
+    }
+    if (values > max_bytes) throw std::bad_alloc();
+    std::vector<std::byte> memory(layout(signature.output).bytes(values));
+    for (MutableMatrix& output : outputs) output.data = memory.data();
     std::vector<std::int32_t> winners(signature.winners ? values : 0);
     const auto run_sample = [&](const State& state) {
       for (std::size_t i = 0; i < sample.size(); ++i) {
-        run_request(
-            state.plan, sample[i], {output.data(), signature.output, samples[i], output_width()},
-            std::span(winners).first(signature.winners ? samples[i] * output_width() : 0), nullptr);
+        const std::int64_t count = signature.winners ? outputs[i].rows * outputs[i].width : 0;
+        run_request(state.plan, sample[i], outputs[i], std::span(winners).first(count), nullptr);
       }
     };
     run_sample(own);  // throws if a request is bad

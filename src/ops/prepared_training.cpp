@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "batch/request.hpp"
+#include "batch/signature.hpp"
 #include "ops/trainer.hpp"
 
 namespace bagjit {
@@ -63,14 +63,18 @@ class PreparedTraining::State {
              name(grad_output.format), name(signature_.output));
       }
       if (request.by_feature.empty()) {
-        const Batch batch{checked_lookups({""}, request, features_), grad_output, options.winners};
+        Batch batch{checked_lookups({""}, request, features_), grad_output, options.winners};
+        batch.lookups.batch_sizes = request.batch_sizes;
         return trainer_.step(call, {&batch, 1}, options.lr);
       }
       require_one_layout(request, features_.size());
+      const std::span<const std::int64_t> sizes = request.batch_sizes;
+      if (!sizes.empty()) require_batch_size_count({""}, sizes, features_.size());
       List<Lookups> features = call.list<Lookups>(features_.size());
       for (std::int64_t f = 0; f < std::ssize(features_); ++f) {
         features.push_back(
             checked_lookups({"by_feature", f}, request.by_feature[f], {&features_[f], 1}));
+        if (!sizes.empty()) features.back().batch_sizes = sizes.subspan(f, 1);
       }
       return trainer_.step(call, SplitBatch{features, grad_output, options.winners}, options.lr);
     });
@@ -81,7 +85,9 @@ class PreparedTraining::State {
     Lookups lookups{.indices = arrays.indices,
                     .bags = arrays.bags,
                     .sample_weights = arrays.sample_weights,
-                    .skip_bad_indices = signature_.skip_bad_indices};
+                    .skip_bad_indices = signature_.skip_bad_indices,
+                    .weights_by_position =
+                        signature_.weights_by_position && arrays.sample_weights.data != nullptr};
     if (features_.size() > 1 || features[0].pooling != Pooling::none) {
       lookups.features = features;
       return lookups;

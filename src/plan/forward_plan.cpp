@@ -95,15 +95,18 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
   gather.reduce = reductions[static_cast<int>(feature.pooling)];
   gather.format = table.format;
   gather.indices = integer(signature_.index_type);
-  gather.bags = shape;
+  if (feature.weighted) {
+    gather.weighting =
+        signature_.weights_by_position ? Weighting::by_position : Weighting::by_lookup;
+    gather.weight_format = *signature_.sample_weights;
+  }
+  gather.bags = gather.by_position() && shape == BagShape::single ? BagShape::fixed : shape;
   if (shape == BagShape::offsets || shape == BagShape::lengths)
     gather.offsets = integer(signature_.bags_type.value_or(signature_.index_type));
   gather.padded = feature.padding >= 0 && feature.pooling != Pooling::none;
   gather.skips_bad = signature_.skip_bad_indices;
   gather.mapped = planned.args.row_map != nullptr;
   gather.winners = signature_.winners && feature.pooling == Pooling::max;
-  gather.weighted = feature.weighted;
-  if (feature.weighted) gather.weight_format = *signature_.sample_weights;
 
   // Copying 16-bit values two at a time needs no conversion.
   if (gather.reduce == Reduce::copy && table.format == signature_.output &&

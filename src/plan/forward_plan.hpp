@@ -49,6 +49,9 @@ class ForwardPlan {
   [[nodiscard]] std::span<const FeaturePlan> features() const { return features_; }
   [[nodiscard]] const Signature& signature() const { return signature_; }
   [[nodiscard]] std::int64_t output_width() const { return width_; }
+  [[nodiscard]] std::int64_t width_of(const FeaturePlan& feature) const {
+    return tables_.shapes()[feature.feature.table].width;
+  }
   // The work of a lookup in the costliest table.
   [[nodiscard]] std::int64_t most_work() const { return most_work_; }
   // Whether some feature reads sample weights.

@@ -26,6 +26,11 @@ void refuse::weighted_pooling(Name name) {
 
 void require_one_description(const Lookups& lookups, const Name& owner) {
   require_at_most("features", std::ssize(lookups.features), max_tables);
+  if (lookups.weights_by_position && lookups.sample_weights.data == nullptr &&
+      lookups.indices.size != 0) {
+    fail(ErrorCode::invalid_argument, "%s: must not be set without sample_weights",
+         owner.field(".weights_by_position").text().data());
+  }
   if (lookups.features.empty()) return;
   if (lookups.pooling == Pooling::sum && !lookups.padding_idx && lookups.table == 0) return;
   fail(ErrorCode::invalid_argument,
@@ -41,6 +46,10 @@ const Signature& checked(const Signature& signature) {
     refuse::index_type({"signature.index_type"}, signature.index_type);
   if (signature.bags_type > IndexType::int64)
     refuse::index_type({"signature.bags_type"}, *signature.bags_type);
+  if (signature.weights_by_position && !signature.sample_weights) {
+    fail(ErrorCode::invalid_argument,
+         "signature.weights_by_position: must not be set without signature.sample_weights");
+  }
   return signature;
 }
 

@@ -52,7 +52,8 @@ inline CheckedFeature checked(const Name& name, const Feature& feature,
   return {feature.table, feature.pooling, padding, weighted};
 }
 
-// Refuses lookups that set both their own table, pooling or padding, and features.
+// Refuses lookups that set both their own table, pooling or padding, and features, or that say how
+// to read sample weights and have none.
 void require_one_description(const Lookups& lookups, const Name& owner);
 
 // What a prepared operation checks besides.

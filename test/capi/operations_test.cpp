@@ -97,6 +97,49 @@ TEST_F(CApi, Forward) {
   EXPECT_EQ(report.skipped, 1);
 }
 
+TEST(CApiFeatures, HaveTheirOwnBatchSizesAndWeightsByPosition) {
+  const std::array<float, 5> table{1, 2, 4, 8, 16};
+  const std::array<float, 4> weights{10, 100, 0.5, 0.25};
+  const std::vector<std::int64_t> indices{0, 1, 2, 3, 4}, lengths{2, 1, 2}, sizes{2, 1};
+  std::array<float, 3> output{};
+  const bagjit_feature feature{.struct_size = sizeof feature};
+  const std::array c_features{feature, feature};
+  const bagjit_table c_table{.struct_size = sizeof c_table,
+                             .weight = {table.data(), BAGJIT_FORMAT_FP32, 5, 1, BAGJIT_DENSE}};
+  const bagjit_lookups c_lookups{
+      .struct_size = sizeof c_lookups,
+      .indices = {indices.data(), BAGJIT_INDEX_INT64, 5},
+      .bags = {.form = BAGJIT_BAGS_LENGTHS, .values = {lengths.data(), BAGJIT_INDEX_INT64, 3}},
+      .sample_weights = {weights.data(), BAGJIT_FORMAT_FP32, 4},
+      .features = c_features.data(),
+      .feature_count = 2,
+      .weights_by_position = 1,
+      .batch_sizes = sizes.data(),
+      .batch_sizes_size = 2};
+  const bagjit_mutable_matrix pooled{output.data(), BAGJIT_FORMAT_FP32, 1, 3, BAGJIT_DENSE};
+  ASSERT_EQ(bagjit_forward(&c_table, 1, &c_lookups, &pooled, nullptr, nullptr, nullptr), BAGJIT_OK);
+  EXPECT_EQ(output, (std::array<float, 3>{210, 40, 8}));
+
+  const bagjit_signature signature{.struct_size = sizeof signature,
+                                   .index_type = BAGJIT_INDEX_INT64,
+                                   .has_sample_weights = 1,
+                                   .weights_by_position = 1};
+  const bagjit_request request{.struct_size = sizeof request,
+                               .indices = c_lookups.indices,
+                               .bags = c_lookups.bags,
+                               .sample_weights = c_lookups.sample_weights,
+                               .batch_sizes = sizes.data(),
+                               .batch_sizes_size = 2};
+  bagjit_prepared_forward* prepared = nullptr;
+  ASSERT_EQ(bagjit_prepared_forward_create(&c_table, 1, c_features.data(), 2, &signature, nullptr,
+                                           &prepared),
+            BAGJIT_OK);
+  output = {};
+  EXPECT_EQ(bagjit_prepared_forward_run(prepared, &request, &pooled, nullptr, nullptr), BAGJIT_OK);
+  bagjit_prepared_forward_destroy(prepared);
+  EXPECT_EQ(output, (std::array<float, 3>{210, 40, 8}));
+}
+
 TEST_F(CApi, ForwardWithFeaturesAndAPrunedTable) {
   Array narrow(3, 5, 5);
   const std::vector<std::int32_t> row_map{2, -1, 0, 1, 1, 0, 2};

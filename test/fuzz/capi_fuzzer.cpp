@@ -116,9 +116,28 @@ class Call : Choices {
       made.feature_count = features;
     }
     if (below(4) == 3) {
-      made.sample_weights = vector<bagjit_vector>(float_format(), total, Role::input);
+      made.weights_by_position = flag();
+      const std::int64_t count = made.weights_by_position != 0 ? 6 * below(20) : total;
+      made.sample_weights = vector<bagjit_vector>(float_format(), count, Role::input);
     }
+    if (features != 0 && below(4) == 3) vary_batch_sizes(made);
     return &made;
+  }
+
+  // Deals the same bags out unevenly.
+  void vary_batch_sizes(bagjit_lookups& made) {
+    auto& sizes = batch_sizes_.emplace_back();
+    std::int64_t left = pooled_.rows * made.feature_count;
+    pooled_.rows = 1;
+    pooled_.width = 0;
+    for (std::int64_t i = 0; i < made.feature_count; ++i) {
+      const std::int64_t bags = i + 1 == made.feature_count ? left : below(left + 1);
+      left -= bags;
+      sizes.push_back(bend(bags));
+      pooled_.width += bags * shapes_[made.features[i].table == 1 ? 1 : 0].width;
+    }
+    made.batch_sizes = sizes.data();
+    made.batch_sizes_size = made.feature_count;
   }
 
   std::vector<bagjit_batch> batches() {
@@ -272,8 +291,9 @@ class Call : Choices {
         {like.features, like.features + like.feature_count},
         {sized(sizeof made.signature), float_format(), rarely() ? enumerator(3) : like.indices.type,
          rarely() ? 0 : 1, like.bags.values.type, rarely() ? flag() : weighted,
-         like.sample_weights.format, like.skip_bad_indices},
-        {sized(sizeof made.request), like.indices, like.bags, like.sample_weights}};
+         like.sample_weights.format, like.skip_bad_indices, 0, like.weights_by_position},
+        {sized(sizeof made.request), like.indices, like.bags, like.sample_weights, nullptr, 0,
+         like.batch_sizes, like.batch_sizes_size}};
     if (made.features.empty()) {
       made.features.push_back({sizeof(bagjit_feature), like.table, like.pooling, 0,
                                like.has_padding_idx, like.padding_idx});
@@ -437,6 +457,7 @@ class Call : Choices {
   bagjit_norm norm_{};
   std::deque<bagjit_lookups> lookups_;
   std::deque<std::vector<bagjit_feature>> features_;
+  std::deque<std::vector<std::int64_t>> batch_sizes_;
   std::vector<bagjit_feature_input> inputs_;
   std::vector<bagjit_embedding> embeddings_;
 };

@@ -1,5 +1,6 @@
 #include "support/families.hpp"
 
+#include "bagjit/bagjit.hpp"
 #include "support/bag_tester.hpp"
 #include "support/check.hpp"
 #include "support/conversions.hpp"
@@ -41,7 +42,42 @@ BagTester& with_table(BagTester& tester, Format format, bool pruned) {
   return tester.table({3, tester.spec().tables[0].width, format, pruned});
 }
 
+// Weights by position give the bits of the same weights by lookup, with every option that takes a
+// register.
+void check_position_weights(const Variant& variant, const Executions& executions) {
+  const Layout layout{variant.placement};
+  const std::vector<std::int32_t> indices{2, 0, 1, 7, 2, 3}, offsets{0, 3, 3, 4, 6},
+      map{2, 1, 0, -1};
+  const Array by_position(variant.format, {{0.5, -3, 7}}, 3, layout);
+  const Array by_lookup(variant.format, {{0.5, -3, 7, 0.5, 0.5, -3}}, 6, layout);
+  Random random(variant.width);
+  const Array rows(variant.format, random_values(random, 3, variant.width), variant.width, layout);
+  const Array codes(variant.width % 2 == 0 ? Format::int4 : Format::int8, 3, variant.width, layout);
+  quantize(rows.matrix(), codes.matrix());
+  for (const Array* table : {&rows, &codes}) {
+    const auto pooled = [&](const Array& weights, const Execution& execution) {
+      const Array output(variant.format, 4, variant.width, layout);
+      forward({table->matrix(), map},
+              {.indices = indices,
+               .bags = Bags::offsets(offsets),
+               .sample_weights = weights.vector(),
+               .padding_idx = 1,
+               .skip_bad_indices = true,
+               .weights_by_position = &weights == &by_position},
+              output.matrix(), {}, execution);
+      return output;
+    };
+    for (Execution execution : executions) {
+      const Array expected = pooled(by_lookup, execution);
+      pooled(by_position, execution).check_same_bits(expected);
+      execution.prefetch = Prefetch{.distance = 2};
+      pooled(by_position, execution).check_same_bits(expected);
+    }
+  }
+}
+
 void add_lookups(Families& all) {
+  all.push_back({"position_weights", check_position_weights});
   all.push_back(bag_family("forward", [](BagTester& tester) {
     for_each_lookup(tester, [&] { tester.check_forward(); });
   }));

@@ -17,11 +17,12 @@ struct Cursor {
   HeldGp segment;
   HeldGp position;  // the next lookup
   HeldGp end;       // of the segment's lookups
-  HeldGp begin;     // held only where a segment is gathered more than once
+  HeldGp begin;     // held only where a segment is gathered more than once, or weighted by position
   HeldGp status;    // held only where bad indices are skipped
   HeldGp output;    // held only in forward: the segment's row of stream 0
   HeldGp table;     // held only in forward: where a KernelArgs with this feature's table would lie
-  Label stop;       // returns kernel_stopped
+  bool tiled = false;
+  Label stop;  // returns kernel_stopped
 
   [[nodiscard]] Mem table_field(std::size_t offset) const {
     return table.owned() ? x86::qword_ptr(table, static_cast<std::int32_t>(offset))

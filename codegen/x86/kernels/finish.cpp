@@ -155,9 +155,9 @@ Narrowing Finish::narrowing(const Node& store) const {
   if (formula_[store.operands[0]].op != Op::gathered || gather.format != Format::bf16) {
     return Narrowing::nearest;
   }
-  const bool one_term = gather.bags == BagShape::single && !gather.weighted;
+  const bool one_term = gather.bags == BagShape::single && !gather.weighted();
   if (gather.reduce != Reduce::sum || one_term) return Narrowing::high_half;
-  const bool short_weights = !gather.weighted || gather.weight_format == Format::bf16;
+  const bool short_weights = !gather.weighted() || gather.weight_format == Format::bf16;
   return short_weights ? Narrowing::nearest_short_nans : Narrowing::nearest;
 }
 

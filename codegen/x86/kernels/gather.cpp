@@ -24,7 +24,7 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
     source_ = keep_close(BAGJIT_TABLE(cursor_, source));
     rows_ = keep_close(BAGJIT_TABLE(cursor_, rows));
   }
-  if (key_.weighted) weights_ = keep_close(BAGJIT_ARG(weights));
+  if (key_.weighted()) weights_ = keep_close(BAGJIT_ARG(weights));
   const bool reads_limit = key_.offsets != Integer::absent || key_.prefetch.distance != 0;
   limit_ = reads_limit ? keep_close(BAGJIT_ARG(limit)) : BAGJIT_ARG(limit);
   if (key_.offsets != Integer::absent) offsets_ = keep_close(BAGJIT_ARG(offsets));
@@ -85,8 +85,17 @@ Mem Gather::later_lookup(int distances) const {
 }
 
 void Gather::find_lookups() {
-  if (tiled()) e_.op(kIdMov, cursor_.begin, cursor_.position);
+  if (cursor_.begin.owned()) e_.op(kIdMov, cursor_.begin, cursor_.position);
   if (single()) return;
+  find_end();
+  if (!key_.by_position()) return;
+  const HeldGp length = e_.gp(cursor_.end);
+  e_.op(kIdSub, length, cursor_.position);
+  e_.op(kIdCmp, length, BAGJIT_ARG(positions));
+  e_.op(kIdJa, cursor_.stop);
+}
+
+void Gather::find_end() {
   const Gp& end = cursor_.end;
   if (key_.offsets == Integer::absent) {
     e_.op(kIdMov, end, cursor_.position);
@@ -186,7 +195,12 @@ void Gather::take_lookup(Totals& totals, const Gp& position, const std::optional
   e_.load_integer(row, key_.indices, e_.in_gp(indices_), position);
   if (!key_.addressed()) check_index(row, totals, exits);
   to_address(row);
-  totals.take_row({key_.format, row, origin}, weights_, position, count);
+  HeldGp place(position);
+  if (key_.by_position()) {
+    place = e_.gp(position);
+    e_.op(kIdSub, place, cursor_.begin);
+  }
+  totals.take_row({key_.format, row, origin}, weights_, std::move(place), count);
   e_.mark_hot(false);
 }
 

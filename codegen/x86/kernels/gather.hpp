@@ -34,8 +34,9 @@ class Gather {
 
   Operand keep_close(const Mem& field);
   [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
-  [[nodiscard]] bool tiled() const { return cursor_.begin.owned(); }
+  [[nodiscard]] bool tiled() const { return cursor_.tiled; }
   [[nodiscard]] bool single() const { return key_.bags == BagShape::single; }
+  void find_end();
   void choose_distance(int tiles);
   [[nodiscard]] Mem later_lookup(int distances) const;
   void prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin);

@@ -59,7 +59,8 @@ class Composer {
     if (key_.gather.reduce == Reduce::nothing) return;
     cursor_.position = e_.gp(BAGJIT_ARG(position));
     if (key_.gather.bags != BagShape::single) cursor_.end = e_.gp();
-    if (!one_tile()) cursor_.begin = e_.gp();
+    cursor_.tiled = !one_tile();
+    if (cursor_.tiled || key_.gather.by_position()) cursor_.begin = e_.gp();
   }
 
   void start_gather() {
@@ -262,7 +263,7 @@ int rehearse(const KernelKey& key, const Formula& formula, Plan& plan) {
 bool gains_from_twins(const GatherKey& gather, int row_vectors) {
   const bool every_lookup_adds = !gather.padded && !gather.mapped && !gather.skips_bad;
   return gather.bags == BagShape::fixed && gather.reduce == Reduce::sum && every_lookup_adds &&
-         gather.prefetch.distance == 0 &&
+         !gather.by_position() && gather.prefetch.distance == 0 &&
          row_vectors <= (layout(gather.format).quantized() ? 2 : 4);
 }
 

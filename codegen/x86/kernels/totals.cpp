@@ -31,10 +31,11 @@ void Totals::note_index(const Gp& index) {
   if (key_.winners) e_.broadcast(index_, index);
 }
 
-void Totals::take_row(const RowAddress& row, const Operand& weights, const Gp& position,
+void Totals::take_row(const RowAddress& row, const Operand& weights, HeldGp position,
                       const Gp& count) {
   start_winners(count);
   const Lookup lookup = describe(row, weights, position);
+  position.release();
   const Codec& rows = codec(key_.format);
   const bool plain_fp32 = key_.format == Format::fp32 && key_.reduce == Reduce::sum &&
                           !key_.clipped && !key_.divided && !key_.masked;
@@ -42,8 +43,8 @@ void Totals::take_row(const RowAddress& row, const Operand& weights, const Gp& p
     const Mem at = row.at(tile_.column(e_, vector));
     const Vec& total = totals_[vector];
     if (plain_fp32 && tile_.count(e_, vector) == e_.lanes()) {
-      e_.op(key_.weighted ? kIdVfmadd231ps : kIdVaddps, total,
-            key_.weighted ? lookup.factor : total, at);
+      e_.op(key_.weighted() ? kIdVfmadd231ps : kIdVaddps, total,
+            key_.weighted() ? lookup.factor : total, at);
       continue;
     }
     const HeldVec x = e_.vec();
@@ -75,7 +76,7 @@ Totals::Lookup Totals::describe(const RowAddress& row, const Operand& weights, c
     load_broadcast(e_, format, value, x86::ptr(base, position, layout(format).bits / 16));
     return value;
   };
-  if (key_.weighted) lookup.factor = per_lookup(weights, key_.weight_format);
+  if (key_.weighted()) lookup.factor = per_lookup(weights, key_.weight_format);
   if (key_.divided) lookup.divisor = per_lookup(BAGJIT_ARG(divisors), Format::fp32);
   if (key_.masked) {
     lookup.winner_key = per_lookup(BAGJIT_ARG(winner_keys), Format::fp32);
@@ -94,7 +95,7 @@ void Totals::read_header(Lookup& lookup, const RowAddress& row) {
   const Vec both = xmm(header);
   load_part(e_, header, at, 2, layout_.header_bytes * 4);
   if (halves) e_.op(kIdVcvtph2ps, both, both);
-  if (key_.weighted) e_.op(kIdVmulps, both, both, xmm(lookup.factor));
+  if (key_.weighted()) e_.op(kIdVmulps, both, both, xmm(lookup.factor));
   if (key_.reduce == Reduce::sum) {
     e_.op(kIdVaddps, xmm(biases_), xmm(biases_), both);
   } else {
@@ -102,7 +103,7 @@ void Totals::read_header(Lookup& lookup, const RowAddress& row) {
     e_.op(kIdVmovshdup, xmm(lookup.bias), both);
     e_.op(kIdVbroadcastss, lookup.bias, xmm(lookup.bias));
   }
-  if (halves || key_.weighted) {
+  if (halves || key_.weighted()) {
     e_.op(kIdVbroadcastss, header, both);
   } else {
     load_broadcast(e_, Format::fp32, header, at);

@@ -13,8 +13,9 @@ class Totals {
   // Emits their starting values.
   Totals(Emitter& e, const KernelKey& key, const Tile& tile);
 
-  // Emit the work of one lookup. `count` holds how many came before it.
-  void take_row(const RowAddress& row, const Operand& weights, const Gp& position, const Gp& count);
+  // Emit the work of one lookup. `count` holds how many came before it, and `position` where its
+  // weight is.
+  void take_row(const RowAddress& row, const Operand& weights, HeldGp position, const Gp& count);
   void take_zeros(const Gp& count);
   void note_index(const Gp& index);
 
