@@ -48,6 +48,7 @@ bagjit_add_suite(bagjit_process_tests process LABEL stress
 # It replaces operator new, which ThreadSanitizer needs for itself.
 if(NOT thread_sanitized)
   bagjit_add_suite(bagjit_allocation_tests allocation LABEL allocation LIBRARIES bagjit::bagjit)
+  target_compile_options(bagjit_allocation_tests PRIVATE -Wno-missing-field-initializers)
 endif()
 
 # Looks inside the library, and puts its own caller in front of each kernel: see checking_caller.cpp.

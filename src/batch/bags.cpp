@@ -57,14 +57,22 @@ void CheckedLookups::spread_weights(Call& call) {
   weights_ = {spread, weights_.format, lookups_.indices.size};
 }
 
+std::array<Rows, 3> CheckedLookups::arrays() const {
+  std::array<Rows, 3> all;
+  const std::int64_t features = std::max<std::int64_t>(1, std::ssize(lookups_.features));
+  check_arrays(owner_,
+               {lookups_.indices, bags_of(lookups_.indices, lookups_.bags, lookups_.pooling),
+                lookups_.sample_weights},
+               lookups_.weights_by_position ? features : 0,
+               [next = all.begin()](const Rows& array) mutable { *next++ = array; });
+  return all;
+}
+
 // Lengths become offsets.
 Input CheckedLookups::read_input(Call& call) {
+  static_cast<void>(arrays());  // checks them
   const Indices& indices = lookups_.indices;
   const Bags bags = bags_of(indices, lookups_.bags, lookups_.pooling);
-  const std::int64_t features = std::max<std::int64_t>(1, std::ssize(lookups_.features));
-  check_arrays(owner_, {indices, bags, lookups_.sample_weights},
-               lookups_.weights_by_position ? features : 0,
-               [next = arrays_.begin()](const Rows& array) mutable { *next++ = array; });
   const Input given(owner_, indices, bags);
   if (bags.form != Bags::Form::lengths) return given;
   auto* offsets = call.arena.array<std::int32_t>(given.count() + 1);

@@ -39,7 +39,7 @@ class CheckedLookups {
   // One for each lookup, however they were given.
   [[nodiscard]] const Vector& weights() const { return weights_; }
   // The indices, the bags and the sample weights.
-  [[nodiscard]] std::span<const Rows> arrays() const { return arrays_; }
+  [[nodiscard]] std::array<Rows, 3> arrays() const;
   [[nodiscard]] Name name(const char* field) const { return owner_.field(field); }
 
   // Where a bag starts, as given: it may be wrong.
@@ -63,7 +63,6 @@ class CheckedLookups {
   const Lookups& lookups_;
   std::span<const TableShape> tables_;
   Name owner_;
-  std::array<Rows, 3> arrays_;
   Input input_;
   List<Slice> slices_;
   Vector weights_;

@@ -11,6 +11,7 @@ constexpr int bucket_bits = 8;
 constexpr std::int64_t work_per_lookup = 8;
 // A larger part is cut even for one thread, so that its sort stays in the cache.
 constexpr std::int64_t largest_part = 1 << 16;
+constexpr std::int64_t most_bundled_lookups = 1024;
 
 using Buckets = std::array<std::uint32_t, 1 << bucket_bits>;
 
@@ -29,8 +30,6 @@ struct Groups::Chunk {
   const TableGroups* table;
   const Source* source;
   BagRange range;
-  // Null for a table's only chunk. First the words of each bucket, then where they go.
-  Buckets* buckets = nullptr;
   std::int64_t kept = 0;
   std::int64_t status = kernel_done;
 
@@ -86,17 +85,34 @@ struct Groups::Chunk {
     if (type == IndexType::int16) pack_as<std::int16_t>();
     if (type == IndexType::int32) pack_as<std::int32_t>();
     if (type == IndexType::int64) pack_as<std::int64_t>();
-    if (buckets == nullptr) return;
-    buckets->fill(0);
-    const int shift = bucket_shift(*table);
-    for (const Word word : words()) ++(*buckets)[row_of(word) >> shift];
+  }
+};
+
+// Neighbouring chunks of one table that one thread takes, so that short ones share their counts.
+struct Groups::Bundle {
+  std::span<Chunk> chunks;
+  // Null if the table has one small chunk. First the words of each bucket, then where they go.
+  Buckets* buckets = nullptr;
+
+  [[nodiscard]] const TableGroups& table() const { return *chunks[0].table; }
+
+  void pack() const {
+    const int shift = bucket_shift(table());
+    if (buckets != nullptr) buckets->fill(0);
+    for (Chunk& chunk : chunks) {
+      chunk.pack();
+      if (buckets == nullptr) continue;
+      for (const Word word : chunk.words()) ++(*buckets)[row_of(word) >> shift];
+    }
   }
 
   void deal() const {
     if (buckets == nullptr) return;
-    const int shift = bucket_shift(*table);
-    Word* const dealt = table->words[1];
-    for (const Word word : words()) dealt[(*buckets)[row_of(word) >> shift]++] = word;
+    const int shift = bucket_shift(table());
+    Word* const dealt = table().words[1];
+    for (const Chunk& chunk : chunks) {
+      for (const Word word : chunk.words()) dealt[(*buckets)[row_of(word) >> shift]++] = word;
+    }
   }
 };
 
@@ -122,18 +138,20 @@ Report Groups::sort(std::span<const Batch> batches, List<Rows>& views) {
     require_at_most("features", std::ssize(batch.lookups.features), max_tables);
     features += std::max<std::size_t>(1, batch.lookups.features.size());
   }
+  const WrittenViews written(views);
   sources_.reserve(features);
   lookups_.reserve(batches.size());  // the sources point into it
   for (const Batch& batch : batches) {
     const Name name = one_of("", "batches", std::ssize(lookups_), batches.size());
     add_sources({&lookups_.emplace_back(call_, batch.lookups, shapes_, name), 1}, name,
-                batch.grad_output, batch.winners, views);
+                batch.grad_output, batch.winners, written, views);
   }
   require_all_apart(views);
   return sort();
 }
 
 Report Groups::sort(const SplitBatch& batch, List<Rows>& views) {
+  const WrittenViews written(views);
   sources_.reserve(batch.features.size());
   lookups_.reserve(batch.features.size());
   for (const Lookups& feature : batch.features) {
@@ -141,7 +159,7 @@ Report Groups::sort(const SplitBatch& batch, List<Rows>& views) {
     lookups_.emplace_back(call_, feature, shapes_, Name{"by_feature", number});
     require_same_batch(number, lookups_.back().output_rows(), lookups_[0].output_rows());
   }
-  add_sources(lookups_, {""}, batch.grad_output, batch.winners, views);
+  add_sources(lookups_, {""}, batch.grad_output, batch.winners, written, views);
   require_all_apart(views);
   return sort();
 }
@@ -158,17 +176,21 @@ Report Groups::sort(const Lookups& lookups, const Rows& written) {
 
 void Groups::add_sources(std::span<const CheckedLookups> side_by_side, const Name& owner,
                          const Matrix& grad_output, std::span<const std::int32_t> given_winners,
-                         List<Rows>& views) {
+                         const WrittenViews& written, List<Rows>& views) {
+  const auto add_view = [&](const Rows& view) {
+    if (written.may_touch(view)) views.push_back(view);
+  };
   std::int64_t width = 0;
   for (const CheckedLookups& lookups : side_by_side) {
     width += lookups.output_width();
-    views.insert(views.end(), lookups.arrays().begin(), lookups.arrays().end());
+    for (const Rows& array : lookups.arrays()) add_view(array);
   }
   const Rows gradient =
       checked(owner.field(".grad_output"), grad_output, Accepts::floats, max_joined_width);
   require_shape(gradient, side_by_side[0].output_rows(), width);
   const Rows winners = checked(owner.field(".winners"), given_winners);
-  views.insert(views.end(), {gradient, winners});
+  add_view(gradient);
+  add_view(winners);
 
   std::int64_t column = 0;
   for (const CheckedLookups& lookups : side_by_side) {
@@ -190,8 +212,7 @@ void Groups::gather_sources() {
   const auto order = [](const Source& s) {
     return std::tuple(s.slice.table, s.lookups, s.slice.range.first, s.slice.column);
   };
-  std::sort(sources_.begin(), sources_.end(),
-            [&](const Source& a, const Source& b) { return order(a) < order(b); });
+  if (!std::ranges::is_sorted(sources_, {}, order)) std::ranges::sort(sources_, {}, order);
   for (Source& source : sources_) {
     TableGroups& table = tables_[source.slice.table];
     const Source* first = table.sources.empty() ? &source : table.sources.data();
@@ -243,7 +264,6 @@ void Groups::allocate(TableGroups& table) {
 void Groups::make_chunks(List<Chunk>& chunks, std::int64_t tasks) {
   for (TableGroups& table : tables_) {
     allocate(table);
-    const std::size_t first = chunks.size();
     for (const Source& source : table.sources) {
       const BagRange& whole = source.slice.range;
       source.lookups->split(whole, share(tasks, whole.lookups(), lookup_count_),
@@ -251,31 +271,41 @@ void Groups::make_chunks(List<Chunk>& chunks, std::int64_t tasks) {
                               chunks.push_back({&table, &source, range});
                             });
     }
-    if (chunks.size() - first <= 1 && table.lookups <= largest_part) continue;
-    for (Chunk& chunk : std::span(chunks).subspan(first)) {
-      chunk.buckets = call_.arena.array<Buckets>(1);
-    }
   }
 }
 
-// Takes the chunks of one table. Neighbouring buckets make up parts of about equal size.
-void Groups::make_parts(std::span<Chunk> chunks, std::int64_t tasks) {
-  const TableGroups& table = *chunks[0].table;
+void Groups::make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles) {
+  for (auto first = chunks.begin(); first != chunks.end();) {
+    const TableGroups& table = *first->table;
+    auto last = first + 1;
+    for (std::int64_t lookups = first->range.lookups();
+         last != chunks.end() && last->table == &table &&
+         (lookups += last->range.lookups()) <= most_bundled_lookups;)
+      ++last;
+    const bool alone = first->range.bags() == table.bags && table.lookups <= largest_part;
+    bundles.push_back({{first, last}, alone ? nullptr : call_.arena.array<Buckets>(1)});
+    first = last;
+  }
+}
+
+// Takes the bundles of one table. Neighbouring buckets make up parts of about equal size.
+void Groups::make_parts(std::span<const Bundle> bundles, std::int64_t tasks) {
+  const TableGroups& table = bundles[0].table();
   Part part{.table = &table, .table_number = &table - tables_.data()};
-  if (chunks[0].buckets == nullptr) {
-    part.limit = chunks[0].kept;
+  if (bundles[0].buckets == nullptr) {
+    part.limit = bundles[0].chunks[0].kept;
     part.row_bits = row_bits(table.rows);
     if (part.limit > 0) parts_.push_back(part);
     return;
   }
   Buckets sizes{};
-  for (const Chunk& chunk : chunks) {
-    std::transform(sizes.begin(), sizes.end(), chunk.buckets->begin(), sizes.begin(), std::plus{});
+  for (const Bundle& bundle : bundles) {
+    std::transform(sizes.begin(), sizes.end(), bundle.buckets->begin(), sizes.begin(), std::plus{});
   }
   Buckets places;
   std::exclusive_scan(sizes.begin(), sizes.end(), places.begin(), 0U);
-  for (const Chunk& chunk : chunks) {
-    Buckets& mine = *chunk.buckets;
+  for (const Bundle& bundle : bundles) {
+    Buckets& mine = *bundle.buckets;
     for (std::size_t b = 0; b < places.size(); ++b) places[b] += std::exchange(mine[b], places[b]);
   }
 
@@ -302,7 +332,9 @@ Report Groups::sort() {
   const bool shared = tasks > 1;
   List<Chunk> chunks = call_.list<Chunk>(tasks + sources_.size());
   make_chunks(chunks, tasks);
-  call_.team.run(std::ssize(chunks), shared, [&](std::int64_t i) { chunks[i].pack(); });
+  List<Bundle> bundles = call_.list<Bundle>(chunks.size());
+  make_bundles(chunks, bundles);
+  call_.team.run(std::ssize(bundles), shared, [&](std::int64_t i) { bundles[i].pack(); });
 
   Report report;
   std::int64_t status = kernel_done;
@@ -313,13 +345,14 @@ Report Groups::sort() {
   }
 
   parts_.reserve(2 * (tasks + lookup_count_ / largest_part) + tables_.size());
-  for (auto first = chunks.begin(); first != chunks.end();) {
-    const auto last = std::find_if(first, chunks.end(),
-                                   [&](const Chunk& chunk) { return chunk.table != first->table; });
+  for (auto first = bundles.begin(); first != bundles.end();) {
+    const auto last = std::find_if(first, bundles.end(), [&](const Bundle& bundle) {
+      return &bundle.table() != &first->table();
+    });
     make_parts({first, last}, tasks);
     first = last;
   }
-  call_.team.run(std::ssize(chunks), shared, [&](std::int64_t i) { chunks[i].deal(); });
+  call_.team.run(std::ssize(bundles), shared, [&](std::int64_t i) { bundles[i].deal(); });
   call_.team.run(std::ssize(parts_), shared, [&](std::int64_t i) { sort_part(parts_[i]); });
   return report;
 }

@@ -89,7 +89,8 @@ class Groups {
   // `targets` are what the gradients go to: they give each table's shape and arithmetic.
   Groups(Call& call, std::span<const Rows> targets);
 
-  // Call one of these once. `views` holds what the call writes, and gains what the batches read.
+  // Call one of these once. `views` holds what the call writes, and has room for what the batches
+  // read.
   static constexpr std::size_t views_per_batch = 5;
   Report sort(std::span<const Batch> batches, List<Rows>& views);
   Report sort(const SplitBatch& batch, List<Rows>& views);
@@ -102,15 +103,17 @@ class Groups {
 
  private:
   struct Chunk;
+  struct Bundle;
 
   void add_sources(std::span<const CheckedLookups> side_by_side, const Name& owner,
                    const Matrix& grad_output, std::span<const std::int32_t> given_winners,
-                   List<Rows>& views);
+                   const WrittenViews& written, List<Rows>& views);
   Report sort();
   void gather_sources();
   void allocate(TableGroups& table);
   void make_chunks(List<Chunk>& chunks, std::int64_t tasks);
-  void make_parts(std::span<Chunk> chunks, std::int64_t tasks);
+  void make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles);
+  void make_parts(std::span<const Bundle> bundles, std::int64_t tasks);
 
   Call& call_;
   List<TableShape> shapes_;

@@ -152,4 +152,15 @@ void require_size(const Rows& array, std::int64_t size, const char* why);
 }
 void require_all_apart(std::span<Rows> views);  // reorders them
 
+// Rules out most of what many batches read, so that `require_all_apart` need not sort it.
+class WrittenViews {
+ public:
+  explicit WrittenViews(std::span<Rows> views);  // reorders them, and refers to them
+  [[nodiscard]] bool may_touch(const Rows& view) const;
+
+ private:
+  std::span<const Rows> views_;
+  std::int64_t longest_ = 0;
+};
+
 }  // namespace bagjit

@@ -6,6 +6,7 @@
 namespace bagjit {
 namespace {
 
+constexpr auto start_of = [](const Rows& view) { return view.address(); };
 std::uintptr_t end_of(const Rows& view) { return view.address() + view.bytes(); }
 
 // Whether the views are columns of one matrix, none of which is both written and shared. It
@@ -34,7 +35,7 @@ bool are_columns_apart(std::span<Rows> views) {
 void require_cluster_apart(std::span<Rows> views) {
   if (views.size() == 1 || std::ranges::none_of(views, &Rows::written)) return;
   if (are_columns_apart(views)) return;
-  std::ranges::sort(views, {}, &Rows::address);
+  std::ranges::sort(views, {}, start_of);
   for (auto a = views.begin(); a != views.end(); ++a) {
     for (auto b = a + 1; b != views.end() && b->address() < end_of(*a); ++b) require_apart(*a, *b);
   }
@@ -42,10 +43,21 @@ void require_cluster_apart(std::span<Rows> views) {
 
 }  // namespace
 
+WrittenViews::WrittenViews(std::span<Rows> views) : views_(views) {
+  std::ranges::sort(views, {}, start_of);
+  for (const Rows& view : views) longest_ = std::max(longest_, view.bytes());
+}
+
+bool WrittenViews::may_touch(const Rows& view) const {
+  const auto later = std::ranges::lower_bound(views_, end_of(view), {}, start_of);
+  return view.bytes() != 0 && later != views_.begin() &&
+         later[-1].address() + longest_ > view.address();
+}
+
 void require_all_apart(std::span<Rows> views) {
   const auto last = std::partition(views.begin(), views.end(),
                                    [](const Rows& view) { return view.bytes() != 0; });
-  std::ranges::sort(views.begin(), last, {}, &Rows::address);
+  std::ranges::sort(views.begin(), last, {}, start_of);
   for (auto next = views.begin(); next != last;) {
     const auto first = next++;
     for (std::uintptr_t end = end_of(*first); next != last && next->address() < end; ++next)
