@@ -11,9 +11,10 @@ from bagjit import _handback
 from bagjit._arguments import BadIndexError
 from bagjit._backward import sample_weights_gradient
 from bagjit._forward import pool
-from bagjit._holders import held, note_data_parallel
+from bagjit._holders import held, note_data_parallel, wants_record
 from bagjit._lookups import MAX, UNPACKED, Batch, Feature, Lookups, features_of
 from bagjit._ops import ops
+from bagjit._recording import record_lookup
 from bagjit._routing import SPARSE, routed_gradients
 from bagjit._torch_private import bound_function
 
@@ -69,8 +70,12 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        table, (*_, form, pooling, padding_idx, sparse, by_freq) = ctx.call
-        indices, bags, weights, winners, _ = ctx.saved_tensors
+        table, (_, _, settings, form, pooling, padding_idx, sparse, by_freq) = ctx.call
+        indices, bags, weights, winners, read = ctx.saved_tensors
+        is_plain = read is None and not by_freq and _handback.can_run_backward(grad_output)
+        if is_plain and wants_record(table):
+            gradient = record_lookup(table, indices, bags, weights, winners, grad_output, settings)
+            return gradient, None, None
         feature = Feature(0, pooling, padding_idx, table.shape[1])
         batch = Batch(Lookups(indices, bags, weights, form, (feature,)), grad_output, winners)
         gradients = _gradients([table], batch, ctx.needs_input_grad[:2], [int(sparse)], by_freq)

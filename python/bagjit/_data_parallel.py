@@ -24,6 +24,10 @@ def _note_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
 register_module_module_registration_hook(_note_wrapper)
 
 
+def has_wrappers() -> bool:
+    return bool(_wrappers)
+
+
 def is_being_averaged(table: Tensor) -> bool:
     """Whether the wrapper whose forward is under way exchanges this table's gradient."""
     wrapper = running_data_parallel()

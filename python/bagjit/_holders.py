@@ -11,15 +11,17 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bagjit._data_parallel import is_being_averaged
+from bagjit._data_parallel import has_wrappers, is_being_averaged
+from bagjit._handback import FP32_OR_LESS
 from bagjit._torch_private import running_data_parallel
 
 
-@dataclass
+@dataclass(slots=True)
 class _Holding:
     optimizers: dict[int, "weakref.ref[Optimizer]"] = field(default_factory=dict)
     averaged: bool = False  # DistributedDataParallel exchanges its gradient
     looked_up: bool = False  # it has had a recorded gradient
+    expects_dense: bool = False  # its last step had a dense gradient as well
     watched: bool | None = None  # autograd's nodes around it have hooks; None until first asked
 
 
@@ -75,6 +77,12 @@ def is_looked_up(table: Tensor) -> bool:
     return holding is not None and holding.looked_up
 
 
+def expect_dense(table: Tensor, expected: bool) -> None:
+    if holding := held.get(id(table)):
+        # A wrapper's hook would average the dense gradient before the lookups had joined it.
+        holding.expects_dense = expected and not has_wrappers()
+
+
 def wants_record(table: Tensor) -> bool:
     holding = held.get(id(table))
-    return holding is not None and not holding.averaged
+    return holding is not None and not holding.averaged and table.dtype in FP32_OR_LESS

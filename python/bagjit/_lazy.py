@@ -6,10 +6,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from bagjit._torch_private import arguments_of, tensor_without_memory
+from bagjit._torch_private import arguments_of
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
-_Lazy = TypeVar("_Lazy", bound="LazyTensor")
 
 
 class LazyTensor(Tensor):
@@ -77,13 +76,6 @@ class LazyTensor(Tensor):
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
-
-
-def new_lazy(
-    cls: type[_Lazy], shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
-) -> _Lazy:
-    complaint = "a recorded gradient has no memory of its own: use its to_dense()"
-    return tensor_without_memory(cls, shape, strides, dtype, complaint)  # type: ignore[no-any-return]
 
 
 def _run_densely(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

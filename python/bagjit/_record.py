@@ -84,20 +84,29 @@ class Record:
                 other.add_to(self.dense)
             else:
                 other = other.unscaled()
-                if self.scale != 1:
-                    own = self.unscaled()
-                    self.parts, self.ordinary, self.scale = own.parts, own.ordinary, 1.0
+                self._apply_scale()
                 if other.ordinary is not None:
-                    self._add_ordinary(other.ordinary)
+                    self.add_ordinary(other.ordinary)
             self.every_row |= other.every_row
             self.folded |= other.folded
             self._add_parts(list(other.parts))
 
-    def _add_ordinary(self, gradient: Tensor) -> None:
-        if self.ordinary is None:
-            self.ordinary = gradient.detach().clone(memory_format=torch.contiguous_format)
-        else:
-            self.ordinary = self.ordinary.float().add_(gradient.detach())
+    def add_ordinary(self, gradient: Tensor) -> None:
+        gradient = gradient.detach() if gradient.requires_grad else gradient
+        with _adding:
+            self._apply_scale()
+            if self.dense is not None:
+                self.dense.add_(gradient)
+            elif self.ordinary is None:
+                self.ordinary = gradient.clone(memory_format=torch.contiguous_format)
+            else:
+                self.ordinary = self.ordinary.float().add_(gradient)
+            self.every_row = True
+
+    def _apply_scale(self) -> None:
+        if self.scale != 1 and self.dense is None:
+            own = self.unscaled()
+            self.parts, self.ordinary, self.scale = own.parts, own.ordinary, 1.0
 
     def _add_parts(self, parts: list[Part]) -> None:
         self.parts += parts

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bagjit import _torch_private as private
 from bagjit._handback import FP32_OR_LESS
-from bagjit._lazy import LazyTensor, new_lazy
+from bagjit._lazy import LazyTensor
 from bagjit._lookups import batch_of_rows
 from bagjit._record import Record, record_of
 from bagjit._row_mask import row_mask
@@ -60,7 +60,9 @@ _rule = RecordedGradient._rule
 def as_tensor(
     record: Record, dtype: torch.dtype, strides: Sequence[int] | None = None
 ) -> RecordedGradient:
-    gradient = new_lazy(RecordedGradient, record.shape, dtype, strides)
+    gradient: RecordedGradient = private.tensor_without_memory(
+        RecordedGradient, record.shape, strides, dtype
+    )
     gradient.record = record
     return gradient
 
@@ -128,16 +130,16 @@ def _can_add(gradient: Tensor, other: object, alpha: float) -> bool:
 def _accumulate(gradient: Tensor, other: Any, alpha: float = 1) -> Any:
     if not _can_add(gradient, other, alpha):
         return NotImplemented
-    if isinstance(other, RecordedGradient):
-        record = other.record
-    else:  # a record copies a dense term, but keeps its parts
-        record = record_of(other.detach().clone() if other.is_sparse else other)
-    if isinstance(gradient, RecordedGradient):
-        gradient.record.add(record)
-    elif gradient.layout == torch.strided:
-        record.add_to(gradient)
+    if not isinstance(gradient, RecordedGradient):
+        if gradient.layout != torch.strided or not isinstance(other, RecordedGradient):
+            return NotImplemented
+        other.record.add_to(gradient)
+    elif isinstance(other, RecordedGradient):
+        gradient.record.add(other.record)
+    elif other.layout == torch.strided:
+        gradient.record.add_ordinary(other)
     else:
-        return NotImplemented
+        gradient.record.add(record_of(other.detach().clone()))
     return gradient
 
 

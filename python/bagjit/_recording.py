@@ -1,12 +1,16 @@
 """Makes a table's recorded gradient in backward, and brings it to `.grad`."""
 
+import functools
+
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, increment_version
 
-from bagjit._holders import held
-from bagjit._lookups import Part
+from bagjit._holders import expect_dense, held
+from bagjit._lookups import Feature, Part
 from bagjit._record import Record, shard_of
 from bagjit._recorded import RecordedGradient, as_tensor
+from bagjit._snapshot import snapshot
 from bagjit._torch_private import (
     current_backward_pass,
     has_gradient_hooks,
@@ -21,10 +25,33 @@ def recorded_gradient(table: Tensor, part: Part) -> RecordedGradient:
     return as_tensor(Record(table.shape, [part], shard_of(table), id(table)), table.dtype)
 
 
-def deposit(table: Tensor, gradient: Tensor | None) -> Tensor | None:
+def record_lookup(
+    table: Tensor,
+    indices: Tensor,
+    bags: Tensor | None,
+    weights: Tensor | None,
+    winners: Tensor | None,
+    grad_output: Tensor,
+    settings: int,
+) -> Tensor | None:
+    """Backward of one eager lookup in a table that `wants_record`. `settings` is `pool_one`'s."""
+    shape = table.shape
+    features = _features(settings, shape[1])
+    batch = snapshot(indices, bags, weights, settings & 3, features, grad_output, winners)
+    record = Record(shape, [(batch, 0)], shard_of(table), id(table))
+    return deposit(table, as_tensor(record, table.dtype), is_first_input=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _features(settings: int, width: int) -> tuple[Feature, ...]:
+    return (Feature(0, settings >> 2 & 3, settings >> 4, width),)
+
+
+def deposit(table: Tensor, gradient: Tensor | None, is_first_input: bool = False) -> Tensor | None:
     """Adds a recorded gradient to `.grad` if nobody can tell. Returns what is left for autograd.
 
     Autograd's own way takes a trip through the dispatcher that costs more than a small lookup.
+    `is_first_input` says that the table is the first input of the node that is running.
     """
     if type(gradient) is not RecordedGradient or (holding := held.get(id(table))) is None:
         return gradient
@@ -38,7 +65,9 @@ def deposit(table: Tensor, gradient: Tensor | None) -> Tensor | None:
     if holding.watched:
         return gradient
     earlier = table.grad
-    if earlier is None:
+    if earlier is None and holding.expects_dense and is_first_input:
+        _deposit_after_dense(table, gradient)
+    elif earlier is None:
         table.grad = gradient
     elif type(earlier) is RecordedGradient:
         earlier.record.add(gradient.record)
@@ -48,11 +77,34 @@ def deposit(table: Tensor, gradient: Tensor | None) -> Tensor | None:
     return None
 
 
+def _deposit_after_dense(table: Tensor, gradient: RecordedGradient) -> None:
+    """Autograd takes a dense gradient into an empty `.grad` with no copy, so it goes first."""
+    own_pass = current_backward_pass()
+
+    def join(*_: object) -> None:
+        if current_backward_pass() != own_pass:  # ours has failed, or is another thread's
+            return
+        handle.remove()
+        earlier = table.grad
+        if earlier is None:
+            expect_dense(table, False)
+        elif type(earlier) is Tensor and earlier.layout == torch.strided:
+            gradient.record.ordinary, gradient.record.every_row = earlier, True
+        elif type(earlier) is RecordedGradient:
+            earlier.record.add(gradient.record)
+            return
+        else:
+            gradient.add_(earlier)
+        table.grad = gradient
+
+    handle = running_node().next_functions[0][0].register_hook(join)
+
+
 def _is_watched(table: Tensor) -> bool:
     """Whether a hook on one of autograd's nodes expects the gradient. Too slow to ask each time."""
     if not table.is_leaf:
         return True
     accumulator, lookup = get_gradient_edge(table).node, running_node()
-    return has_node_hooks(accumulator.register_prehook) or (
+    return any(map(has_node_hooks, [accumulator.register_prehook, accumulator.register_hook])) or (
         lookup is not None and has_node_hooks(lookup.register_hook)
     )

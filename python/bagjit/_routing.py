@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from bagjit._backward import ordinary_gradients, sparse_gradient
-from bagjit._handback import FP32_OR_LESS
 from bagjit._holders import group_of, held, note_data_parallel, wants_record
 from bagjit._lookups import Batch, Lookups, batch_of_rows, features_of
 from bagjit._ops import library, ops
 from bagjit._recording import deposit, recorded_gradient
-from bagjit._snapshot import snapshot_of
+from bagjit._snapshot import snapshot
 from bagjit._torch_private import after_backward_pass, constant_when_compiled, current_backward_pass
 
 __all__ = ["group_of", "is_exporting", "plan_routes", "routed_gradients", "table_gradients"]
@@ -41,21 +40,20 @@ def table_gradients(
 ) -> list[Tensor | None]:
     """What a backward function returns for the tables of `batch`."""
     used = {feature.table for feature in batch.lookups.features}
-    snapshot = None
+    copy = None
     gradients: list[Tensor | None] = [None] * len(tables)
     ordinary = []
     for position, table in enumerate(tables):
         if not needed[position] or position not in used:
             continue
-        parts = [(batch, position)]
-        if not wants_record(table) or table.dtype not in FP32_OR_LESS:
+        if not wants_record(table):
             ordinary.append(position)
         elif by_freq:  # the counts are this call's, not the whole step's
-            rows, values = sparse_gradient(table.shape, parts, by_freq=True)
+            rows, values = sparse_gradient(table.shape, [(batch, position)], by_freq=True)
             gradients[position] = recorded_gradient(table, (batch_of_rows(rows, values), 0))
         else:
-            snapshot = snapshot or snapshot_of(batch)
-            gradients[position] = recorded_gradient(table, (snapshot, position))
+            copy = copy or snapshot(*batch.lookups, batch.grad_output, batch.winners)
+            gradients[position] = recorded_gradient(table, (copy, position))
     for position, found in ordinary_gradients(tables, batch, ordinary, sparse, by_freq).items():
         gradients[position] = found
     return gradients

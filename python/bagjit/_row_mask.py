@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._lazy import LazyTensor, new_lazy
-from bagjit._torch_private import is_any_true
+from bagjit._lazy import LazyTensor
+from bagjit._torch_private import is_any_true, tensor_without_memory
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ class RowMask(LazyTensor):
 
 
 def row_mask(shape: torch.Size, numbers: Tensor, values: Tensor, elsewhere: Tensor) -> RowMask:
-    mask = new_lazy(RowMask, shape, torch.bool)
+    mask: RowMask = tensor_without_memory(RowMask, shape, None, torch.bool)
     mask._rows = _Rows(numbers, values, elsewhere)
     return mask
 

@@ -6,7 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bagjit._lookups import Batch, Form, Lookups, Part
+from bagjit._lookups import Batch, Feature, Form, Lookups, Part
+
+_new_tuple = tuple.__new__  # a named tuple's own constructor is a call of Python
 
 
 class Snapshot(Batch):
@@ -44,17 +46,21 @@ class Snapshot(Batch):
         return len({feature.table for feature in self.lookups.features})
 
 
-def snapshot_of(batch: Batch) -> Snapshot:
+def snapshot(
+    indices: Tensor,
+    bags: Tensor | None,
+    weights: Tensor | None,
+    form: int,
+    features: tuple[Feature, ...],
+    grad_output: Tensor,
+    winners: Tensor | None,
+) -> Snapshot:
     """Later changes to the caller's tensors do not reach it. Needs gradients to be off."""
-    (indices, bags, weights, form, features), grad_output, winners = batch
-    lookups = Lookups(
-        indices.clone(),
-        None if bags is None else bags.clone(),
-        None if weights is None else weights.clone(),
-        form,
-        features,
-    )
-    return Snapshot(lookups, grad_output.clone(), None if winners is None else winners.clone())
+    bags = None if bags is None else bags.clone()
+    weights = None if weights is None else weights.clone()
+    winners = None if winners is None else winners.clone()
+    lookups = _new_tuple(Lookups, (indices.clone(), bags, weights, form, features))
+    return _new_tuple(Snapshot, (lookups, grad_output.clone(), winners))
 
 
 def own_parts(parts: Sequence[Part]) -> list[Part]:

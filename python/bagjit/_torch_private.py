@@ -180,17 +180,18 @@ foreach_norm = _find("torch:ops.aten._foreach_norm.Scalar")
 foreach_mul = _find("torch:ops.aten._foreach_mul_")
 unscale = _find("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default")
 _CPU = torch.device("cpu")
+_NO_MEMORY = "a recorded gradient has no memory of its own: use its to_dense()"
 
 
 def tensor_without_memory(
-    cls: type, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, error: str
+    cls: type, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype
 ) -> Any:
-    """Native code that asks for its data raises `error`, where it would get a null pointer."""
+    """Native code that asks for its data gets an exception, where it would get a null pointer."""
     tensor = _make_wrapper(cls, shape, strides, dtype=dtype, device=_CPU)
     if _forbid_access is None:
         _forbid_writing(tensor)
     else:
-        _forbid_access(_storage_address(tensor), error)
+        _forbid_access(_storage_address(tensor), _NO_MEMORY)
     return tensor
 
 

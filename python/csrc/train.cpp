@@ -103,11 +103,11 @@ class Group {
     if (body < gradient.rows) {
       TrainedTable& table = tables_[number];
       TrainedTable tail = table;
-      tail.weight = rows_from(table.weight, body);
+      tail.weight = joined(rows_from(table.weight, body), gradient.rows - body);
       for (auto moment : {&TrainedTable::first_moment, &TrainedTable::second_moment}) {
         if (!(table.*moment).empty()) table.*moment = take(tail.*moment, body * gradient.width);
       }
-      add_all_rows(std::ssize(tables_), rows_from(gradient, body));
+      add_all_rows(std::ssize(tables_), joined(rows_from(gradient, body), gradient.rows - body));
       tables_.push_back(tail);
     }
     tables_[number].weight = joined(tables_[number].weight, together);
@@ -154,7 +154,7 @@ class Group {
 
   // More than 1 only where no bit of the result depends on the row that an element is in.
   [[nodiscard]] std::int64_t rows_to_join(const TrainedTable& table, const Matrix& gradient) const {
-    constexpr std::int64_t joined_width = 512;
+    constexpr std::int64_t joined_width = 4096;
     const MutableMatrix& weight = table.weight;
     const Rule rule = optimizer_.rule;
     const bool is_elementwise =
@@ -164,11 +164,11 @@ class Group {
     const bool is_contiguous = gradient.rows == weight.rows && gradient.width == weight.width &&
                                weight.stride_bytes == row_bytes(weight.format, weight.width) &&
                                gradient.stride_bytes == row_bytes(gradient.format, gradient.width);
-    if (!is_elementwise || !is_contiguous || weight.rows * weight.width < joined_width ||
+    if (!is_elementwise || !is_contiguous || weight.rows * weight.width == 0 ||
         std::ssize(tables_) >= max_tables) {
       return 1;
     }
-    return std::max<std::int64_t>(1, joined_width / weight.width);
+    return std::clamp<std::int64_t>(joined_width / weight.width, 1, weight.rows);
   }
 
   Optimizer optimizer_;

@@ -8,6 +8,10 @@ import pytest
 import torch
 from support import BF16, FP64, assert_same, leaf, operators_run_by, random_bags, run_python
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import bagjit
 from bagjit.functional import embedding, embedding_bag
@@ -340,7 +344,15 @@ def test_all_groups_take_one_native_call():
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("shape", [(1031, 1), (100, 16), (7, 600)])
+def test_pytorchs_state_dict_functions_move_no_row(name):
+    model = bagjit.nn.Embedding.from_pretrained(torch.full((3, 2), 4.0), freeze=False)
+    first, second = (getattr(bagjit.optim, name)([model.weight], max_row_norm=1) for _ in range(2))
+    set_optimizer_state_dict(model, second, get_optimizer_state_dict(model, first))
+    assert (model.weight == 4).all()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("shape", [(9001, 1), (100, 16), (7, 600)])
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_dense_gradient_gives_the_bits_of_looking_up_every_row(name, shape, dtype):
     start = torch.randn(shape)

@@ -411,3 +411,19 @@ def test_backward_in_several_threads_loses_nothing():
     for thread in threads:
         thread.join()
     assert table.grad.item() == 800
+
+
+@pytest.mark.filterwarnings("ignore:a table of shape")
+def test_penalty_that_recurs_is_not_copied_and_one_that_ends_leaves_other_rows_alone():
+    table, addresses = leaf(torch.ones(3, 1)), []
+    optimizer = bagjit.optim.SGD([table], lr=1, weight_decay=1)
+    for penalized in True, True, False:
+        optimizer.zero_grad()
+        table.data.fill_(1)
+        loss, doubled = embedding(torch.tensor([0]), table).sum(), table.clone()
+        doubled.register_hook(lambda g: addresses.append((own := 2 * g).data_ptr()) or own)
+        (loss + doubled.sum() if penalized else loss).backward()
+        if penalized:
+            assert (table.grad.record.ordinary.data_ptr() == addresses[-1]) == (len(addresses) > 1)
+        optimizer.step()
+        assert table.flatten().tolist() == ([-3, -2, -2] if penalized else [-1, 1, 1])

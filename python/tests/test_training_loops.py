@@ -114,6 +114,25 @@ def inputs_changed_before_step(model, optimizer):
     optimizer.zero_grad()
 
 
+def penalized_now_and_then(model, optimizer):
+    for penalty, uses in (0.1, 1), (0.1, 2), (0, 1), (0, 1), (0.1, 1):
+        loss = sum(model(batch()) for _ in range(uses))
+        (loss + penalty * model.table.weight.square().sum() if penalty else loss).backward()
+        clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def failed_backward(model, optimizer):
+    plain(model, optimizer)
+    failing = model.table.weight * 1  # its backward runs after the lookup's
+    failing.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (failing.sum() + model(batch())).backward()
+    optimizer.zero_grad()
+    plain(model, optimizer)
+
+
 def hooked(hook):
     def loop(model, optimizer):
         with model.table.weight.register_hook(hook):
@@ -178,6 +197,8 @@ LOOPS = {
         gradient_of_something_else,
         gradients_set_by_hand,
         inputs_changed_before_step,
+        penalized_now_and_then,
+        failed_backward,
     )
 }
 

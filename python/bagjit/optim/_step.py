@@ -60,6 +60,7 @@ class Step:
                 record = self._ordinary_record(parameter, gradient)
             if record.every_row and group["lr"] != 0 and _holders.is_looked_up(parameter):
                 self.dense_table = parameter
+                _holders.expect_dense(parameter, True)
             updates.append((parameter, position, record))
         return updates
 
