@@ -43,7 +43,8 @@ struct Signature {
 // and copies share its kernels. It refers to the tables' memory, which must outlive it.
 class BAGJIT_API PreparedForward {
  public:
-  // Without features, each table has one, summed. A lone feature may have no pooling.
+  // Without features, each table has one, summed. Either all features pool, or none does:
+  // then, in a request by feature, several give Bags::fixed(B, 1) each.
   // `execution` holds for every run, and takes no workspace.
   PreparedForward(std::span<const Table> tables, std::span<const Feature> features,
                   const Signature& signature, const Execution& execution = {.threads = 1});

@@ -129,6 +129,16 @@ std::int64_t run_on_team(const ForwardPlan& plan, const CheckedRequest& request,
   return run_on_team(plan, request, output, winners, arena);
 }
 
+// The kernels that copy rows take no other bags.
+[[gnu::noinline]] void require_bags_of_one(std::span<const FeatureInput> inputs) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Bags& bags = inputs[i].bags;
+    if (bags.form == Bags::Form::fixed && bags.length == 1) continue;
+    fail(ErrorCode::invalid_argument,
+         "by_feature[%zu].bags: must be fixed with a length of 1, since it has no pooling", i);
+  }
+}
+
 Rows checked_winners(const ForwardPlan& plan, std::span<std::int32_t> given, const Rows& output) {
   const Rows winners = checked({"winners"}, given);
   if (!plan.signature().winners) {
@@ -153,6 +163,7 @@ Report run_request(const ForwardPlan& plan, const Request& given, const MutableM
       plan, given, [&](const Rows& array) __attribute__((always_inline)) {
         require_apart(output, array);
       });
+  if (given.by_feature.size() > 1 && plan.unpooled()) require_bags_of_one(given.by_feature);
   require_shape(output, request.output_rows(), request.output_width());
   plan.tables().require_apart_from(output);
   void* winners = nullptr;

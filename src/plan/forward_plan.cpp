@@ -1,5 +1,6 @@
 #include "plan/forward_plan.hpp"
 
+#include <algorithm>
 #include <bit>
 
 #include "formulas/formulas.hpp"
@@ -19,8 +20,10 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
       signature_(signature),
       features_(call.arena.array<FeaturePlan>(std::ssize(features)), features.size()),
       sets_(call.list<KernelSet>(2 * features.size())) {
-  const FeatureRules rules{signature.sample_weights.has_value(),
-                           features.size() == 1 && source != Source::lookups_features};
+  const auto is_unpooled = [](const Feature& feature) { return feature.pooling == Pooling::none; };
+  const FeatureRules rules{
+      signature.sample_weights.has_value(),
+      source != Source::lookups_features && std::ranges::all_of(features, is_unpooled)};
   const std::int64_t value_bytes = known(signature.output) ? layout(signature.output).bytes(1) : 0;
   for (std::int64_t i = 0; i < std::ssize(features); ++i) {
     const Name name = source == Source::lookups ? Name{""} : Name{"features", i};

@@ -27,7 +27,7 @@ struct FeaturePlan {
 
 class ForwardPlan {
  public:
-  // Where the features were given. A lone one may be unpooled, except in `Lookups::features`.
+  // Where the features were given. They may all be unpooled, except in `Lookups::features`.
   enum class Source { lookups, lookups_features, prepared };
 
   ForwardPlan(Call& call, const CheckedTables& tables, std::span<const Feature> features,
@@ -57,7 +57,7 @@ class ForwardPlan {
   // Whether some feature reads sample weights.
   [[nodiscard]] bool weighted() const { return weighted_; }
   [[nodiscard]] bool unpooled() const {
-    return features_.size() == 1 && features_[0].feature.pooling == Pooling::none;
+    return !features_.empty() && features_[0].feature.pooling == Pooling::none;
   }
 
  private:

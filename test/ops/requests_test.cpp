@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <set>
 
 #include "support/bag_tester.hpp"
@@ -57,6 +58,33 @@ TEST(Requests, EveryBatchUpToTwentyWithEveryPatternOfLengths) {
     tester.form(Bags::Form::fixed).check_forward();
     tester.bags(bags, 1).check_forward();
   }
+}
+
+TEST(Requests, FeaturesWithoutPoolingCopyTheirRowsSideBySide) {
+  const std::vector<float> wide{-0.0F, 1, 2, 3, 4, 5};
+  const std::vector<float> narrow{6, 7};
+  const std::vector<Table> tables{Matrix(wide.data(), 3, 2), Matrix(narrow.data(), 2, 1)};
+  std::vector<Feature> features{{0, Pooling::none, 2}, {0, Pooling::none}, {1, Pooling::none}};
+  const Ints flat{0, 2, 1, 1, 1, 0};
+  std::vector<FeatureInput> inputs;
+  for (const int first : {0, 2, 4})
+    inputs.push_back({std::span(flat).subspan(first, 2), Bags::fixed(2, 1)});
+  for (const Execution& execution : every_isa()) {
+    for (const Request& request : {Request{flat}, Request{.by_feature = inputs}}) {
+      std::vector<float> output(10);
+      PreparedForward(tables, features, {}, execution).run(request, {output.data(), 2, 5});
+      EXPECT_EQ(output, (std::vector<float>{0, 1, 2, 3, 7, 4, 5, 2, 3, 6}));
+      EXPECT_TRUE(std::signbit(output[0]));
+    }
+  }
+  inputs[1].bags = Bags::fixed(2, 0);
+  check_refused(ErrorCode::invalid_argument, {"by_feature[1].bags", "length of 1"}, [&] {
+    std::vector<float> output(10);
+    PreparedForward(tables, features, {}).run({.by_feature = inputs}, {output.data(), 2, 5});
+  });
+  features[1].pooling = Pooling::sum;
+  check_refused(ErrorCode::invalid_argument, {"features[0].pooling"},
+                [&] { PreparedForward(tables, features, {}); });
 }
 
 TEST(Requests, ThreadsShareALargeOne) {
