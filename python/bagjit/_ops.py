@@ -31,6 +31,9 @@ def _pool(
     keep_winners: bool,
     *for_backward: object,
 ) -> tuple[Tensor, Tensor]:
+    from bagjit._compile.inductor import install  # here, since only a capture needs it
+
+    install()
     features = features_of(feature_codes)
     if features[0].pooling == NO_POOLING:
         rows = list(indices.shape)

@@ -114,16 +114,19 @@ def _defer(
 ) -> Tensor:
     indices, bags, sample_weights, winners, grad_output = arrays
     lookups = Lookups(indices, bags, sample_weights, layout[0], features_of(layout[2:]))
-    tickets = [_tickets.get(route, (lambda: None, False)) for route in routes]
-    tables: list[Any] = [reference() for reference, _ in tickets]
-    gradients = table_gradients(
-        tables,
-        Batch(lookups, grad_output, winners),
-        [table is not None for table in tables],
-        [sparse for _, sparse in tickets],
-        by_freq,
-    )
+    tables, sparse = redeem(routes)
+    batch, needed = Batch(lookups, grad_output, winners), [table is not None for table in tables]
+    return leave_for_anchor(tables, table_gradients(tables, batch, needed, sparse, by_freq))
 
+
+def redeem(routes: Sequence[int]) -> tuple[list[Any], list[bool]]:
+    """Each ticket's table, or None for another route, and whether its gradient is sparse."""
+    tickets = [_tickets.get(route, (lambda: None, False)) for route in routes]
+    return [reference() for reference, _ in tickets], [sparse for _, sparse in tickets]
+
+
+def leave_for_anchor(tables: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tensor:
+    """Returns the anchor's gradient."""
     backward_pass = current_backward_pass()
     waiting = _deferred.setdefault(backward_pass, [])
     waiting += [(t, g) for t, g in zip(tables, gradients, strict=True) if g is not None]

@@ -55,6 +55,35 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+# Inductor, which is slow to import: these names are found when a graph is first captured
+
+INDUCTOR_NAMES = (
+    "torch._inductor.custom_graph_pass:CustomGraphModulePass",
+    "torch._inductor.codegen.common:custom_backend_passes",
+    "torch._inductor.codegen.common:init_backend_registration",
+)
+
+
+def inductor_device_passes() -> tuple[Any, dict[str, Any]]:
+    """The base of a pass, and the pass that runs on each device's graphs after all the others."""
+    base, passes, register_devices = map(_find, INDUCTOR_NAMES)
+    register_devices()  # which would otherwise empty the CPU's place later
+    return base, passes
+
+
+# Graphs
+
+_find("torch:ops.aten.add.Tensor._schema.is_mutable")
+
+
+def may_write(target: Any) -> bool:
+    """Whether the target of a graph's call may change a tensor or a mode."""
+    if hasattr(target, "_schema"):
+        return bool(target._schema.is_mutable)
+    is_arithmetic = getattr(target, "__module__", None) in ("_operator", "math")
+    return not (is_arithmetic or target.__name__.startswith(("auto_functionalized", "sym_")))
+
+
 # Jagged tensors
 
 NestedTensor = _find("torch.nested._internal.nested_tensor:NestedTensor")

@@ -1,0 +1,125 @@
+"""Replaces each group of independent lookups with one call of `bagjit::pool_many`."""
+
+import itertools
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from bagjit._compile.calls import Call, is_lookup
+from bagjit._compile.graphs import add_call, aten, erase_unused, sibling_groups, stretch_around
+from bagjit._compile.joins import Join, joins_of
+from bagjit._compile.pieces import pieces_of
+from bagjit._compile.plan import ABSENT, Array, Block, Lookup, Plan, encode
+from bagjit._ops import ops
+
+
+def fuse_forward(graph: Graph, with_gradients: bool) -> None:
+    """`with_gradients` is for a graph that autograd has yet to see."""
+    groups = sibling_groups(
+        graph, lambda node: is_lookup(node) or None, lambda node: [Call.of(node).table]
+    )
+    for group in groups:
+        calls = [Call.of(node, with_gradients) for node in group]
+        stretch = stretch_around(group[0])
+        blocks, joins = _arrange(calls, joins_of(calls, stretch))
+        target = ops.pool_many_with_gradients if with_gradients else ops.pool_many
+        with graph.inserting_before(group[0]):
+            fused = add_call(group[0], target.default, *_arguments(blocks, stretch))
+            _replace_results(fused, blocks, joins)
+
+
+def _arrange(calls: list[Call], joins: list[Join]) -> tuple[list[list[Call]], list[Join]]:
+    """The calls of each block, and the joins that are a whole block. The longest choose first."""
+    block_of: dict[Call, list[Call]] = {}
+    kept = []
+    for join in sorted(joins, key=lambda join: -len(join.calls)):
+        if len(set(join.calls) - block_of.keys()) == len(join.calls):
+            block_of.update(dict.fromkeys(join.calls, join.calls))
+        if block_of.get(join.calls[0]) == join.calls:
+            kept.append(join)
+    blocks = (block_of.get(call, [call]) for call in calls)
+    return list({block[0]: block for block in blocks}.values()), kept
+
+
+def _arguments(blocks: list[list[Call]], stretch: Container[Node]) -> tuple[list[Node], str]:
+    calls = itertools.chain(*blocks)
+    pieces = pieces_of((n for c in calls for n in (c.indices, c.bags) if n is not None), stretch)
+    tensors: dict[Node, int] = {}
+    arrays: dict[Array, int] = {}
+
+    def tensor(node: Node | None) -> int:
+        return ABSENT if node is None else tensors.setdefault(node, len(tensors))
+
+    def array(node: Node | None) -> int:
+        if node is None:
+            return ABSENT
+        whole, *part = pieces[node]
+        return arrays.setdefault(Array(tensor(whole), *part), len(arrays))
+
+    def lookup(call: Call) -> Lookup:
+        return Lookup(
+            call.number,
+            tensor(call.table),
+            tensor(call.row_map),
+            *call.packing,
+            array(call.indices),
+            array(call.bags),
+            tensor(call.sample_weights),
+            call.form,
+            call.feature.pooling,
+            call.feature.padding_idx,
+            call.sparse,
+            call.by_freq,
+        )
+
+    planned = [Block(own[0].dtype, own[0].keeps_winners, list(map(lookup, own))) for own in blocks]
+    return list(tensors), encode(Plan(list(arrays), planned))
+
+
+def _replace_results(fused: Node, blocks: list[list[Call]], joins: list[Join]) -> None:
+    """Each replacement is contiguous and shares no memory with another, like what it replaces."""
+    positions = itertools.count()
+    replaced: list[Node] = []
+
+    def replace(nodes: list[Node], new: Node) -> None:
+        for node in nodes:
+            node.replace_all_uses_with(new)
+        replaced.extend([*nodes, new])
+
+    def copy(node: Node) -> Node:
+        return add_call(fused, aten.clone.default, node, memory_format=torch.contiguous_format)
+
+    joined: dict[Node, list[tuple[Join, Node]]] = {}
+    for block in blocks:
+        result = add_call(fused, operator.getitem, fused, next(positions))
+        if len(block) == 1:
+            replace(block[0].outputs, result)
+            if block[0].keeps_winners:
+                replace(block[0].winners, add_call(fused, operator.getitem, fused, next(positions)))
+            continue
+        for number, join in enumerate(join for join in joins if join.calls == block):
+            own = result if number == 0 else copy(result)
+            if join.shape is not None:
+                own = add_call(fused, aten.reshape.default, own, join.shape)
+            joined.setdefault(join.cat, []).append((join, own))
+        start = 0
+        for call in block:
+            end = start + call.feature.width
+            replace(call.outputs, copy(add_call(fused, aten.slice.Tensor, result, -1, start, end)))
+            start = end
+
+    for cat, runs in joined.items():
+        inputs: Any = cat.args[0]
+        replaced += inputs
+        inputs = list(inputs)
+        for join, node in sorted(runs, key=lambda run: -run[0].start):
+            inputs[join.start : join.start + len(join.calls)] = [node]
+        cat.update_arg(0, inputs)
+        cat.meta.pop("eager_input_vals", None)
+        if len(inputs) == 1:
+            replace([cat], inputs[0])
+    calls = list(itertools.chain(*blocks))
+    erase_unused([*replaced, *(node for call in calls for node in (*call.node.users, call.node))])
