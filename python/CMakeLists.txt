@@ -1,5 +1,5 @@
-# bagjit/_C.so: the operators that `import bagjit` loads into PyTorch.
-find_package(Python REQUIRED COMPONENTS Interpreter)
+# bagjit/_C.so: the operators that `import bagjit` loads into PyTorch, and the eager calls.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
@@ -14,11 +14,13 @@ endif()
 add_library(bagjit_torch MODULE csrc/backward.cpp csrc/batches.cpp csrc/forward.cpp csrc/norm.cpp
                                 csrc/quantize.cpp csrc/runtime.cpp csrc/tensors.cpp csrc/train.cpp)
 target_sources(bagjit_torch PRIVATE csrc/index_arrays.cpp csrc/lookup_plan.cpp csrc/pool_many.cpp)
+file(GLOB eager_sources CONFIGURE_DEPENDS csrc/eager/*.cpp)
+target_sources(bagjit_torch PRIVATE ${eager_sources})
 # Anything newer than the stable ABI of PyTorch 2.10 is a compile error.
 target_compile_definitions(bagjit_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # In a conda environment this folder holds other libraries' headers too, so it comes last.
 target_compile_options(bagjit_torch PRIVATE "SHELL:-idirafter \"${torch_include}\"")
-target_link_libraries(bagjit_torch PRIVATE bagjit::bagjit ${torch_cpu})
+target_link_libraries(bagjit_torch PRIVATE bagjit::bagjit ${torch_cpu} Python::Module)
 # PyTorch has its own asmjit, of another version: neither copy may see the other's symbols.
 target_link_options(bagjit_torch PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(bagjit_torch PROPERTIES OUTPUT_NAME _C PREFIX "" CXX_VISIBILITY_PRESET hidden

@@ -7,16 +7,26 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from bagjit import _handback
+from bagjit import _handback, _native
 from bagjit._arguments import BadIndexError
 from bagjit._backward import sample_weights_gradient
 from bagjit._forward import pool
 from bagjit._holders import held, note_data_parallel, wants_record
-from bagjit._lookups import MAX, UNPACKED, Batch, Feature, Lookups, features_of
+from bagjit._lookups import (
+    MAX,
+    NO_PADDING,
+    UNPACKED,
+    Batch,
+    Feature,
+    Lookups,
+    features_of,
+    read_padding,
+)
+from bagjit._native import is_watched
 from bagjit._ops import ops
 from bagjit._recording import record_lookup
-from bagjit._routing import SPARSE, routed_gradients
-from bagjit._torch_private import bound_function
+from bagjit._routing import DENSE, SPARSE, routed_gradients
+from bagjit._torch_private import bound_function, is_batched
 
 _pool_one: Callable[..., Tensor] = bound_function(ops.pool_one.default)
 _pool_one_with_winners = bound_function(ops.pool_one_with_winners.default)
@@ -38,51 +48,59 @@ def lookup(
         feature = Feature(0, pooling, padding_idx, table.shape[1])
         lookups = Lookups(indices, bags, sample_weights, form, (feature,))
         return pool([table], lookups, table.dtype, sparse=[sparse], by_freq=by_freq)[0]
-    settings = (padding_idx * 4 + pooling) * 4 + form  # see pool_one in csrc/forward.cpp
+    settings = (padding_idx * 4 + pooling) * 4 + form  # see Settings in csrc/batches.hpp
+    trains = is_grad_enabled() and (
+        table.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
+    )
     try:
-        if is_grad_enabled() and (
-            table.requires_grad or (sample_weights is not None and sample_weights.requires_grad)
-        ):
-            call = indices, bags, settings, form, pooling, padding_idx, sparse, by_freq
-            return _apply(table, sample_weights, call)
-        if sample_weights is None:
-            return _pool_one(table, indices, settings, bags)
-        return _pool_one(table, indices, settings, bags, sample_weights)
+        if trains and pooling == MAX:
+            output, winners = _pool_one_with_winners(table, indices, settings, bags)
+        else:
+            output, winners = _pool_one(table, indices, settings, bags, sample_weights), None
     except IndexError as error:
         raise BadIndexError(*error.args) from None
+    done = output, indices, bags, winners, settings, sparse, by_freq
+    result: Tensor = _Lookup.apply(table, sample_weights, done) if trains else output
+    return result
 
 
 class _Lookup(torch.autograd.Function):
+    """Gives its gradient to an output that is already computed."""
+
     @staticmethod
-    def forward(ctx: Any, table: Tensor, weights: Tensor | None, call: tuple[Any, ...]) -> Any:
-        indices, bags, settings, _, pooling, _, _, _ = call
-        if pooling == MAX:
-            output, winners = _pool_one_with_winners(table, indices, settings, bags)
-        else:
-            output, winners = _pool_one(table, indices, settings, bags, weights), None
+    def forward(ctx: Any, table: Tensor, weights: Tensor | None, done: tuple[Any, ...]) -> Any:
+        output, indices, bags, winners, settings, sparse, by_freq = done
         if held:
             note_data_parallel(table)
         # Only the sample weights' gradient reads the table, which may otherwise change meanwhile.
         read = table if weights is not None and weights.requires_grad else None
         ctx.save_for_backward(indices, bags, weights, winners, read)
-        ctx.call = table, call
+        ctx.call = table, settings, sparse, by_freq
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Any:
-        table, (_, _, settings, form, pooling, padding_idx, sparse, by_freq) = ctx.call
+        table, settings, sparse, by_freq = ctx.call
         indices, bags, weights, winners, read = ctx.saved_tensors
-        is_plain = read is None and not by_freq and _handback.can_run_backward(grad_output)
-        if is_plain and wants_record(table):
-            gradient = record_lookup(table, indices, bags, weights, winners, grad_output, settings)
-            return gradient, None, None
-        feature = Feature(0, pooling, padding_idx, table.shape[1])
-        batch = Batch(Lookups(indices, bags, weights, form, (feature,)), grad_output, winners)
-        gradients = _gradients([table], batch, ctx.needs_input_grad[:2], [int(sparse)], by_freq)
-        return *gradients[:2], None
+        if read is None and not (is_watched() or is_grad_enabled() or is_batched(grad_output)):
+            if not (held and wants_record(table)):
+                found = _native.table_gradient(
+                    table, grad_output, indices, bags, weights, winners, settings, sparse, by_freq
+                )
+                if found is not None:
+                    return found, None, None
+            elif not by_freq:
+                found = record_lookup(table, indices, bags, weights, winners, grad_output, settings)
+                return found, None, None
+        feature = Feature(0, settings >> 2 & 3, settings >> 4, table.shape[1])
+        lookups = Lookups(indices, bags, weights, settings & 3, (feature,))
+        batch = Batch(lookups, grad_output, winners)
+        needed, routes = ctx.needs_input_grad[:2], [SPARSE if sparse else DENSE]
+        return *_gradients([table], batch, needed, routes, by_freq)[:2], None
 
 
-_apply: Callable[..., Tensor] = _Lookup.apply
+# `apply` without its checks for `torch.func`, which `is_watched` has made.
+attach: Callable[..., Tensor] = super(torch.autograd.Function, _Lookup).apply
 
 
 def _gradients(
@@ -94,7 +112,7 @@ def _gradients(
 ) -> list[Tensor | None]:
     """Of each table, the sample weights and the anchor. `needed` covers all but the last."""
     if _handback.can_run_backward(batch.grad_output):
-        gradients, grad_anchor = routed_gradients(tables, batch, needed, routes, by_freq)
+        gradients, grad_anchor = routed_gradients(tables, _padded(batch), needed, routes, by_freq)
         grad_weights = sample_weights_gradient(tables, batch) if needed[-1] else None
         return [*gradients, grad_weights, grad_anchor]
 
@@ -104,6 +122,17 @@ def _gradients(
 
     inputs = [*tables, batch.lookups.sample_weights]
     return [*_handback.gradients(in_pytorch, inputs, needed, batch.grad_output), None]
+
+
+def _padded(batch: Batch) -> Batch:
+    """With each padding row that forward has read as an ordinary one."""
+    features = batch.lookups.features
+    if all(feature.padding_idx >= NO_PADDING for feature in features):
+        return batch
+    features = tuple(
+        f._replace(padding_idx=max(f.padding_idx, read_padding(f.padding_idx))) for f in features
+    )
+    return batch._replace(lookups=batch.lookups._replace(features=features))
 
 
 def _setup_pool(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:

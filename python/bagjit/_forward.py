@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bagjit._arguments import BadIndexError
-from bagjit._lookups import MAX, UNPACKED, Lookups, codes_of
+from bagjit._lookups import MAX, NO_PADDING, UNPACKED, Lookups, codes_of
 from bagjit._ops import ops
 from bagjit._routing import is_exporting, plan_routes
 
@@ -53,7 +53,7 @@ def pool(
 def check_lookups(rows: Sequence[int], lookups: Lookups) -> None:
     """Raises what `pool` would over tables of these rows. The stand-ins take no memory."""
     zero = torch.zeros(1, 1, dtype=torch.float32, device="cpu")
-    features = tuple(feature._replace(width=1) for feature in lookups.features)
+    features = tuple(f._replace(width=1, padding_idx=NO_PADDING) for f in lookups.features)
     narrow = lookups._replace(sample_weights=None, features=features)
     pool([zero.expand(count, 1) for count in rows], narrow, torch.float32, keep_winners=False)
 

@@ -8,7 +8,16 @@ from torch.compiler import is_compiling
 from torch.nn import functional as pytorch
 
 from bagjit._captured import in_onnx_export
-from bagjit._lookups import MAX_WIDTH, NO_PADDING, NO_POOLING, POOLINGS, SUM, Form, Lookups
+from bagjit._lookups import (
+    MAX_WIDTH,
+    NO_PADDING,
+    NO_POOLING,
+    POOLINGS,
+    SUM,
+    Form,
+    Lookups,
+    read_padding,
+)
 from bagjit._torch_private import FakeTensor, is_batched, is_tracing, is_transformed, tell_compiler
 
 FP32_OR_LESS = frozenset((torch.float32, torch.bfloat16, torch.float16))
@@ -33,17 +42,6 @@ def can_run(*tensors: Tensor | None) -> bool:
         if t is not None and (type(t) not in plain or not t.is_cpu or t.is_nested):
             return False
     return True
-
-
-def can_try(input: Tensor, weight: Tensor, offsets: Tensor | None) -> bool:
-    """The part of `can_run` and `is_table` that an eager call would not report by failing."""
-    return (
-        _plain_types() is _PLAIN
-        and type(input) in _PLAIN
-        and type(weight) in _PLAIN
-        and type(offsets) in _PLAIN
-        and weight.is_cpu
-    )
 
 
 def is_table(weight: Tensor, error: type[Exception]) -> bool:
@@ -92,6 +90,11 @@ def pool(
         padding_idx = None if feature.padding_idx == NO_PADDING else feature.padding_idx
         if feature.pooling == NO_POOLING:
             return pytorch.embedding(indices, table, padding_idx, None, 2.0, by_freq, sparse[0])
+        is_sparse = sparse[feature.table]
+        if feature.padding_idx < NO_PADDING:
+            padding_idx = read_padding(feature.padding_idx)
+            table = pytorch.embedding(indices.long(), table, padding_idx, sparse=is_sparse)
+            indices, padding_idx, is_sparse = torch.arange(len(table)), None, False
         if sample_weights is not None:
             sample_weights = sample_weights.to(table.dtype) if feature.pooling == SUM else None
         output = pytorch.embedding_bag(
@@ -100,7 +103,7 @@ def pool(
             bags,
             scale_grad_by_freq=by_freq,
             mode=_MODES[feature.pooling],
-            sparse=sparse[feature.table],
+            sparse=is_sparse,
             per_sample_weights=sample_weights,
             include_last_offset=form == Form.OFFSETS,
             padding_idx=padding_idx,

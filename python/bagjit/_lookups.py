@@ -61,6 +61,14 @@ class Batch(NamedTuple):
 Part = tuple[Batch, int]
 
 
+def read_padding(padding_idx: int) -> int:
+    """Marks a padding row that forward reads, as an Embedding's, and that gets no gradient.
+
+    The operators take any negative `padding_idx` for none. This function is its own inverse.
+    """
+    return -2 - padding_idx
+
+
 def codes_of(features: Sequence[Feature]) -> list[int]:
     return [code for feature in features for code in feature]
 

@@ -36,6 +36,9 @@ is_tracing: Callable[[], bool] = _find("torch._C:_is_tracing")
 is_batched = _find("torch._C:_functorch.is_legacy_batchedtensor")
 _is_functorch_active = _find("torch._C:_are_functorch_transforms_active")
 _find("torch.autograd.forward_ad:_current_level")
+has_dispatch_mode: Callable[[], bool] = _find("torch._C:_len_torch_dispatch_stack")
+has_function_mode: Callable[[], bool] = _find("torch._C:_is_torch_function_mode_enabled")
+is_profiling: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled")
 
 
 def is_transformed() -> bool:
@@ -103,6 +106,7 @@ def known_lengths(jagged: Any) -> dict[str, Any]:
 # Operators
 
 _find("torch:ops.aten.add.Tensor._op")
+_find("torch:ops.aten._sparse_coo_tensor_with_dims_and_tensors")  # for csrc/eager/gradient.cpp
 
 
 def bound_function(operator: Any) -> Callable[..., Any]:
@@ -124,6 +128,8 @@ missing += [
         "_forward_pre_hooks_with_kwargs",
         "_backward_hooks",
         "_backward_pre_hooks",
+        "_parameters",  # csrc/eager/members.cpp reads these two
+        "_buffers",
     )
     if not hasattr(Module(), name)
 ]

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as _pytorch
 
-from bagjit import _captured, _norm
+from bagjit import _captured, _native, _norm
 from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
-from bagjit._autograd import lookup
+from bagjit._autograd import attach, lookup
 from bagjit._forward import renorm
-from bagjit._handback import can_run, can_try, is_table
+from bagjit._handback import can_run, is_table
 from bagjit._lookups import NO_PADDING, NO_POOLING, Form
+from bagjit._native import is_watched
 from bagjit._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 __all__ = ["embedding", "embedding_bag", "layer_norm", "rms_norm"]
@@ -35,22 +36,21 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> Tensor:
     """The sum, mean or max of each bag of rows, computed in fp32 and rounded once."""
-    # Checks in Python would cost a one-bag call a fifth of its time, so a call with no side effect
-    # runs first. If the operator refuses it, the checks below find the cause or hand it back.
-    if (
-        max_norm is None
-        and padding_idx is None
-        and per_sample_weights is None
-        and can_try(input, weight, offsets)
-    ):
-        form = Form.OFFSETS if include_last_offset else Form.STARTS
-        pooling = pooling_of(mode, sparse, scale_grad_by_freq)
-        try:
-            return lookup(
-                weight, input, offsets, None, form, pooling, NO_PADDING, sparse, scale_grad_by_freq
-            )
-        except RuntimeError:
-            pass
+    if max_norm is None and not is_watched():
+        output = _native.lookup(
+            weight,
+            input,
+            offsets,
+            per_sample_weights,
+            mode,
+            include_last_offset,
+            padding_idx,
+            sparse,
+            scale_grad_by_freq,
+            attach,
+        )
+        if output is not None:
+            return output
 
     if type(input) is NestedTensor and input.ndim == 2:
         input, offsets, per_sample_weights = unnest(input, per_sample_weights)
@@ -100,6 +100,13 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     """The row of each index. A row's gradient is summed in fp32 and rounded once."""
+    if max_norm is None and not is_watched():
+        output = _native.lookup(
+            weight, input, None, None, ..., False, padding_idx, sparse, scale_grad_by_freq, attach
+        )
+        if output is not None:
+            return output
+
     options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
     if type(input) is NestedTensor and jagged_dimension(input) == 1:
         jagged: Any = input

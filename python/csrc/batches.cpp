@@ -94,6 +94,18 @@ std::int64_t bag_count(const Bags& bags) {
   return std::max<std::int64_t>(bags.values.size - (bags.form == Bags::Form::offsets ? 1 : 0), 0);
 }
 
+Tensor allocate_output(Shape indices, const Lookups& lookups, std::int64_t width, ScalarType type) {
+  if (lookups.pooling == Pooling::none) {
+    thread_local Integers shape;
+    shape.assign(indices.begin(), indices.end());
+    shape.push_back(width);
+    return allocate(shape, type);
+  }
+  require_within_limit(bag_count(lookups.bags), "bags");
+  const std::int64_t features = std::max<std::int64_t>(std::ssize(lookups.features), 1);
+  return allocate({bag_count(lookups.bags) / features, width}, type);
+}
+
 void set_feature(Lookups& lookups, const FeatureCode& code) {
   lookups.table = code.table;
   lookups.pooling = static_cast<Pooling>(code.pooling);

@@ -14,8 +14,18 @@ namespace bagjit::python {
 struct FeatureCode {
   std::int64_t table;  // -1 leaves the feature out of a backward call
   std::int64_t pooling;
-  std::int64_t padding_idx;  // -1 for none
+  std::int64_t padding_idx;  // negative for none
   std::int64_t width;
+};
+
+// Those of a lookup in one table. PyTorch spends about 100 ns on each argument, so they share one.
+struct Settings {
+  std::int64_t form;
+  std::int64_t pooling;
+  std::int64_t padding_idx;
+
+  static Settings unpacked(std::int64_t word) { return {word & 3, (word >> 2) & 3, word >> 4}; }
+  [[nodiscard]] std::int64_t packed() const { return (padding_idx * 4 + pooling) * 4 + form; }
 };
 
 std::optional<std::int64_t> padding_of(std::int64_t padding_idx);
@@ -25,6 +35,7 @@ std::vector<FeatureCode> feature_codes(std::span<const std::int64_t> integers);
 Lookups lookups_of(Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
                    std::int64_t form);
 std::int64_t bag_count(const Bags& bags);
+Tensor allocate_output(Shape indices, const Lookups& lookups, std::int64_t width, ScalarType type);
 
 void set_feature(Lookups& lookups, const FeatureCode& code);
 // `lookups` points into the result.

@@ -9,18 +9,6 @@
 namespace bagjit::python {
 namespace {
 
-Tensor allocate_output(const Tensor& indices, const Lookups& lookups, std::int64_t width,
-                       ScalarType type) {
-  if (lookups.pooling == Pooling::none) {
-    Integers shape = indices.sizes().vec();
-    shape.push_back(width);
-    return allocate(shape, type);
-  }
-  require_within_limit(bag_count(lookups.bags), "bags");
-  const std::int64_t features = std::max<std::int64_t>(std::ssize(lookups.features), 1);
-  return allocate({bag_count(lookups.bags) / features, width}, type);
-}
-
 std::tuple<Tensor, Tensor> forward_with_winners(std::span<const Table> tables,
                                                 const Lookups& lookups, const Tensor& output,
                                                 bool keep_winners) {
@@ -33,19 +21,20 @@ std::tuple<Tensor, Tensor> forward_with_winners(std::span<const Table> tables,
   return {output, winners};
 }
 
-// One float table, for small eager calls. PyTorch spends about 100 ns on each argument, so
-// `settings` holds three: (padding_idx * 4 + pooling) * 4 + form.
+// One float table, for an eager call that a profiler or a mode must see.
 template <bool keep_winners>
-auto pool_one(Tensor& weight, Tensor& indices, std::int64_t settings, OptionalTensor& bags,
+auto pool_one(Tensor& weight, Tensor& indices, std::int64_t packed, OptionalTensor& bags,
               OptionalTensor& sample_weights) {
   const Table table = matrix_of(weight, "weight");
-  Lookups lookups = lookups_of(indices, bags, sample_weights, settings & 3);
-  set_feature(lookups, {0, (settings >> 2) & 3, settings >> 4, table.weight.width});
+  const Settings settings = Settings::unpacked(packed);
+  Lookups lookups = lookups_of(indices, bags, sample_weights, settings.form);
+  set_feature(lookups, {0, settings.pooling, settings.padding_idx, table.weight.width});
   const bool has_bags = bags ? indices.dim() == 1 && bags->dim() == 1 : indices.dim() == 2;
   if (weight.dim() != 2 || (lookups.pooling != Pooling::none && !has_bags)) {
     refuse("weight, indices or bags has the wrong number of dimensions");
   }
-  Tensor output = allocate_output(indices, lookups, table.weight.width, weight.scalar_type());
+  Tensor output =
+      allocate_output(indices.sizes(), lookups, table.weight.width, weight.scalar_type());
   if constexpr (keep_winners) {
     return forward_with_winners({&table, 1}, lookups, output, true);
   } else {
@@ -83,7 +72,7 @@ std::tuple<Tensor, Tensor> pool(std::vector<Tensor>& weights, Tensor& indices, O
   std::int64_t width = 0;
   for (const FeatureCode& code : codes) width += code.width;
   return forward_with_winners(tables_of(weights, packing, row_maps), lookups,
-                              allocate_output(indices, lookups, width, type), keep_winners);
+                              allocate_output(indices.sizes(), lookups, width, type), keep_winners);
 }
 
 void renorm_rows(const Tensor& weight, Tensor& indices, OptionalTensor& bags, std::int64_t form,

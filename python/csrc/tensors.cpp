@@ -17,18 +17,9 @@ namespace {
 }
 
 Format format_of(const Tensor& tensor, const char* name) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::Float:
-      return Format::fp32;
-    case ScalarType::BFloat16:
-      return Format::bf16;
-    case ScalarType::Half:
-      return Format::fp16;
-    case ScalarType::Double:
-      return Format::fp64;
-    default:
-      refuse_type(tensor, name, "float32, bfloat16, float16 or float64");
-  }
+  const std::optional<Format> format = float_format(tensor.scalar_type());
+  if (!format) refuse_type(tensor, name, "float32, bfloat16, float16 or float64");
+  return *format;
 }
 
 void make_contiguous(Tensor& tensor) {
@@ -48,12 +39,10 @@ Matrix rows_of(Tensor& tensor, Format format, const char* name, std::int64_t row
 
   std::int64_t stride = width;
   if (!tensor.is_contiguous()) {
-    const Shape strides = tensor.strides();
-    const bool rows_are_contiguous = outer_dims == 1 && row_dims == 1 &&
-                                     (strides[1] == 1 || width == 1) &&
-                                     (strides[0] >= width || strides[0] == 0);
-    if (rows_are_contiguous) {
-      stride = strides[0];
+    const std::optional<std::int64_t> step =
+        row_dims == 1 ? row_stride(sizes, tensor.strides()) : std::nullopt;
+    if (step) {
+      stride = *step;
     } else {
       make_contiguous(tensor);
     }
@@ -75,6 +64,34 @@ void require_within_limit(std::int64_t count, const char* what) {
     refuse(std::to_string(count) + " " + what + ": a call takes at most " +
            std::to_string(max_lookups));
   }
+}
+
+std::optional<Format> float_format(ScalarType type) {
+  switch (type) {
+    case ScalarType::Float:
+      return Format::fp32;
+    case ScalarType::BFloat16:
+      return Format::bf16;
+    case ScalarType::Half:
+      return Format::fp16;
+    case ScalarType::Double:
+      return Format::fp64;
+    default:
+      return std::nullopt;
+  }
+}
+
+std::optional<std::int64_t> row_stride(Shape sizes, Shape strides) {
+  if (strides.back() != 1 && sizes.back() != 1) return std::nullopt;
+  std::int64_t stride = sizes.back();
+  std::int64_t rows = 1;
+  for (std::size_t dim = sizes.size() - 1; dim-- > 0; rows *= sizes[dim]) {
+    if (sizes[dim] == 1) continue;
+    if (rows == 1) stride = strides[dim];
+    if (strides[dim] != rows * stride) return std::nullopt;
+  }
+  if (stride != 0 && stride < sizes.back()) return std::nullopt;
+  return stride;
 }
 
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims) {

@@ -25,6 +25,10 @@ using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 // The library checks this limit too, but only after a copy or an output has been allocated.
 void require_within_limit(std::int64_t count, const char* what);
 
+std::optional<Format> float_format(ScalarType type);
+// From one row to the next, in elements, if the last dimension makes rows that a Matrix can view.
+std::optional<std::int64_t> row_stride(Shape sizes, Shape strides);
+
 // The last `row_dims` dimensions make a row.
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims = 1);
 // Rows of bytes that hold `width` quantized values each.

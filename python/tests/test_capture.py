@@ -94,6 +94,21 @@ class Collections(OfIds):
         return self.first(indices, offsets), self.second(indices, None, weights, lengths=lengths)
 
 
+class Layouts(OfIds):
+    def forward(self, indices: Tensor, offsets: Tensor, weights: Tensor, ids: Tensor, x: Tensor):
+        starts, ends = offsets[:-1:2], offsets[::2].clamp(max=3)
+        each = [indices, indices, ids, ids[:, 0]], [starts, ends, None, None]
+        pairs = torch.stack([ids[:, 0], ids[:, 1]], 1)
+        return self.first(*each, [weights, None, None, None]), self.second(pairs)
+
+
+class Skipping(OfIds):
+    def forward(self, indices: Tensor, offsets: Tensor, weights: Tensor, ids: Tensor, x: Tensor):
+        skipped = indices.new_zeros(())
+        first = self.first(2 * indices - 3, offsets, weights, skipped=skipped)
+        return first, self.second([ids + 4, ids[:, 0]]), skipped
+
+
 class PlusFour(EmbeddingBag):
     def forward(self, input, offsets=None, per_sample_weights=None):
         return super().forward(input, offsets, per_sample_weights) + 4
@@ -111,6 +126,17 @@ def customized_collections():
     hooked, pruned = table("sum"), prune.l1_unstructured(table("sum"), "weight", 0.5)
     hooked.register_forward_hook(lambda module, inputs, output: 2 * output)
     return collections([PlusFour(ROWS, WIDTH), hooked], [table("mean"), pruned])
+
+
+def layouts():
+    rows = nn.Embedding.from_pretrained(torch.randn(ROWS, WIDTH), padding_idx=2)
+    first = table("sum"), table("max", include_last_offset=True), table("mean"), rows
+    return Layouts(EmbeddingBagCollection(first), EmbeddingBagCollection([rows, table("sum")]))
+
+
+def skipping():
+    pairs = [table("sum"), table("mean")], [table("max"), nn.Embedding(ROWS, WIDTH)]
+    return Skipping(*(EmbeddingBagCollection(pair, skip_bad_indices=True) for pair in pairs))
 
 
 def blocks():
@@ -138,6 +164,8 @@ MODELS = {
     "with a quantized table": lambda: collections(
         [quantized("max"), table("sum")], [table("mean"), quantized("sum")]
     ),
+    "with a list of features, or [B, F]": layouts,
+    "with `skip_bad_indices`": skipping,
     "with a hook or own `forward`": customized_collections,
     "`ShardedEmbeddingBagCollection`": lambda: plain_collections(
         make=bagjit.distributed.ShardedEmbeddingBagCollection

@@ -22,8 +22,6 @@ L2 = 1e-5
 class Batch(NamedTuple):
     ids: tuple[Tensor, ...]  # by feature
     starts: Tensor  # of each feature's bags
-    flat_ids: Tensor  # the same lookups, feature after feature
-    flat_offsets: Tensor
     numbers: Tensor
     labels: Tensor
 
@@ -36,19 +34,16 @@ def zipf(rows: int, count: int) -> Tensor:
 
 def clicks(size: int, tables: Sequence[int] = CLICK_ROWS) -> Batch:
     ids = tuple(zipf(rows, size) for rows in tables)
-    flat = torch.cat(ids), torch.arange(FIELDS * size + 1)
-    return Batch(
-        ids, torch.arange(size), *flat, torch.rand(size, NUMBERS), torch.rand(size).round()
-    )
+    return Batch(ids, torch.arange(size), torch.rand(size, NUMBERS), torch.rand(size).round())
 
 
 def texts(size: int) -> Batch:
     """Lengths vary but their total does not, so that a compiler may specialize."""
     total = size * TEXT_LENGTH
     cuts = torch.randint(total, (size - 1,)).sort().values
-    offsets = torch.cat([torch.tensor([0]), cuts, torch.tensor([total])])
+    starts = torch.cat([torch.tensor([0]), cuts])
     ids, labels = zipf(TEXT_ROWS, total), torch.randint(CLASSES, (size,))
-    return Batch((ids,), offsets[:-1].clone(), ids.clone(), offsets, torch.empty(size, 0), labels)
+    return Batch((ids,), starts, torch.empty(size, 0), labels)
 
 
 def tables(kind: type, rows: Sequence[int], width: int, **options: object) -> nn.ModuleList:

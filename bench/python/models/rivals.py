@@ -24,21 +24,17 @@ class Way(NamedTuple):
 
 
 class CollectedLookups(nn.Module):
-    """Each list of tables as one collection. An Embedding is a bag of one row."""
+    """Each list of tables as one collection, on the tensors that its tables would get."""
 
     def __init__(self, lookups: nn.Module) -> None:
         super().__init__()
-        self.collections = [
-            bagjit.nn.EmbeddingBagCollection(
-                nn.EmbeddingBag.from_pretrained(table.weight, mode=getattr(table, "mode", "sum"))
-                for table in group
-            )
-            for group in lookups.children()
-            if isinstance(group, nn.ModuleList)
-        ]
+        groups = [group for group in lookups.children() if isinstance(group, nn.ModuleList)]
+        self.collections = [bagjit.nn.EmbeddingBagCollection(group) for group in groups]
+        self.has_bags = isinstance(groups[0][0], nn.EmbeddingBag)
 
     def forward(self, batch: Batch) -> list[Tensor]:
-        return [bags(batch.flat_ids, batch.flat_offsets) for bags in self.collections]
+        starts = [batch.starts] * len(batch.ids) if self.has_bags else None
+        return [collection(batch.ids, starts) for collection in self.collections]
 
 
 class Rival:

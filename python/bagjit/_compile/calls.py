@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from bagjit._compile.graphs import value
-from bagjit._lookups import MAX, NO_POOLING, SUM, UNPACKED, Feature
+from bagjit._lookups import MAX, NO_PADDING, NO_POOLING, SUM, UNPACKED, Feature
 from bagjit._ops import ops
 from bagjit._routing import SPARSE
 
@@ -20,6 +20,8 @@ def is_lookup(node: Node) -> bool:
         return False
     codes: Any = node.args[5]
     if len(codes) != len(Feature._fields) or not all(isinstance(code, int) for code in codes[:3]):
+        return False
+    if codes[2] < NO_PADDING:  # see `read_padding`
         return False
     if not all(user.target is operator.getitem for user in node.users):
         return False

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from bagjit.distributed._plan import Layout, Plan
 from bagjit.distributed._step import Step
 from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
+from bagjit.nn._collection import Arrays
+from bagjit.nn._layouts import lookups_of
 from bagjit.nn._plain import copy_hooks, has_own_forward
 
 
@@ -56,7 +58,12 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             tables: list[Any] = list(collection.tables)
             if init and not any(t.weight.is_meta and t.weight.is_floating_point() for t in tables):
                 warnings.warn("init is unused: no float table is on the meta device", stacklevel=2)
-            super().__init__(tables, collection.features, output_dtype=collection.output_dtype)
+            super().__init__(
+                tables,
+                collection.features,
+                output_dtype=collection.output_dtype,
+                skip_bad_indices=collection.skip_bad_indices,
+            )
         _check_agreement(plan, collection, exchange)
         self.plan = plan
         self._exchange = exchange
@@ -72,53 +79,62 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
     def forward(
         self,
-        indices: Tensor,
-        offsets: Tensor | None = None,
-        per_sample_weights: Tensor | None = None,
+        indices: Tensor | Sequence[Tensor],
+        offsets: Arrays | None = None,
+        per_sample_weights: Arrays | None = None,
         *,
-        lengths: Tensor | None = None,
+        lengths: Arrays | None = None,
+        skipped: Tensor | None = None,
     ) -> Tensor:
         """Takes this rank's batch, of any size, and returns what the plain collection would.
 
         Bad input on one rank raises the same error on all, and changes nothing.
         """
-        if is_capturing(indices) or is_exporting():
+        first = indices[0] if isinstance(indices, list | tuple) and indices else indices
+        if is_capturing(first) or is_exporting():
             raise NotImplementedError(
                 "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
                 "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
             )
-        output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights)
+        output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights, skipped)
         return output
 
     @never_compiled
     def _exchanged(
         self,
-        indices: Tensor,
-        offsets: Tensor | None,
-        lengths: Tensor | None,
-        per_sample_weights: Tensor | None,
+        indices: Tensor | Sequence[Tensor],
+        offsets: Arrays | None,
+        lengths: Arrays | None,
+        per_sample_weights: Arrays | None,
+        skipped: Tensor | None,
     ) -> Tensor:
         # An unpickled collection may be in another process than the one that built it.
         built = self._exchange
         exchange = built if built.size == 1 else Exchange(built.group)
 
-        def split_batch() -> list[Bags]:
+        def split_batch() -> tuple[list[Bags], Tensor | None]:
             if (exchange.rank, exchange.size) != (built.rank, built.size):
                 raise RuntimeError(
                     f"this is rank {exchange.rank} of {exchange.size}, and the shards are those of "
                     f"rank {built.rank} of {built.size}: use bagjit.distributed.save and load"
                 )
             self._check_not_averaged()
-            return self._split(self._lookups(indices, offsets, lengths, per_sample_weights))
+            flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
+            with torch.no_grad():
+                return self._split(lookups_of(*flat, self._features())), flat[3]
 
         dtypes = (shard._output_dtype for shard in self._shards)
         dtype = self.output_dtype or functools.reduce(torch.promote_types, dtypes)
         step = Step(exchange, self._shards, self.features, dtype)
-        return step.run(split_batch, per_sample_weights)
+        return step.run(split_batch)
 
     @property
     def _shards(self) -> list[TableShard]:
         return list(self.tables)  # type: ignore[arg-type]
+
+    def _limit_of(self, module: Any) -> int:
+        rows: int = module.num_embeddings
+        return rows
 
     def _build(self, seed: int, init: Callable[[int, Tensor], object]) -> list[TableShard]:
         tables: list[Any] = list(self.tables)

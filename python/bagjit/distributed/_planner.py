@@ -68,6 +68,11 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
     tables: list[Any] = list(collection.tables)
     first_use: dict[int, int] = {}
     for number, table in enumerate(tables):
+        if isinstance(table, torch.nn.Embedding):
+            raise TypeError(
+                f"table {number} is an Embedding, and cannot be sharded: use an EmbeddingBag "
+                "with mode='sum'"
+            )
         if not isinstance(table, torch.nn.EmbeddingBag | QuantizedEmbeddingBag):
             raise TypeError("the collection is sharded already")
         if getattr(table, "row_map", None) is not None:

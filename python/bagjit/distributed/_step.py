@@ -64,13 +64,17 @@ class Step:
         self._served: list[_Served] = []
         self._services: dict[int, tuple[Service, list[_Served]]] = {}  # by table
 
-    def run(self, split_batch: Callable[[], list[Bags]], sample_weights: Any) -> Tensor:
-        """If `split_batch` raises on any rank, all raise, and before any table is read."""
+    def run(self, split_batch: Callable[[], tuple[list[Bags], Any]]) -> Tensor:
+        """`split_batch` gives the features and their flat sample weights.
+
+        If it raises on any rank, all raise, and before any table is read.
+        """
         weights = [table.weight for table in self._tables]
         flags, error = _Flag(0), None
         try:
+            batch, sample_weights = split_batch()
             with torch.no_grad():
-                self._route(split_batch())
+                self._route(batch)
             flags = _flags_of(weights, sample_weights)
         except Exception as caught:
             flags, error, self._routes = _Flag.FAILED, caught, [{} for _ in self._features]

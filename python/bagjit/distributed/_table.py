@@ -41,6 +41,7 @@ class TableShard(nn.Module):
         self.num_embeddings = layout.rows
         self.embedding_dim: int = table.embedding_dim
         self.mode: str = table.mode
+        self.include_last_offset: bool = table.include_last_offset
         self.padding_idx: int | None = table.padding_idx
         if self.padding_idx is not None:  # one that was assigned may count from the end
             self.padding_idx = padding_of(self.padding_idx, layout.rows)

@@ -9,50 +9,61 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bagjit import functional
-from bagjit._arguments import check_sample_weights, padding_of, pooling_of
+from bagjit import _native, functional
 from bagjit._forward import check_lookups, pool, renorm
 from bagjit._handback import can_run, features_apart
-from bagjit._lookups import (
-    NO_PADDING,
-    SUM,
-    UNPACKED,
-    Feature,
-    Form,
-    Lookups,
-    codes_of,
-    features_of,
+from bagjit._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
+from bagjit._native import is_watched
+from bagjit._torch_private import has_global_hooks
+from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
+from bagjit.nn._members import (
+    MEMBERS,
+    dtype_of,
+    feature_of,
+    kind_of,
+    rows_of,
+    scales_by_frequency,
+    takes_last_offset,
 )
-from bagjit.nn._plain import are_plain, known_forwards
+from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
 from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag
+
+# One tensor for all the features, or an entry for each.
+Arrays = Tensor | Sequence[Tensor | None]
 
 
 class EmbeddingBagCollection(torch.nn.Module):
     """Pools several features in one call, and puts their outputs side by side.
 
-    `tables` are EmbeddingBags, ours or PyTorch's, or QuantizedEmbeddingBags, each with its own
-    width, type, mode and padding. `features` gives each feature's position in `tables`, so features
-    can share a table; the default is one feature for each. The output's type defaults to the one
-    that the tables' types promote to. A table that has a hook or its own `forward` is called, and
-    the features are then pooled one at a time.
+    `tables` are EmbeddingBags or Embeddings, ours or PyTorch's, or QuantizedEmbeddingBags, each
+    with its own width, type, mode and padding. An Embedding sums its bags. `features` gives each
+    feature's position in `tables`, so features can share a table; the default is one feature for
+    each. The output's type defaults to the one that the tables' types promote to. A table that has
+    a hook or its own `forward` is called, and the features are then pooled one at a time.
+
+    With `skip_bad_indices`, an index outside its table is left out of its bag, and is no error.
     """
+
+    skip_bad_indices = False  # for a collection that 0.1.0 pickled
 
     def __init__(
         self,
-        tables: Iterable[torch.nn.EmbeddingBag | QuantizedEmbeddingBag],
+        tables: Iterable[torch.nn.EmbeddingBag | torch.nn.Embedding | QuantizedEmbeddingBag],
         features: Iterable[int] | None = None,
         *,
         output_dtype: torch.dtype | None = None,
+        skip_bad_indices: bool = False,
     ) -> None:
         super().__init__()
         self.tables = torch.nn.ModuleList(tables)
         self.features = tuple(range(len(self.tables)) if features is None else features)
         self.output_dtype = output_dtype
+        self.skip_bad_indices = skip_bad_indices
         for position, table in enumerate(self.tables):
-            if not isinstance(table, torch.nn.EmbeddingBag | QuantizedEmbeddingBag):
+            if not isinstance(table, MEMBERS):
                 raise TypeError(
                     f"tables[{position}] is a {type(table).__name__}: "
-                    "must be an EmbeddingBag or a QuantizedEmbeddingBag"
+                    "must be an EmbeddingBag, an Embedding or a QuantizedEmbeddingBag"
                 )
             if getattr(table, "scale_grad_by_freq", False):
                 raise ValueError(f"tables[{position}]: a collection has no scale_grad_by_freq")
@@ -67,29 +78,57 @@ class EmbeddingBagCollection(torch.nn.Module):
 
     def forward(
         self,
-        indices: Tensor,
-        offsets: Tensor | None = None,
-        per_sample_weights: Tensor | None = None,
+        indices: Tensor | Sequence[Tensor],
+        offsets: Arrays | None = None,
+        per_sample_weights: Arrays | None = None,
         *,
-        lengths: Tensor | None = None,
+        lengths: Arrays | None = None,
+        skipped: Tensor | None = None,
     ) -> Tensor:
-        """Takes TorchRec's layout and returns [B, the sum of the features' widths].
+        """Returns [B, the sum of the features' widths]. `indices` has one of three layouts.
 
-        `indices` holds F * B bags, feature after feature, divided by F * B + 1 `offsets` or by
-        F * B `lengths`. Sample weights apply to the features whose mode is "sum".
+        - Flat, as in TorchRec: F * B bags, feature after feature, divided by F * B + 1 `offsets`
+          or by F * B `lengths`.
+        - [B, F]: one index for each sample and feature.
+        - A list of F tensors. Each is [B], [B, L], or divided by its entry in a list of `lengths`
+          or of `offsets`, which are those that its table takes.
+
+        Sample weights have the layout of the indices, and apply to the features that sum. The
+        number of bad indices that were skipped is added to `skipped`, an int64 scalar.
         """
+        if not (is_watched() or has_global_hooks()):
+            done = _native.pool_collection(
+                self.tables,
+                self.features,
+                self.output_dtype,
+                self.skip_bad_indices,
+                indices,
+                offsets,
+                lengths,
+                per_sample_weights,
+                kind_of,
+            )
+            if done is not None:
+                output, count = done
+                if skipped is not None:
+                    _check_counter(skipped, self.skip_bad_indices)
+                    if count:
+                        skipped.add_(count)
+                return output
+
+        flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
         modules: list[Any] = list(self.tables)
         if not _can_pool(modules):
-            return self._one_by_one(indices, offsets, lengths, per_sample_weights)
+            return self._one_by_one(*flat)
         tables = [module.weight for module in modules]
-        if not can_run(indices, offsets, lengths, per_sample_weights, *tables):
-            return self._one_by_one(indices, offsets, lengths, per_sample_weights)
-        lookups = self._lookups(indices, offsets, lengths, per_sample_weights)
-        dtype = self.output_dtype or _promoted(list(map(_dtype_of, modules, tables)))
-        return _pool(modules, tables, lookups, dtype)
+        if not can_run(*flat, *tables):
+            return self._one_by_one(*flat)
+        features = tuple(_with_width(f, modules, tables) for f in self._features())
+        dtype = self.output_dtype or _promoted(list(map(dtype_of, modules, tables)))
+        return _pool(modules, tables, lookups_of(*flat, features), dtype)
 
     def extra_repr(self) -> str:
-        return f"features={self.features}"
+        return f"features={self.features}" + ", skip_bad_indices=True" * self.skip_bad_indices
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(
@@ -99,20 +138,27 @@ class EmbeddingBagCollection(torch.nn.Module):
 
     def _features(self) -> tuple[Feature, ...]:
         modules: list[Any] = list(self.tables)
-        of_table = [
-            Feature(position, pooling_of(module.mode), _padding_of(module), module.embedding_dim)
-            for position, module in enumerate(modules)
-        ]
+        of_table = [feature_of(position, module) for position, module in enumerate(modules)]
         return tuple(of_table[position] for position in self.features)
 
-    def _lookups(
-        self,
-        indices: Tensor,
-        offsets: Tensor | None,
-        lengths: Tensor | None,
-        weights: Tensor | None,
-    ) -> Lookups:
-        return _lookups_of(indices, offsets, lengths, weights, self._features())
+    def _flat(self, indices: Any, offsets: Any, lengths: Any, weights: Any, skipped: Any) -> Flat:
+        """The input in the flat layout, and without the indices that are skipped."""
+        if is_flat(indices, offsets, lengths) and skipped is None and not self.skip_bad_indices:
+            return indices, offsets, lengths, weights
+        tables: list[Any] = list(self.tables)
+        modules = [tables[position] for position in self.features]
+        flat = _flat(
+            (indices, offsets, lengths, weights),
+            skipped,
+            [feature.pooling for feature in self._features()],
+            [takes_last_offset(module) for module in modules],
+            [self._limit_of(module) for module in modules] if self.skip_bad_indices else None,
+        )
+        return flat[0], flat[1], flat[2], None if weights is None else flat[3]
+
+    def _limit_of(self, module: Any) -> int:
+        """A table's own forward may take indices beyond its rows, and hash them."""
+        return NO_LIMIT if has_own_forward(module) else rows_of(module)
 
     def _one_by_one(
         self,
@@ -126,9 +172,9 @@ class EmbeddingBagCollection(torch.nn.Module):
         on_kernels = can_run(indices, offsets, lengths, weights)
         features = self._features()
         # A table's own forward may take indices beyond its rows, and hash them.
-        rows = [_rows_of(module) if are_plain([module]) else None for module in modules]
+        rows = [rows_of(module) if are_plain([module]) else None for module in modules]
         calls = _split(indices, offsets, lengths, weights, codes_of(features), rows)
-        dtype = self.output_dtype or _promoted([_dtype_of(m, m.weight) for m in modules])
+        dtype = self.output_dtype or _promoted([dtype_of(m, m.weight) for m in modules])
         outputs = []
         for position, feature in enumerate(features):
             module, call = modules[feature.table], calls[position]
@@ -137,11 +183,14 @@ class EmbeddingBagCollection(torch.nn.Module):
                 own = call[0], call[1], own_weights, Form.OFFSETS, (feature._replace(table=0),)
                 outputs.append(_pool([module], [table], Lookups(*own), dtype))
                 continue
-            arguments = [call[0], call[1] if module.include_last_offset else call[1][:-1]]
-            if own_weights is not None:
-                arguments.append(_sample_weights_for(module.weight, own_weights))
+            arguments = [call[0]]
+            if is_bag := not isinstance(module, torch.nn.Embedding):
+                arguments.append(call[1] if module.include_last_offset else call[1][:-1])
+                if own_weights is not None:
+                    arguments.append(_sample_weights_for(module.weight, own_weights))
             with _OurFunction() if on_kernels or torch.jit.is_tracing() else nullcontext():
-                outputs.append(module(*arguments))
+                output = module(*arguments)
+            outputs.append(output if is_bag else _summed(output, call[1], own_weights))
         output = torch.cat(outputs, dim=1)
         return output.to(self.output_dtype or _promoted([output.dtype, dtype]))
 
@@ -157,6 +206,8 @@ class _OurFunction(TorchFunctionMode):
     ) -> Any:
         if func is torch.nn.functional.embedding_bag:
             func = functional.embedding_bag
+        elif func is torch.nn.functional.embedding:
+            func = functional.embedding
         return func(*args, **(kwargs or {}))
 
 
@@ -165,7 +216,7 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
     sparse = [not q and module.sparse for module, q in zip(modules, quantized, strict=True)]
     capped = [not q and m.max_norm is not None for m, q in zip(modules, quantized, strict=True)]
     if any(capped):
-        check_lookups([_rows_of(module) for module in modules], lookups)
+        check_lookups([rows_of(module) for module in modules], lookups)
         for indices, offsets, _, form, (feature,) in features_apart(lookups):
             if capped[feature.table]:
                 module, table = modules[feature.table], tables[feature.table]
@@ -181,58 +232,55 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
 
 
 def _can_pool(modules: list[Any]) -> bool:
-    return are_plain(modules) and not any(map(_scales_by_frequency, modules))
+    """`scale_grad_by_freq` may be set after the collection is built. Its counts are a feature's."""
+    return are_plain(modules) and not any(map(scales_by_frequency, modules))
 
 
-def _scales_by_frequency(module: Any) -> bool:
-    """It was set after the collection was built. The counts are then each feature's own."""
-    return not isinstance(module, QuantizedEmbeddingBag) and module.scale_grad_by_freq
+def _with_width(feature: Feature, modules: list[Any], tables: list[Tensor]) -> Feature:
+    """A table may have been replaced by one that `embedding_dim` does not describe."""
+    module, table = modules[feature.table], tables[feature.table]
+    if isinstance(module, QuantizedEmbeddingBag) or table.shape[-1] == feature.width:
+        return feature
+    return feature._replace(width=table.shape[-1])
 
 
-def _dtype_of(module: Any, table: Tensor) -> torch.dtype:
-    return module.output_dtype if isinstance(module, QuantizedEmbeddingBag) else table.dtype
-
-
-def _rows_of(module: Any) -> int:
-    row_map = getattr(module, "row_map", None)
-    rows: int = (module.weight if row_map is None else row_map).shape[0]
-    return rows
-
-
-def _padding_of(module: Any) -> int:
-    padding_idx: int | None = module.padding_idx
-    if padding_idx is None:
-        return NO_PADDING
-    return padding_idx if padding_idx >= 0 else padding_of(padding_idx, _rows_of(module))
-
-
-def _lookups_of(
-    indices: Tensor,
-    offsets: Tensor | None,
-    lengths: Tensor | None,
-    weights: Tensor | None,
-    features: tuple[Feature, ...],
-) -> Lookups:
-    bags = lengths if offsets is None else offsets
-    if bags is None or (offsets is not None and lengths is not None):
-        raise ValueError("give either offsets or lengths")
-    name, extra = ("lengths", 0) if offsets is None else ("offsets", 1)
-    if indices.ndim != 1 or bags.ndim != 1:
-        raise ValueError(f"indices and {name} must have 1 dimension each")
-    count = bags.shape[0]
-    if count < extra or (count - extra) % len(features) != 0:
-        raise ValueError(
-            f"{name} has {count} elements: must have {len(features)} * B + {extra} "
-            f"for {len(features)} features of B bags"
-        )
-    if weights is not None:
-        poolings = [feature.pooling for feature in features]
-        check_sample_weights(weights, indices, SUM if SUM in poolings else poolings[0])
-    form = Form.LENGTHS if offsets is None else Form.OFFSETS
-    return Lookups(indices, bags, weights, form, features)
+def _check_counter(skipped: object, skips: bool) -> None:
+    if not skips:
+        raise ValueError("skipped was given, but the collection has skip_bad_indices=False")
+    if not isinstance(skipped, Tensor) or skipped.dtype != torch.int64 or skipped.numel() != 1:
+        raise TypeError("skipped: must be an int64 tensor of one element")
 
 
 # Each of the rest is one node of an fx graph, so that its branches see each call's arguments.
+
+
+@torch.fx.wrap
+def _flat(
+    arrays: Sequence[Any],
+    skipped: Tensor | None,
+    poolings: Sequence[int],
+    last_offsets: Sequence[bool],
+    rows: Sequence[int] | None,
+) -> Flat:
+    """`rows` is given to skip the indices beyond them."""
+    if skipped is not None:
+        _check_counter(skipped, rows is not None)
+    indices, offsets, lengths, weights = arrays
+    flat = flattened(indices, offsets, lengths, weights, poolings, last_offsets)
+    return flat if rows is None else without_bad_indices(flat, rows, skipped)
+
+
+@torch.fx.wrap
+def _summed(rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+    """The bags of what an Embedding returned."""
+    return functional.embedding_bag(
+        torch.arange(rows.shape[0], device=rows.device),
+        rows,
+        offsets.long(),
+        mode="sum",
+        per_sample_weights=_sample_weights_for(rows, weights),
+        include_last_offset=True,
+    )
 
 
 @torch.fx.wrap
@@ -245,7 +293,7 @@ def _split(
     rows: Sequence[int | None],
 ) -> list[Any]:
     """Each feature's indices, B + 1 offsets and sample weights. `rows` bounds the indices."""
-    lookups = _lookups_of(indices, offsets, lengths, weights, features_of(codes))
+    lookups = lookups_of(indices, offsets, lengths, weights, features_of(codes))
     if not can_run(*lookups[:3]):
         return features_apart(lookups)
     # Slices would hide bad offsets, and an early table's `max_norm` would act before a late error.

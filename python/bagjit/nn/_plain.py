@@ -16,13 +16,12 @@ known_forwards: set[object] = {
 }
 
 
+def is_plain_class(cls: type[torch.nn.Module]) -> bool:
+    return cls.forward in known_forwards and cls.__call__ is torch.nn.Module.__call__
+
+
 def has_own_forward(module: torch.nn.Module) -> bool:
-    cls = type(module)
-    return (
-        cls.forward not in known_forwards
-        or "forward" in module.__dict__
-        or cls.__call__ is not torch.nn.Module.__call__
-    )
+    return not is_plain_class(type(module)) or "forward" in module.__dict__
 
 
 def has_weight_hooks(module: torch.nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bagjit import _native
 from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
 from bagjit._captured import in_onnx_export
 from bagjit._forward import pool
@@ -255,6 +256,8 @@ def _padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None)
 
 @torch.fx.wrap  # one node of an fx graph, so that its branches see each call's arguments
 def _pool_or_record(*arguments: Any) -> Tensor:
+    if not _native.is_watched() and (output := _native.lookup_packed(*arguments)) is not None:
+        return output
     if not can_run(arguments[0]):
         if in_onnx_export():
             raise NotImplementedError(

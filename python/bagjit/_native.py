@@ -1,0 +1,48 @@
+"""The eager calls that run whole in C++, and when they may be used."""
+
+import torch
+from torch.compiler import is_compiling
+
+from bagjit._C import connect as _connect
+from bagjit._C import copy, lookup, lookup_packed, pool_collection, table_gradient
+from bagjit._ops import ops
+from bagjit._torch_private import (
+    bound_function,
+    has_dispatch_mode,
+    has_function_mode,
+    is_profiling,
+    is_tracing,
+    is_transformed,
+)
+
+__all__ = [
+    "connect",
+    "copy",
+    "is_watched",
+    "lookup",
+    "lookup_packed",
+    "pool_collection",
+    "table_gradient",
+]
+
+
+def is_watched() -> bool:
+    """Whether something must see each operator. These calls pass no dispatcher, so it would not."""
+    return (
+        is_compiling()
+        or has_dispatch_mode()
+        or has_function_mode()
+        or is_tracing()
+        or is_transformed()
+        or is_profiling()
+    )
+
+
+def connect(direct: bool = True) -> None:
+    """Without `direct`, tensors cross as they do in an older PyTorch: through two operators."""
+    floats = torch.float32, torch.bfloat16, torch.float16, torch.float64
+    put, take = bound_function(ops.put.default), bound_function(ops.take.default)
+    _connect(torch.Tensor, torch.nn.Parameter, *floats, put, take, direct)
+
+
+connect()

@@ -1,0 +1,241 @@
+"""Checks a collection's input, and brings it into the flat layout that the operators take.
+
+No shape here depends on a tensor's values, so every capture can hold these steps. Lookups are left
+out by moving them past the last offset, where they belong to no bag.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as pytorch
+
+from bagjit._arguments import check_sample_weights
+from bagjit._handback import can_run
+from bagjit._lookups import SUM, Feature, Form, Lookups
+
+# Indices, offsets, lengths and sample weights.
+Flat = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+NO_LIMIT = 2**62
+
+
+def lookups_of(
+    indices: Tensor,
+    offsets: Tensor | None,
+    lengths: Tensor | None,
+    weights: Tensor | None,
+    features: tuple[Feature, ...],
+) -> Lookups:
+    bags = _bags_of(indices, offsets, lengths, len(features))
+    if weights is not None:
+        poolings = [feature.pooling for feature in features]
+        check_sample_weights(weights, indices, SUM if SUM in poolings else poolings[0])
+    form = Form.LENGTHS if offsets is None else Form.OFFSETS
+    return Lookups(indices, bags, weights, form, features)
+
+
+def is_flat(indices: object, offsets: object, lengths: object) -> bool:
+    """False for fx's proxies, which may stand for any layout."""
+    return isinstance(indices, Tensor) and (offsets is not None or lengths is not None)
+
+
+def flattened(
+    indices: Any,
+    offsets: Any,
+    lengths: Any,
+    weights: Any,
+    poolings: Sequence[int],
+    last_offsets: Sequence[bool],
+) -> Flat:
+    """The last two arguments have an entry for each feature."""
+    count = len(poolings)
+    if isinstance(indices, list | tuple):
+        return _joined(indices, offsets, lengths, weights, poolings, last_offsets)
+    if offsets is not None or lengths is not None or indices.ndim != 2:
+        return indices, offsets, lengths, weights
+    if indices.shape[1] != count:
+        raise ValueError(
+            f"indices has shape {list(indices.shape)}: must be [B, {count}] for {count} features"
+        )
+    if weights is not None:
+        check_sample_weights(weights, indices, SUM)
+        weights = weights.t().reshape(-1)
+    flat = indices.t().reshape(-1)
+    return flat, torch.arange(flat.shape[0] + 1, device=flat.device), None, weights
+
+
+def without_bad_indices(flat: Flat, rows: Sequence[int], skipped: Tensor | None) -> Flat:
+    """`rows` has an entry for each feature. Adds the number that it leaves out to `skipped`."""
+    indices, offsets, lengths, weights = flat
+    bags = _bags_of(indices, offsets, lengths, len(rows))
+    _require_integers(indices, bags)
+    if weights is not None:
+        check_sample_weights(weights, indices, SUM)
+    offsets = pytorch.pad(bags.cumsum(0), (1, 0)) if offsets is None else offsets.long()
+    count, device = indices.shape[0], indices.device
+    bounds = offsets.clamp(min=0).minimum(offsets.new_full((), count))
+
+    # Each lookup's feature is the number of features that end at it or before.
+    samples = (offsets.shape[0] - 1) // len(rows)
+    ends = bounds[torch.arange(1, len(rows) + 1, device=device) * samples]
+    owners = bounds.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+    limits = torch.tensor([*rows, NO_LIMIT], device=device)[owners]
+    bad = (owners < len(rows)) & (limits != NO_LIMIT) & ((indices < 0) | (indices >= limits))
+
+    # Faulty offsets stay as they are, for the operator to refuse.
+    sound = (offsets[0] == 0) & (offsets[-1] <= count) & (offsets[1:] >= offsets[:-1]).all()
+    bad = bad & sound
+    before = pytorch.pad(bad.long().cumsum(0), (1, 0))
+    if skipped is not None:
+        skipped.add_(before[-1])
+    indices, weights = _moved_to_the_end(bad, indices, weights)
+    return indices, offsets - before[bounds], None, weights
+
+
+def _bags_of(indices: Tensor, offsets: Any, lengths: Any, features: int) -> Tensor:
+    bags = lengths if offsets is None else offsets
+    if bags is None or (offsets is not None and lengths is not None):
+        raise ValueError("give either offsets or lengths")
+    name, extra = ("lengths", 0) if offsets is None else ("offsets", 1)
+    if not isinstance(bags, Tensor):
+        raise TypeError(f"{name} is a {type(bags).__name__}: must be a tensor, as indices is")
+    if indices.ndim != 1 or bags.ndim != 1:
+        raise ValueError(f"indices and {name} must have 1 dimension each")
+    count = bags.shape[0]
+    if count < extra or (count - extra) % features != 0:
+        raise ValueError(
+            f"{name} has {count} elements: must have {features} * B + {extra} "
+            f"for {features} features of B bags"
+        )
+    return bags
+
+
+def _joined(
+    indices: Sequence[Tensor],
+    offsets: Any,
+    lengths: Any,
+    weights: Any,
+    poolings: Sequence[int],
+    last_offsets: Sequence[bool],
+) -> Flat:
+    if offsets is not None and lengths is not None:
+        raise ValueError("give either offsets or lengths")
+    name = "offsets" if lengths is None else "lengths"
+    indices = _one_each("indices", indices, len(poolings))
+    bags = _one_each(name, offsets if lengths is None else lengths, len(poolings))
+    weights = _one_each("per_sample_weights", weights, len(poolings))
+    forms = [
+        Form.LENGTHS if lengths is not None else Form.OFFSETS if last else Form.STARTS
+        for last in last_offsets
+    ]
+    _check_features(indices, name, bags, forms)
+    pieces = [own if own.ndim == 1 else own.reshape(-1) for own in indices]
+    flat, flat_weights = torch.cat(pieces), _joined_weights(weights, indices, poolings)
+    if all(own is None for own in bags) and all(own.ndim == 1 for own in indices):
+        return flat, torch.arange(flat.shape[0] + 1, device=flat.device), None, flat_weights
+
+    bounds = torch.stack([_bounds_of(*own) for own in zip(indices, bags, forms, strict=True)])
+    sizes = torch.stack([bounds.new_full((), piece.shape[0]) for piece in pieces])
+    ends, lengths = bounds[:, -1], bounds[:, 1:] - bounds[:, :-1]
+    sound = (bounds[:, 0] == 0) & (ends <= sizes) & (lengths >= 0).all(1)
+    is_eager = can_run(bounds) and not torch.compiler.is_compiling()
+    if is_eager and not sound.all():
+        position = sound.tolist().index(False)
+        raise RuntimeError(
+            f"{name}[{position}]: its bags must start at 0, never run backwards, and end within "
+            f"the {sizes[position]} of indices[{position}]"
+        )
+    may_have_more = any(
+        b is not None and f != Form.STARTS for b, f in zip(bags, forms, strict=True)
+    )
+    if may_have_more and not (is_eager and ends.equal(sizes)):
+        places = [torch.arange(piece.shape[0], device=flat.device) for piece in pieces]
+        outside = torch.cat([own >= ends[position] for position, own in enumerate(places)])
+        flat, flat_weights = _moved_to_the_end(outside, flat, flat_weights)
+    # A captured graph cannot raise, so it hands the operator a length to refuse.
+    return flat, None, lengths.masked_fill(~sound[:, None], -1).reshape(-1), flat_weights
+
+
+def _one_each(name: str, given: Any, features: int) -> list[Any]:
+    if given is None:
+        return [None] * features
+    if not isinstance(given, list | tuple):
+        raise TypeError(
+            f"{name} is a {type(given).__name__}: must be a list or tuple, as indices is"
+        )
+    if len(given) != features:
+        raise ValueError(f"{name} has {len(given)} entries: must have {features}, one a feature")
+    return list(given)
+
+
+def _check_features(
+    indices: Sequence[Tensor], name: str, bags: Sequence[Tensor | None], forms: Sequence[int]
+) -> None:
+    first = None
+    for position, (own, own_bags, form) in enumerate(zip(indices, bags, forms, strict=True)):
+        if not isinstance(own, Tensor) or own.is_nested:
+            raise TypeError(f"indices[{position}]: must be a tensor that is not nested")
+        _require_integers(own, own_bags)
+        if own_bags is None and own.ndim in (1, 2):
+            samples = own.shape[0]
+        elif own_bags is not None and own.ndim == own_bags.ndim == 1:
+            samples = own_bags.shape[0] - int(form == Form.OFFSETS)
+        else:
+            raise ValueError(
+                f"indices[{position}] has {own.ndim} dimensions: must have 1 or 2, or 1 with "
+                f"{name}[{position}] of 1"
+            )
+        first = samples if first is None else first
+        if samples != first or samples < 0:
+            raise ValueError(
+                f"feature {position} has {samples} bags: must have {first}, as feature 0 has"
+            )
+
+
+def _require_integers(*tensors: Tensor | None) -> None:
+    """Joining or summing them would hide a type that the operators refuse."""
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+            raise RuntimeError(f"indices and bags must be integers, not {tensor.dtype}")
+
+
+def _bounds_of(indices: Tensor, bags: Tensor | None, form: int) -> Tensor:
+    """One feature's B + 1 offsets, in int64."""
+    if bags is None:
+        steps = torch.arange(indices.shape[0] + 1, device=indices.device)
+        return steps if indices.ndim == 1 else steps * indices.shape[1]
+    if form == Form.LENGTHS:
+        return pytorch.pad(bags.cumsum(0), (1, 0))
+    bags = bags.long()
+    return (
+        bags if form == Form.OFFSETS else torch.cat([bags, bags.new_full((1,), indices.shape[0])])
+    )
+
+
+def _joined_weights(
+    weights: Sequence[Tensor | None], indices: Sequence[Tensor], poolings: Sequence[int]
+) -> Tensor | None:
+    given = [own for own in weights if own is not None]
+    if not given:
+        return None
+    pieces = []
+    for own, own_indices, pooling in zip(weights, indices, poolings, strict=True):
+        if own is None:
+            own = torch.ones_like(own_indices, dtype=given[0].dtype)
+        else:
+            check_sample_weights(own, own_indices, pooling)
+        pieces.append(own.reshape(-1))
+    return torch.cat(pieces)
+
+
+def _moved_to_the_end(
+    chosen: Tensor, indices: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The others keep their order."""
+    count = indices.shape[0]
+    moved = chosen.long().cumsum(0)
+    places = torch.where(chosen, count - moved, torch.arange(count, device=chosen.device) - moved)
+    if weights is not None:
+        weights = torch.zeros_like(weights).scatter(0, places, weights)
+    return torch.zeros_like(indices).scatter(0, places, indices), weights

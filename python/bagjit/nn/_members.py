@@ -1,0 +1,65 @@
+"""What a collection reads from each kind of table. csrc/eager/members.cpp reads the same."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bagjit._arguments import padding_of, pooling_of
+from bagjit._lookups import NO_PADDING, SUM, Feature, read_padding
+from bagjit.nn import _drop_in
+from bagjit.nn._plain import is_plain_class
+from bagjit.nn._quantized import QuantizedEmbeddingBag
+
+_KINDS: dict[type, int] = {
+    torch.nn.EmbeddingBag: 1,
+    _drop_in.EmbeddingBag: 1,
+    torch.nn.Embedding: 2,
+    _drop_in.Embedding: 2,
+    QuantizedEmbeddingBag: 3,
+}
+_READ = (
+    *torch.nn.EmbeddingBag.__constants__,
+    *("weight", "row_map", "format", "output_dtype"),
+)
+MEMBERS = tuple(_KINDS)
+
+
+def kind_of(cls: Any) -> int:
+    """0 unless C++ can tell all that such a module does from its `__dict__`."""
+    if not is_plain_class(cls):
+        return 0
+    if cls in _KINDS:
+        return _KINDS[cls]
+    if cls.__getattr__ is not torch.nn.Module.__getattr__ or any(hasattr(cls, n) for n in _READ):
+        return 0
+    return next((kind for base, kind in _KINDS.items() if issubclass(cls, base)), 0)
+
+
+def feature_of(position: int, module: Any) -> Feature:
+    padding: int | None = module.padding_idx
+    if padding is None:
+        padding = NO_PADDING
+    elif padding < 0:
+        padding = padding_of(padding, rows_of(module))
+    if isinstance(module, torch.nn.Embedding):
+        return Feature(position, SUM, read_padding(padding), module.embedding_dim)
+    return Feature(position, pooling_of(module.mode), padding, module.embedding_dim)
+
+
+def takes_last_offset(module: Any) -> bool:
+    return getattr(module, "include_last_offset", False)
+
+
+def scales_by_frequency(module: Any) -> bool:
+    return not isinstance(module, QuantizedEmbeddingBag) and module.scale_grad_by_freq
+
+
+def dtype_of(module: Any, table: Tensor) -> torch.dtype:
+    return module.output_dtype if isinstance(module, QuantizedEmbeddingBag) else table.dtype
+
+
+def rows_of(module: Any) -> int:
+    row_map = getattr(module, "row_map", None)
+    rows: int = (module.weight if row_map is None else row_map).shape[0]
+    return rows

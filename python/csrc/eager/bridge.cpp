@@ -1,0 +1,129 @@
+#include "bridge.hpp"
+
+#include <torch/csrc/stable/library.h>
+
+#include <array>
+#include <utility>
+
+#include "dlpack.hpp"
+
+// In the stable ABI from PyTorch 2.14, and null before.
+extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_tensor_to_pyobject(
+    AtenTensorHandle tensor, void* type, void** object);
+
+namespace bagjit::python {
+namespace {
+
+constexpr std::array float_types{ScalarType::Float, ScalarType::BFloat16, ScalarType::Half,
+                                 ScalarType::Double};
+
+struct Connection {
+  PyObject* tensor_class;
+  PyObject* parameter_class;
+  std::array<PyObject*, float_types.size()> dtypes;
+  PyObject* put;
+  PyObject* take;
+  std::optional<DlpackReader> reader;
+  bool wraps;
+  PyObject* is_nested = interned("is_nested");
+  PyObject* is_neg = interned("is_neg");
+  PyObject* requires_grad = interned("requires_grad");
+};
+std::optional<Connection> connection;
+
+const Connection& pytorch() {
+  if (!connection) refuse("bagjit._C is not connected");
+  return *connection;
+}
+
+// An older PyTorch passes tensors through two operators and this slot.
+thread_local OptionalTensor in_transit;
+
+void put(const Tensor& tensor) { in_transit = tensor; }
+
+Tensor take() {
+  OptionalTensor tensor = std::exchange(in_transit, std::nullopt);
+  if (!tensor) refuse("no tensor is in transit");
+  return *std::move(tensor);
+}
+
+bool has_flag(PyObject* tensor, PyObject* name) {
+  return owned(PyObject_GetAttr(tensor, name)).get() == Py_True;
+}
+
+bool is_strided(const Tensor& tensor) {
+  std::int32_t layout = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
+  return layout == aoti_torch_layout_strided();
+}
+
+std::optional<TensorMemory> memory_by_operator(PyObject* object) {
+  call(pytorch().put, object);
+  const Tensor tensor = take();
+  if (!tensor.is_cpu() || !is_strided(tensor) || has_flag(object, pytorch().is_nested) ||
+      is_negated(object)) {  // which the dispatcher has replaced by a copy
+    return std::nullopt;
+  }
+  return TensorMemory{tensor.const_data_ptr(), tensor.scalar_type(), tensor.sizes(),
+                      tensor.strides()};
+}
+
+}  // namespace
+
+Object connect(Arguments arguments) {
+  const auto [tensor, parameter, fp32, bf16, fp16, fp64, put, take, direct] = unpack<9>(arguments);
+  for (PyObject* argument : arguments) Py_INCREF(argument);
+  connection = Connection{.tensor_class = tensor,
+                          .parameter_class = parameter,
+                          .dtypes = {fp32, bf16, fp16, fp64},
+                          .put = put,
+                          .take = take,
+                          .reader = is_true(direct) ? DlpackReader::of(tensor) : std::nullopt,
+                          .wraps = is_true(direct) && torch_tensor_to_pyobject != nullptr};
+  return shared(Py_None);
+}
+
+std::optional<TensorMemory> memory_of(PyObject* object) {
+  const Connection& known = pytorch();
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  if (type != known.tensor_class && type != known.parameter_class) return std::nullopt;
+  return known.reader ? (*known.reader)(object) : memory_by_operator(object);
+}
+
+bool is_negated(PyObject* tensor) {
+  return owned(PyObject_CallMethodObjArgs(tensor, pytorch().is_neg, nullptr)).get() == Py_True;
+}
+
+Object to_python(const Tensor& tensor) {
+  if (!pytorch().wraps) {
+    put(tensor);
+    return call(pytorch().take);
+  }
+  void* object = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_tensor_to_pyobject(tensor.get(), nullptr, &object));
+  return owned(static_cast<PyObject*>(object));
+}
+
+bool needs_gradient(PyObject* tensor) {
+  return tensor != Py_None && aoti_torch_grad_mode_is_enabled() &&
+         has_flag(tensor, pytorch().requires_grad);
+}
+
+std::optional<ScalarType> float_type_of(PyObject* dtype) {
+  for (std::size_t i = 0; i < float_types.size(); ++i) {
+    if (dtype == pytorch().dtypes[i]) return float_types[i];
+  }
+  return std::nullopt;
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
+  library.def("put(Tensor tensor) -> ()");
+  library.def("take() -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(bagjit, CompositeImplicitAutograd, library) {
+  library.impl("put", TORCH_BOX(&put));
+  library.impl("take", TORCH_BOX(&take));
+}
+
+}  // namespace bagjit::python

@@ -1,0 +1,30 @@
+// Takes tensors from Python and gives them back, without the dispatcher.
+#pragma once
+
+#include "../tensors.hpp"
+#include "objects.hpp"
+
+namespace bagjit::python {
+
+// Keeps what bagjit._native.connect passes.
+Object connect(Arguments arguments);
+
+// The shapes point into the tensor, and hold until Python next runs.
+struct TensorMemory {
+  const void* data = nullptr;
+  ScalarType type = ScalarType::Undefined;
+  Shape sizes;
+  Shape strides;
+};
+
+// Empty unless it is a strided Tensor or Parameter on the CPU, of a type that the library takes.
+std::optional<TensorMemory> memory_of(PyObject* object);
+bool is_negated(PyObject* tensor);
+Object to_python(const Tensor& tensor);
+
+// Whether autograd would record an operation on this tensor. None is allowed.
+bool needs_gradient(PyObject* tensor);
+// Empty unless it is one of PyTorch's four float types.
+std::optional<ScalarType> float_type_of(PyObject* dtype);
+
+}  // namespace bagjit::python

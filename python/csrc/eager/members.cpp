@@ -1,0 +1,117 @@
+#include "members.hpp"
+
+#include <algorithm>
+
+namespace bagjit::python {
+namespace {
+
+struct Names {
+  std::array<PyObject*, 4> hooks{interned("_forward_hooks"), interned("_forward_pre_hooks"),
+                                 interned("_backward_hooks"), interned("_backward_pre_hooks")};
+  PyObject* parameters = interned("_parameters");
+  PyObject* buffers = interned("_buffers");
+  PyObject* forward = interned("forward");
+  PyObject* weight = interned("weight");
+  PyObject* row_map = interned("row_map");
+  PyObject* mode = interned("mode");
+  PyObject* padding_idx = interned("padding_idx");
+  PyObject* include_last_offset = interned("include_last_offset");
+  PyObject* max_norm = interned("max_norm");
+  PyObject* by_freq = interned("scale_grad_by_freq");
+  PyObject* format = interned("format");
+  PyObject* width = interned("embedding_dim");
+  PyObject* output_dtype = interned("output_dtype");
+};
+
+// Borrowed. NotImplemented stands for a missing item, and is no valid setting.
+PyObject* item(PyObject* dictionary, PyObject* name) {
+  PyObject* found = PyDict_GetItemWithError(dictionary, name);
+  return found != nullptr ? found : Py_NotImplemented;
+}
+
+bool is_empty(PyObject* dictionary) {
+  const Py_ssize_t size = PyDict_Size(dictionary);
+  if (size < 0) PyErr_Clear();
+  return size == 0;
+}
+
+ScalarType promote(ScalarType first, ScalarType second) {
+  if (first == ScalarType::Undefined || first == second) return second;
+  const bool wide = first == ScalarType::Double || second == ScalarType::Double;
+  return wide ? ScalarType::Double : ScalarType::Float;
+}
+
+}  // namespace
+
+bool Members::read(PyObject* modules, PyObject* kind_of) {
+  const Object all = owned(PySequence_Tuple(modules));
+  const Py_ssize_t count = PyTuple_Size(all.get());
+  tables.reserve(count);
+  features.reserve(count);
+  offsets_forms.reserve(count);
+  alive_.reserve(count);
+  PyObject* last_class = nullptr;
+  Kind kind = Kind::other;
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    PyObject* module = PyTuple_GetItem(all.get(), i);
+    auto* own_class = reinterpret_cast<PyObject*>(Py_TYPE(module));
+    if (own_class != last_class) {
+      kind = static_cast<Kind>(integer_of(call(kind_of, own_class).get()).value_or(0));
+      last_class = own_class;
+    }
+    if (kind == Kind::other || !add(module, kind)) return false;
+  }
+  return true;
+}
+
+bool Members::add(PyObject* module, Kind kind) {
+  static const Names names;
+  const Object attributes = owned(PyObject_GenericGetDict(module, nullptr));
+  PyObject* own = attributes.get();
+  const auto is = [&](PyObject* name, PyObject* value) { return item(own, name) == value; };
+  const auto has_none = [&](PyObject* hooks) { return is_empty(item(own, hooks)); };
+  if (!is(names.forward, Py_NotImplemented) || !is(names.weight, Py_NotImplemented) ||
+      !std::ranges::all_of(names.hooks, has_none)) {
+    return false;
+  }
+
+  const Object tensors = shared(item(own, kind == Kind::packed ? names.buffers : names.parameters));
+  if (!PyDict_Check(tensors.get())) return false;
+  const Object weight = shared(item(tensors.get(), names.weight));
+  Operand& stored = alive_.emplace_back();
+  if (!stored.read(weight.get())) return false;
+  std::optional<Table> table;
+  std::optional<ScalarType> type;
+  if (kind == Kind::packed) {
+    Operand map;
+    if (!map.read_optional(shared(item(tensors.get(), names.row_map)).get())) return false;
+    table = packed_table_of(stored, map, item(own, names.format), item(own, names.width));
+    type = float_type_of(item(own, names.output_dtype));
+    if (map) alive_.push_back(std::move(map));
+  } else if (is(names.max_norm, Py_None) && is(names.by_freq, Py_False) &&
+             !needs_gradient(weight.get())) {
+    table = float_table_of(stored);
+    type = stored.type();
+  }
+  if (!table || !type) return false;
+
+  Feature feature{.table = std::ssize(tables)};
+  Bags::Form form = Bags::Form::starts;
+  if (kind != Kind::rows) {  // whose padding row is read like any other
+    const std::optional<Pooling> pooling = pooling_of(item(own, names.mode));
+    const PyObject* last = item(own, names.include_last_offset);
+    if (!pooling || (last != Py_True && last != Py_False) ||
+        !read_padding(item(own, names.padding_idx), *table, feature)) {
+      return false;
+    }
+    feature.pooling = *pooling;
+    if (last == Py_True) form = Bags::Form::offsets;
+  }
+  tables.push_back(*table);
+  features.push_back(feature);
+  offsets_forms.push_back(form);
+  promoted = promote(promoted, *type);
+  return true;
+}
+
+}  // namespace bagjit::python

@@ -1,0 +1,29 @@
+// A collection's tables, read from its modules on each call.
+#pragma once
+
+#include <vector>
+
+#include "settings.hpp"
+
+namespace bagjit::python {
+
+struct Members {
+  // One of each for each module.
+  std::vector<Table> tables;
+  std::vector<Feature> features;
+  std::vector<Bags::Form> offsets_forms;
+  ScalarType promoted = ScalarType::Undefined;
+
+  // False if a module has more to run than its sums, or needs a gradient. `kind_of` is that of
+  // bagjit/nn/_members.py.
+  [[nodiscard]] bool read(PyObject* modules, PyObject* kind_of);
+
+ private:
+  enum class Kind : std::uint8_t { other, bags, rows, packed };
+
+  [[nodiscard]] bool add(PyObject* module, Kind kind);
+
+  std::vector<Operand> alive_;
+};
+
+}  // namespace bagjit::python

@@ -1,0 +1,46 @@
+// A tensor from Python as bagjit's views, which live as long as the operand.
+#pragma once
+
+#include <memory>
+
+#include "bridge.hpp"
+
+namespace bagjit::python {
+
+class Operand {
+ public:
+  // False unless it is a tensor that `memory_of` takes, and whose memory holds its values.
+  [[nodiscard]] bool read(PyObject* object);
+  // None leaves the operand empty.
+  [[nodiscard]] bool read_optional(PyObject* object) { return object == Py_None || read(object); }
+
+  explicit operator bool() const { return owner_ != nullptr; }
+  [[nodiscard]] ScalarType type() const { return memory_.type; }
+  [[nodiscard]] Shape sizes() const { return memory_.sizes; }
+  [[nodiscard]] std::int64_t dims() const { return std::ssize(memory_.sizes); }
+  [[nodiscard]] std::int64_t count() const { return count_; }
+
+  // Of a matrix. It changes the order in which the views below list the elements.
+  void transpose();
+  void copy_to(void* target) const;
+
+  // These copy a tensor whose strides have no view, and refuse one of another type.
+  Indices indices();
+  std::span<const std::int32_t> int32s();
+  Vector vector();  // empty for an empty operand
+  Matrix matrix();
+  Matrix packed_matrix(Format format, std::int64_t width);
+
+ private:
+  [[nodiscard]] bool is_contiguous() const;
+  const void* contiguous();
+  Matrix rows(Format format);
+
+  Object owner_;
+  TensorMemory memory_;
+  std::int64_t count_ = 0;
+  bool transposed_ = false;
+  OptionalTensor copy_;
+};
+
+}  // namespace bagjit::python
