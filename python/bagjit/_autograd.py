@@ -26,7 +26,7 @@ from bagjit._native import is_watched
 from bagjit._ops import ops
 from bagjit._recording import record_lookup
 from bagjit._routing import DENSE, SPARSE, routed_gradients
-from bagjit._torch_private import bound_function, is_batched
+from bagjit._torch_private import bound_function, call_backward_directly, is_batched
 
 _pool_one: Callable[..., Tensor] = bound_function(ops.pool_one.default)
 _pool_one_with_winners = bound_function(ops.pool_one_with_winners.default)
@@ -99,6 +99,7 @@ class _Lookup(torch.autograd.Function):
         return *_gradients([table], batch, needed, routes, by_freq)[:2], None
 
 
+call_backward_directly(_Lookup)
 # `apply` without its checks for `torch.func`, which `is_watched` has made.
 attach: Callable[..., Tensor] = super(torch.autograd.Function, _Lookup).apply
 

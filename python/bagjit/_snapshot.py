@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from bagjit import _native
 from bagjit._lookups import Batch, Feature, Form, Lookups, Part
 
 _new_tuple = tuple.__new__  # a named tuple's own constructor is a call of Python
@@ -56,11 +57,16 @@ def snapshot(
     winners: Tensor | None,
 ) -> Snapshot:
     """Later changes to the caller's tensors do not reach it. Needs gradients to be off."""
-    bags = None if bags is None else bags.clone()
-    weights = None if weights is None else weights.clone()
-    winners = None if winners is None else winners.clone()
-    lookups = _new_tuple(Lookups, (indices.clone(), bags, weights, form, features))
-    return _new_tuple(Snapshot, (lookups, grad_output.clone(), winners))
+    bags = None if bags is None else _copy(bags)
+    weights = None if weights is None else _copy(weights)
+    winners = None if winners is None else _copy(winners)
+    lookups = _new_tuple(Lookups, (_copy(indices), bags, weights, form, features))
+    return _new_tuple(Snapshot, (lookups, _copy(grad_output), winners))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copied = _native.copy(tensor)
+    return tensor.clone() if copied is None else copied
 
 
 def own_parts(parts: Sequence[Part]) -> list[Part]:

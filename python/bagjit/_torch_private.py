@@ -179,9 +179,15 @@ running_node = _find("torch._C:_current_autograd_node")
 reaches_every_leaf: Callable[[], bool] = _find(
     "torch.autograd:Variable._execution_engine.is_checkpoint_valid"
 )
+_find("torch.autograd:Function._backward_cls")
 _find("torch:Tensor._backward_hooks")
 _find("torch:Tensor._post_accumulate_grad_hooks")
 _find("torch:Tensor._version")
+
+
+def call_backward_directly(function: Any) -> None:
+    """Spares each backward of an `autograd.Function` two calls of Python that only find it."""
+    function._backward_cls.apply = function.backward
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
