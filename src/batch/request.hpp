@@ -7,13 +7,13 @@ namespace bagjit {
 
 // With every kernel made, it takes no lock. Only several threads need working memory, which comes
 // from `arena`, or else from the stack and then the heap.
-Report run_request(const ForwardPlan& plan, const Request& request, const MutableMatrix& output,
-                   std::span<std::int32_t> winners, Arena* arena);
+Report run_request(const ForwardPlan& plan, const Request& given, const MutableMatrix& matrix,
+                   std::span<std::int32_t> given_winners, Arena* arena);
 
 // What a request writes, without its memory.
-MutableMatrix output_shape(const ForwardPlan& plan, const Request& request);
+MutableMatrix output_shape(const ForwardPlan& plan, const Request& given);
 
 // Drops from every cache the rows of large tables that a valid request looks up.
-void evict_rows(const ForwardPlan& plan, const Request& request);
+void evict_rows(const ForwardPlan& plan, const Request& given);
 
 }  // namespace bagjit

@@ -61,9 +61,9 @@ class ForwardPlan {
   }
 
  private:
-  KernelSet* kernels_for(const FeaturePlan& feature, const PrefetchKey& ahead) const;
-  const Kernel* make_kernel(const FeaturePlan& feature, BagShape shape, bool prefetches) const;
-  [[nodiscard]] KernelKey key_of(const FeaturePlan& feature, BagShape shape) const;
+  KernelSet* kernels_for(const FeaturePlan& planned, const PrefetchKey& ahead) const;
+  const Kernel* make_kernel(const FeaturePlan& planned, BagShape shape, bool prefetches) const;
+  [[nodiscard]] KernelKey key_of(const FeaturePlan& planned, BagShape shape) const;
   // How many bytes compete for the caches with a table's.
   [[nodiscard]] std::int64_t pressure_on(const Rows& table) const;
 
