@@ -3,9 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
-from bagjit import _ops, functional, nn, optim
+from bagjit import functional, nn, optim
 from bagjit._compile import fuse_lookups
 from bagjit._convert import convert, revert
+from bagjit._extension import _ops
 
 __all__ = ["convert", "functional", "fuse_lookups", "nn", "optim", "revert"]
 __version__: str = _ops.ops.version()

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as _pytorch
 
-from bagjit import _captured, _native, _norm
-from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
-from bagjit._autograd import attach, lookup
-from bagjit._forward import renorm
-from bagjit._handback import can_run, is_table
-from bagjit._lookups import NO_PADDING, NO_POOLING, Form
-from bagjit._native import is_watched
-from bagjit._torch_private import NestedTensor, jagged_dimension, known_lengths
+from bagjit._extension import _native
+from bagjit._extension._native import is_watched
+from bagjit._operations import _norm
+from bagjit._operations._autograd import attach, lookup
+from bagjit._operations._forward import renorm
+from bagjit._operations._lookups import NO_PADDING, NO_POOLING, Form
+from bagjit._pytorch import _captured
+from bagjit._pytorch._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
+from bagjit._pytorch._handback import can_run, is_table
+from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 __all__ = ["embedding", "embedding_bag", "layer_norm", "rms_norm"]
 

@@ -1,4 +1,4 @@
-// Decodes the lookups and batches that bagjit/_lookups.py encodes.
+// Decodes the lookups and batches that bagjit/_operations/_lookups.py encodes.
 #pragma once
 
 #include <deque>

@@ -59,7 +59,7 @@ std::vector<Table> tables_of(std::vector<Tensor>& weights, const Integers& packi
   return tables;
 }
 
-// The last three arguments are for the backward formula in bagjit/_autograd.py.
+// The last three arguments are for the backward formula in bagjit/_operations/_autograd.py.
 std::tuple<Tensor, Tensor> pool(std::vector<Tensor>& weights, Tensor& indices, OptionalTensor& bags,
                                 OptionalTensor& sample_weights, std::int64_t form,
                                 const Integers& feature_integers, const Integers& packing,

@@ -14,7 +14,7 @@ from support import BF16, FP32, MODES, assert_same, leaf, random_bags
 from torch import nn
 
 import bagjit
-from bagjit import _native
+from bagjit._extension import _native
 from bagjit.nn import Embedding, EmbeddingBag, EmbeddingBagCollection, QuantizedEmbeddingBag
 
 ROWS = 9

@@ -9,7 +9,7 @@ from support import BF16, assert_same, leaf, operators_run_by
 from torch import nn
 
 import bagjit
-from bagjit._lookups import MAX, MEAN, NO_POOLING, SUM, Form
+from bagjit._operations._lookups import MAX, MEAN, NO_POOLING, SUM, Form
 
 ops = torch.ops.bagjit
 

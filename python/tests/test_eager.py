@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bagjit
-from bagjit import _autograd, _native
+from bagjit._extension import _native
+from bagjit._operations import _autograd
 from bagjit.nn import Embedding, EmbeddingBag, EmbeddingBagCollection, QuantizedEmbeddingBag
 
 ROWS, WIDTH = 9, 4

@@ -16,8 +16,8 @@ from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import bagjit
-from bagjit import _torch_private
 from bagjit._compile import inductor
+from bagjit._pytorch import _torch_private
 
 FORWARD = "pool", "pool_many", "pool_many_with_gradients"
 BACKWARD = "dense_gradients", "sparse_gradients"

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 # Run by path, since a missing name may break `import bagjit`.
-SOURCE = Path(importlib.util.find_spec("bagjit").origin).with_name("_torch_private.py")
+SOURCE = Path(importlib.util.find_spec("bagjit").origin).parent / "_pytorch/_torch_private.py"
 
 
 def test_this_pytorch_has_every_private_name():

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from bagjit._compile.gradients import renumbered, split_layouts, tables_in
 from bagjit._compile.graphs import add_call, aten, erase_unused, sibling_groups
-from bagjit._ops import ops
+from bagjit._extension._ops import ops
 
 
 def fuse_backward(graph: Graph) -> None:

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 
 from bagjit._compile.graphs import value
-from bagjit._lookups import MAX, NO_PADDING, NO_POOLING, SUM, UNPACKED, Feature
-from bagjit._ops import ops
-from bagjit._routing import SPARSE
+from bagjit._extension._ops import ops
+from bagjit._operations._gradient_kinds import SPARSE
+from bagjit._operations._lookups import MAX, NO_PADDING, NO_POOLING, SUM, UNPACKED, Feature
 
 
 def is_lookup(node: Node) -> bool:

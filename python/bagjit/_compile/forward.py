@@ -13,7 +13,7 @@ from bagjit._compile.graphs import add_call, aten, erase_unused, sibling_groups,
 from bagjit._compile.joins import Join, joins_of
 from bagjit._compile.pieces import pieces_of
 from bagjit._compile.plan import ABSENT, Array, Block, Lookup, Plan, encode
-from bagjit._ops import ops
+from bagjit._extension._ops import ops
 
 
 def fuse_forward(graph: Graph, with_gradients: bool) -> None:

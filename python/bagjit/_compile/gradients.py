@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._holders import wants_record
-from bagjit._lookups import Batch, Lookups, features_of
-from bagjit._ops import ops
-from bagjit._routing import table_gradients
+from bagjit._extension._ops import ops
+from bagjit._gradients._holders import wants_record
+from bagjit._operations._gradient_kinds import table_gradients
+from bagjit._operations._lookups import Batch, Lookups, features_of
 
 _ARRAYS = 5  # of a batch
 _CODES = 4  # of a feature

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from bagjit._torch_private import may_write
+from bagjit._pytorch._torch_private import may_write
 
 aten = torch.ops.aten
 

@@ -13,8 +13,8 @@ from torch.fx import GraphModule
 
 from bagjit._compile.backward import fuse_backward
 from bagjit._compile.forward import fuse_forward
-from bagjit._ops import ops
-from bagjit._torch_private import inductor_device_passes
+from bagjit._extension._ops import ops
+from bagjit._pytorch._torch_private import inductor_device_passes
 
 _Pass, _device_passes = inductor_device_passes()
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._backward import sample_weights_gradient
 from bagjit._compile.gradients import gradients_of
 from bagjit._compile.plan import ABSENT, Lookup, Plan, decode
-from bagjit._handback import can_run_backward
-from bagjit._holders import note_data_parallel
-from bagjit._lookups import NO_POOLING, Batch, Feature, Form, Lookups
-from bagjit._ops import library
-from bagjit._routing import leave_for_anchor, redeem
+from bagjit._extension._ops import library
+from bagjit._gradients._holders import note_data_parallel
+from bagjit._operations._backward import sample_weights_gradient
+from bagjit._operations._gradient_kinds import leave_for_anchor, redeem
+from bagjit._operations._lookups import NO_POOLING, Batch, Feature, Form, Lookups
+from bagjit._pytorch._handback import can_run_backward
 
 library.impl("pool_many", torch.library.fallthrough_kernel, "Autograd")
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.nn.parallel import DistributedDataParallel
 
-from bagjit._captured import is_capturing
-from bagjit._forward import pool
-from bagjit._lookups import Form, Lookups
-from bagjit._torch_private import never_compiled
+from bagjit._operations._forward import pool
+from bagjit._operations._lookups import Form, Lookups
+from bagjit._pytorch._captured import is_capturing
+from bagjit._pytorch._torch_private import never_compiled
 from bagjit.distributed import _planner
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange

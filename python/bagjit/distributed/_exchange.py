@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bagjit._arguments import BadIndexError
+from bagjit._pytorch._arguments import BadIndexError
 
 _ALIGNMENT = 8  # so that bytes can be viewed as any type
 # An error reaches the other ranks as the first of these that it is, or else as a RuntimeError.

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.optim import Optimizer
 
-from bagjit._ops import ops
-from bagjit._record import shard_of
+from bagjit._extension._ops import ops
+from bagjit._gradients._terms import shard_of
 from bagjit.distributed._chunks import in_chunks, whole_in_chunks
 from bagjit.distributed._table import RowsOfTable
 

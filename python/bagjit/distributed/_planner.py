@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from bagjit._ops import ops
+from bagjit._extension._ops import ops
 from bagjit.distributed._costs import Workload, bytes_sent
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._placing import Placer

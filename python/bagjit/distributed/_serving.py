@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bagjit._backward import sample_weights_gradient, sparse_gradient
-from bagjit._forward import pool, renorm
-from bagjit._lookups import SUM, Batch, Form, Lookups, batch_of_rows
-from bagjit._routing import group_of, table_gradients
+from bagjit._operations._backward import sample_weights_gradient, sparse_gradient
+from bagjit._operations._forward import pool, renorm
+from bagjit._operations._gradient_kinds import group_of, table_gradients
+from bagjit._operations._lookups import SUM, Batch, Form, Lookups, batch_of_rows
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._table import TableShard

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bagjit._lookups import Batch
+from bagjit._operations._lookups import Batch
 from bagjit.distributed._asking import Bags, Route, divisors, join_maxima, join_sums, route
 from bagjit.distributed._exchange import Exchange, Slot
 from bagjit.distributed._serving import Service, gradient_of, sum_over_replicas

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from bagjit._arguments import padding_of
-from bagjit._lookups import NO_PADDING, POOLINGS, Feature
-from bagjit._ops import ops
-from bagjit._record import Shard
-from bagjit._torch_private import has_hooks
+from bagjit._extension._ops import ops
+from bagjit._gradients._terms import Shard
+from bagjit._operations._lookups import NO_PADDING, POOLINGS, Feature
+from bagjit._pytorch._arguments import padding_of
+from bagjit._pytorch._torch_private import has_hooks
 from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout

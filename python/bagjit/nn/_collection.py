@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bagjit import _native, functional
-from bagjit._forward import check_lookups, pool, renorm
-from bagjit._handback import can_run, features_apart
-from bagjit._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
-from bagjit._native import is_watched
-from bagjit._torch_private import has_global_hooks
+from bagjit import functional
+from bagjit._extension import _native
+from bagjit._extension._native import is_watched
+from bagjit._operations._forward import check_lookups, pool, renorm
+from bagjit._operations._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
+from bagjit._pytorch._handback import can_run, features_apart
+from bagjit._pytorch._torch_private import has_global_hooks
 from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
 from bagjit.nn._members import (
     MEMBERS,

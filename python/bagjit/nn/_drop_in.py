@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit import _captured, functional
-from bagjit._ops import ops
+from bagjit import functional
+from bagjit._extension._ops import ops
+from bagjit._pytorch import _captured
 from bagjit.nn._plain import known_forwards
 
 _Class = TypeVar("_Class")

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit import _norm
-from bagjit._arguments import BadIndexError, padding_of
-from bagjit._forward import check_lookups, renorm
-from bagjit._handback import can_run
-from bagjit._input_block import NO_NORM, input_block
-from bagjit._lookups import MAX_LOOKUPS, NO_PADDING, NO_POOLING, Feature, Form, Lookups
-from bagjit._routing import plan_routes
+from bagjit._operations import _norm
+from bagjit._operations._forward import check_lookups, renorm
+from bagjit._operations._gradient_kinds import plan_routes
+from bagjit._operations._input_block import NO_NORM, input_block
+from bagjit._operations._lookups import MAX_LOOKUPS, NO_PADDING, NO_POOLING, Feature, Form, Lookups
+from bagjit._pytorch._arguments import BadIndexError, padding_of
+from bagjit._pytorch._handback import can_run
 from bagjit.nn._plain import are_plain
 
 

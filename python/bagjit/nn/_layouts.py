@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit._arguments import check_sample_weights
-from bagjit._handback import can_run
-from bagjit._lookups import SUM, Feature, Form, Lookups
+from bagjit._operations._lookups import SUM, Feature, Form, Lookups
+from bagjit._pytorch._arguments import check_sample_weights
+from bagjit._pytorch._handback import can_run
 
 # Indices, offsets, lengths and sample weights.
 Flat = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._arguments import padding_of, pooling_of
-from bagjit._lookups import NO_PADDING, SUM, Feature, read_padding
+from bagjit._operations._lookups import NO_PADDING, SUM, Feature, read_padding
+from bagjit._pytorch._arguments import padding_of, pooling_of
 from bagjit.nn import _drop_in
 from bagjit.nn._plain import is_plain_class
 from bagjit.nn._quantized import QuantizedEmbeddingBag

@@ -5,7 +5,12 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from bagjit._torch_private import forward_hooks, forward_pre_hooks, has_global_hooks, has_hooks
+from bagjit._pytorch._torch_private import (
+    forward_hooks,
+    forward_pre_hooks,
+    has_global_hooks,
+    has_hooks,
+)
 
 # Hooks that compute a module's weight before each call.
 WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit import _native
-from bagjit._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
-from bagjit._captured import in_onnx_export
-from bagjit._forward import pool
-from bagjit._handback import can_run
-from bagjit._lookups import NO_PADDING, Feature, Lookups
-from bagjit._ops import library, ops
-from bagjit._torch_private import NestedTensor, forward_pre_hooks
+from bagjit._extension import _native
+from bagjit._extension._ops import library, ops
+from bagjit._operations._forward import pool
+from bagjit._operations._lookups import NO_PADDING, Feature, Lookups
+from bagjit._pytorch._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
+from bagjit._pytorch._captured import in_onnx_export
+from bagjit._pytorch._handback import can_run
+from bagjit._pytorch._torch_private import NestedTensor, forward_pre_hooks
 from bagjit.nn._plain import WEIGHT_HOOKS, copy_hooks, has_own_forward, known_forwards
 from bagjit.nn._quantized_layout import (
     FORMATS,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bagjit._lookups import NO_PADDING, POOLINGS
+from bagjit._operations._lookups import NO_PADDING, POOLINGS
 
 # The values of bagjit::Format.
 FORMATS = {"int8": 4, "int4": 5, "int2": 6, "int8_tbe": 7, "int4_tbe": 8, "int2_tbe": 9}

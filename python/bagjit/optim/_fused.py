@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from bagjit import _holders
-from bagjit._torch_private import never_compiled, version_of
+from bagjit._gradients import _holders
+from bagjit._pytorch._torch_private import never_compiled, version_of
 from bagjit.optim import _settings, _sparse_adam, _state
 from bagjit.optim._settings import Group
 from bagjit.optim._step import Step

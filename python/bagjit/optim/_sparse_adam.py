@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from bagjit._recorded import RecordedGradient
+from bagjit._gradients._grad_tensor import RecordedGradient
 
 
 @functools.cache

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._handback import FP32_OR_LESS
-from bagjit._lookups import MAX_WIDTH
-from bagjit._ops import ops
+from bagjit._extension._ops import ops
+from bagjit._operations._lookups import MAX_WIDTH
+from bagjit._pytorch._handback import FP32_OR_LESS
 
 STATE_VERSION: int = ops.state_layout("sgd", 0, 0)[0]
 _MOMENTS = "first_moment", "second_moment"

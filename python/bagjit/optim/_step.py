@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit import _data_parallel, _holders
-from bagjit._lookups import Part, batch_of_rows
-from bagjit._ops import library, ops
-from bagjit._record import Record, add_parts_to_ordinary, all_rows, record_of, shard_of
-from bagjit._recorded import RecordedGradient
-from bagjit._snapshot import encode_tables
+from bagjit._extension._ops import library, ops
+from bagjit._gradients import _data_parallel, _holders
+from bagjit._gradients._grad_tensor import RecordedGradient
+from bagjit._gradients._snapshot import encode_tables
+from bagjit._gradients._terms import Record, add_parts_to_ordinary, all_rows, record_of, shard_of
+from bagjit._operations._lookups import Part, batch_of_rows
 from bagjit.optim import _settings, _state
 from bagjit.optim._settings import Group, Settings
 

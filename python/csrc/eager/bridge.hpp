@@ -6,7 +6,7 @@
 
 namespace bagjit::python {
 
-// Keeps what bagjit._native.connect passes.
+// Keeps what bagjit._extension._native.connect passes.
 Object connect(Arguments arguments);
 
 // The shapes point into the tensor, and hold until Python next runs.

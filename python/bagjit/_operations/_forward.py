@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bagjit._arguments import BadIndexError
-from bagjit._lookups import MAX, NO_PADDING, UNPACKED, Lookups, codes_of
-from bagjit._ops import ops
-from bagjit._routing import is_exporting, plan_routes
+from bagjit._extension._ops import ops
+from bagjit._operations._gradient_kinds import is_exporting, plan_routes
+from bagjit._operations._lookups import MAX, NO_PADDING, UNPACKED, Lookups, codes_of
+from bagjit._pytorch._arguments import BadIndexError
 
 
 def pool(

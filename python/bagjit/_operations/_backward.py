@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bagjit._lookups import Batch, Part, encode
-from bagjit._ops import ops
+from bagjit._extension._ops import ops
+from bagjit._operations._lookups import Batch, Part, encode
 
 
 def ordinary_gradients(

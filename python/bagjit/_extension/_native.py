@@ -5,8 +5,8 @@ from torch.compiler import is_compiling
 
 from bagjit._C import connect as _connect
 from bagjit._C import copy, lookup, lookup_packed, pool_collection, table_gradient
-from bagjit._ops import ops
-from bagjit._torch_private import (
+from bagjit._extension._ops import ops
+from bagjit._pytorch._torch_private import (
     bound_function,
     has_dispatch_mode,
     has_function_mode,

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, increment_version
 
-from bagjit._holders import expect_dense, held
-from bagjit._lookups import Feature, Part
-from bagjit._record import Record, shard_of
-from bagjit._recorded import RecordedGradient, as_tensor
-from bagjit._snapshot import snapshot
-from bagjit._torch_private import (
+from bagjit._gradients._grad_tensor import RecordedGradient, as_tensor
+from bagjit._gradients._holders import expect_dense, held
+from bagjit._gradients._snapshot import snapshot
+from bagjit._gradients._terms import Record, shard_of
+from bagjit._operations._lookups import Feature, Part
+from bagjit._pytorch._torch_private import (
     current_backward_pass,
     has_gradient_hooks,
     has_node_hooks,

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bagjit import _native
-from bagjit._lookups import Batch, Feature, Form, Lookups, Part
+from bagjit._extension import _native
+from bagjit._operations._lookups import Batch, Feature, Form, Lookups, Part
 
 _new_tuple = tuple.__new__  # a named tuple's own constructor is a call of Python
 

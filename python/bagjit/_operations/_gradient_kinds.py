@@ -13,13 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._backward import ordinary_gradients, sparse_gradient
-from bagjit._holders import group_of, held, note_data_parallel, wants_record
-from bagjit._lookups import Batch, Lookups, batch_of_rows, features_of
-from bagjit._ops import library, ops
-from bagjit._recording import deposit, recorded_gradient
-from bagjit._snapshot import snapshot
-from bagjit._torch_private import after_backward_pass, constant_when_compiled, current_backward_pass
+from bagjit._extension._ops import library, ops
+from bagjit._gradients._deposit import deposit, recorded_gradient
+from bagjit._gradients._holders import group_of, held, note_data_parallel, wants_record
+from bagjit._gradients._snapshot import snapshot
+from bagjit._operations._backward import ordinary_gradients, sparse_gradient
+from bagjit._operations._lookups import Batch, Lookups, batch_of_rows, features_of
+from bagjit._pytorch._torch_private import (
+    after_backward_pass,
+    constant_when_compiled,
+    current_backward_pass,
+)
 
 __all__ = ["group_of", "is_exporting", "plan_routes", "routed_gradients", "table_gradients"]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit import _handback
-from bagjit._lookups import MAX_WIDTH
-from bagjit._ops import ops
-from bagjit._torch_private import bound_function
+from bagjit._extension._ops import ops
+from bagjit._operations._lookups import MAX_WIDTH
+from bagjit._pytorch import _handback
+from bagjit._pytorch._torch_private import bound_function
 
 LAYER, RMS = range(2)
 # What PyTorch's RMSNorm takes for every type that it computes in fp32.

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bagjit._backward import sparse_gradient
-from bagjit._holders import group_by_id
-from bagjit._lookups import Part, batch_of_rows
-from bagjit._ops import ops
-from bagjit._snapshot import encode_tables, own_parts
-from bagjit._torch_private import sparse_entries
+from bagjit._extension._ops import ops
+from bagjit._gradients._holders import group_by_id
+from bagjit._gradients._snapshot import encode_tables, own_parts
+from bagjit._operations._backward import sparse_gradient
+from bagjit._operations._lookups import Part, batch_of_rows
+from bagjit._pytorch._torch_private import sparse_entries
 
 # Accumulated batches are summed into one once they outweigh the dense gradient, or are many.
 _FEWEST_FOLDED, _MOST_PARTS, _FEWEST_BYTES_FOLDED = 4, 256, 1 << 20

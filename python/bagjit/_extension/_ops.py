@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bagjit._lookups import NO_POOLING, Form, features_of
+from bagjit._operations._lookups import NO_POOLING, Form, features_of
 
-torch.ops.load_library(str(Path(__file__).with_name("_C.so")))
+torch.ops.load_library(str(Path(__file__).parents[1] / "_C.so"))
 ops = torch.ops.bagjit
 library = torch.library.Library("bagjit", "FRAGMENT")
 

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from bagjit import _handback, _native
-from bagjit._arguments import BadIndexError
-from bagjit._backward import sample_weights_gradient
-from bagjit._forward import pool
-from bagjit._holders import held, note_data_parallel, wants_record
-from bagjit._lookups import (
+from bagjit._extension import _native
+from bagjit._extension._native import is_watched
+from bagjit._extension._ops import ops
+from bagjit._gradients._deposit import record_lookup
+from bagjit._gradients._holders import held, note_data_parallel, wants_record
+from bagjit._operations._backward import sample_weights_gradient
+from bagjit._operations._forward import pool
+from bagjit._operations._gradient_kinds import DENSE, SPARSE, routed_gradients
+from bagjit._operations._lookups import (
     MAX,
     NO_PADDING,
     UNPACKED,
@@ -22,11 +25,9 @@ from bagjit._lookups import (
     features_of,
     read_padding,
 )
-from bagjit._native import is_watched
-from bagjit._ops import ops
-from bagjit._recording import record_lookup
-from bagjit._routing import DENSE, SPARSE, routed_gradients
-from bagjit._torch_private import bound_function, call_backward_directly, is_batched
+from bagjit._pytorch import _handback
+from bagjit._pytorch._arguments import BadIndexError
+from bagjit._pytorch._torch_private import bound_function, call_backward_directly, is_batched
 
 _pool_one: Callable[..., Tensor] = bound_function(ops.pool_one.default)
 _pool_one_with_winners = bound_function(ops.pool_one_with_winners.default)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit import _handback, _norm
-from bagjit._autograd import no_gradients
-from bagjit._lookups import NO_PADDING, batch_of_rows
-from bagjit._ops import ops
-from bagjit._routing import SPARSE, routed_gradients
+from bagjit._extension._ops import ops
+from bagjit._operations import _norm
+from bagjit._operations._autograd import no_gradients
+from bagjit._operations._gradient_kinds import SPARSE, routed_gradients
+from bagjit._operations._lookups import NO_PADDING, batch_of_rows
+from bagjit._pytorch import _handback
 
 NO_NORM = -1
 input_block = ops.input_block.default

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._lazy import LazyTensor
-from bagjit._torch_private import is_any_true, tensor_without_memory
+from bagjit._gradients._lazy import LazyTensor
+from bagjit._pytorch._torch_private import is_any_true, tensor_without_memory
 
 aten = torch.ops.aten
 

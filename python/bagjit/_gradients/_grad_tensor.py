@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit import _torch_private as private
-from bagjit._handback import FP32_OR_LESS
-from bagjit._lazy import LazyTensor
-from bagjit._lookups import batch_of_rows
-from bagjit._record import Record, record_of
-from bagjit._row_mask import row_mask
+from bagjit._gradients._lazy import LazyTensor
+from bagjit._gradients._row_mask import row_mask
+from bagjit._gradients._terms import Record, record_of
+from bagjit._operations._lookups import batch_of_rows
+from bagjit._pytorch import _torch_private as private
+from bagjit._pytorch._handback import FP32_OR_LESS
 
 aten = torch.ops.aten
 

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bagjit._data_parallel import has_wrappers, is_being_averaged
-from bagjit._handback import FP32_OR_LESS
-from bagjit._torch_private import running_data_parallel
+from bagjit._gradients._data_parallel import has_wrappers, is_being_averaged
+from bagjit._pytorch._handback import FP32_OR_LESS
+from bagjit._pytorch._torch_private import running_data_parallel
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from bagjit._torch_private import arguments_of
+from bagjit._pytorch._torch_private import arguments_of
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit._torch_private import constant_when_compiled, tell_compiler
+from bagjit._pytorch._torch_private import constant_when_compiled, tell_compiler
 
 
 @constant_when_compiled

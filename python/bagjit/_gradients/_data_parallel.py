@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from bagjit._torch_private import running_data_parallel
+from bagjit._pytorch._torch_private import running_data_parallel
 
 _wrappers = weakref.WeakSet[DistributedDataParallel]()
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as pytorch
 
-from bagjit._captured import in_onnx_export
-from bagjit._lookups import (
+from bagjit._operations._lookups import (
     MAX_WIDTH,
     NO_PADDING,
     NO_POOLING,
@@ -18,7 +17,14 @@ from bagjit._lookups import (
     Lookups,
     read_padding,
 )
-from bagjit._torch_private import FakeTensor, is_batched, is_tracing, is_transformed, tell_compiler
+from bagjit._pytorch._captured import in_onnx_export
+from bagjit._pytorch._torch_private import (
+    FakeTensor,
+    is_batched,
+    is_tracing,
+    is_transformed,
+    tell_compiler,
+)
 
 FP32_OR_LESS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 FLOATS = FP32_OR_LESS | {torch.float64}

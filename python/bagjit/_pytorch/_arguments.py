@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bagjit._lookups import MAX, NO_PADDING, POOLINGS, SUM, Form
+from bagjit._operations._lookups import MAX, NO_PADDING, POOLINGS, SUM, Form
 
 
 class BadIndexError(IndexError, RuntimeError):

@@ -1,0 +1,1 @@
+"""The C++ extension: its operators, and its eager calls."""

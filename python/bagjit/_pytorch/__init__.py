@@ -1,0 +1,1 @@
+"""What follows PyTorch: its arguments, its private names, and the calls that go back to it."""
