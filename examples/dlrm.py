@@ -10,6 +10,7 @@ import argparse
 import copy
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,7 +49,7 @@ class DLRM(nn.Module):
 @dataclass
 class Run:
     name: str
-    model: DLRM
+    model: nn.Module
     optimizer: torch.optim.Optimizer
     losses: list[float] = field(default_factory=list)
     milliseconds: list[float] = field(default_factory=list)
@@ -63,7 +64,8 @@ class Run:
         self.losses.append(loss.item())
 
 
-def make_runs(model: DLRM) -> list[Run]:
+def make_runs(users: int, films: int, width: int, table_dtype: torch.dtype) -> list[Run]:
+    model = DLRM(users, films, width, table_dtype)
     before = Run("PyTorch", model, torch.optim.Adagrad(model.parameters(), lr=LEARNING_RATE))
 
     # The switch is these two lines.
@@ -92,14 +94,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def compare(build: Callable[..., list[Run]], description: str, default_plot: Path) -> None:
+    """Reads the command line, and trains the runs that `build` makes on the same batches."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("ratings", nargs="?", type=Path, help="default: generated ratings")
     parser.add_argument("--steps", type=positive, default=100)
     parser.add_argument("--batch-size", type=positive, default=1024)
     parser.add_argument("--width", type=positive, default=64)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--plot", type=Path, default=Path("dlrm.png"))
+    parser.add_argument("--plot", type=Path, default=default_plot)
     arguments = parser.parse_args()
     try:
         ratings = read_ratings(arguments.ratings) if arguments.ratings else generate_ratings()
@@ -110,7 +113,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()  # PyTorch's default, without its warning
     rows = int(examples.users.max()) + 1, int(examples.films.max()) + 1
-    runs = make_runs(DLRM(*rows, arguments.width, getattr(torch, arguments.dtype)))
+    runs = build(*rows, arguments.width, getattr(torch, arguments.dtype))
     batches = examples.training_batches(arguments.steps, arguments.batch_size)
     for batch in tqdm(batches, total=arguments.steps, unit="step"):
         for run in runs:
@@ -125,6 +128,10 @@ def main() -> None:
         print(f"{run.name:8} {statistics.median(run.milliseconds):9.2f} ms {loss:14.4f}")
     plot(runs, arguments.plot)
     print(f"wrote {arguments.plot}")
+
+
+def main() -> None:
+    compare(make_runs, __doc__, Path("dlrm.png"))
 
 
 if __name__ == "__main__":

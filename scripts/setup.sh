@@ -108,3 +108,13 @@ install_python_package() {
   pip install -q --no-compile --no-build-isolation --config-settings=build-dir=build/python \
     "${root}[$1]"
 }
+
+# Installs TorchRec into $venv, beside the PyTorch that it is built for. With any other, the tests
+# that need it are listed as skipped, or fail if BAGJIT_REQUIRE_TORCHREC is set.
+install_torchrec() {
+  if [[ $("$venv/bin/python" -c 'import torch; print(torch.__version__)') == 2.14.* ]]; then
+    "$venv/bin/pip" install -q --no-compile --no-deps -r "$root/scripts/torchrec-requirements.txt"
+  else
+    echo "SKIPPED: TorchRec 1.9 is not installed, because it needs PyTorch 2.14."
+  fi
+}

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
-from bagjit import nn
+from bagjit import _torchrec, nn
 from bagjit.nn._drop_in import was_built_as_ours
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -26,13 +26,14 @@ def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None
     """Makes each Embedding, EmbeddingBag, LayerNorm and RMSNorm in `model` run on bagjit.
 
     Only a module's class changes, so its parameters, hooks and attributes stay the same objects.
+    TorchRec's EmbeddingBagCollection and EmbeddingCollection keep their class, and become one call.
     `on_skip`, which may be `print`, gets the name of each module that is left alone, and the
     reason. It warns if it converts none, unless all were converted before.
     """
     converted = ours = 0
     skipped = []
     for name, module in model.named_modules():
-        if isinstance(module, tuple(_ORIGINALS)):
+        if isinstance(module, tuple(_ORIGINALS)) or _torchrec.is_converted(module):
             ours += 1
         elif (reason := _reason_to_skip(module)) is not None:
             skipped.append(f"{name or 'the model'} {reason}")
@@ -40,6 +41,9 @@ def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None
                 on_skip(name, reason)
         elif (replacement := _replacement(type(module))) is not None:
             module.__class__ = replacement
+            converted += 1
+        elif _torchrec.class_of(module) is not None:
+            _torchrec.convert(module)
             converted += 1
     if not converted and (skipped or not ours):
         why = "it has no Embedding, EmbeddingBag, LayerNorm or RMSNorm"
@@ -55,6 +59,8 @@ def revert(model: Model, *, everything: bool = False) -> Model:
     With `everything`, a module that was built as one of our four also becomes PyTorch's.
     """
     for module in model.modules():
+        if _torchrec.is_converted(module) and not _torchrec.is_sharded(module):
+            _torchrec.revert(module)
         if everything or not was_built_as_ours(module):
             cls = type(module)
             if not parametrize.is_parametrized(module):
@@ -67,6 +73,8 @@ def revert(model: Model, *, everything: bool = False) -> Model:
 
 def _reason_to_skip(module: torch.nn.Module) -> str | None:
     """None for a module that can be converted, and for one of a kind that we do not have."""
+    if _torchrec.class_of(module) is not None:
+        return "has its own forward" if _torchrec.has_own_forward(module) else _off_cpu(module)
     cls = type(module)
     original = next((original for original in _REPLACEMENTS if issubclass(cls, original)), None)
     if original is None:
@@ -79,6 +87,10 @@ def _reason_to_skip(module: torch.nn.Module) -> str | None:
         return "has its own forward"
     if parametrize.is_parametrized(module):
         return "is parametrized"
+    return _off_cpu(module)
+
+
+def _off_cpu(module: torch.nn.Module) -> str | None:
     for parameter in module.parameters():
         if not (parameter.is_cpu or parameter.is_meta):
             return f"is on {parameter.device}, not on the CPU"

@@ -1,5 +1,6 @@
 """Runs the manual's Python. A page's blocks run in order, and share their names."""
 
+import importlib
 import re
 
 import pytest
@@ -16,6 +17,8 @@ PAGES = {
 
 @pytest.mark.parametrize("page", PAGES)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
+    if page == "torchrec.md":
+        importlib.import_module("torchrec_cases")  # skips without TorchRec
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for number, block in enumerate(PAGES[page], 1):

@@ -168,7 +168,7 @@ def test_gives_the_bits_of_the_operators(seed, monkeypatch):
         expected = run()
     assert sum(name.startswith("bagjit.") for name in watching.seen) == 2
     monkeypatch.setattr(bagjit.functional, "lookup", None)
-    monkeypatch.setattr(_autograd, "_gradients", None)
+    monkeypatch.setattr(_autograd, "gradients_of", None)
     found = run()
     assert_same(found, expected)
     assert not found[1].is_sparse or found[1].is_coalesced()

@@ -31,6 +31,15 @@ def test_dlrm_learns_as_pytorch_does(example, capsys, tmp_path):
     assert (tmp_path / "dlrm.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_torchrec_dlrm_reaches_the_same_loss(example, capsys, tmp_path):
+    importlib.import_module("torchrec_cases")  # skips without TorchRec
+    example("torchrec_dlrm", "--steps", 60, "--batch-size", 512, "--width", 16).main()
+    before, after = map(float, re.findall(r"ms +([\d.]+)", capsys.readouterr().out))
+    assert after < 0.62
+    assert after == pytest.approx(before, abs=0.005)
+    assert (tmp_path / "torchrec_dlrm.png").read_bytes().startswith(b"\x89PNG")
+
+
 HEADER = "userId,movieId,rating,timestamp\n"
 RATINGS = "".join(f"{i % 3},{100 * (i % 7)},{1 + i % 5}.0,{i}\n" for i in range(20))
 

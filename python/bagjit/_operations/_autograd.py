@@ -97,7 +97,7 @@ class _Lookup(torch.autograd.Function):
         lookups = Lookups(indices, bags, weights, settings & 3, (feature,))
         batch = Batch(lookups, grad_output, winners)
         needed, routes = ctx.needs_input_grad[:2], [SPARSE if sparse else DENSE]
-        return *_gradients([table], batch, needed, routes, by_freq)[:2], None
+        return *gradients_of([table], batch, needed, routes, by_freq)[:2], None
 
 
 call_backward_directly(_Lookup)
@@ -105,7 +105,7 @@ call_backward_directly(_Lookup)
 attach: Callable[..., Tensor] = super(torch.autograd.Function, _Lookup).apply
 
 
-def _gradients(
+def gradients_of(
     tables: Sequence[Tensor],
     batch: Batch,
     needed: Sequence[bool],
@@ -152,7 +152,7 @@ def _pool_backward(ctx: Any, grad_output: Tensor, grad_winners: object) -> tuple
     indices, bags, weights, winners, *saved_tables = ctx.saved_tensors
     batch = Batch(Lookups(indices, bags, weights, form, features), grad_output, winners)
     needed = [*ctx.needs_input_grad[0], ctx.needs_input_grad[3]]
-    *grad_tables, grad_weights, grad_anchor = _gradients(
+    *grad_tables, grad_weights, grad_anchor = gradients_of(
         saved_tables or tables, batch, needed, routes, by_freq
     )
     result = no_gradients(ctx)

@@ -253,3 +253,21 @@ _find("torch.nn.parallel:DistributedDataParallel._active_ddp_module")
 def running_data_parallel() -> DistributedDataParallel | None:
     """The wrapper whose forward is under way."""
     return DistributedDataParallel._active_ddp_module
+
+
+# Optimizers that are applied in backward
+
+
+def optimizers_in_backward(parameter: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """The class and the arguments of each."""
+    classes = getattr(parameter, "_optimizer_classes", ())
+    return list(zip(classes, getattr(parameter, "_optimizer_kwargs", ()), strict=True))
+
+
+def running_in_backward(parameter: Any) -> list[Any]:
+    return list(getattr(parameter, "_in_backward_optimizers", ()))
+
+
+def apply_optimizers_in_backward(optimizers: list[tuple[Any, Any]], parameter: Any) -> None:
+    for cls, arguments in optimizers:  # found this late, because its module is slow to import
+        _find("torch.distributed.optim:_apply_optimizer_in_backward")(cls, [parameter], arguments)

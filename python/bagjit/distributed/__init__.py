@@ -4,6 +4,7 @@ from bagjit.distributed._checkpoint import load, save
 from bagjit.distributed._collection import ShardedEmbeddingBagCollection, data_parallel
 from bagjit.distributed._plan import Placement, Plan
 from bagjit.distributed._planner import plan
+from bagjit.distributed._shard import shard
 
 __all__ = [
     "Placement",
@@ -13,4 +14,5 @@ __all__ = [
     "load",
     "plan",
     "save",
+    "shard",
 ]

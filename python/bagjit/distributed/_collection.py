@@ -19,7 +19,7 @@ from bagjit.distributed import _planner
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout, Plan
-from bagjit.distributed._step import Step
+from bagjit.distributed._step import SplitBatch, Step
 from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
@@ -90,12 +90,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
         Bad input on one rank raises the same error on all, and changes nothing.
         """
-        first = indices[0] if isinstance(indices, list | tuple) and indices else indices
-        if is_capturing(first) or is_exporting():
-            raise NotImplementedError(
-                "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
-                "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
-            )
+        refuse_capture(indices[0] if isinstance(indices, list | tuple) and indices else indices)
         output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights, skipped)
         return output
 
@@ -108,25 +103,34 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         per_sample_weights: Arrays | None,
         skipped: Tensor | None,
     ) -> Tensor:
+        def split_batch() -> tuple[list[Bags], Tensor | None]:
+            flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
+            with torch.no_grad():
+                return self._split(lookups_of(*flat, self._features())), flat[3]
+
+        output: Tensor = self._run(split_batch)
+        return output
+
+    def _run(self, split_batch: SplitBatch, apart: bool = False) -> Any:
+        """With `apart`, the features may differ in their bags, and each gets a tensor."""
         # An unpickled collection may be in another process than the one that built it.
         built = self._exchange
         exchange = built if built.size == 1 else Exchange(built.group)
 
-        def split_batch() -> tuple[list[Bags], Tensor | None]:
+        def checked_batch() -> tuple[list[Bags], Tensor | None]:
             if (exchange.rank, exchange.size) != (built.rank, built.size):
                 raise RuntimeError(
                     f"this is rank {exchange.rank} of {exchange.size}, and the shards are those of "
                     f"rank {built.rank} of {built.size}: use bagjit.distributed.save and load"
                 )
             self._check_not_averaged()
-            flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
-            with torch.no_grad():
-                return self._split(lookups_of(*flat, self._features())), flat[3]
+            return split_batch()
 
         dtypes = (shard._output_dtype for shard in self._shards)
         dtype = self.output_dtype or functools.reduce(torch.promote_types, dtypes)
-        step = Step(exchange, self._shards, self.features, dtype)
-        return step.run(split_batch)
+        step = Step(exchange, self._shards, self.features, dtype, apart)
+        output = step.run(checked_batch)
+        return step.blocks(output) if apart else output
 
     @property
     def _shards(self) -> list[TableShard]:
@@ -197,6 +201,14 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
                     "after init_process_group, or freeze it"
                 )
     return wrapper
+
+
+def refuse_capture(input: Any) -> None:
+    if is_capturing(input) or is_exporting():
+        raise NotImplementedError(
+            "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
+            "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
+        )
 
 
 def _standard_normal(table: int, block: Tensor) -> None:

@@ -15,7 +15,15 @@ from bagjit._pytorch._arguments import BadIndexError
 
 _ALIGNMENT = 8  # so that bytes can be viewed as any type
 # An error reaches the other ranks as the first of these that it is, or else as a RuntimeError.
-_KINDS = (BadIndexError, FileNotFoundError, OSError, NotImplementedError, TypeError, ValueError)
+_KINDS = (
+    BadIndexError,
+    FileNotFoundError,
+    OSError,
+    NotImplementedError,
+    TypeError,
+    ValueError,
+    KeyError,
+)
 
 
 class Slot(NamedTuple):
@@ -115,7 +123,8 @@ class Exchange:
         report = ""
         if error is not None:
             kinds = [number for number, kind in enumerate(_KINDS) if isinstance(error, kind)]
-            report = json.dumps([kinds, str(error) or repr(error)])
+            text = str(*error.args[:1]) if isinstance(error, KeyError) else str(error)  # unquoted
+            report = json.dumps([kinds, text or repr(error)])
         for rank, text in enumerate(self.gather_text(report)):
             if text:
                 kinds, message = json.loads(text)

@@ -20,6 +20,8 @@ from bagjit.distributed._exchange import Exchange, Slot
 from bagjit.distributed._serving import Service, gradient_of, sum_over_replicas
 from bagjit.distributed._table import TableShard
 
+SplitBatch = Callable[[], tuple[list[Bags], Tensor | None]]
+
 
 class _Flag(enum.IntFlag):
     """What a rank tells the others about its call."""
@@ -40,13 +42,20 @@ class _Served(NamedTuple):
 
 
 class Step:
+    """With `apart`, each feature has its own number of bags.
+
+    The output is then flat: it holds each feature's [bags, width] block in turn.
+    """
+
     def __init__(
         self,
         exchange: Exchange,
         tables: Sequence[TableShard],
         features: Sequence[int],
         output_dtype: torch.dtype,
+        apart: bool = False,
     ) -> None:
+        self._apart = apart
         self._exchange = exchange
         self._tables = tables
         self._features = features
@@ -64,7 +73,7 @@ class Step:
         self._served: list[_Served] = []
         self._services: dict[int, tuple[Service, list[_Served]]] = {}  # by table
 
-    def run(self, split_batch: Callable[[], tuple[list[Bags], Any]]) -> Tensor:
+    def run(self, split_batch: SplitBatch) -> Tensor:
         """`split_batch` gives the features and their flat sample weights.
 
         If it raises on any rank, all raise, and before any table is read.
@@ -111,12 +120,23 @@ class Step:
             error,
         )
 
-        output = torch.empty(
-            len(self._batch[0].lengths), sum(self._widths), dtype=self._output_dtype
-        )
-        for feature, columns in enumerate(output.split(self._widths, dim=1)):
-            columns.copy_(self._join(feature, [arrived[rank] for rank in self._routes[feature]]))
+        shape = [len(self._batch[0].lengths), sum(self._widths)]
+        if self._apart:
+            shape = [sum(self._block_sizes())]
+        output = torch.empty(shape, dtype=self._output_dtype)
+        for feature, block in enumerate(self.blocks(output)):
+            block.copy_(self._join(feature, [arrived[rank] for rank in self._routes[feature]]))
         return output
+
+    def blocks(self, output: Tensor) -> Sequence[Tensor]:
+        """Each feature's part of the output, or of its gradient."""
+        if not self._apart:
+            return output.split_with_sizes(self._widths, dim=1)
+        parts = zip(output.split(self._block_sizes()), self._batch, self._widths, strict=True)
+        return [block.view(len(bags.lengths), width) for block, bags, width in parts]
+
+    def _block_sizes(self) -> list[int]:
+        return [len(b.lengths) * width for b, width in zip(self._batch, self._widths, strict=True)]
 
     def backward(self, grad_output: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
         """The gradients of the looked-up sample weights, and of the tables that are `needed`."""
@@ -274,7 +294,7 @@ class Step:
         self, grad_output: Tensor, wanted: Sequence[bool]
     ) -> dict[_Served, list[Tensor]]:
         """Each request's gradient, and with it the divisors of a mean."""
-        columns = grad_output.split(self._widths, dim=1)
+        columns = self.blocks(grad_output)
 
         def parts(feature: int, rank: int) -> list[Tensor]:
             if not wanted[feature]:

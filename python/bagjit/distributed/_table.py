@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ class TableShard(nn.Module):
 
     def __init__(self, table: Any, layout: Layout, exchange: Exchange) -> None:
         super().__init__()
-        _require_plain(table)
+        require_plain(table)
         self.rows = layout.rows_of(exchange.rank)
         self.num_embeddings = layout.rows
         self.embedding_dim: int = table.embedding_dim
@@ -70,6 +70,11 @@ class TableShard(nn.Module):
     def extra_repr(self) -> str:
         held = f"rows {self.rows.start} to {self.rows.stop} of {self.num_embeddings}"
         return f"{held}, {self.embedding_dim}, mode={self.mode!r}"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(
+            "torch.jit.script cannot compile a shard: load its checkpoint into a plain model"
+        )
 
     @property
     def _output_dtype(self) -> torch.dtype:
@@ -153,7 +158,7 @@ class TableShard(nn.Module):
         self._mark()
 
 
-def _require_plain(table: Any) -> None:
+def require_plain(table: Any) -> None:
     """No rank has the whole table, so none can call it."""
     name = type(table).__name__
     if has_own_forward(table):

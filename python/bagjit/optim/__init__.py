@@ -12,6 +12,7 @@ arguments each takes these, which a parameter group may override:
     seed           of stochastic rounding; default 0
 """
 
+from bagjit.optim._from_torchrec import load_torchrec_state
 from bagjit.optim._rules import (
     LAMB,
     LARS,
@@ -32,4 +33,5 @@ __all__ = [
     "PartialRowwiseAdam",
     "PartialRowwiseLAMB",
     "RowwiseAdagrad",
+    "load_torchrec_state",
 ]

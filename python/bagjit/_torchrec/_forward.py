@@ -1,0 +1,188 @@
+"""The `forward` of a converted collection.
+
+What a single call cannot do goes to TorchRec's own `forward`, which calls each converted table:
+hooks on the tables, fx, script and trace, and tensors that are not on the CPU.
+"""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torchrec
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.utils.rnn import pad_sequence
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from bagjit import _torchrec
+from bagjit._operations._forward import pool
+from bagjit._operations._lookups import NO_PADDING, SUM, Feature, Form, Lookups
+from bagjit._pytorch._handback import can_run
+from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, select
+from bagjit._torchrec._sequences import can_look_up, look_up
+from bagjit.nn import EmbeddingBagCollection
+from bagjit.nn._members import rows_of
+from bagjit.nn._plain import are_plain
+
+
+def _in_place_of(cls: Any) -> Any:
+    """A `forward` whose source and globals are those of `cls`, so TorchScript compiles that one."""
+
+    def forward(self: Any, features: Any) -> Any:
+        return self._call(self.plain, features)
+
+    method = types.FunctionType(forward.__code__, cls.forward.__globals__)
+    return functools.update_wrapper(method, cls.forward)
+
+
+class Forward:
+    """`plain` is a copy of the collection that shares its tables.
+
+    The collection holds the bound method `forward`, which pickle and deepcopy can follow.
+    """
+
+    forward: Any
+    sharded: Any = None
+
+    def __init__(self, plain: Any) -> None:
+        self.plain = plain
+        by_table = plain._feature_names
+        self.names = [name for names in by_table for name in names]
+        self.features = tuple(table for table, names in enumerate(by_table) for _ in names)
+
+    def _call(self, plain: Any, features: Any) -> Any:
+        """`torch.compile` starts only at a function that is given a tensor or a module."""
+        if not isinstance(features, KeyedJaggedTensor):
+            features = maybe_td_to_kjt(features, None)
+        if isinstance(features, KeyedJaggedTensor) and self._takes(features):
+            return self._in_one_call(features)
+        return plain.forward(features)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _torchrec.forward_v1, (self.plain, self.sharded)
+
+    def tables(self) -> Any:
+        """The ModuleDict."""
+        raise NotImplementedError
+
+    def _takes(self, features: Any) -> bool:
+        values = features.values()
+        return can_run(values) and values.ndim == 1 and are_plain(self.tables().values())
+
+    def _in_one_call(self, features: Any) -> Any:
+        raise NotImplementedError
+
+    def _check_values(self, inputs: Inputs) -> None:
+        rows = self._rows()
+        check_values(inputs, self.names, [rows[table] for table in self.features])
+
+    def _rows(self) -> list[int]:
+        return [rows_of(table) for table in self.tables().values()]
+
+
+class PooledForward(Forward):
+    """Of an EmbeddingBagCollection."""
+
+    forward = _in_place_of(torchrec.EmbeddingBagCollection)
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__(plain)
+        self._collection = _Collection(plain, self.features)
+
+    def tables(self) -> Any:
+        return self.plain.embedding_bags
+
+    def _takes(self, features: Any) -> bool:
+        if is_compiling() and (
+            features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
+        ):
+            return False
+        return bool(self.names) and super()._takes(features)
+
+    def _read(self, features: Any) -> tuple[Inputs, Tensor | None]:
+        if weighted := self.plain._is_weighted:
+            for name, table in self.tables().items():
+                if table.mode != "sum":
+                    raise NotImplementedError(
+                        f"table {name!r} has mode={table.mode!r}: a weighted collection only sums"
+                    )
+        inputs = select(features, self.names, weighted)
+        return inputs, inverse_indices(features, self.names, inputs.batch_sizes)
+
+    def _in_one_call(self, features: Any) -> Any:
+        inputs, inverse = self._read(features)
+        indices, lengths, weights, batch_sizes = inputs
+        if inverse is not None:  # empty bags give all the features one batch size
+            lengths = pad_sequence(list(lengths.split(batch_sizes)), batch_first=True).view(-1)
+        try:
+            pooled = self._collection.forward(indices, None, weights, lengths=lengths)
+        except (IndexError, RuntimeError, ValueError):
+            self._check_values(inputs)
+            raise
+        if inverse is not None:
+            pooled = expanded(pooled.split(self.plain._lengths_per_embedding, dim=1), inverse)
+        return self._result(pooled)
+
+    def _result(self, pooled: Tensor) -> Any:
+        return KeyedTensor(self.plain._embedding_names, self.plain._lengths_per_embedding, pooled)
+
+
+class SequenceForward(Forward):
+    """Of an EmbeddingCollection."""
+
+    forward = _in_place_of(torchrec.EmbeddingCollection)
+
+    def tables(self) -> Any:
+        return self.plain.embeddings
+
+    def _takes(self, features: Any) -> bool:
+        # The sizes of the outputs depend on the lengths, which TorchRec explains to the compiler.
+        if is_compiling() or not self.names or not super()._takes(features):
+            return False
+        return can_look_up(self.tables().values())
+
+    def _in_one_call(self, features: Any) -> Any:
+        inputs = select(features, self.names, weighted=False)
+        if len(inputs.lengths) and inputs.lengths.min() < 0:  # the kernels do not see them
+            self._check_values(inputs)
+        lookups = inputs.lookups()
+        try:
+            rows = look_up(self.tables().values(), self.features, inputs.indices, lookups)
+        except (IndexError, RuntimeError, ValueError):
+            self._check_values(inputs)
+            raise
+        return self._result(rows, inputs, lookups)
+
+    def _result(self, rows: Sequence[Tensor], inputs: Inputs, lookups: list[int]) -> Any:
+        names = [name for names in self.plain._embedding_names_by_table for name in names]
+        lengths = inputs.lengths.split_with_sizes(inputs.batch_sizes)
+        indices: Sequence[Tensor | None] = [None] * len(names)
+        if self.plain._need_indices:
+            indices = inputs.indices.split_with_sizes(lookups)
+        return {
+            name: JaggedTensor(*arrays)
+            for name, *arrays in zip(names, rows, indices, lengths, strict=True)
+        }
+
+
+class _Collection(EmbeddingBagCollection):
+    """Our collection, over whichever tables TorchRec's holds at the time of a call."""
+
+    def __init__(self, plain: Any, features: tuple[int, ...]) -> None:
+        torch.nn.Module.__init__(self)
+        self.plain, self.features, self.output_dtype = plain, features, torch.float32
+
+    @property
+    def tables(self) -> Any:  # type: ignore[override]
+        return self.plain.embedding_bags.values()
+
+
+def expanded(blocks: Sequence[Tensor], inverse: Tensor) -> Tensor:
+    """Each feature's pooled bags are a table, in which each sample looks up one row."""
+    features = tuple(Feature(n, SUM, NO_PADDING, block.shape[1]) for n, block in enumerate(blocks))
+    offsets = torch.arange(inverse.numel() + 1, device="cpu")
+    lookups = Lookups(inverse.reshape(-1), offsets, None, Form.OFFSETS, features)
+    return pool(blocks, lookups, torch.float32)[0]

@@ -1,0 +1,145 @@
+"""Takes over the optimizer state in a TorchRec checkpoint. It needs no TorchRec."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bagjit import _torchrec
+from bagjit._gradients._terms import shard_of
+from bagjit._pytorch._torch_private import running_in_backward
+from bagjit.optim import _state
+from bagjit.optim._fused import FusedOptimizer
+
+# The ends of the names: sharded, in a fused collection, and in an unsharded optimizer.
+_MOMENTS = (
+    ("momentum1", "momentum_1", "sum", "exp_avg"),
+    ("momentum2", "momentum_2", "exp_avg_sq"),
+)
+_STEPS = "step", "iter"
+
+
+def load_torchrec_state(
+    state_dict: Mapping[str, Any],
+    model: nn.Module,
+    optimizers: Optimizer | Sequence[Optimizer] = (),
+) -> None:
+    """Copies in the state that a TorchRec optimizer saved, or changes nothing.
+
+    `state_dict` is that of a sharded model's `fused_optimizer`, of a fused collection's, or of an
+    unsharded `RowWiseAdagrad`. `optimizers` are ours, over parameters of `model`, which may be
+    sharded; the default is those that are applied in backward. Their settings stay as they are.
+    """
+    given = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    for each in given:
+        if not isinstance(each, FusedOptimizer):
+            raise TypeError(f"optimizers has a {type(each).__name__} that is not from bagjit.optim")
+    given = given or [each for p in model.parameters() for each in running_in_backward(p)]
+    owners = {
+        parameter: each
+        for each in given
+        if isinstance(each, FusedOptimizer)
+        for group in each.param_groups
+        for parameter in group["params"]
+    }
+    if not owners:
+        raise ValueError("optimizers is empty, and the model applies none of ours in backward")
+
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    saved = _by_parameter(state_dict, names, list(owners))
+    for module in model.modules():
+        for table in _torchrec.tables_of(module).values() if _torchrec.class_of(module) else ():
+            # A rank has no entry for a table of which it has no rows.
+            if len(table.weight) and table.weight in owners and table.weight not in saved:
+                raise ValueError(f"the checkpoint has no optimizer state for {names[table.weight]}")
+    states = {
+        parameter: _converted(owners[parameter], parameter, entry, names.get(parameter, "a table"))
+        for parameter, entry in saved.items()
+        if parameter in owners
+    }
+    for parameter, state in states.items():
+        owners[parameter].state[parameter] = state
+
+
+def _by_parameter(
+    state_dict: Mapping[str, Any], names: Mapping[Tensor, str], trained: Sequence[Tensor]
+) -> dict[Tensor, Any]:
+    """A key is a position in the optimizer, a parameter's name, or the end of one."""
+    state = state_dict["state"]
+    if any(isinstance(key, int) for key in state):
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        if len(keys) != len(trained):
+            raise ValueError(
+                f"the checkpoint lists {len(keys)} parameters by position, and the optimizers "
+                f"have {len(trained)}: they must have the same, in the same order"
+            )
+        return {p: state[key] for key, p in zip(keys, trained, strict=True) if key in state}
+
+    by_name = {name: parameter for parameter, name in names.items()}
+    by_end: dict[str, list[Tensor]] = {}
+    for name, parameter in by_name.items():
+        parts = name.split(".")
+        for first in range(1, len(parts)):
+            by_end.setdefault(".".join(parts[first:]), []).append(parameter)
+    found = {}
+    for key, entry in state.items():
+        matches = [by_name[key]] if key in by_name else by_end.get(key, [])
+        if len(matches) != 1:
+            raise ValueError(
+                f"the checkpoint has state for {key}, which names {len(matches)} parameters of "
+                "the model: must name one. Pass the module that the checkpoint is of"
+            )
+        found[matches[0]] = entry
+    return found
+
+
+def _converted(
+    optimizer: FusedOptimizer, parameter: Tensor, entry: Mapping[str, Any], name: str
+) -> dict[str, Tensor]:
+    by_end = {key.rpartition(".")[2]: value for key, value in entry.items()}
+    moments = [by_end[end] for ends in _MOMENTS for end in ends if end in by_end]
+    step = next((by_end[end] for end in _STEPS if end in by_end), None)
+    _state.check_trainable(parameter)
+    state = _state.new_state(optimizer._rule, parameter)
+    targets = [tensor for key, tensor in state.items() if key != "step"]
+    cls = type(optimizer).__name__
+    if len(moments) != len(targets):
+        raise ValueError(
+            f"the state of {name} is {list(entry)}, and {cls} keeps {len(targets)} moment(s)"
+        )
+    if step is None and len(targets) == 2:
+        raise ValueError(f"the state of {name} has no 'step', which {cls} needs: add the count")
+    if step is not None:
+        state["step"].fill_(int(step.local_tensor() if hasattr(step, "local_shards") else step))
+
+    shard = shard_of(parameter)
+    for target, moment in zip(targets, moments, strict=True):
+        shape = [getattr(shard, "table_rows", len(target)), *target.shape[1:]]
+        if list(moment.size()) not in (shape, [*shape, 1]):
+            raise ValueError(
+                f"the state of {name} has shape {list(moment.size())}: {cls} needs {shape}"
+            )
+        if not _copy_rows(target, shard.first_row, moment):
+            raise ValueError(
+                f"the state of {name} is a ShardedTensor, and this rank lacks rows that it needs: "
+                "gather it, or read the checkpoint into whole tensors"
+            )
+    return state
+
+
+@torch.no_grad()
+def _copy_rows(target: Tensor, first_row: int, moment: Any) -> bool:
+    """Whether `moment` had all of the target's rows."""
+    pieces = [(moment, [0] * len(moment.size()))]
+    if hasattr(moment, "local_shards"):
+        pieces = [(each.tensor, each.metadata.shard_offsets) for each in moment.local_shards()]
+    copied = 0
+    for piece, (row, *column) in pieces:
+        source = piece[max(0, first_row - row) : max(0, first_row + len(target) - row)]
+        part = target[max(0, row - first_row) :][: len(source)]
+        if column and target.ndim > 1:
+            part = part[:, column[0] :][:, : source.shape[1]]
+        copied += part.copy_(source.reshape(part.shape)).numel()
+    return copied == target.numel()

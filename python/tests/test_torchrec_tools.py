@@ -1,0 +1,190 @@
+"""What TorchRec and PyTorch do to a model still works once it is converted."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from support import TESTS, operators_run_by
+from torchrec_cases import Model, assert_close, batch, converted, loss_of, simple, torchrec
+
+import bagjit
+
+both = pytest.mark.parametrize("pooled", [True, False])
+
+
+def tables_of(collection):
+    return next(collection.children())
+
+
+def is_one_call(collection):
+    return len(operators_run_by(lambda: collection(batch(0)))) == 1
+
+
+@both
+def test_convert_keeps_the_class_and_revert_leaves_nothing(pooled):
+    model = simple(pooled)
+    cls, attributes, parameters = type(model), set(vars(model)), list(model.parameters())
+    bagjit.convert(bagjit.convert(model))
+    assert type(model) is cls
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert is_one_call(model)
+    bagjit.revert(model)
+    assert set(vars(model)) == attributes
+    assert all(type(table).__module__.startswith("torch.") for table in tables_of(model).values())
+
+
+def test_a_forward_of_the_users_is_left_alone():
+    class Scaled(torchrec.EmbeddingBagCollection):
+        def forward(self, features):
+            return super().forward(features).values() * 2
+
+    class Named(torchrec.EmbeddingBagCollection):
+        pass
+
+    theirs, skipped = Scaled(simple().embedding_bag_configs()), []
+    ours = bagjit.convert(copy.deepcopy(theirs), on_skip=lambda *why: skipped.append(why))
+    assert skipped == [("", "has its own forward")]
+    torch.testing.assert_close(ours(batch(0)), theirs(batch(0)))
+    assert is_one_call(converted(Named(simple().embedding_bag_configs())))
+
+
+@both
+def test_copies_have_their_own_tables(pooled):
+    theirs = simple(pooled)
+    ours, file = converted(theirs), io.BytesIO()
+    torch.save(ours, file)
+    copies = [copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    for parameter in ours.parameters():
+        torch.nn.init.zeros_(parameter)
+    for each in copies:
+        assert is_one_call(each)
+        assert_close(each(batch(1)), theirs(batch(1)))
+        loss_of(each(batch(1))).backward()
+        assert all(parameter.grad is not None for parameter in each.parameters())
+
+
+def test_a_pickle_of_the_first_form_opens():
+    saved = torch.load(TESTS / "fixtures" / "torchrec_v1.pt", weights_only=False)
+    for collection in saved:
+        assert is_one_call(collection)
+        assert_close(collection(batch(0)), bagjit.revert(copy.deepcopy(collection))(batch(0)))
+
+
+def test_dropping_a_model_frees_its_tables_at_once():
+    gc.disable()
+    try:
+        model = bagjit.convert(simple())
+        table = weakref.ref(model.embedding_bags["t0"].weight)
+        del model
+        assert table() is None
+    finally:
+        gc.enable()
+
+
+@both
+def test_hooks_see_what_they_saw(pooled):
+    theirs = simple(pooled)
+    ours, seen = converted(theirs), []
+    for model in (ours, theirs):
+        model.register_forward_hook(lambda *_: seen.append("whole"))
+        tables_of(model)["t1"].register_forward_hook(
+            lambda _, args, kwargs, output: seen.append(list(kwargs)) or output + 1,
+            with_kwargs=True,
+        )
+    assert_close(ours(batch(0)), theirs(batch(0)))
+    assert len(seen) == 4
+    assert seen[:2] == seen[2:]
+
+
+def test_a_table_that_is_replaced_is_used():
+    theirs = simple()
+    ours = converted(theirs)
+    ours.embedding_bags["t1"] = bagjit.nn.QuantizedEmbeddingBag.from_float(
+        ours.embedding_bags["t1"]
+    )
+    theirs.embedding_bags["t1"].weight.data = ours.embedding_bags["t1"].dequantize()
+    assert_close(ours(batch(0)), theirs(batch(0)))
+    assert is_one_call(ours)
+
+
+@both
+def test_a_model_on_the_meta_device(pooled):
+    theirs = simple(pooled)
+    ours = bagjit.convert(simple(pooled, device=torch.device("meta"))).to_empty(device="cpu")
+    ours.load_state_dict(theirs.state_dict())
+    assert_close(ours(batch(0)), theirs(batch(0)))
+
+
+@both
+def test_torchrec_quantizes_it(pooled):
+    from torchrec.inference.modules import quantize_inference_model
+
+    theirs = Model(simple(pooled, width=16))
+    ours = quantize_inference_model(converted(theirs))
+    theirs = quantize_inference_model(theirs)
+    assert type(ours.sparse) is type(theirs.sparse)
+    assert type(ours.sparse).__module__.startswith("torchrec.quant")
+    features = batch(0, ["a", "b", "c"])
+    assert_close(ours.sparse(features), theirs.sparse(features), 0)
+
+
+@both
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_fx_and_script(pooled):
+    from torchrec.fx import symbolic_trace
+
+    theirs = simple(pooled)
+    ours = converted(theirs)
+    for captured in (symbolic_trace(ours), torch.jit.script(ours)):
+        for seed in (0, 1):
+            assert_close(captured(batch(seed)), theirs(batch(seed)))
+    assert is_one_call(ours)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_fx_and_script_of_the_model_around_it():
+    from torchrec.fx import symbolic_trace
+
+    theirs = Model(simple())
+    ours = converted(theirs)
+    traced = symbolic_trace(ours)
+    for captured in (traced, torch.jit.script(traced), torch.jit.script(ours)):
+        torch.testing.assert_close(captured(batch(1)), theirs(batch(1)))
+    assert is_one_call(ours.sparse)
+
+
+def assert_compiles(theirs, batches, backend="aot_eager", **options):
+    torch.compiler.reset()
+    ours = converted(theirs)
+    compiled = torch.compile(ours, backend=backend, **options)
+    for draw in batches:
+        actual, expected = compiled(draw()), theirs(draw())
+        assert_close(actual, expected)
+        loss_of(actual).backward()
+        loss_of(expected).backward()
+    for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, other.grad)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiles_to_one_graph(backend):
+    batches = [lambda s=seed: batch(s, ["a", "b", "c"], weighted=True) for seed in (0, 4)]
+    assert_compiles(simple(is_weighted=True), batches, backend, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "fullgraph"),
+    [
+        ("aot_eager", True),
+        pytest.param("aot_eager", False, marks=pytest.mark.slow),
+        pytest.param("inductor", True, marks=pytest.mark.slow),
+        pytest.param("inductor", False, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize(("pooled", "variable"), [(True, False), (True, True), (False, False)])
+def test_compiles_with_keys_in_any_order(pooled, variable, fullgraph, backend):
+    batches = [lambda: batch(5, size=4, variable=variable)]
+    assert_compiles(simple(pooled), batches, backend, fullgraph=fullgraph)
