@@ -86,8 +86,5 @@ def gradients_of(
 
 
 def _coalesced(shape: torch.Size, rows: Tensor, values: Tensor, count: int) -> Tensor:
-    if count != rows.numel():
-        rows, values = rows[:count], values[:count]
-    return torch.sparse_coo_tensor(
-        rows[None], values, shape, check_invariants=False, is_coalesced=True
-    )
+    rows, values = rows.resize_(1, count), values.resize_(count, shape[1])  # cheaper than views
+    return torch.sparse_coo_tensor(rows, values, shape, check_invariants=False, is_coalesced=True)

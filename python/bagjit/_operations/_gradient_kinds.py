@@ -140,10 +140,28 @@ def leave_for_anchor(tables: Sequence[Tensor], gradients: Sequence[Tensor | None
 
 
 def _deliver(grad_anchor: Tensor) -> None:
-    waiting = _deferred.pop(current_backward_pass(), ())
-    if left := [(t, g) for t, g in waiting if deposit(t, g) is not None]:
-        tables, gradients = zip(*left, strict=True)
-        torch.autograd.backward(tables, gradients)
+    waiting = _deferred.pop(current_backward_pass(), [])
+    waiting[:] = [(t, g) for t, g in waiting if deposit(t, g) is not None]
+    if waiting:
+        with torch.enable_grad():
+            root = _Delivery.apply(waiting, *(table for table, _ in waiting))
+        if root.requires_grad:
+            root.backward(grad_anchor)
+
+
+class _Delivery(torch.autograd.Function):
+    """Gives up its gradients, so that autograd keeps them as `.grad` and need not copy them."""
+
+    @staticmethod
+    def forward(ctx: Any, waiting: list[tuple[Tensor, Tensor]], *tables: Tensor) -> Any:
+        ctx.waiting = waiting
+        return _anchor.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, grad_root: Tensor) -> Any:
+        gradients = [gradient for _, gradient in ctx.waiting]
+        ctx.waiting.clear()
+        return None, *gradients
 
 
 with torch.inference_mode(False):
