@@ -13,9 +13,8 @@ endif()
 
 add_library(bagjit_torch MODULE csrc/backward.cpp csrc/batches.cpp csrc/forward.cpp csrc/norm.cpp
                                 csrc/quantize.cpp csrc/runtime.cpp csrc/tensors.cpp csrc/train.cpp)
-target_sources(bagjit_torch PRIVATE csrc/index_arrays.cpp csrc/lookup_plan.cpp csrc/pool_many.cpp)
-file(GLOB eager_sources CONFIGURE_DEPENDS csrc/eager/*.cpp)
-target_sources(bagjit_torch PRIVATE ${eager_sources} csrc/sequences.cpp)
+file(GLOB nested_sources CONFIGURE_DEPENDS csrc/eager/*.cpp csrc/fused/*.cpp)
+target_sources(bagjit_torch PRIVATE ${nested_sources} csrc/sequences.cpp)
 # Anything newer than the stable ABI of PyTorch 2.10 is a compile error.
 target_compile_definitions(bagjit_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # In a conda environment this folder holds other libraries' headers too, so it comes last.

@@ -86,7 +86,9 @@ def test_inference_at_any_batch_size(name, backend):
         with torch.compiler.set_stance("fail_on_recompile"):
             for ids in draw(4), draw(700):
                 assert_same_outputs(fused(ids), model(ids))
-        assert calls_in(lambda: fused(ids), FORWARD) == CASES[name].forward_calls
+        watched = []  # under the profiler, a call goes through the dispatcher
+        assert calls_in(lambda: watched.extend(fused(ids)), FORWARD) == CASES[name].forward_calls
+        assert_same_outputs(tuple(watched), model(ids))
     assert all(cats_in(graph) == CASES[name].cats for graph in graphs)
 
 

@@ -1,5 +1,6 @@
 """The gradients of many calls' tables, with one native call for each kind of gradient."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import ops
+from bagjit._gradients._deposit import recorded_gradient
 from bagjit._gradients._holders import wants_record
+from bagjit._gradients._snapshot import snapshot
 from bagjit._operations._gradient_kinds import table_gradients
-from bagjit._operations._lookups import Batch, Lookups, features_of
+from bagjit._operations._lookups import Batch, Feature, Lookups, features_of
 
 _ARRAYS = 5  # of a batch
 _CODES = 4  # of a feature
@@ -36,6 +39,17 @@ def renumbered(layout: Sequence[Any], positions: dict[int, int]) -> list[Any]:
     return result
 
 
+@functools.lru_cache(maxsize=256)
+def _parsed(layouts: tuple[int, ...]) -> list[tuple[list[int], list[int], tuple[Feature, ...]]]:
+    """Each batch's layout, its tables' positions, and its features, which count those tables."""
+    batches = []
+    for layout in split_layouts(layouts):
+        positions = list(dict.fromkeys(tables_in(layout)))
+        own = renumbered(layout, {position: place for place, position in enumerate(positions)})
+        batches.append((layout, positions, features_of(own[2:])))
+    return batches
+
+
 def gradients_of(
     tables: Sequence[Any],
     sparse: Sequence[bool],
@@ -47,30 +61,33 @@ def gradients_of(
     gradients: list[Tensor | None] = [None] * len(tables)
     # By kind: the tables' positions, and the arrays and layouts of the call.
     calls: dict[tuple[torch.dtype, bool], tuple[list[int], list[Any], list[int]]] = {}
-    for number, layout in enumerate(split_layouts(layouts)):
+    for number, (layout, positions, features) in enumerate(_parsed(tuple(map(int, layouts)))):
         own_arrays = arrays[_ARRAYS * number : _ARRAYS * (number + 1)]
-        position = layout[2]
-        if layout[1] == 1 and tables[position] is not None and not wants_record(tables[position]):
-            kind = tables[position].dtype, sparse[position]
-            members, call_arrays, call_layouts = calls.setdefault(kind, ([], [], []))
-            layout[2] = len(members)
-            members.append(position)
+        position = positions[0]
+        table, is_alone = tables[position], layout[1] == 1
+        if is_alone and table is not None and not wants_record(table):
+            members, call_arrays, call_layouts = calls.setdefault(
+                (table.dtype, sparse[position]), ([], [], [])
+            )
             call_arrays += own_arrays
-            call_layouts += layout
+            call_layouts += *layout[:2], len(members), *layout[3:]
+            members.append(position)
             continue
         # A record computes nothing yet, and a collection's tables already share a call.
-        own = [p for p in dict.fromkeys(tables_in(layout)) if tables[p] is not None]
-        layout = renumbered(layout, {p: place for place, p in enumerate(own)})
         indices, bags, weights, winners, grad_output = own_arrays
-        lookups = Lookups(indices, bags, weights, layout[0], features_of(layout[2:]))
+        if is_alone and table is not None and not by_freq:
+            copy = snapshot(indices, bags, weights, layout[0], features, grad_output, winners)
+            gradients[position] = recorded_gradient(table, (copy, 0))
+            continue
+        own = [tables[position] for position in positions]
         found = table_gradients(
-            [tables[p] for p in own],
-            Batch(lookups, grad_output, winners),
-            [True] * len(own),
-            [sparse[p] for p in own],
+            own,
+            Batch(Lookups(indices, bags, weights, layout[0], features), grad_output, winners),
+            [table is not None for table in own],
+            [sparse[position] for position in positions],
             by_freq,
         )
-        for position, gradient in zip(own, found, strict=True):
+        for position, gradient in zip(positions, found, strict=True):
             gradients[position] = gradient
 
     for (dtype, is_sparse), (members, *call) in calls.items():

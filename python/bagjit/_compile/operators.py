@@ -6,15 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bagjit._C import pool_many
 from bagjit._compile.gradients import gradients_of
 from bagjit._compile.plan import ABSENT, Lookup, Plan, decode
-from bagjit._extension._ops import library
+from bagjit._extension._native import is_watched
+from bagjit._extension._ops import library, ops
 from bagjit._gradients._holders import note_data_parallel
 from bagjit._operations._backward import sample_weights_gradient
 from bagjit._operations._gradient_kinds import leave_for_anchor, redeem
 from bagjit._operations._lookups import NO_POOLING, Batch, Feature, Form, Lookups
 from bagjit._pytorch._handback import can_run_backward
+from bagjit._pytorch._torch_private import bound_function, rebind
 
+_dispatched = bound_function(ops.pool_many.default)
+
+
+def _directly_if_unwatched(tensors: list[Tensor], plan: str) -> Any:
+    """The dispatcher spends more on each tensor than a small lookup takes."""
+    return (None if is_watched() else pool_many(tensors, plan)) or _dispatched(tensors, plan)
+
+
+rebind(ops.pool_many.default, _directly_if_unwatched)
 library.impl("pool_many", torch.library.fallthrough_kernel, "Autograd")
 
 

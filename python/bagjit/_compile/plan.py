@@ -1,7 +1,7 @@
 """What one call of `bagjit::pool_many` does with its list of tensors.
 
 The operator gets it as text, which costs a call far less than a list of integers would, and
-csrc/lookup_plan.cpp reads that. Exported programs hold it, so a change needs a new `_VERSION`.
+csrc/fused/ reads that. Exported programs hold it, so a change needs a new `_VERSION`.
 """
 
 import itertools

@@ -114,6 +114,11 @@ def bound_function(operator: Any) -> Callable[..., Any]:
     return operator._op  # type: ignore[no-any-return]
 
 
+def rebind(operator: Any, function: Callable[..., Any]) -> None:
+    """Changes what an overload calls. Its hash may change, so nothing must hold it as a key yet."""
+    operator._op = function
+
+
 # A module's hooks
 
 for _kind in ("forward", "forward_pre", "backward", "backward_pre"):

@@ -11,6 +11,7 @@ namespace bagjit::python {
 Object lookup(Arguments arguments);
 Object lookup_packed(Arguments arguments);
 Object pool_collection(Arguments arguments);
+Object pool_many_directly(Arguments arguments);
 Object table_gradient(Arguments arguments);
 Object copy(Arguments arguments);
 

@@ -33,6 +33,7 @@ PyMODINIT_FUNC PyInit__C() {
                             method<lookup>("lookup"),
                             method<lookup_packed>("lookup_packed"),
                             method<pool_collection>("pool_collection"),
+                            method<pool_many_directly>("pool_many"),
                             method<table_gradient>("table_gradient"),
                             method<copy>("copy"),
                             PyMethodDef{}};

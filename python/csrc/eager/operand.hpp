@@ -15,6 +15,7 @@ class Operand {
   [[nodiscard]] bool read_optional(PyObject* object) { return object == Py_None || read(object); }
 
   explicit operator bool() const { return owner_ != nullptr; }
+  [[nodiscard]] const TensorMemory& memory() const { return memory_; }
   [[nodiscard]] ScalarType type() const { return memory_.type; }
   [[nodiscard]] Shape sizes() const { return memory_.sizes; }
   [[nodiscard]] std::int64_t dims() const { return std::ssize(memory_.sizes); }

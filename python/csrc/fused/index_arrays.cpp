@@ -28,17 +28,15 @@ std::optional<IndexType> native_type(ScalarType type) {
   return std::nullopt;
 }
 
-Strided whole(Tensor& tensor) {
-  const Shape sizes = tensor.sizes();
+Strided whole(TensorList& tensors, std::int64_t at) {
+  const auto [data, scalar_type, sizes, strides] = tensors.memory(at);
   const std::int64_t dims = std::ssize(sizes);
   const std::int64_t rows = dims == 0 ? 1 : sizes[0];
   const std::int64_t columns = dims == 2 ? sizes[1] : 1;
-  const std::optional<IndexType> type = native_type(tensor.scalar_type());
+  const std::optional<IndexType> type = native_type(scalar_type);
   if (!type || dims < 1 || dims > 2)
-    return {{indices_of(tensor, "indices"), dims, rows, columns}, {columns, 1}};
-  const Shape strides = tensor.strides();
-  return {{{tensor.const_data_ptr(), *type, rows * columns}, dims, rows, columns},
-          {strides[0], strides.back()}};
+    return {{tensors.indices(at), dims, rows, columns}, {columns, 1}};
+  return {{{data, *type, rows * columns}, dims, rows, columns}, {strides[0], strides.back()}};
 }
 
 Strided piece_of(Strided matrix, const LookupPlan::Array& piece) {
@@ -84,7 +82,7 @@ void copy_rows(const Copy& copy, std::int64_t first) {
 
 }  // namespace
 
-IndexArrays::IndexArrays(std::span<const LookupPlan::Array> arrays, std::vector<Tensor>& tensors) {
+IndexArrays::IndexArrays(std::span<const LookupPlan::Array> arrays, TensorList& tensors) {
   arrays_.reserve(arrays.size());
   std::vector<Copy> copies;
   std::int64_t count = 0;
@@ -92,7 +90,7 @@ IndexArrays::IndexArrays(std::span<const LookupPlan::Array> arrays, std::vector<
   Strided tensor{};
   std::optional<std::int64_t> last_tensor;
   for (const LookupPlan::Array& named : arrays) {
-    if (named.tensor != last_tensor) tensor = whole(tensors.at(named.tensor));
+    if (named.tensor != last_tensor) tensor = whole(tensors, named.tensor);
     last_tensor = named.tensor;
     const Strided own = named.dim == LookupPlan::absent ? tensor : piece_of(tensor, named);
     require_within_limit(own.array.values.size, "indices");

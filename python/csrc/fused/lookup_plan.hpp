@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tensors.hpp"
+#include "../tensors.hpp"
 
 namespace bagjit::python {
 

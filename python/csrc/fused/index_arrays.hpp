@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "lookup_plan.hpp"
+#include "pool_many.hpp"
 
 namespace bagjit::python {
 
@@ -19,7 +19,7 @@ struct IndexArray {
 
 class IndexArrays {
  public:
-  IndexArrays(std::span<const LookupPlan::Array> arrays, std::vector<Tensor>& tensors);
+  IndexArrays(std::span<const LookupPlan::Array> arrays, TensorList& tensors);
   [[nodiscard]] const IndexArray& at(std::int64_t number) const { return arrays_.at(number); }
 
  private:
