@@ -265,6 +265,18 @@ def test_random_graphs(seed):
     assert_same_outputs(program.module()(ids), model(ids))
 
 
+@pytest.mark.parametrize("operator", FORWARD[1:])
+def test_a_saved_plan_of_version_1_still_runs(operator):
+    """Column 1 of the indices in one table, beside the mean of each row's pair in another."""
+    plan = (
+        "1 2 2 1 1 1 2 -1 0 -1 0 0 2 0 0 -1 -1 0 0 -1 -1 3 0 -1 0 0 1 1 -1 -1 0 1 -1 -1 3 1 -1 0 0"
+    )
+    tables = torch.tensor([[1.0], [2.0]]), torch.tensor([[10.0], [30.0]])
+    ids = torch.tensor([[0, 1], [0, 0]])
+    (output,) = getattr(torch.ops.bagjit, operator).default([*tables, ids], plan)
+    assert output.tolist() == [[2, 20], [1, 10]]
+
+
 @pytest.mark.parametrize("plan", ["", "2 0", "1 1 0 -1 0", "1 0 9 0 0", "1 0 0 0 0"])
 def test_a_plan_of_another_version_is_refused(plan):
     with pytest.raises(RuntimeError, match="capture the model again"):
