@@ -29,6 +29,7 @@ from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import bound_function, call_backward_directly, is_batched
 
+_MOST_COPIED = 1 << 18  # values
 _pool_one: Callable[..., Tensor] = bound_function(ops.pool_one.default)
 _pool_one_with_winners = bound_function(ops.pool_one_with_winners.default)
 
@@ -89,6 +90,10 @@ class _Lookup(torch.autograd.Function):
                     table, grad_output, indices, bags, weights, winners, settings, sparse, by_freq
                 )
                 if found is not None:
+                    # Autograd forgets that a gradient is coalesced unless it has to copy it, and
+                    # a small copy costs less than the sort that Adagrad would then repeat.
+                    if sparse and (count := indices.numel()) > 1:
+                        ctx.kept = found if count * table.shape[1] <= _MOST_COPIED else None
                     return found, None, None
             elif not by_freq:
                 found = record_lookup(table, indices, bags, weights, winners, grad_output, settings)
