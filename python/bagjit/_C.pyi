@@ -57,7 +57,9 @@ def pool_collection(
     sample_weights: object,
     kind_of: Callable[[type], int],
     /,
-) -> tuple[Tensor, int] | None: ...  # the output, and how many indices were skipped
+) -> tuple[Tensor, int, tuple[Tensor, Tensor, Tensor | None] | None] | None:
+    """The output and the skipped count. In training also flat indices, offsets and winners."""
+
 def table_gradient(
     table: Tensor,
     grad_output: Tensor,

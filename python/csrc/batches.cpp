@@ -13,17 +13,6 @@ void require(bool holds) {
   if (!holds) refuse("the saved lookups do not match their gradient: were they changed in place?");
 }
 
-std::int64_t element(const Indices& values, std::int64_t position) {
-  switch (values.type) {
-    case IndexType::int16:
-      return static_cast<const std::int16_t*>(values.data)[position];
-    case IndexType::int32:
-      return static_cast<const std::int32_t*>(values.data)[position];
-    default:
-      return static_cast<const std::int64_t*>(values.data)[position];
-  }
-}
-
 const void* advance(const void* data, std::int64_t bytes) {
   return static_cast<const std::byte*>(data) + bytes;
 }
@@ -61,6 +50,17 @@ Matrix columns_of(const Matrix& matrix, std::int64_t first, std::int64_t width) 
 }
 
 }  // namespace
+
+std::int64_t element(const Indices& values, std::int64_t position) {
+  switch (values.type) {
+    case IndexType::int16:
+      return static_cast<const std::int16_t*>(values.data)[position];
+    case IndexType::int32:
+      return static_cast<const std::int32_t*>(values.data)[position];
+    default:
+      return static_cast<const std::int64_t*>(values.data)[position];
+  }
+}
 
 std::optional<std::int64_t> padding_of(std::int64_t padding_idx) {
   return padding_idx < 0 ? std::nullopt : std::optional(padding_idx);

@@ -28,6 +28,7 @@ struct Settings {
   [[nodiscard]] std::int64_t packed() const { return (padding_idx * 4 + pooling) * 4 + form; }
 };
 
+std::int64_t element(const Indices& values, std::int64_t position);
 std::optional<std::int64_t> padding_of(std::int64_t padding_idx);
 std::vector<FeatureCode> feature_codes(std::span<const std::int64_t> integers);
 

@@ -1,7 +1,7 @@
 """A collection's layouts of input, its Embeddings and its skipping of bad indices.
 
-Without gradients a call runs whole in C++, and with them it goes through the operators. Each test
-takes both ways.
+A call runs whole in C++ or goes through the operators. Each test takes both ways, with gradients
+and without.
 """
 
 import copy
@@ -20,10 +20,12 @@ from bagjit.nn import Embedding, EmbeddingBag, EmbeddingBagCollection, Quantized
 ROWS = 9
 
 
-@pytest.fixture(params=[False, True], ids=["inference", "training"])
-def trains(request):
-    with torch.set_grad_enabled(request.param):
-        yield request.param
+@pytest.fixture(params=["inference", "training", "inference by operators", "training by operators"])
+def trains(request, monkeypatch):
+    if "operators" in request.param:
+        monkeypatch.setattr(_native, "pool_collection", lambda *arguments: None)
+    with torch.set_grad_enabled("training" in request.param):
+        yield torch.is_grad_enabled()
 
 
 def powers(cls=EmbeddingBag, **options):
@@ -72,7 +74,9 @@ def test_a_tensor_for_each_feature_matches_the_tables_one_by_one(seed, trains):
     types = [torch.int32, torch.int64][: draw.randint(1, 2)]
     calls = [random_call(draw, table, samples, draw.choice(types)) for table in tables]
     indices, offsets, weights = zip(*calls, strict=True)
-    found = EmbeddingBagCollection(tables)(indices, offsets, weights)
+    found = EmbeddingBagCollection(tables)(
+        indices, offsets, weights if any(w is not None for w in weights) else None
+    )
     pairs = zip(tables, calls, strict=True)
     expected = torch.cat([t(c[0]) if isinstance(t, Embedding) else t(*c) for t, c in pairs], 1)
     assert_same(found, expected)
@@ -109,6 +113,8 @@ def test_an_embeddings_padding_row_is_read_and_gets_no_gradient(way):
     module, ids = EmbeddingBagCollection(tables), torch.tensor([[2, 2], [1, 1]])
     with torch.no_grad():
         assert module(ids).tolist() == [[4, 0], [2, 2]]
+    (gradient,) = torch.autograd.grad(module(ids).sum(), tables[0].weight)
+    assert gradient.flatten().tolist() == [0, 1, 0, 0, 0]
     if way == "hooked":
         tables[0].register_forward_hook(lambda *_: None)
     optimizer = (bagjit if way == "fused" else torch).optim.SGD(module.parameters(), lr=1)
@@ -221,15 +227,20 @@ def test_refuses_a_counter_that_it_would_not_fill(trains):
         skipping("sum")(ids, skipped=torch.tensor(0.0))
 
 
-def test_inference_in_every_layout_runs_whole_in_cpp(monkeypatch):
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_every_layout_runs_whole_in_cpp(grad_mode, monkeypatch):
     class Mine(nn.Embedding):
         pass
 
     quantized = QuantizedEmbeddingBag.from_float(powers(), "int8_tbe")
     module = EmbeddingBagCollection([powers(Mine), powers(nn.EmbeddingBag), quantized])
+    module.requires_grad_(grad_mode)
     monkeypatch.setattr(module, "_flat", None)
     ids = torch.tensor([[0, 1, 2], [3, 4, 0]])
-    with torch.no_grad():
-        outputs = module(ids), module(ids.unbind(1)), module(ids.t().flatten(), torch.arange(7))
-        assert [output.tolist() for output in outputs] == [[[1, 2, 4], [8, 16, 1]]] * 3
-        assert not _native.is_watched()
+    outputs = [module(ids), module(ids.unbind(1)), module(ids.t().flatten(), torch.arange(7))]
+    outputs.append(module(ids.unbind(1), lengths=[torch.ones(2, dtype=int)] * 3))
+    assert [output.tolist() for output in outputs] == [[[1, 2, 4], [8, 16, 1]]] * 4
+    if grad_mode:
+        sum(outputs).sum().backward()
+        found = [table.weight.grad.flatten().tolist() for table in module.tables[:2]]
+        assert found == [[4, 0, 0, 4, 0], [0, 4, 0, 0, 4]]

@@ -21,6 +21,7 @@ from bagjit._operations._lookups import (
     UNPACKED,
     Batch,
     Feature,
+    Form,
     Lookups,
     features_of,
     read_padding,
@@ -108,6 +109,27 @@ class _Lookup(torch.autograd.Function):
 call_backward_directly(_Lookup)
 # `apply` without its checks for `torch.func`, which `is_watched` has made.
 attach: Callable[..., Tensor] = super(torch.autograd.Function, _Lookup).apply
+
+
+class Pooled(torch.autograd.Function):
+    """`_Lookup` for a collection's output. `saved` has flat indices, offsets and winners."""
+
+    @staticmethod
+    def forward(ctx: Any, done: tuple[Any, ...], *tables: Tensor) -> Any:
+        output, saved, features, sparse = done
+        for table in tables if held else ():
+            note_data_parallel(table)
+        ctx.save_for_backward(*saved)
+        ctx.call = tables, features, [SPARSE if own else DENSE for own in sparse]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        tables, features, routes = ctx.call
+        indices, offsets, winners = ctx.saved_tensors
+        batch = Batch(Lookups(indices, offsets, None, Form.OFFSETS, features), grad_output, winners)
+        needed = [*ctx.needs_input_grad[1:], False]
+        return None, *gradients_of(tables, batch, needed, routes, False)[: len(tables)]
 
 
 def gradients_of(

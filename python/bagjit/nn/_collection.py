@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from bagjit import functional
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
+from bagjit._operations._autograd import Pooled
 from bagjit._operations._forward import check_lookups, pool, renorm
 from bagjit._operations._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
 from bagjit._pytorch._handback import can_run, features_apart
@@ -21,6 +22,7 @@ from bagjit.nn._members import (
     MEMBERS,
     dtype_of,
     feature_of,
+    is_sparse,
     kind_of,
     rows_of,
     scales_by_frequency,
@@ -110,12 +112,12 @@ class EmbeddingBagCollection(torch.nn.Module):
                 kind_of,
             )
             if done is not None:
-                output, count = done
+                output, count, saved = done
                 if skipped is not None:
                     _check_counter(skipped, self.skip_bad_indices)
                     if count:
                         skipped.add_(count)
-                return output
+                return output if saved is None else self._with_gradient(output, saved)
 
         flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
         modules: list[Any] = list(self.tables)
@@ -141,6 +143,14 @@ class EmbeddingBagCollection(torch.nn.Module):
         modules: list[Any] = list(self.tables)
         of_table = [feature_of(position, module) for position, module in enumerate(modules)]
         return tuple(of_table[position] for position in self.features)
+
+    def _with_gradient(self, output: Tensor, saved: object) -> Tensor:
+        modules: list[Any] = list(self.tables)
+        tables = [module.weight for module in modules]
+        features = tuple(_with_width(f, modules, tables) for f in self._features())
+        done = output, saved, features, [is_sparse(module) for module in modules]
+        result: Tensor = Pooled.apply(done, *tables)
+        return result
 
     def _flat(self, indices: Any, offsets: Any, lengths: Any, weights: Any, skipped: Any) -> Flat:
         """The input in the flat layout, and without the indices that are skipped."""
@@ -214,7 +224,7 @@ class _OurFunction(TorchFunctionMode):
 
 def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: torch.dtype) -> Tensor:
     quantized = [isinstance(module, QuantizedEmbeddingBag) for module in modules]
-    sparse = [not q and module.sparse for module, q in zip(modules, quantized, strict=True)]
+    sparse = [is_sparse(module) for module in modules]
     capped = [not q and m.max_norm is not None for m, q in zip(modules, quantized, strict=True)]
     if any(capped):
         check_lookups([rows_of(module) for module in modules], lookups)

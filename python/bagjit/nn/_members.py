@@ -51,6 +51,10 @@ def takes_last_offset(module: Any) -> bool:
     return getattr(module, "include_last_offset", False)
 
 
+def is_sparse(module: Any) -> bool:
+    return not isinstance(module, QuantizedEmbeddingBag) and module.sparse
+
+
 def scales_by_frequency(module: Any) -> bool:
     return not isinstance(module, QuantizedEmbeddingBag) and module.scale_grad_by_freq
 

@@ -1,8 +1,9 @@
-// A collection's forward, without gradients.
+// A collection's forward.
 #include <algorithm>
 
 #include "../batches.hpp"
 #include "calls.hpp"
+#include "join.hpp"
 #include "members.hpp"
 #include "prepared.hpp"
 
@@ -118,17 +119,36 @@ Object pool_collection(Arguments arguments) {
   const std::optional<ScalarType> type = dtype == Py_None ? members.promoted : float_type_of(dtype);
   Input input(indices, offsets, lengths, weights);
   if (!features || features->empty() || !type || !input.read(*features, members)) return nullptr;
+  if (members.trains && weights != Py_None) return nullptr;
 
   std::int64_t width = 0;
   for (const Feature& feature : *features) width += members.tables[feature.table].weight.width;
   const Tensor output = allocate({input.samples(), width}, *type);
   const MutableMatrix matrix = output_matrix(output);
   const bool skips = is_true(skip_bad_indices);
+  OptionalTensor winners;
+  ForwardOptions options;
+  if (members.trains && std::ranges::count(*features, Pooling::max, &Feature::pooling) != 0) {
+    winners = allocate(output.sizes(), ScalarType::Int);
+    options.winners = elements_of<std::int32_t>(*winners, ScalarType::Int, "winners");
+  }
   Report report;
-  without_gil(
-      [&] { report = run_prepared(members.tables, *features, input.request(), skips, matrix); });
+  std::optional<Joined> joined;
+  without_gil([&] {
+    std::ranges::fill(options.winners, -1);
+    report = run_prepared(members.tables, *features, input.request(), skips, matrix, options);
+    if (members.trains && report.skipped == 0) joined = join(input.request());
+  });
+  if (members.trains && !joined) return nullptr;  // backward takes no bad index
+
+  Object saved = shared(Py_None);
+  if (joined) {
+    const Object won = winners ? to_python(*winners) : shared(Py_None);
+    saved = owned(PyTuple_Pack(3, to_python(joined->indices).get(),
+                               to_python(joined->offsets).get(), won.get()));
+  }
   const Object skipped = owned(PyLong_FromLongLong(report.skipped));
-  return owned(PyTuple_Pack(2, to_python(output).get(), skipped.get()));
+  return owned(PyTuple_Pack(3, to_python(output).get(), skipped.get(), saved.get()));
 }
 
 }  // namespace bagjit::python

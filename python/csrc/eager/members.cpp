@@ -88,8 +88,8 @@ bool Members::add(PyObject* module, Kind kind) {
     table = packed_table_of(stored, map, item(own, names.format), item(own, names.width));
     type = float_type_of(item(own, names.output_dtype));
     if (map) alive_.push_back(std::move(map));
-  } else if (is(names.max_norm, Py_None) && is(names.by_freq, Py_False) &&
-             !needs_gradient(weight.get())) {
+  } else if (is(names.max_norm, Py_None) && is(names.by_freq, Py_False)) {
+    trains = trains || needs_gradient(weight.get());
     table = float_table_of(stored);
     type = stored.type();
   }

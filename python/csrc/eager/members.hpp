@@ -13,8 +13,9 @@ struct Members {
   std::vector<Feature> features;
   std::vector<Bags::Form> offsets_forms;
   ScalarType promoted = ScalarType::Undefined;
+  bool trains = false;  // some table needs a gradient
 
-  // False if a module has more to run than its sums, or needs a gradient. `kind_of` is that of
+  // False if a module has more to run than its sums. `kind_of` is that of
   // bagjit/nn/_members.py.
   [[nodiscard]] bool read(PyObject* modules, PyObject* kind_of);
 

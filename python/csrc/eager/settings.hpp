@@ -18,7 +18,7 @@ std::optional<Table> packed_table_of(Operand& weight, Operand& row_map, PyObject
 struct Arrays {
   Operand indices, bags, sample_weights;
 
-  [[nodiscard]] bool read(PyObject* indices, PyObject* bags, PyObject* sample_weights);
+  [[nodiscard]] bool read(PyObject* given_indices, PyObject* given_bags, PyObject* given_weights);
   // Indices of one dimension with bags of this form, or of two without.
   [[nodiscard]] std::optional<FeatureInput> in_bags(Bags::Form form);
   // Each index is a bag.
