@@ -43,6 +43,7 @@ Execution execution() {
 STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
   library.def("version() -> str");
   library.def("advise_huge_pages(Tensor tensor) -> ()");
+  library.def("move_to_huge_pages(Tensor tensor) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(bagjit, CompositeExplicitAutograd, library) {
@@ -51,6 +52,7 @@ STABLE_TORCH_LIBRARY_IMPL(bagjit, CompositeExplicitAutograd, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(bagjit, CPU, library) {
   library.impl("advise_huge_pages", BAGJIT_BOX(&advise_huge_pages));
+  library.impl("move_to_huge_pages", BAGJIT_BOX(&move_to_huge_pages));
 }
 
 }  // namespace bagjit::python

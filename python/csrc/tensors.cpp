@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <fstream>
 #include <functional>
 #include <numeric>
 #include <stdexcept>
@@ -53,6 +54,15 @@ Matrix rows_of(Tensor& tensor, Format format, const char* name, std::int64_t row
 
 MutableMatrix writable(const Tensor& tensor, const Matrix& view) {
   return {tensor.mutable_data_ptr(), view.format, view.rows, view.width, view.stride_bytes};
+}
+
+void advise(const Tensor& tensor, int advice) {
+  constexpr std::size_t huge_page = 2 << 20;
+  std::size_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes < 2 * huge_page || !tensor.is_contiguous()) return;
+  void* start = tensor.mutable_data_ptr();
+  std::align(huge_page, huge_page, start, bytes);
+  madvise(start, bytes - bytes % huge_page, advice);  // only advice: failure is harmless
 }
 
 }  // namespace
@@ -170,13 +180,16 @@ Tensor allocate_like(const Tensor& tensor) {
   return allocate(tensor.sizes(), tensor.scalar_type());
 }
 
-void advise_huge_pages(const Tensor& tensor) {
-  constexpr std::size_t huge_page = 2 << 20;
-  std::size_t bytes = tensor.numel() * tensor.element_size();
-  if (bytes < 2 * huge_page || !tensor.is_contiguous()) return;
-  void* start = tensor.mutable_data_ptr();
-  std::align(huge_page, huge_page, start, bytes);
-  madvise(start, bytes - bytes % huge_page, MADV_HUGEPAGE);  // only advice: failure is harmless
+void advise_huge_pages(const Tensor& tensor) { advise(tensor, MADV_HUGEPAGE); }
+
+void move_to_huge_pages(const Tensor& tensor) {
+  // Collapsing ignores the system's setting, so read it here.
+  std::string setting;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), setting);
+  if (setting.empty() || setting.find("[never]") != std::string::npos) return;
+  constexpr int collapse = 25;  // MADV_COLLAPSE, of Linux 6.1
+  advise(tensor, MADV_HUGEPAGE);
+  advise(tensor, collapse);
 }
 
 MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims) {

@@ -42,6 +42,8 @@ Tensor allocate(Shape shape, ScalarType type);
 Tensor allocate_like(const Tensor& tensor);
 // Asks for huge pages under a large tensor. It acts on pages that are not yet touched.
 void advise_huge_pages(const Tensor& tensor);
+// The same, and the system copies the pages that are in use. Their addresses stay.
+void move_to_huge_pages(const Tensor& tensor);
 
 // Views of what `allocate` returned.
 MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims = 1);

@@ -3,7 +3,9 @@
 import copy
 import gc
 import io
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +36,23 @@ def test_convert_keeps_the_class_and_revert_leaves_nothing(pooled):
     bagjit.revert(model)
     assert set(vars(model)) == attributes
     assert all(type(table).__module__.startswith("torch.") for table in tables_of(model).values())
+
+
+def test_convert_asks_for_huge_pages_and_leaves_the_table_in_place():
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not setting.exists() or "[never]" in setting.read_text():
+        pytest.skip("transparent huge pages are off")
+    model = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(70_000, 128, "large")])
+    (weight,) = model.parameters()
+    address, before = weight.data_ptr(), weight.clone()
+    bagjit.convert(model)
+    assert weight.data_ptr() == address
+    assert weight.equal(before)
+    maps = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
+    middle = address + weight.nbytes // 2
+    assert (
+        "hg" in next(f for low, high, f in maps if int(low, 16) <= middle < int(high, 16)).split()
+    )
 
 
 def test_a_forward_of_the_users_is_left_alone():
@@ -154,6 +173,25 @@ def test_fx_and_script_of_the_model_around_it():
     for captured in (traced, torch.jit.script(traced), torch.jit.script(ours)):
         torch.testing.assert_close(captured(batch(1)), theirs(batch(1)))
     assert is_one_call(ours.sparse)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_trace_and_export_of_a_model_that_builds_its_input():
+    class Flat(Model):
+        def forward(self, values, lengths):
+            return super().forward(torchrec.KeyedJaggedTensor(list("abc"), values, lengths=lengths))
+
+    def arrays(seed):
+        features = batch(seed, list("abc"), 4)
+        return features.values().long(), features.lengths().long()
+
+    theirs = Flat(simple())
+    ours, sizes = converted(theirs), [{0: torch.export.Dim.DYNAMIC}, None]
+    for strict in (False, True):
+        exported = torch.export.export(ours, arrays(0), dynamic_shapes=sizes, strict=strict)
+        assert list(exported.state_dict) == list(theirs.state_dict())
+        torch.testing.assert_close(exported.module()(*arrays(1)), theirs(*arrays(1)))
+    torch.testing.assert_close(torch.jit.trace(ours, arrays(0))(*arrays(0)), theirs(*arrays(0)))
 
 
 def assert_compiles(theirs, batches, backend="aot_eager", **options):

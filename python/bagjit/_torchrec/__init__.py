@@ -8,7 +8,9 @@ import copy
 import sys
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
+
+from bagjit._extension._ops import ops
 
 
 def class_of(module: Module) -> Any:
@@ -57,6 +59,9 @@ def convert(module: Module, sharded: Module | None = None) -> None:
     plain = copy.copy(module)
     vars(plain).pop("forward", None)
     module.forward = forward_v1(plain, sharded).forward
+    for weight in module.parameters():
+        if type(weight) is Parameter and weight.is_cpu:
+            ops.move_to_huge_pages(weight.detach())
 
 
 def revert(module: Module) -> None:

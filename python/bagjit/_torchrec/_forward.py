@@ -25,7 +25,6 @@ from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, sele
 from bagjit._torchrec._sequences import can_look_up, look_up
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import rows_of
-from bagjit.nn._plain import are_plain
 
 
 def _in_place_of(cls: Any) -> Any:
@@ -58,7 +57,9 @@ class Forward:
         if not isinstance(features, KeyedJaggedTensor):
             features = maybe_td_to_kjt(features, None)
         if isinstance(features, KeyedJaggedTensor) and self._takes(features):
-            return self._in_one_call(features)
+            output = self._in_one_call(features)
+            if output is not None:
+                return output
         return plain.forward(features)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,9 +71,10 @@ class Forward:
 
     def _takes(self, features: Any) -> bool:
         values = features.values()
-        return can_run(values) and values.ndim == 1 and are_plain(self.tables().values())
+        return bool(self.names) and can_run(values) and values.ndim == 1
 
     def _in_one_call(self, features: Any) -> Any:
+        """None if a table has to be called."""
         raise NotImplementedError
 
     def _check_values(self, inputs: Inputs) -> None:
@@ -100,12 +102,12 @@ class PooledForward(Forward):
             features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
         ):
             return False
-        return bool(self.names) and super()._takes(features)
+        return super()._takes(features)
 
     def _read(self, features: Any) -> tuple[Inputs, Tensor | None]:
         if weighted := self.plain._is_weighted:
             for name, table in self.tables().items():
-                if table.mode != "sum":
+                if getattr(table, "mode", "sum") != "sum":
                     raise NotImplementedError(
                         f"table {name!r} has mode={table.mode!r}: a weighted collection only sums"
                     )
@@ -118,10 +120,12 @@ class PooledForward(Forward):
         if inverse is not None:  # empty bags give all the features one batch size
             lengths = pad_sequence(list(lengths.split(batch_sizes)), batch_first=True).view(-1)
         try:
-            pooled = self._collection.forward(indices, None, weights, lengths=lengths)
+            pooled: Any = self._collection.forward(indices, None, weights, lengths=lengths)
         except (IndexError, RuntimeError, ValueError):
             self._check_values(inputs)
             raise
+        if pooled is None:
+            return None
         if inverse is not None:
             pooled = expanded(pooled.split(self.plain._lengths_per_embedding, dim=1), inverse)
         return self._result(pooled)
@@ -140,7 +144,7 @@ class SequenceForward(Forward):
 
     def _takes(self, features: Any) -> bool:
         # The sizes of the outputs depend on the lengths, which TorchRec explains to the compiler.
-        if is_compiling() or not self.names or not super()._takes(features):
+        if is_compiling() or not super()._takes(features):
             return False
         return can_look_up(self.tables().values())
 
@@ -178,6 +182,10 @@ class _Collection(EmbeddingBagCollection):
     @property
     def tables(self) -> Any:  # type: ignore[override]
         return self.plain.embedding_bags.values()
+
+    def _one_by_one(self, *flat: Any) -> Any:
+        """Left to TorchRec, so that hooks get the arguments that they know."""
+        return None
 
 
 def expanded(blocks: Sequence[Tensor], inverse: Tensor) -> Tensor:

@@ -13,10 +13,13 @@ from bagjit._operations._gradient_kinds import DENSE, SPARSE
 from bagjit._operations._lookups import MAX_WIDTH, batch_of_rows
 from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._handback import FP32_OR_LESS, can_run
+from bagjit.nn._plain import are_plain
 
 
 def can_look_up(modules: Iterable[Any]) -> bool:
-    widths = set()
+    modules, widths = list(modules), set()
+    if not are_plain(modules):
+        return False
     for module in modules:
         if not isinstance(module, torch.nn.Embedding):
             return False
