@@ -6,7 +6,16 @@ import warnings
 
 import pytest
 import torch
-from support import BF16, FP64, assert_same, leaf, operators_run_by, random_bags, run_python
+from support import (
+    BF16,
+    FP64,
+    OPTIMIZERS,
+    assert_same,
+    leaf,
+    operators_run_by,
+    random_bags,
+    run_python,
+)
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
@@ -15,8 +24,6 @@ from torch.distributed.checkpoint.state_dict import (
 
 import bagjit
 from bagjit.functional import embedding, embedding_bag
-
-NAMES = bagjit.optim.__all__
 
 
 def ratio(numerator, denominator):
@@ -46,7 +53,7 @@ def model_step(name, w, g, m, v, t, lr, weight_decay, decay):
     return w - lr * g * (ratio(norm(w), norm(g)) if "LAMB" in name else 1), m, v
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize(("weight_decay", "decay"), [(0, "l2"), (0.1, "l2"), (0.1, "decoupled")])
 def test_tables_and_ordinary_parameters_follow_an_fp64_model(name, weight_decay, decay):
     shapes = [(30, 5), (3, 5), (5,), (), (2, 3, 4, 5)]
@@ -343,7 +350,7 @@ def test_all_groups_take_one_native_call():
     assert [table[0, 0].item() for table in tables] == pytest.approx([-1.70711, -3.41421], 1e-5)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_pytorchs_state_dict_functions_move_no_row(name):
     model = bagjit.nn.Embedding.from_pretrained(torch.full((3, 2), 4.0), freeze=False)
     first, second = (getattr(bagjit.optim, name)([model.weight], max_row_norm=1) for _ in range(2))
@@ -351,7 +358,7 @@ def test_pytorchs_state_dict_functions_move_no_row(name):
     assert (model.weight == 4).all()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("shape", [(9001, 1), (100, 16), (7, 600)])
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_dense_gradient_gives_the_bits_of_looking_up_every_row(name, shape, dtype):

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 import torch
-from support import BF16, FP32, TESTS, assert_same, leaf, run_python
+from support import BF16, FP32, OPTIMIZERS, TESTS, assert_same, leaf, run_python
 
 import bagjit
 
-CASES = list(itertools.product(bagjit.optim.__all__, [FP32, BF16]))
+CASES = list(itertools.product(OPTIMIZERS, [FP32, BF16]))
 
 
 def build(name, dtype):

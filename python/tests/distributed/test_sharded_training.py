@@ -8,6 +8,7 @@ import ranks
 import torch
 import torch.distributed as dist
 import workloads
+from support import OPTIMIZERS
 from workloads import MIXED, SHARDINGS, assert_same_bits, collection, compare_tables, shard
 
 import bagjit
@@ -100,7 +101,7 @@ def test_ranks_follow_one_process(sharding, count):
 
 def follow_every_optimizer(sharding):
     options = {"lr": 0.05, "clip": 0.2, "weight_decay": 0.01, "max_row_norm": 4.0, "seed": 7}
-    for name in bagjit.optim.__all__:
+    for name in OPTIMIZERS:
         make_optimizer = functools.partial(getattr(bagjit.optim, name), **options)
         dtype = torch.float32 if sharding == "replicated" else torch.float16
         FOLLOWS[sharding](dtype, make_optimizer, 3)
