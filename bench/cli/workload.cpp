@@ -89,6 +89,8 @@ void Workload::require_room() const {
 
 void Workload::generate_lookups() {
   const std::vector<std::int64_t> lengths = plan_tables();
+  if (lengths.size() > 1 && settings_->mode == Pooling::none)
+    source_->fail("--mode none needs --tables 1: several tables share a row only by pooling");
   bag_count_ = settings_->bags;
   source_->require_at_most("the count of bags", bag_count_ * std::ssize(lengths), max_lookups);
   lookup_count_ = bag_count_ * std::reduce(lengths.begin(), lengths.end());
