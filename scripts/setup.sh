@@ -32,6 +32,10 @@ clang               Clang 14 or later
 libclang-rt-dev     Clang's sanitizer and libFuzzer runtimes
 libomp-dev          LLVM's OpenMP runtime"
 
+lint_packages="\
+clang-format        clang-format 14
+clang-tidy          clang-tidy 14"
+
 # The tests build the library once for each package. With one compiler and ccache, it compiles once.
 export CC=${CC:-gcc} CXX=${CXX:-g++} CMAKE_GENERATOR=Ninja
 export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache

@@ -10,7 +10,9 @@ using bagjit::test::small_call;
 
 // A failure throws, and so ends the program with its message.
 void use_old_and_new_kernels(int new_width) {
-  const bagjit::test::Executions executions{{.threads = 2}};
+  bagjit::test::Pool pool(2);  // for ThreadSanitizer, which cannot see into libgomp
+  bagjit::test::Executions executions{{.threads = 2}};
+  if (bagjit::test::thread_sanitized) executions = {{.executor = &pool}};
   small_call(5).check_forward();
   large_call(new_width).on(executions).check_forward();
   large_call(new_width).on(executions).check_backward();
