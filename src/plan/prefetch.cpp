@@ -3,9 +3,7 @@
 namespace bagjit {
 namespace {
 
-// Memory is kept busy by so many cache lines on their way, whatever the size of a row. Rows that
-// are written back, and take long to finish, do best with fewer.
-constexpr std::int64_t lines_ahead_of_reads = 256;
+// Rows that are written back take long to finish, so they have a count of their own.
 constexpr std::int64_t lines_ahead_of_updates = 96;
 
 PrefetchKey as_key(const Prefetch& chosen, bool straddles) {
@@ -19,7 +17,7 @@ PrefetchPolicy::PrefetchPolicy(const Host& host, Isa isa, const std::optional<Pr
     : host_(&host),
       isa_(isa),
       setting_(setting ? setting : host.prefetch),
-      lines_ahead_(lines_ahead_of_reads),
+      lines_ahead_(host.prefetch_lines),
       near_bytes_(host.l2_bytes),
       level_(host.prefetch_level) {
   if (!setting_) return;
@@ -67,7 +65,7 @@ std::vector<PrefetchPolicy> PrefetchPolicy::alternatives() const {
   for (const CacheLevel level : {CacheLevel::l1, CacheLevel::l2}) {
     for (const std::int64_t lines : {32, 64, 128, 256, 512}) add(lines, host_->l2_bytes, level);
     for (const std::int64_t near_bytes : {host_->l1_bytes, 8 * host_->l2_bytes})
-      add(lines_ahead_of_reads, near_bytes, level);
+      add(host_->prefetch_lines, near_bytes, level);
   }
   return all;
 }

@@ -119,6 +119,7 @@ void read_processor() {
   __builtin_cpu_init();
   if (the_host.l1_bytes >= 48 << 10 && __builtin_cpu_is("amd"))
     the_host.prefetch_level = CacheLevel::l1;
+  if (__builtin_cpu_is("znver1")) the_host.prefetch_lines = 64;  // a twentieth faster there
 }
 
 }  // namespace

@@ -19,7 +19,10 @@ struct Host {
   // What a core has when cpuinfo cannot say.
   std::int64_t l1_bytes = 32 << 10;
   std::int64_t l2_bytes = 1 << 20;
-  CacheLevel prefetch_level = CacheLevel::l2;  // for rows that come from memory
+  // For rows that come from memory: where they are fetched to, and how many cache lines on their
+  // way keep it busy, whatever the size of a row.
+  CacheLevel prefetch_level = CacheLevel::l2;
+  std::int64_t prefetch_lines = 256;
 
   bool verbose = false;
   bool perf_map = false;

@@ -32,8 +32,12 @@ Element* gather(Element* target, const Element* source, Shape sizes, Shape strid
     for (std::int64_t i = 0; i < sizes[0]; ++i) *target++ = source[i * strides[0]];
     return target;
   }
-  for (std::int64_t i = 0; i < sizes[0]; ++i)
+  // The gradient of a concatenated output has short rows far apart, which no processor foresees.
+  constexpr std::int64_t rows_ahead = 16;
+  for (std::int64_t i = 0; i < sizes[0]; ++i) {
+    if (i + rows_ahead < sizes[0]) __builtin_prefetch(source + (i + rows_ahead) * strides[0]);
     target = gather(target, source + i * strides[0], sizes.slice(1), strides.slice(1));
+  }
   return target;
 }
 
