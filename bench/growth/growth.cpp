@@ -5,10 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <deque>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "job.hpp"
 #include "timing.hpp"
@@ -86,7 +88,7 @@ Cost measure(const Sizes& sizes, int count, const Operation& operation) {
   Samples seconds;
   take_turns(1, {.min_rounds = 3, .max_rounds = 100},
              [&](std::size_t /*rival*/) { seconds.push_back(cpu_seconds_of(calls)); });
-  return {std::ranges::min(seconds) / count, peak_mib() - before};
+  return {median(seconds) / count, peak_mib() - before};
 }
 
 // A new process has a peak of its own, and no memory left over from an earlier job.
@@ -112,15 +114,15 @@ bool check(const std::string& name, const Case& job, const Operation& operation)
   Sizes grown = job.usual;
   grown.*job.grown *= factor;
   // One small job alone would stay in a cache and a branch predictor that the large one outgrows.
-  const auto measure_usual = [&] { return measure_in_child(job.usual, factor, operation); };
-  const auto measure_large = [&] { return measure_in_child(grown, 1, operation); };
-  Cost usual = measure_usual();
-  Cost large = measure_large();
-  // Other programs only ever add time, so each size keeps its least of three processes.
-  for (int repeat = 1; repeat < 3; ++repeat) {
-    usual.seconds = std::min(usual.seconds, measure_usual().seconds);
-    large.seconds = std::min(large.seconds, measure_large().seconds);
+  std::array<std::pair<Cost, Cost>, 9> pairs;
+  for (auto& [small, big] : pairs) {
+    small = measure_in_child(job.usual, factor, operation);
+    big = measure_in_child(grown, 1, operation);
   }
+  // A shared host changes its speed, so only neighbours in time are compared.
+  std::ranges::sort(pairs, {},
+                    [](const auto& pair) { return pair.second.seconds / pair.first.seconds; });
+  const auto [usual, large] = pairs[pairs.size() / 2];
   const double time = large.seconds / usual.seconds;
   const double memory =
       std::max(large.mib, memory_floor_mib) / std::max(usual.mib, memory_floor_mib);
