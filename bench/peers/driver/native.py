@@ -69,7 +69,7 @@ def usable_sources() -> list[Source]:
     if installed.load("fbgemm_gpu"):
         sources.append(guests.table_batched)
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        installed.skipped.append("zentorch on AVX2: it dies there, and no known setting limits it")
+        installed.skipped.append("zentorch on AVX2: no known setting limits it to AVX2")
     elif installed.load("zentorch"):
         sources.append(guests.zentorch)
     return sources
