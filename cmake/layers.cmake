@@ -26,6 +26,7 @@ function(bagjit_add_layer folder)
   add_library(bagjit_${layer} OBJECT ${sources})
   set_target_properties(bagjit_${layer} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_options(bagjit_${layer} PRIVATE -Werror=switch)
   bagjit_build_fence(${folder})
   list(TRANSFORM layer_folders REPLACE ".*/" "" OUTPUT_VARIABLE fenced)
   list(REMOVE_ITEM fenced ${layer} ${ARGN})

@@ -30,9 +30,11 @@ enum Stream { output, left, right };
 void build(Formula& f, const KernelKey& key);
 }  // namespace dot_formula
 
-// A row that cannot be represented gets a scale or a bias that is not finite.
+// A row that cannot be represented gets a scale or a bias that is not finite, or in FP8 a
+// code past the largest.
 namespace quantize_formula {
 enum Stream { codes, input, scale, bias };
+enum Scalar { table_scale };
 void build(Formula& f, const KernelKey& key);
 }  // namespace quantize_formula
 

@@ -8,7 +8,7 @@
 
 namespace bagjit {
 
-inline constexpr int max_scalars = 16;
+inline constexpr int max_scalars = 24;
 // Column c of a row goes to lane c % 16 of a reduction; then lane l takes in lane l + 8, + 4, + 2
 // and + 1.
 inline constexpr int reduction_lanes = 16;
@@ -28,6 +28,7 @@ struct TableArgs {
   const void* row_map = nullptr;
   std::int64_t stored_rows = 0;   // entries of the row map must be below this
   std::int64_t column_bytes = 0;  // in forward: where its feature starts in a row of the output
+  float scale = 1;                // multiplies what is gathered from FP8 rows
 };
 
 // What changes with the batch.

@@ -48,6 +48,12 @@ std::uint16_t to_fp16(float value) {
   return narrow | (bits >> 16 & 0x8000);
 }
 
+float from_fp8(const Fp8& format, std::uint32_t code) {
+  const std::uint32_t size = code & 0x7f;
+  const bool is_nan = format.last_code_is_nan && size == 0x7f;
+  return from_fp16((code & 0x80) << 8 | (is_nan ? 0x7e00 : size << (10 - format.fraction_bits)));
+}
+
 float for_second_rounding(float value) { return value; }
 
 // Rounding to odd keeps enough of a double that rounding again to 16 bits is as good as once.
@@ -74,7 +80,17 @@ void load(Format format, const void* row, std::int64_t first, int count, Real* v
       return each([&](std::int64_t c) { return from_bf16(read<std::uint16_t>(row, c)); });
     case Format::fp16:
       return each([&](std::int64_t c) { return from_fp16(read<std::uint16_t>(row, c)); });
-    default:
+    case Format::fp8_e4m3:
+    case Format::fp8_e5m2:
+    case Format::fp8_tbe:
+      return each(
+          [&](std::int64_t c) { return from_fp8(layout(format).fp8, read<std::uint8_t>(row, c)); });
+    case Format::int8:
+    case Format::int4:
+    case Format::int2:
+    case Format::int8_tbe:
+    case Format::int4_tbe:
+    case Format::int2_tbe:
       const int bits = layout(format).bits;
       const void* codes = advance(row, layout(format).values_offset());
       return each([&](std::int64_t c) {
@@ -97,7 +113,15 @@ void store(Format format, void* row, std::int64_t first, int count, const Real* 
       return each([](Real x) { return to_bf16(for_second_rounding(x)); });
     case Format::fp16:
       return each([](Real x) { return to_fp16(for_second_rounding(x)); });
-    default:
+    case Format::fp8_e4m3:
+    case Format::fp8_e5m2:
+    case Format::fp8_tbe:
+    case Format::int8:
+    case Format::int4:
+    case Format::int2:
+    case Format::int8_tbe:
+    case Format::int4_tbe:
+    case Format::int2_tbe:
       const Layout& packed = layout(format);
       for (int i = 0; i < count;) {
         const std::int64_t position = packed.values_offset() + packed.bytes(first + i);

@@ -7,7 +7,8 @@
 
 namespace bagjit::portable {
 
-// Columns [first, first + count) of a row. For a quantized format these are the bare codes.
+// Columns [first, first + count) of a row. Integer formats give their bare codes, and FP8 ones
+// their values over Fp8::unit.
 template <class Real>
 void load(Format format, const void* row, std::int64_t first, int count, Real* values);
 

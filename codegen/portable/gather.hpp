@@ -38,8 +38,11 @@ class Gather {
       if (!key_.skips_bad) return kernel_stopped;
       status = kernel_skipped;
     }
-    if (layout_.quantized() && key_.reduce == Reduce::sum) {
+    if (layout_.has_header() && key_.reduce == Reduce::sum) {
       for (int c = 0; c < columns_; ++c) totals_[c] += biases_;
+    }
+    if (layout_.is_fp8()) {
+      for (int c = 0; c < columns_; ++c) totals_[c] *= args_.scale;
     }
     if (key_.winners) {
       void* row = advance(args_.winners, segment * args_.winners_stride);
@@ -76,14 +79,14 @@ class Gather {
   void reduce(const void* row, std::int64_t position, std::int64_t index) {
     load(key_.format, row, first_, columns_, row_.data());
     std::array<Real, 2> header{};  // the scale and the bias
-    if (layout_.quantized()) {
+    if (layout_.has_header()) {
       load(layout_.header_format(), advance(row, layout_.header_offset(width_)), 0, 2,
            header.data());
     }
     if (key_.reduce == Reduce::sum) {
       add(position, header[0], header[1]);
     } else {
-      if (layout_.quantized()) each([&](Real q, int) { return std::fma(q, header[0], header[1]); });
+      if (layout_.has_header()) each([&](Real q, int) { return std::fma(q, header[0], header[1]); });
       if (key_.reduce == Reduce::max) keep_larger(index);
       if (key_.reduce == Reduce::copy) std::copy_n(row_.begin(), columns_, totals_.begin());
     }
@@ -95,11 +98,11 @@ class Gather {
     Real factor = key_.weighted() ? load_one<Real>(key_.weight_format, args_.weights,
                                                    position - first_weighted_)
                                   : 1;
-    if (layout_.quantized()) {
+    if (layout_.has_header()) {
       biases_ += key_.weighted() ? bias * factor : bias;
       factor = key_.weighted() ? scale * factor : scale;
     }
-    if (key_.weighted() || layout_.quantized()) {
+    if (key_.weighted() || layout_.has_header()) {
       for (int c = 0; c < columns_; ++c) totals_[c] = std::fma(row_[c], factor, totals_[c]);
     } else {
       for (int c = 0; c < columns_; ++c) totals_[c] += row_[c];

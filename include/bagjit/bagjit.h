@@ -50,7 +50,10 @@ enum {
   BAGJIT_FORMAT_INT2 = 6,
   BAGJIT_FORMAT_INT8_TBE = 7,
   BAGJIT_FORMAT_INT4_TBE = 8,
-  BAGJIT_FORMAT_INT2_TBE = 9
+  BAGJIT_FORMAT_INT2_TBE = 9,
+  BAGJIT_FORMAT_FP8_E4M3 = 10,
+  BAGJIT_FORMAT_FP8_E5M2 = 11,
+  BAGJIT_FORMAT_FP8_TBE = 12
 };
 BAGJIT_API const char* bagjit_format_name(bagjit_format format);
 BAGJIT_API bagjit_status bagjit_row_bytes(bagjit_format format, int64_t width, int64_t* bytes);
@@ -198,6 +201,7 @@ typedef struct bagjit_table {
   bagjit_matrix weight;
   const int32_t* row_map; /* NULL unless the table is pruned */
   int64_t row_map_size;
+  double scale; /* 0 stands for 1 */
 } bagjit_table;
 
 typedef struct bagjit_forward_options {
@@ -443,6 +447,14 @@ BAGJIT_API bagjit_status bagjit_quantize(const bagjit_matrix* input,
 BAGJIT_API bagjit_status bagjit_dequantize(const bagjit_matrix* input,
                                            const bagjit_mutable_matrix* output,
                                            const bagjit_execution* execution);
+BAGJIT_API bagjit_status bagjit_quantize_scaled(const bagjit_matrix* input, float scale,
+                                                const bagjit_mutable_matrix* output,
+                                                const bagjit_execution* execution);
+BAGJIT_API bagjit_status bagjit_dequantize_scaled(const bagjit_matrix* input, float scale,
+                                                  const bagjit_mutable_matrix* output,
+                                                  const bagjit_execution* execution);
+BAGJIT_API bagjit_status bagjit_fp8_scale(const bagjit_matrix* input, bagjit_format format,
+                                          const bagjit_execution* execution, float* scale);
 
 /* Norms and the input block (norm.hpp) */
 

@@ -19,4 +19,13 @@ BAGJIT_API void quantize(const Matrix& input, const MutableMatrix& output,
 BAGJIT_API void dequantize(const Matrix& input, const MutableMatrix& output,
                            const Execution& execution = {});
 
+// The same two for FP8 rows whose values are their codes times `scale`, as in Table.
+BAGJIT_API void quantize_scaled(const Matrix& input, float scale, const MutableMatrix& output,
+                                const Execution& execution = {});
+BAGJIT_API void dequantize_scaled(const Matrix& input, float scale, const MutableMatrix& output,
+                                  const Execution& execution = {});
+
+// The least power of two under which an FP8 format holds every value of `input`.
+BAGJIT_API float fp8_scale(const Matrix& input, Format format, const Execution& execution = {});
+
 }  // namespace bagjit

@@ -16,6 +16,7 @@ struct Table {
   Matrix weight{};
   // For a pruned table: the stored row of each original row, or -1 for a row of zeros.
   std::optional<std::span<const std::int32_t>> row_map{};
+  float scale = 1;  // multiplies the values of an FP8 table; from 2^-100 to 2^100
 
   Table() = default;
   template <class Void>

@@ -35,6 +35,10 @@ enum class Format : std::uint8_t {
   int8_tbe = 7,
   int4_tbe = 8,
   int2_tbe = 9,
+  // Quantized rows of one-byte floats, which a scale for the whole table may multiply.
+  fp8_e4m3 = 10,  // torch.float8_e4m3fn
+  fp8_e5m2 = 11,  // torch.float8_e5m2
+  fp8_tbe = 12,   // FBGEMM's: fp8_e4m3 with no NaN
 };
 
 enum class IndexType : std::uint8_t { int16 = 0, int32 = 1, int64 = 2 };

@@ -118,6 +118,7 @@ Table Arguments::read(const bagjit_table& table, const Path& path) {
   Table result = read(table.weight, path.field("weight"));
   const auto row_map = read_span(table.row_map, table.row_map_size, path.field("row_map_size"));
   if (table.row_map != nullptr) result.row_map = row_map;
+  if (table.scale != 0) result.scale = static_cast<float>(table.scale);
   return result;
 }
 

@@ -67,6 +67,8 @@ constexpr std::size_t oldest_size = sizeof(Struct);
 template <>
 inline constexpr std::size_t oldest_size<bagjit_lookups> = offsetof(bagjit_lookups,
                                                                     weights_by_position);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_table> = offsetof(bagjit_table, scale);
 
 // The `struct_size` at `source`, once it is known to be plausible.
 std::size_t checked_size(const void* source, std::size_t oldest, const Path& path);

@@ -131,6 +131,30 @@ bagjit_status bagjit_dequantize(const bagjit_matrix* input, const bagjit_mutable
   });
 }
 
+bagjit_status bagjit_quantize_scaled(const bagjit_matrix* input, float scale,
+                                     const bagjit_mutable_matrix* output,
+                                     const bagjit_execution* execution) {
+  return run(execution, [&](Arguments& in, const bagjit::Execution& how) {
+    bagjit::quantize_scaled(in.one(input, "input"), scale, in.one(output, "output"), how);
+  });
+}
+
+bagjit_status bagjit_dequantize_scaled(const bagjit_matrix* input, float scale,
+                                       const bagjit_mutable_matrix* output,
+                                       const bagjit_execution* execution) {
+  return run(execution, [&](Arguments& in, const bagjit::Execution& how) {
+    bagjit::dequantize_scaled(in.one(input, "input"), scale, in.one(output, "output"), how);
+  });
+}
+
+bagjit_status bagjit_fp8_scale(const bagjit_matrix* input, bagjit_format format,
+                               const bagjit_execution* execution, float* scale) {
+  return run(execution, [&](Arguments& in, const bagjit::Execution& how) {
+    float& result = required(scale, "scale");
+    result = bagjit::fp8_scale(in.one(input, "input"), read_enum<bagjit::Format>(format, "format"), how);
+  });
+}
+
 bagjit_status bagjit_norm_forward(const bagjit_matrix* input, const bagjit_norm* norm,
                                   const bagjit_mutable_matrix* output,
                                   const bagjit_execution* execution) {

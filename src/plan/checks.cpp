@@ -52,6 +52,12 @@ void refuse::null(Name name) {
        name.text().data());
 }
 
+void refuse::scale(Name name, Format format, float scale) {
+  fail(ErrorCode::invalid_argument, "%s = %g: must be %s for %s",
+       name.field(".scale").text().data(), scale,
+       layout(format).is_fp8() ? "in [2^-100, 2^100]" : "1", bagjit::name(format));
+}
+
 void require_not_negative(const char* name, double value) {
   if (value >= 0 && value <= std::numeric_limits<float>::max()) return;
   fail(ErrorCode::invalid_argument, "%s = %g: must be finite and not negative", name, value);

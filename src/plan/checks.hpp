@@ -64,6 +64,7 @@ namespace refuse {
 [[noreturn]] void packing(Name name, Format format, std::int64_t width);
 [[noreturn]] void stride(Name name, std::int64_t stride, std::int64_t least, std::int64_t rows);
 [[noreturn]] void null(Name name);
+[[noreturn]] void scale(Name name, Format format, float scale);
 }  // namespace refuse
 
 inline void require_range(const Name& name, const char* field, std::int64_t value,
@@ -136,6 +137,16 @@ Rows checked(const Name& name, std::span<T> array) {
 inline void require_at_most(const char* what, std::int64_t count, std::int64_t limit) {
   if (count > limit)
     fail(ErrorCode::too_large, "%ld %s: a call takes at most %ld", count, what, limit);
+}
+
+inline constexpr float largest_scale = 0x1p100F;
+
+// What a kernel multiplies by. Any scale but 1 needs an FP8 format.
+inline float checked_scale(const Name& name, Format format, float scale) {
+  const bool is_fp8 = layout(format).is_fp8();
+  if (is_fp8 ? !(scale >= 1 / largest_scale && scale <= largest_scale) : scale != 1)
+    refuse::scale(name, format, scale);
+  return is_fp8 ? scale * layout(format).fp8.unit() : 1;
 }
 
 // Also refuses NaN, and what is infinite in fp32.

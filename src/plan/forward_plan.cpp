@@ -32,7 +32,7 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
     const TableShape& shape = tables.shapes()[feature.table];
     FeaturePlan& planned = *new (&features_[i]) FeaturePlan{
         .args = {table.data, table.stride, shape.rows, feature.padding, shape.row_map, table.rows,
-                 width_ * value_bytes},
+                 width_ * value_bytes, shape.scale},
         .kernels = {nullptr, nullptr},
         .row_bytes = static_cast<std::int32_t>(table.row_bytes),
         .prefetch = call.prefetch.up_front(table, pressure_on(table)),

@@ -81,7 +81,8 @@ CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables) : exte
     // Made in place: copying what was just written field by field stalls the core.
     const Rows& weight = *new (&weights_[i]) Rows(checked(name, table.weight, Accepts::any));
     TableShape& shape =
-        *new (&shapes_[i]) TableShape{weight.rows, weight.width, nullptr, weight.rows};
+        *new (&shapes_[i]) TableShape{weight.rows, weight.width, nullptr, weight.rows,
+ checked_scale(name, weight.format, table.scale)};
     if (table.row_map) {
       const Rows map = checked(name.field(".row_map"), *table.row_map);
       require_at_most("rows in a row map", map.width, max_rows);

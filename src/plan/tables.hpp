@@ -16,6 +16,7 @@ struct TableShape {
   std::int64_t width = 0;
   const void* row_map = nullptr;
   std::int64_t stored_rows = 0;
+  float scale = 1;  // for its kernels
 };
 
 struct CheckedFeature {

@@ -29,6 +29,9 @@ void load(Emitter& e, const Vec& target, const Mem& at, int count) {
 void store(Emitter& e, const Mem& at, const Vec& value, int count, Narrowing /*narrowing*/) {
   store_part(e, at, value, count, 32);
 }
+void load_broadcast(Emitter& e, const Vec& target, const Mem& at) {
+  e.op(kIdVbroadcastss, target, sized(at, 4));
+}
 
 }  // namespace fp32_rows
 
@@ -43,6 +46,10 @@ void store(Emitter& e, const Mem& at, const Vec& value, int count, Narrowing /*n
   const HeldVec halves = e.vec();
   e.op(kIdVcvtps2ph, narrowed(halves, e.lanes() * 2), value, to_nearest);
   store_part(e, at, halves, count, 16);
+}
+void load_broadcast(Emitter& e, const Vec& target, const Mem& at) {
+  e.op(kIdVpbroadcastw, target, sized(at, 2));
+  e.op(kIdVcvtph2ps, target, narrowed(target, e.lanes() * 2));
 }
 
 }  // namespace fp16_rows
@@ -110,6 +117,11 @@ void store_pair(Emitter& e, const Mem& at, const Vec& even, const Vec& odd, Narr
     e.op(kIdVpblendw, low, low, high, 0xaa);
   }
   e.op(kIdVmovups, at, low);
+}
+
+void load_broadcast(Emitter& e, const Vec& target, const Mem& at) {
+  e.op(kIdVpbroadcastw, target, sized(at, 2));
+  e.op(kIdVpslld, target, target, 16);
 }
 
 }  // namespace bf16_rows
@@ -189,20 +201,95 @@ void load(Emitter& e, const Vec& target, const Mem& at, int count) {
 
 }  // namespace int2_rows
 
+// Each byte becomes an fp16, in a register half as wide as the result.
+namespace fp8_rows {
+
+Vec halves_of(const Emitter& e, const Vec& vec) { return narrowed(vec, e.lanes() * 2); }
+HeldVec splat_halves(Emitter& e, std::uint32_t bits) { return e.splat(bits << 16 | bits); }
+
+// Takes 4 bits of exponent as the signed byte times 128, so bit 14 repeats the sign. That bit must
+// be clear, except in a NaN: adding 128 carries into it from the last code alone.
+template <Format format>
+void halves_to_floats(Emitter& e, const Vec& target) {
+  const Vec halves = halves_of(e, target);
+  if constexpr (layout(format).fp8.last_code_is_nan) {
+    const HeldVec held = e.vec();
+    const Vec carried = halves_of(e, held);
+    e.op(kIdVpaddw, carried, halves, halves_of(e, splat_halves(e, 0x0080)));
+    const HeldVec bit = splat_halves(e, 0x4000);
+    if (e.avx512()) {
+      e.op(kIdVpternlogd, halves, carried, halves_of(e, bit), 0x78);  // halves ^ (carried & bit)
+    } else {
+      e.op(kIdVandps, carried, carried, halves_of(e, bit));
+      e.op(kIdVxorps, halves, halves, carried);
+    }
+  } else if constexpr (layout(format).fp8.fraction_bits == 3) {
+    e.op(kIdVandps, halves, halves, halves_of(e, splat_halves(e, 0xbfff)));
+  }
+  e.op(kIdVcvtph2ps, target, halves);
+}
+
+template <Format format>
+void load(Emitter& e, const Vec& target, const Mem& at, int count) {
+  const Vec halves = halves_of(e, target);
+  if (count == e.lanes()) {
+    e.op(kIdVpmovsxbw, halves, sized(at, count));
+  } else {
+    load_part(e, target, at, count, 8);
+    e.op(kIdVpmovsxbw, halves, xmm(target));
+  }
+  e.op(kIdVpsllw, halves, halves, 10 - layout(format).fp8.fraction_bits);
+  halves_to_floats<format>(e, target);
+}
+
+template <Format format>
+void load_pair(Emitter& e, const Vec& even, const Vec& odd, const Mem& at) {
+  const Vec low = halves_of(e, even);
+  const Vec high = halves_of(e, odd);
+  e.op(kIdVmovups, high, sized(at, e.lanes() * 2));
+  if constexpr (layout(format).fp8.fraction_bits == 2) {
+    e.op(kIdVpsllw, low, high, 8);
+    e.op(kIdVandps, high, high, halves_of(e, splat_halves(e, 0xff00)));
+  } else {
+    e.op(kIdVpmaddubsw, low, halves_of(e, splat_halves(e, 0x0080)), high);
+    e.op(kIdVpmaddubsw, high, halves_of(e, splat_halves(e, 0x8000)), high);
+  }
+  halves_to_floats<format>(e, even);
+  halves_to_floats<format>(e, odd);
+}
+
+template <Format format>
+constexpr Codec codec{load<format>, store_codes<8>, load_pair<format>};
+
+}  // namespace fp8_rows
+
 }  // namespace
 
 const Codec& codec(Format format) {
-  static constexpr Codec fp32{fp32_rows::load, fp32_rows::store};
-  static constexpr Codec fp16{fp16_rows::load, fp16_rows::store};
+  static constexpr Codec fp32{
+      .load = fp32_rows::load, .store = fp32_rows::store, .load_broadcast = fp32_rows::load_broadcast};
+  static constexpr Codec fp16{
+      .load = fp16_rows::load, .store = fp16_rows::store, .load_broadcast = fp16_rows::load_broadcast};
   static constexpr Codec bf16{bf16_rows::load, bf16_rows::store, bf16_rows::load_pair,
-                              bf16_rows::store_pair};
+                              bf16_rows::store_pair, bf16_rows::load_broadcast};
   static constexpr Codec int8{int8_rows::load, store_codes<8>};
   static constexpr Codec int4{int4_rows::load, store_codes<4>, int4_rows::load_pair};
   static constexpr Codec int2{int2_rows::load, store_codes<2>};
-  // In the order of Format. fp64 runs on the portable kernels alone.
-  static constexpr std::array<const Codec*, layouts.size()> codecs{
-      &fp32, &bf16, &fp16, nullptr, &int8, &int4, &int2, &int8, &int4, &int2};
-  return *codecs[static_cast<int>(format)];
+  // clang-format off
+  switch (format) {
+    case Format::fp32: return fp32;
+    case Format::bf16: return bf16;
+    case Format::fp16: return fp16;
+    case Format::int8: case Format::int8_tbe: return int8;
+    case Format::int4: case Format::int4_tbe: return int4;
+    case Format::int2: case Format::int2_tbe: return int2;
+    case Format::fp8_e4m3: return fp8_rows::codec<Format::fp8_e4m3>;
+    case Format::fp8_e5m2: return fp8_rows::codec<Format::fp8_e5m2>;
+    case Format::fp8_tbe: return fp8_rows::codec<Format::fp8_tbe>;
+    case Format::fp64: break;  // it runs on the portable kernels alone
+  }
+  // clang-format on
+  fail(ErrorCode::internal, "%s has no codec", name(format));
 }
 
 Mem RowAddress::at(int column) const {
@@ -213,10 +300,9 @@ Mem RowAddress::at(int column) const {
 }
 
 void load_broadcast(Emitter& e, Format format, const Vec& target, const Mem& at) {
-  if (format == Format::fp32) return e.op(kIdVbroadcastss, target, sized(at, 4));
-  e.op(kIdVpbroadcastw, target, sized(at, 2));
-  if (format == Format::bf16) return e.op(kIdVpslld, target, target, 16);
-  e.op(kIdVcvtph2ps, target, narrowed(target, e.lanes() * 2));
+  const auto broadcast = codec(format).load_broadcast;
+  if (broadcast == nullptr) fail(ErrorCode::internal, "%s has no single numbers", name(format));
+  broadcast(e, target, at);
 }
 
 }  // namespace bagjit::codegen

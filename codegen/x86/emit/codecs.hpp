@@ -16,7 +16,7 @@ enum class Narrowing {
 };
 
 // Moves one vector of a row, whose first column is at `at`. A quantized format moves its bare
-// codes, as floats.
+// codes, as floats, except that FP8 loads its values over Fp8::unit.
 struct Codec {
   void (*load)(Emitter& e, const Vec& target, const Mem& at, int count);
   void (*store)(Emitter& e, const Mem& at, const Vec& value, int count, Narrowing narrowing);
@@ -24,6 +24,7 @@ struct Codec {
   void (*load_pair)(Emitter& e, const Vec& even, const Vec& odd, const Mem& at) = nullptr;
   void (*store_pair)(Emitter& e, const Mem& at, const Vec& even, const Vec& odd,
                      Narrowing narrowing) = nullptr;
+  void (*load_broadcast)(Emitter& e, const Vec& target, const Mem& at) = nullptr;
 };
 
 const Codec& codec(Format format);

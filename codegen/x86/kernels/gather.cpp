@@ -162,7 +162,7 @@ Gathered Gather::reduce(const Tile& tile) {
     e_.op(kIdJmp, exits.next);
   }
   e_.bind(done);
-  totals.finish(cursor_.segment, count);
+  totals.finish(cursor_, count);
   return {std::move(totals), wants_count_ ? count_as_float(count) : HeldVec()};
 }
 
@@ -182,7 +182,7 @@ std::array<Gathered, 2> Gather::reduce_two() {
   e_.op(kIdJb, again);
   e_.op(kIdMov, position, other);
   for (Gathered& each : both) {
-    each.totals.finish(cursor_.segment, uncounted);
+    each.totals.finish(cursor_, uncounted);
     if (wants_count_) each.count = count_as_float(e_.gp(BAGJIT_ARG(length)));
   }
   return both;
@@ -260,7 +260,7 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
                      (origin && bytes % cache_line != 0);
     prefetch_lines(e_, how, RowAddress{key_.format, row, origin}.at(tile.first), bytes);
     const auto header = static_cast<std::int32_t>(parts.header_offset(kernel_.width));
-    if (parts.quantized()) prefetch_lines(e_, {.level = how.level}, x86::ptr(row, header), 1);
+    if (parts.has_header()) prefetch_lines(e_, {.level = how.level}, x86::ptr(row, header), 1);
   }
   e_.bind(done);
 }

@@ -21,7 +21,7 @@ Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile)
     copy(e, winners_.back(), e.splat(~0U));
   }
   if (key_.winners) index_ = e.vec();
-  if (layout_.quantized() && key_.reduce == Reduce::sum) {
+  if (layout_.has_header() && key_.reduce == Reduce::sum) {
     biases_ = e.vec();
     zero(e, biases_);
   }
@@ -83,7 +83,7 @@ Totals::Lookup Totals::describe(const RowAddress& row, const Operand& weights, c
     lookup.winner_row = e_.gp(BAGJIT_ARG(winner_rows));
     e_.op(kIdMov, lookup.winner_row, x86::ptr(lookup.winner_row, position, 3));
   }
-  if (layout_.quantized()) read_header(lookup, row);
+  if (layout_.has_header()) read_header(lookup, row);
   return lookup;
 }
 
@@ -122,7 +122,7 @@ void Totals::take_vector(int vector, const Vec& x, const Lookup& lookup) {
       return multiply_add(e_, total, x, e_.splat(0x3f800000), total);
     return e_.op(kIdVaddps, total, total, x);
   }
-  if (layout_.quantized()) multiply_add(e_, x, x, lookup.factor, lookup.bias);
+  if (layout_.has_header()) multiply_add(e_, x, x, lookup.factor, lookup.bias);
   if (key_.reduce == Reduce::max) return keep_larger(vector, x);
   copy(e_, total, x);
 }
@@ -159,7 +159,7 @@ void Totals::keep_larger(int vector, const Vec& x) {
   if (key_.winners) wins.select(winners_[vector], index_, winners_[vector]);
 }
 
-void Totals::finish(const Gp& segment, const Gp& count) {
+void Totals::finish(const Cursor& cursor, const Gp& count) {
   if (biases_.owned()) {
     e_.op(kIdVmovshdup, xmm(biases_), xmm(biases_));
     e_.op(kIdVbroadcastss, biases_, xmm(biases_));
@@ -173,7 +173,12 @@ void Totals::finish(const Gp& segment, const Gp& count) {
     for (const HeldVec& total : totals_) zero(e_, total);
     e_.bind(filled);
   }
-  if (key_.winners) store_winners(segment);
+  if (key_.winners) store_winners(cursor.segment);
+  if (layout_.is_fp8()) {
+    const HeldVec scale = e_.vec();
+    load_broadcast(e_, Format::fp32, scale, BAGJIT_TABLE(cursor, scale));
+    for (const HeldVec& total : totals_) e_.op(kIdVmulps, total, total, scale);
+  }
 }
 
 void Totals::store_winners(const Gp& segment) {

@@ -20,7 +20,7 @@ class Totals {
   void note_index(const Gp& index);
 
   // Emits what follows the last lookup.
-  void finish(const Gp& segment, const Gp& count);
+  void finish(const Cursor& cursor, const Gp& count);
   // The first `paired()` vectors hold even and odd columns in turn, until they are put in order.
   void put_in_order();
   [[nodiscard]] int paired() const { return paired_; }
