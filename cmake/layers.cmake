@@ -1,7 +1,7 @@
 # The library's layers: one folder and one object library each.
 
 set(layer_folders codegen/kernel codegen/formulas codegen/portable codegen/x86
-                  src/runtime src/plan src/batch src/ops src/capi)
+                  src/runtime src/ids src/plan src/batch src/ops src/files src/model src/capi)
 
 # A layer's fence holds, under the name of each of its headers, one that stops the compiler. It is
 # searched first by the layers that may not use it.
@@ -45,7 +45,10 @@ bagjit_add_layer(codegen/x86 kernel)
 # GCC and Clang both lay out plain base classes in order, and the generator needs their offsets.
 target_compile_options(bagjit_x86 PRIVATE -Wno-invalid-offsetof)
 bagjit_add_layer(src/runtime kernel formulas portable x86)
-bagjit_add_layer(src/plan kernel formulas runtime)
-bagjit_add_layer(src/batch kernel formulas portable runtime plan)
-bagjit_add_layer(src/ops kernel formulas portable runtime plan batch)
+bagjit_add_layer(src/ids kernel)
+bagjit_add_layer(src/plan kernel formulas runtime ids)
+bagjit_add_layer(src/batch kernel formulas portable runtime ids plan)
+bagjit_add_layer(src/ops kernel formulas portable runtime ids plan batch)
+bagjit_add_layer(src/files kernel)
+bagjit_add_layer(src/model kernel runtime ids plan batch files)
 bagjit_add_layer(src/capi)

@@ -11,3 +11,6 @@ target_link_libraries(movielens PRIVATE bagjit::bagjit ${LIBCSV_LIBRARY})
 
 add_executable(serving serving.cpp)
 target_link_libraries(serving PRIVATE bagjit::bagjit Threads::Threads)
+
+add_executable(model_server model_server.cpp)
+target_link_libraries(model_server PRIVATE bagjit::bagjit Threads::Threads)

@@ -9,7 +9,7 @@
 
 #include "bagjit/execution.hpp"
 #include "bagjit/views.hpp"
-#include "safetensors.hpp"
+#include "files/safetensors.hpp"
 
 namespace bagjit::cli {
 

@@ -68,7 +68,8 @@ class Flags {
         lists_(command != Command::tune) {
     app_->preparse_callback([&request, command](std::size_t) {
       request.base.command = command;
-      if (command == Command::request) set_request_defaults(request.base);
+      if (command == Command::request || command == Command::model)
+        set_request_defaults(request.base);
     });
   }
 
@@ -120,6 +121,13 @@ std::string refuse_empty(const std::string& text) {
   return text.empty() ? "needs a file name" : "";
 }
 
+void add_table_flags(const Flags& flags) {
+  flags.list(flags.count<std::int64_t>("--width", &Settings::width, 0, max_width,
+                                       "Values in a row (128; 768 for norm and input-block)"));
+  flags.list(flags.choice("--dtype", &Settings::dtype, by_library_name(float_formats),
+                          "The table's type (the file's, or bf16)"));
+}
+
 void add_run_flags(const Flags& flags) {
   CLI::App& app = flags.app();
   app.add_option("--input", flags.base().input,
@@ -127,16 +135,12 @@ void add_run_flags(const Flags& flags) {
       ->check(refuse_empty)
       ->type_name("FILE");
   app.add_option("--seed", flags.base().seed, "Seeds all that is generated or random (0)");
-  flags.list(flags.count<std::int64_t>("--width", &Settings::width, 0, max_width,
-                                       "Values in a row (128; 768 for norm and input-block)"));
-  flags.list(flags.choice("--dtype", &Settings::dtype, by_library_name(float_formats),
-                          "The table's type (the file's, or bf16)"));
   flags.list(flags.choice("--isa", &Settings::isa,
                           by_library_name(std::array{Isa::portable, Isa::avx2, Isa::avx512}),
                           "The instruction set (the host's best)"));
   flags.list(flags.count("--threads", &Settings::threads, 1, 1024, "Threads (1)"));
   flags.count("--repeats", &Settings::repeats, 1, 10'000'000,
-              "Timed calls, whose median is reported (20; 1,000 for request)");
+              "Timed calls, whose median is reported (20; 1,000 for request and model)");
   app.add_flag("--json", flags.base().json, "Print JSON instead of a table");
 }
 
@@ -209,6 +213,22 @@ void add_request_flags(const Flags& flags) {
   flags.app().get_option("--input")->excludes("--tables", "--max-rows");
 }
 
+void add_model_flags(const Flags& flags) {
+  CLI::App& app = flags.app();
+  app.add_option("file", flags.base().model, "A model file")->required();
+  app.add_option("--update", flags.base().updates,
+                 "Deltas or whole versions to take first, in order")
+      ->type_name("FILE");
+  app.add_flag("--huge-pages", flags.base().huge_pages, "Read and check the file, not map it");
+  flags.list(flags.count<std::int64_t>("--bags", &Settings::bags, 0, max_lookups,
+                                       "Bags for each feature (16)"));
+  flags.list(flags.count<std::int64_t>("--bag-length", &Settings::bag_length, 0, max_lookups,
+                                       "Lookups in a bag (1)"));
+  flags.list(flags.choice("--distribution", &Settings::distribution,
+                          in_order<Distribution>(distribution_names), "Of the indices (zipf)"));
+  app.get_option("--input")->excludes("--bags", "--bag-length", "--distribution");
+}
+
 void add_frequency_scaling(const Flags& flags) {
   flags.app().add_flag("--scale-grad-by-freq", flags.base().scale_grad_by_freq,
                        "Divide a row's gradient by its count");
@@ -227,7 +247,9 @@ void add_optimizer_flags(const Flags& flags) {
                          Rule::partial_rowwise_adam,
                          Rule::lamb,
                          Rule::partial_rowwise_lamb,
-                         Rule::lars};
+                         Rule::lars,
+                         Rule::momentum_sgd,
+                         Rule::ftrl};
   CLI::Option* rule = flags.list(flags.choice("--optimizer", member(&Optimizer::rule),
                                               by_library_name(rules), "Required without --preset"));
   CLI::Option* lr = app.add_option("--lr", optimizer.lr, "Required without --preset");
@@ -237,7 +259,16 @@ void add_optimizer_flags(const Flags& flags) {
   app.add_option("--beta1", optimizer.beta1, "Adam and LAMB (0.9)");
   app.add_option("--beta2", optimizer.beta2, "Adam and LAMB (0.999)");
   app.add_option("--eta", optimizer.eta, "LARS (0.001)");
-  app.add_option("--momentum", optimizer.momentum, "LARS (0.9)");
+  app.add_option("--momentum", optimizer.momentum, "LARS and momentum-sgd (0.9)");
+  app.add_option("--dampening", optimizer.dampening, "momentum-sgd (0)");
+  app.add_flag("--nesterov", optimizer.nesterov, "momentum-sgd");
+  app.add_flag("--maximize", optimizer.maximize, "Negate the gradient");
+  app.add_flag("--eps-before-correction", optimizer.eps_before_correction, "Adam and LAMB");
+  app.add_option("--initial-accumulator-value", optimizer.initial_accumulator_value,
+                 "Adagrad and FTRL (0)");
+  app.add_option("--lr-decay", optimizer.lr_decay, "Adagrad (0)");
+  app.add_option("--l1", optimizer.l1, "FTRL (0)");
+  app.add_option("--l2", optimizer.l2, "FTRL (0)");
   app.add_option("--weight-decay", optimizer.weight_decay, "Weight decay (0)");
   flags.choice("--decay", member(&Optimizer::decay),
                Choices<Decay>{{"l2", "decoupled"}, {Decay::l2, Decay::decoupled}},
@@ -277,6 +308,7 @@ void add_commands(CLI::App& app, Request& request) {
   const auto command = [&](Command which, const std::string& help) {
     const Flags flags(app, request, which, help);
     add_run_flags(flags);
+    if (which != Command::model) add_table_flags(flags);
     if (which != Command::tune) add_result_flags(flags);
     if (which != Command::quantize) add_out_dtype(flags);
     return flags;
@@ -292,6 +324,8 @@ void add_commands(CLI::App& app, Request& request) {
   add_request_flags(serve);
   add_format(serve, format_help);
 
+  add_model_flags(command(Command::model, "Serve requests on a saved model"));
+
   const Flags backward = command(Command::backward, "Compute the table's gradient");
   add_bag_flags(backward);
   add_frequency_scaling(backward);
@@ -302,7 +336,7 @@ void add_commands(CLI::App& app, Request& request) {
   add_frequency_scaling(train);
   add_optimizer_flags(train);
 
-  const Flags quantize = command(Command::quantize, "Pack a table into 8, 4 or 2 bits");
+  const Flags quantize = command(Command::quantize, "Pack a table into 8, 4 or 2 bits, or FP8");
   add_rows(quantize);
   add_format(quantize, "The layout (int8)");
 
@@ -340,6 +374,11 @@ void check_output(const Settings& settings, std::size_t runs) {
   if (std::filesystem::equivalent(settings.input, settings.output, missing)) {
     throw CLI::ValidationError("--output", "must not be the input, which is read in place");
   }
+  const auto is_output = [&](const std::string& path) {
+    return std::filesystem::equivalent(path, settings.output, missing);
+  };
+  if (is_output(settings.model) || std::ranges::any_of(settings.updates, is_output))
+    throw CLI::ValidationError("--output", "must not be the model, nor one of its updates");
 }
 
 }  // namespace

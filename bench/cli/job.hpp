@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "bagjit/execution.hpp"
+#include "files/safetensors.hpp"
 #include "report.hpp"
-#include "safetensors.hpp"
 #include "source.hpp"
 
 namespace bagjit::cli {
@@ -36,6 +36,7 @@ class Job {
 // Each job keeps a reference to its source.
 std::unique_ptr<Job> make_forward(const Source& source);
 std::unique_ptr<Job> make_request(const Source& source);
+std::unique_ptr<Job> make_model(const Source& source);
 std::unique_ptr<Job> make_backward(const Source& source);
 std::unique_ptr<Job> make_train(const Source& source);
 std::unique_ptr<Job> make_quantize(const Source& source);

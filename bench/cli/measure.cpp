@@ -15,6 +15,8 @@ std::unique_ptr<Job> make_job(const Source& source) {
   switch (source.settings().command) {
     case Command::request:
       return make_request(source);
+    case Command::model:
+      return make_model(source);
     case Command::backward:
       return make_backward(source);
     case Command::train:

@@ -75,7 +75,8 @@ Array read_packed_table(const Source& source) {
   const std::int64_t width = read_width(source, format, shape[1]);
   const std::int64_t needed = row_bytes(format, width);
   // Only the table-batched layouts pad their rows.
-  if (shape[1] < needed || (shape[1] > needed && format < Format::int8_tbe)) {
+  if (shape[1] < needed ||
+      (shape[1] > needed && !std::string_view(name(format)).ends_with("_tbe"))) {
     source.fail("weight has rows of " + std::to_string(shape[1]) + " bytes, but " + name(format) +
                 " at width " + std::to_string(width) + " takes " + std::to_string(needed));
   }

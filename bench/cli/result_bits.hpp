@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "safetensors.hpp"
+#include "files/safetensors.hpp"
 
 namespace bagjit::cli {
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "bagjit/norm.hpp"
 #include "bagjit/train.hpp"
@@ -19,13 +20,14 @@ enum class Command : std::uint8_t {
   norm,
   input_block,
   tune,
-  request
+  request,
+  model
 };
 enum class Distribution : std::uint8_t { uniform, zipf };
 
 // Each in its enumerators' order.
-inline constexpr std::array command_names{"forward", "backward",    "train", "quantize",
-                                          "norm",    "input-block", "tune",  "request"};
+inline constexpr std::array command_names{"forward",     "backward", "train",   "quantize", "norm",
+                                          "input-block", "tune",     "request", "model"};
 inline constexpr std::array distribution_names{"uniform", "zipf"};
 inline constexpr std::array mode_names{"sum", "mean", "max", "none"};
 inline constexpr std::array norm_names{"layer", "rms", "none"};
@@ -37,7 +39,8 @@ std::string name_in(const Names& names, Enum value) {
 
 inline constexpr std::array float_formats{Format::fp32, Format::bf16, Format::fp16, Format::fp64};
 inline constexpr std::array packed_formats{Format::int8,     Format::int4,     Format::int2,
-                                           Format::int8_tbe, Format::int4_tbe, Format::int2_tbe};
+                                           Format::int8_tbe, Format::int4_tbe, Format::int2_tbe,
+                                           Format::fp8_e4m3, Format::fp8_e5m2, Format::fp8_tbe};
 
 struct Settings {
   Command command = Command::forward;
@@ -61,6 +64,10 @@ struct Settings {
   bool dlrm_v2 = false;
   std::optional<std::int64_t> tables;  // DLRM-v2's, repeated as often as it takes
   std::int64_t max_rows = 1'000'000;
+
+  std::string model;
+  std::vector<std::string> updates;
+  bool huge_pages = false;
 
   std::optional<Format> dtype;
   std::optional<Format> out_dtype;

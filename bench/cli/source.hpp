@@ -6,7 +6,7 @@
 #include <string>
 
 #include "array.hpp"
-#include "mapped_file.hpp"
+#include "files/mapped_file.hpp"
 #include "settings.hpp"
 
 namespace bagjit::cli {

@@ -7,7 +7,7 @@ foreach(key rows bag_lengths width lr)
 endforeach()
 configure_file(dlrm_v2.hpp.in dlrm_v2.hpp @ONLY)
 
-add_library(bagjit_bench_common STATIC replace_file.cpp timing.cpp)
+add_library(bagjit_bench_common STATIC timing.cpp)
 target_compile_features(bagjit_bench_common PUBLIC cxx_std_20)
 target_include_directories(bagjit_bench_common PUBLIC . ${CMAKE_CURRENT_BINARY_DIR})
 set_target_properties(bagjit_bench_common PROPERTIES POSITION_INDEPENDENT_CODE ON

@@ -11,7 +11,7 @@ target_link_libraries(bagjit_peers_method PUBLIC bagjit::bagjit bagjit_bench_com
 
 # A shared library, so that the Python driver can time its own peers in the same process. FBGEMM
 # is loaded at run time, so the build needs nothing of it.
-add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp report.cpp
+add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp fp8.cpp report.cpp
                                 request_report.cpp serving.cpp single.cpp training.cpp)
 target_link_libraries(bagjit_peers PRIVATE bagjit_peers_method CLI11::CLI11
                                            nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

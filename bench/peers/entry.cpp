@@ -13,13 +13,19 @@ namespace {
 
 using Suite = void (*)(Session&, const std::string&);
 
-const std::map<std::string, Suite> suites{
-    {"basic", compare_cells},       {"grid", compare_cells},
-    {"confirm", compare_cells},     {"scalar", compare_cells},
-    {"scaling", measure_scaling},   {"latency", measure_latency},
-    {"quantize", compare_quantize}, {"backward", measure_backward},
-    {"adagrad", compare_adagrad},   {"parallel", measure_parallelism},
-    {"requests", compare_requests}, {"sharing", measure_sharing}};
+const std::map<std::string, Suite> suites{{"basic", compare_cells},
+                                          {"grid", compare_cells},
+                                          {"confirm", compare_cells},
+                                          {"scalar", compare_cells},
+                                          {"scaling", measure_scaling},
+                                          {"latency", measure_latency},
+                                          {"quantize", compare_quantize},
+                                          {"backward", measure_backward},
+                                          {"adagrad", compare_adagrad},
+                                          {"parallel", measure_parallelism},
+                                          {"requests", compare_requests},
+                                          {"sharing", measure_sharing},
+                                          {"fp8", compare_fp8}};
 
 void add_filters(CLI::App& app, Filter& filter) {
   const auto add = [&](const char* flag, auto& values, const char* help) {

@@ -105,6 +105,15 @@ Forward forward(const Cell& cell, int prefetch, int64_t output_stride) {
       scale_last, no_bag, bf16_out, cell.format == Format::bf16);
 }
 
+Forward fp8_forward(int64_t width, bool autovec) {
+  const std::string name = autovec ? "44GenerateEmbeddingSpMDMFP8WithStrides_autovec"
+                                   : "36GenerateEmbeddingSpMDMFP8WithStrides";
+  return find<Forward(int64_t, bool, bool, bool, int64_t, int64_t, int, int, bool)>(
+      libtorch, name + "IiifEENS_29EmbeddingSpMDMKernelSignatureIhT_T0_T1_E4TypeElbbblliib")(
+      width, /*mean=*/false, /*positional=*/false, /*offsets=*/true, width, width,
+      /*exponent_bits=*/4, /*exponent_bias=*/7, /*bf16_out=*/false);
+}
+
 bool has_adagrad() { return wheel != nullptr; }
 
 Adagrad rowwise_adagrad(Format format, int width, int prefetch, bool stochastic) {

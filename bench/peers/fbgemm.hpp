@@ -22,6 +22,10 @@ using Forward = std::function<bool(
 // `output_stride` counts values, and -1 is dense.
 Forward forward(const Cell& cell, int prefetch, std::int64_t output_stride = -1);
 
+// Its FP8 lookup, which has no generated code: the plain one, or the one that its compiler
+// vectorized.
+Forward fp8_forward(std::int64_t width, bool autovec);
+
 // Backward fused with rowwise Adagrad. It updates a row once for each lookup, and subtracts only
 // if `lr` is negative.
 using Adagrad = std::function<bool(

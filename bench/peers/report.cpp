@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "bagjit/runtime.hpp"
-#include "replace_file.hpp"
+#include "files/replace_file.hpp"
 
 namespace bench::peers {
 namespace {
@@ -192,7 +192,7 @@ void Report::save(const std::string& path) const {
   for (const auto& result : cells_) json["cells"].push_back(json_of(result));
   for (const auto& result : requests_) json["requests"].push_back(json_of(result));
   for (const auto& figure : figures_) json["figures"].push_back(json_of(figure));
-  replace_file(path, {json.dump(1), "\n"});
+  bagjit::files::replace_file(path, {json.dump(1), "\n"});
 }
 
 std::vector<Rival> invite(const Guests& guests, const Cell& cell, const bagjit::Matrix& table,

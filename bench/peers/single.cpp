@@ -40,7 +40,7 @@ void measure_generation(Session& session, const std::string& suite) {
       const auto table = session.table.view(format, 1, width);
       forward.push_back(cold_seconds([&] { bagjit::forward(table, lookups, output.view); }));
     }
-    for (int rule = 0; rule <= static_cast<int>(bagjit::Rule::lars); ++rule) {
+    for (int rule = 0; rule <= static_cast<int>(bagjit::Rule::ftrl); ++rule) {
       const bagjit::Optimizer optimizer{.rule = static_cast<bagjit::Rule>(rule)};
       Trainee trainee(Format::bf16, 1, width, optimizer.rule);
       training.push_back(cold_seconds([&] {

@@ -51,6 +51,8 @@ struct Session {
 // forward.cpp
 void compare_cells(Session& session, const std::string& suite);
 void measure_scaling(Session& session, const std::string& suite);
+// fp8.cpp
+void compare_fp8(Session& session, const std::string& suite);
 // serving.cpp
 void compare_requests(Session& session, const std::string& suite);
 void measure_sharing(Session& session, const std::string& suite);

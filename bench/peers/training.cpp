@@ -18,18 +18,27 @@ double ns_each(const Samples& samples, std::int64_t lookups) {
   return 1e9 * median(samples) / static_cast<double>(lookups);
 }
 
-// Bags of 20 with an fp32 gradient, which is the only kind that FBGEMM takes.
+// With an fp32 gradient, which is the only kind that FBGEMM takes.
 struct Step {
-  Step(std::int64_t rows, std::int64_t bags)
-      : batches({.format = Format::fp32, .table_bytes = rows * width * 4, .bags = bags}, {}),
+  Step(std::int64_t width, std::int64_t bags, std::int64_t length = 20,
+       Pattern pattern = Pattern::uniform)
+      : batches({.format = Format::fp32,
+                 .width = width,
+                 .table_bytes = adagrad_rows * width * 4,
+                 .bags = bags,
+                 .length = length,
+                 .pattern = pattern},
+                {}),
         gradient(Format::fp32, bags, width) {}
 
   Rival ours(const bagjit::TrainedTable& table, bagjit::Rounding rounding) {
     auto optimizer = adagrad;
     optimizer.rounding = rounding;
     return timed("bagjit", "", [this, table, optimizer] {
-      bagjit::train_step(table, {batches.describe(0), gradient.view}, optimizer,
-                         {.threads = 1, .workspace = &workspace});
+      for (std::int64_t call = 0; call < batches.calls; ++call) {
+        bagjit::train_step(table, {batches.describe(call), gradient.view}, optimizer,
+                           {.threads = 1, .workspace = &workspace});
+      }
     });
   }
 
@@ -37,10 +46,13 @@ struct Step {
   Rival theirs(const bagjit::TrainedTable& table, bagjit::Rounding rounding) {
     std::vector<Rival> settings;
     for (const int prefetch : fbgemm::prefetch_distances) {
-      const auto kernel = fbgemm::rowwise_adagrad(table.weight.format, width, prefetch,
-                                                  rounding == bagjit::Rounding::stochastic);
-      settings.push_back(
-          timed("fbgemm", "", [this, table, kernel] { apply(kernel, table, batches.indices(0)); }));
+      const auto kernel =
+          fbgemm::rowwise_adagrad(table.weight.format, static_cast<int>(table.weight.width),
+                                  prefetch, rounding == bagjit::Rounding::stochastic);
+      settings.push_back(timed("fbgemm", "", [this, table, kernel] {
+        for (std::int64_t call = 0; call < batches.calls; ++call)
+          apply(kernel, table, batches.indices(call));
+      }));
     }
     return fastest(settings, [this] { batches.refresh(); });
   }
@@ -61,7 +73,7 @@ struct Step {
 // FBGEMM does not merge duplicates, so the two agree only on distinct rows.
 void check_adagrad(Format format) {
   constexpr std::int64_t bags = 64;
-  const Step step(adagrad_rows, bags);
+  const Step step(width, bags);
   std::vector<std::int32_t> distinct(step.batches.lookups);
   std::iota(distinct.rbegin(), distinct.rend(), 0);
   Trainee ours(format, step.batches.lookups, width, adagrad.rule);
@@ -72,6 +84,74 @@ void check_adagrad(Format format) {
   step.apply(fbgemm::rowwise_adagrad(format, width, fbgemm::default_prefetch, false),
              theirs.table(), distinct);
   require_agreement(ours.table().weight, theirs.table().weight, "FBGEMM's rowwise Adagrad");
+}
+
+struct GridMeans {
+  GeometricMean fp32;
+  GeometricMean bf16;
+  GeometricMean bf16_rounding;
+  GeometricMean fp16_rounding;
+  double worst = INFINITY;
+};
+
+void compare_adagrad_cell(Session& session, const std::string& name, Step& step,
+                          const std::array<bagjit::TrainedTable, 3>& tables, GridMeans& means) {
+  using enum bagjit::Rounding;
+  const auto& [fp32, bf16, fp16] = tables;
+  const auto samples = interleave(
+      {step.ours(fp32, nearest), step.theirs(fp32, nearest), step.ours(bf16, stochastic),
+       step.theirs(fp16, stochastic), step.ours(bf16, nearest), step.ours(fp16, stochastic),
+       step.ours(fp16, nearest)},
+      [&] { step.batches.refresh(); }, Budget{.min_rounds = 21}.times(session.effort));
+  const auto add = [&](const char* what, GeometricMean& mean, std::size_t ours) {
+    const double speedup = ratio(samples[ours + 1], samples[ours]);
+    const double ns = ns_each(samples[ours], step.batches.calls * step.batches.lookups);
+    session.report.add({"adagrad", name + what + ", at " + std::to_string(std::lround(ns)) + " ns",
+                        speedup, "x", 0.9});
+    mean.add(speedup);
+    means.worst = std::min(means.worst, speedup);
+  };
+  add(": fp32", means.fp32, 0);
+  add(": bf16", means.bf16, 2);
+  means.bf16_rounding.add(ratio(samples[2], samples[4]));
+  means.fp16_rounding.add(ratio(samples[5], samples[6]));
+}
+
+void compare_adagrad_grid(Session& session, const std::string& suite) {
+  check_adagrad(Format::fp32);
+  check_adagrad(Format::fp16);
+  GridMeans means;
+  for (const std::int64_t columns : {32, 64, 128, 256}) {
+    if (!session.filter.widths.empty() && std::ranges::count(session.filter.widths, columns) == 0)
+      continue;
+    Trainee fp32(Format::fp32, adagrad_rows, columns, adagrad.rule);
+    Trainee bf16(Format::bf16, adagrad_rows, columns, adagrad.rule);
+    // The same pages, since two allocations can differ much in speed on a virtual machine. Moderate
+    // numbers of either format are finite in the other.
+    std::array tables{fp32.table(), bf16.table(), bf16.table()};
+    tables[2].weight.format = Format::fp16;
+    for (const std::int64_t length : {1, 20}) {
+      for (const Pattern pattern : {Pattern::uniform, Pattern::zipf}) {
+        Step step(columns, 2048, length, pattern);
+        const std::string cell =
+            "w" + std::to_string(columns) + " 2048x" + std::to_string(length) + " " + name(pattern);
+        compare_adagrad_cell(session, cell, step, tables, means);
+      }
+    }
+  }
+  Report& report = session.report;
+  report.add({suite, "fp32 against FBGEMM's fp32", means.fp32.value(), "x", 1.15});
+  report.add({suite, "bf16 against FBGEMM's fp16, both stochastic", means.bf16.value(), "x", 1.4});
+  report.add({suite, "the worst cell", means.worst, "x", 0.9});
+  for (const auto& [format, mean] :
+       {std::pair("bf16", means.bf16_rounding), {"fp16", means.fp16_rounding}}) {
+    report.add({suite,
+                std::string("cost of stochastic rounding, ") + format,
+                100 * (mean.value() - 1),
+                "%",
+                {},
+                15});
+  }
 }
 
 }  // namespace
@@ -108,56 +188,32 @@ void measure_backward(Session& session, const std::string& suite) {
 }
 
 void compare_adagrad(Session& session, const std::string& suite) {
-  using enum bagjit::Rounding;
-  Step step(adagrad_rows, 2048);
-  Step large_step(adagrad_rows, 20'480);
-  Trainee fp32(Format::fp32, adagrad_rows, width, adagrad.rule);
-  Trainee bf16(Format::bf16, adagrad_rows, width, adagrad.rule);
-  // The same pages, since two allocations can differ much in speed on a virtual machine. Moderate
-  // numbers of either format are finite in the other.
-  auto fp16 = bf16.table();
-  fp16.weight.format = Format::fp16;
-  const auto add = [&](const std::string& name, double value, const char* unit,
-                       std::optional<double> at_least = {}, std::optional<double> at_most = {}) {
-    session.report.add({suite, name, value, unit, at_least, at_most});
-  };
-  std::vector rivals{step.ours(fp32.table(), nearest), step.ours(bf16.table(), stochastic),
-                     step.ours(bf16.table(), nearest), step.ours(fp16, stochastic),
-                     step.ours(fp16, nearest)};
   if (fbgemm::has_adagrad()) {
-    check_adagrad(Format::fp32);
-    check_adagrad(Format::fp16);
-    rivals.push_back(step.theirs(fp32.table(), nearest));
-    rivals.push_back(step.theirs(fp16, stochastic));
-    rivals.push_back(step.theirs(fp16, nearest));
+    compare_adagrad_grid(session, suite);
   } else {
     session.report.skip("FBGEMM's fused rowwise Adagrad: fbgemm-gpu-cpu is not installed");
   }
-  const auto budget = Budget{.min_rounds = 21}.times(session.effort);
-  const auto samples = interleave(
-      rivals, [&] { step.batches.refresh(); }, budget);
-  const auto lookups = step.batches.lookups;
-  add("fp32, a lookup", ns_each(samples[0], lookups), "ns");
-  add("bf16 with stochastic rounding, a lookup", ns_each(samples[1], lookups), "ns");
-  if (fbgemm::has_adagrad()) {
-    add("fp32 against FBGEMM's fp32", ratio(samples[5], samples[0]), "x", 1);
-    add("bf16 against FBGEMM's fp16, both stochastic", ratio(samples[6], samples[1]), "x", 1.3);
-    add("fp16 against FBGEMM's fp16, both stochastic", ratio(samples[6], samples[3]), "x");
-    add("bf16 against FBGEMM's fp16, both to nearest", ratio(samples[7], samples[2]), "x");
-  }
-  add("cost of stochastic rounding, bf16", 100 * (ratio(samples[1], samples[2]) - 1), "%", {}, 15);
-  add("cost of stochastic rounding, fp16", 100 * (ratio(samples[3], samples[4]) - 1), "%", {}, 15);
-  add("workspace, a lookup",
-      static_cast<double>(step.workspace.bytes()) / static_cast<double>(lookups), "B", {}, 32);
-
+  if (!session.filter.widths.empty()) return;
+  Step step(width, 2048);
+  Step large_step(width, 20'480);
+  Trainee fp32(Format::fp32, adagrad_rows, width, adagrad.rule);
   const auto growth = interleave(
-      {rivals[0], large_step.ours(fp32.table(), nearest)},
+      {step.ours(fp32.table(), bagjit::Rounding::nearest),
+       large_step.ours(fp32.table(), bagjit::Rounding::nearest)},
       [&] {
         large_step.batches.refresh();
         step.batches.refresh();
       },
       Budget{}.times(session.effort));
-  add("time for ten times the lookups, fp32", ratio(growth[1], growth[0]), "x", {}, 12);
+  const auto bytes = static_cast<double>(step.workspace.bytes());
+  session.report.add({suite,
+                      "workspace, a lookup",
+                      bytes / static_cast<double>(step.batches.lookups),
+                      "B",
+                      {},
+                      32});
+  session.report.add(
+      {suite, "time for ten times the lookups, fp32", ratio(growth[1], growth[0]), "x", {}, 12});
 }
 
 }  // namespace bench::peers

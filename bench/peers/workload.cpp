@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "bagjit/convert.hpp"
-#include "mapped_file.hpp"
+#include "files/mapped_file.hpp"
 
 namespace bench::peers {
 namespace {

@@ -40,7 +40,7 @@ void build(Formula& f, const KernelKey& key);
 
 // The variant is a Rule.
 namespace train_formula {
-enum Stream { weight, first_moment, second_moment };
+enum Stream { weight, first_moment, second_moment, low_halves };
 enum Option : std::uint8_t {
   divides_by_count = 1,
   scales = 2,
@@ -48,11 +48,14 @@ enum Option : std::uint8_t {
   decoupled_decay = 8,
   caps_norm = 16,
   stochastic = 32,
+  split = 64,
+  nesterov = 128,
 };
 // clang-format off
 enum Scalar {
   minus_lr, eps, beta1, one_minus_beta1, beta2, one_minus_beta2, inverse_c1, inverse_c2,
   lr_eta, momentum, weight_decay, minus_lr_decay, grad_scale, max_norm,
+  undamped, initial_sum, inverse_lr, l1, l2,
   random_offset, random_key,  // bits, not numbers
   scalar_count,
 };

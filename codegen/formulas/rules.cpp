@@ -56,12 +56,20 @@ Value sgd(Step& s) {
   return fma(s.f.scalar(minus_lr), s.g, s.w);
 }
 
+Value momentum_sgd(Step& s) {
+  Formula& f = s.f;
+  s.decay();
+  const Value m = fma(f.scalar(momentum), f.load(first_moment), f.scalar(undamped) * s.g);
+  f.store(first_moment, m);
+  return fma(f.scalar(minus_lr), s.has(nesterov) ? fma(f.scalar(momentum), m, s.g) : m, s.w);
+}
+
 Value adagrad(Step& s) {
   s.decay();
   const Value squares = s.squared_gradient();
   const Value total = s.load_second() + squares;
   s.store_second(total);
-  return fma(s.g, s.adapted(minus_lr, total), s.w);
+  return fma(s.g, s.adapted(minus_lr, total + s.f.scalar(initial_sum)), s.w);
 }
 
 Value adam_direction(Step& s) {
@@ -98,6 +106,26 @@ Value lars(Step& s) {
   return s.w - m;
 }
 
+// FTRL-Proximal. The growth of the root is written as a quotient, since a difference of two roots
+// loses its digits as the sum grows.
+Value ftrl(Step& s) {
+  Formula& f = s.f;
+  s.decay();
+  const Value zero = f.constant(0);
+  const Value tiny = f.constant(0x1p-126F);
+  const Value squares = s.squared_gradient();
+  const Value before = s.load_second();
+  const Value total = before + squares;
+  s.store_second(total);
+  const Value root = sqrt(total + f.scalar(initial_sum));
+  const Value growth = squares / max(tiny, root + sqrt(before + f.scalar(initial_sum)));
+  const Value z = f.load(first_moment) + (s.g - growth * f.scalar(inverse_lr) * s.w);
+  f.store(first_moment, z);
+  const Value shrunk = min(max(z, zero - f.scalar(l1)), f.scalar(l1)) - z;
+  const Value divisor = fma(root + f.scalar(eps), f.scalar(inverse_lr), f.scalar(l2));
+  return select_less(zero, divisor * f.scalar(inverse_lr), shrunk / divisor, keep_nan(z, s.w));
+}
+
 struct Registration {
   const char* name;
   RuleState state;
@@ -105,7 +133,7 @@ struct Registration {
 };
 
 // In the order of Rule.
-constexpr std::array<Registration, 8> rules{{
+constexpr std::array<Registration, 10> rules{{
     {"sgd", {Moment::none, Moment::none}, sgd},
     {"adagrad", {Moment::none, Moment::per_element}, adagrad},
     {"rowwise_adagrad", {Moment::none, Moment::per_row}, adagrad},
@@ -114,6 +142,8 @@ constexpr std::array<Registration, 8> rules{{
     {"lamb", {Moment::per_element, Moment::per_element}, lamb},
     {"partial_rowwise_lamb", {Moment::per_element, Moment::per_row}, lamb},
     {"lars", {Moment::per_element, Moment::none}, lars},
+    {"momentum_sgd", {Moment::per_element, Moment::none}, momentum_sgd},
+    {"ftrl", {Moment::per_element, Moment::per_element}, ftrl},
 }};
 
 }  // namespace
@@ -128,6 +158,7 @@ const char* name(Rule rule) noexcept {
 void train_formula::build(Formula& f, const KernelKey& key) {
   const Registration& rule = rules[key.variant];
   Step step{f, key, rule.state.second == Moment::per_row, f.load(weight), f.gathered()};
+  if (step.has(split)) step.w = step.w | f.load(low_halves) >> 16;
   if (step.has(divides_by_count)) step.g = step.g / f.count();
   if (step.has(scales)) step.g = step.g * f.scalar(grad_scale);
 
@@ -137,7 +168,10 @@ void train_formula::build(Formula& f, const KernelKey& key) {
     const Value most = f.scalar(max_norm);
     w = w * select_less(most, length, most / length, f.constant(1));
   }
-  if (step.has(stochastic)) {
+  if (step.has(split)) {
+    f.node(Op::store_high, {w}, weight);
+    f.node(Op::store_high, {w << 16}, low_halves);
+  } else if (step.has(stochastic)) {
     const Value random = random_bits(f, f.scalar(random_offset), f.scalar(random_key));
     store_stochastically(f, weight, key.streams[weight].format, w, random);
   } else {

@@ -36,6 +36,9 @@ enum class BagShape : std::uint8_t {
 // What chooses a lookup's weight: its place among all lookups, or in its segment.
 enum class Weighting : std::uint8_t { none, by_lookup, by_position };
 
+// What may stand for a row of zeros: a -1 in a pruned table's row map, or an index of -1.
+enum class Zeros : std::uint8_t { never, by_row_map, by_index };
+
 struct GatherKey {
   Reduce reduce = Reduce::nothing;
   Format format = Format::fp32;
@@ -44,7 +47,7 @@ struct GatherKey {
   BagShape bags = BagShape::none;
   bool padded = false;
   bool skips_bad = false;
-  bool mapped = false;   // through a pruned table's row map
+  Zeros zeros = Zeros::never;
   bool winners = false;  // max records which index won each column
   // What happens to each row before it is summed, in this order.
   bool clipped = false;
@@ -55,6 +58,7 @@ struct GatherKey {
   PrefetchKey prefetch{};
 
   [[nodiscard]] bool addressed() const { return indices == Integer::address; }
+  [[nodiscard]] bool mapped() const { return zeros == Zeros::by_row_map; }
   [[nodiscard]] bool weighted() const { return weighting != Weighting::none; }
   [[nodiscard]] bool by_position() const { return weighting == Weighting::by_position; }
 };

@@ -63,9 +63,9 @@ class Gather {
     }
     const std::int64_t index = read(key_.indices, args_.indices, position);
     if (key_.padded && index == args_.padding) return true;
-    if (index < 0 || index >= args_.rows) return false;
-    const std::int64_t row = key_.mapped ? read<std::int32_t>(args_.row_map, index) : index;
-    if (key_.mapped && (row < -1 || row >= args_.stored_rows)) return false;
+    if (index < (key_.zeros == Zeros::by_index ? -1 : 0) || index >= args_.rows) return false;
+    const std::int64_t row = key_.mapped() ? read<std::int32_t>(args_.row_map, index) : index;
+    if (key_.mapped() && (row < -1 || row >= args_.stored_rows)) return false;
     if (row >= 0) {
       reduce(advance(args_.source, row * args_.stride), position, index);
       return true;
@@ -86,7 +86,8 @@ class Gather {
     if (key_.reduce == Reduce::sum) {
       add(position, header[0], header[1]);
     } else {
-      if (layout_.has_header()) each([&](Real q, int) { return std::fma(q, header[0], header[1]); });
+      if (layout_.has_header())
+        each([&](Real q, int) { return std::fma(q, header[0], header[1]); });
       if (key_.reduce == Reduce::max) keep_larger(index);
       if (key_.reduce == Reduce::copy) std::copy_n(row_.begin(), columns_, totals_.begin());
     }

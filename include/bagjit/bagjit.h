@@ -26,7 +26,10 @@ enum {
   BAGJIT_ERROR_UNREPRESENTABLE = 4,
   BAGJIT_ERROR_UNSUPPORTED = 5,
   BAGJIT_ERROR_OUT_OF_MEMORY = 6,
-  BAGJIT_ERROR_INTERNAL = 7
+  BAGJIT_ERROR_INTERNAL = 7,
+  BAGJIT_ERROR_FILE_SYSTEM = 8,
+  BAGJIT_ERROR_BAD_FILE = 9,
+  BAGJIT_ERROR_WRONG_BASE = 10
 };
 
 /* The message of this thread's last failed call, or "". It lasts until its next failed call. */
@@ -163,6 +166,8 @@ enum {
   BAGJIT_POOLING_NONE = 3
 };
 
+enum { BAGJIT_NO_ROW = -1, BAGJIT_PADDING_ROW = -2 };
+
 typedef struct bagjit_feature {
   size_t struct_size;
   int64_t table;
@@ -170,6 +175,7 @@ typedef struct bagjit_feature {
   int32_t unweighted; /* leaves the call's sample weights out of this feature */
   int32_t has_padding_idx;
   int64_t padding_idx;
+  int64_t translated;
 } bagjit_feature;
 
 typedef struct bagjit_lookups {
@@ -185,6 +191,7 @@ typedef struct bagjit_lookups {
   int64_t feature_count;
   int64_t table;
   int32_t weights_by_position;
+  int32_t translated;
   const int64_t* batch_sizes;
   int64_t batch_sizes_size;
 } bagjit_lookups;
@@ -196,12 +203,16 @@ typedef struct bagjit_report {
 
 /* Forward (forward.hpp) */
 
+typedef struct bagjit_id_map bagjit_id_map;
+
 typedef struct bagjit_table {
   size_t struct_size;
   bagjit_matrix weight;
   const int32_t* row_map; /* NULL unless the table is pruned */
   int64_t row_map_size;
   double scale; /* 0 stands for 1 */
+  const bagjit_id_map* ids;
+  int64_t hashed;
 } bagjit_table;
 
 typedef struct bagjit_forward_options {
@@ -286,7 +297,9 @@ enum {
   BAGJIT_RULE_PARTIAL_ROWWISE_ADAM = 4,
   BAGJIT_RULE_LAMB = 5,
   BAGJIT_RULE_PARTIAL_ROWWISE_LAMB = 6,
-  BAGJIT_RULE_LARS = 7
+  BAGJIT_RULE_LARS = 7,
+  BAGJIT_RULE_MOMENTUM_SGD = 8,
+  BAGJIT_RULE_FTRL = 9
 };
 BAGJIT_API const char* bagjit_rule_name(bagjit_rule rule);
 
@@ -315,11 +328,43 @@ typedef struct bagjit_optimizer {
   int32_t scale_grad_by_freq;
   bagjit_rounding rounding;
   uint64_t seed;
+  double dampening;
+  int32_t nesterov;
+  int32_t maximize;
+  int64_t eps_before_correction;
+  double initial_accumulator_value;
+  double lr_decay;
+  double l1;
+  double l2;
 } bagjit_optimizer;
 
 static inline bagjit_optimizer bagjit_default_optimizer(void) {
-  const bagjit_optimizer optimizer = {
-      sizeof optimizer, 0, 0.01, 1e-8, 0.9, 0.999, 0.001, 0.9, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0};
+  const bagjit_optimizer optimizer = {sizeof optimizer,
+                                      0,
+                                      0.01,
+                                      1e-8,
+                                      0.9,
+                                      0.999,
+                                      0.001,
+                                      0.9,
+                                      1,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0,
+                                      0};
   return optimizer;
 }
 
@@ -345,6 +390,8 @@ typedef struct bagjit_trained_table {
   int32_t has_id;
   int64_t id;
   int64_t first_row;
+  uint16_t* low_halves;
+  int64_t low_halves_size;
 } bagjit_trained_table;
 
 BAGJIT_API bagjit_status bagjit_train_step(const bagjit_trained_table* tables, int64_t table_count,
@@ -435,6 +482,92 @@ BAGJIT_API bagjit_status bagjit_prepared_training_step(bagjit_prepared_training*
                                                        const bagjit_matrix* grad_output,
                                                        const bagjit_step_options* options,
                                                        bagjit_report* report);
+
+/* Model files (model.hpp) */
+
+typedef int32_t bagjit_loading;
+enum { BAGJIT_LOADING_MAPPED = 0, BAGJIT_LOADING_HUGE_PAGES = 1 };
+
+typedef struct bagjit_prepared_model bagjit_prepared_model;
+
+/* Without an `execution`, each run stays on the thread that calls it. */
+BAGJIT_API bagjit_status bagjit_prepared_model_open(const char* path,
+                                                    const bagjit_signature* signature,
+                                                    bagjit_loading loading,
+                                                    const bagjit_execution* execution,
+                                                    bagjit_prepared_model** model);
+BAGJIT_API void bagjit_prepared_model_destroy(bagjit_prepared_model* model);
+BAGJIT_API bagjit_status bagjit_prepared_model_run(const bagjit_prepared_model* model,
+                                                   const bagjit_request* request,
+                                                   const bagjit_mutable_matrix* output,
+                                                   bagjit_report* report);
+BAGJIT_API bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model,
+                                                      const char* path);
+BAGJIT_API uint64_t bagjit_prepared_model_version(const bagjit_prepared_model* model);
+BAGJIT_API int64_t bagjit_prepared_model_output_width(const bagjit_prepared_model* model);
+BAGJIT_API int64_t bagjit_prepared_model_feature_count(const bagjit_prepared_model* model);
+
+typedef struct bagjit_feature_columns {
+  size_t struct_size;
+  const char* name; /* lasts as long as the model */
+  int64_t first;
+  int64_t width;
+} bagjit_feature_columns;
+
+BAGJIT_API bagjit_status bagjit_prepared_model_feature(const bagjit_prepared_model* model,
+                                                       int64_t feature,
+                                                       bagjit_feature_columns* columns);
+
+/* Raw ids (ids.hpp). `rows` has room for one row for each id. `padding_id` may be NULL. */
+
+typedef struct bagjit_admission {
+  size_t struct_size;
+  int64_t after;    /* 0 stands for 1 */
+  int64_t counters; /* 0 stands for the default */
+} bagjit_admission;
+
+/* `admission` may be NULL. */
+BAGJIT_API bagjit_status bagjit_id_map_create(int64_t capacity, const bagjit_admission* admission,
+                                              bagjit_id_map** map);
+BAGJIT_API void bagjit_id_map_destroy(bagjit_id_map* map);
+BAGJIT_API bagjit_status bagjit_id_map_find(const bagjit_id_map* map, const bagjit_indices* ids,
+                                            int64_t* rows, const int64_t* padding_id,
+                                            const bagjit_execution* execution);
+/* `fresh` receives the map's own list of the rows that got a new id. */
+BAGJIT_API bagjit_status bagjit_id_map_admit(bagjit_id_map* map, const bagjit_indices* ids,
+                                             int64_t* rows, const int64_t* padding_id,
+                                             const bagjit_execution* execution,
+                                             const int64_t** fresh, int64_t* fresh_count);
+BAGJIT_API bagjit_status bagjit_id_map_require_room(const bagjit_id_map* map,
+                                                    const bagjit_indices* ids,
+                                                    const int64_t* padding_id);
+BAGJIT_API void bagjit_id_map_end_step(bagjit_id_map* map);
+
+typedef struct bagjit_id_counts {
+  size_t struct_size;
+  int64_t hits;
+  int64_t misses;
+  int64_t admissions;
+  int64_t evictions;
+} bagjit_id_counts;
+
+BAGJIT_API bagjit_status bagjit_id_map_counts(const bagjit_id_map* map, bagjit_id_counts* counts);
+/* The map's own list of the id of each row in use. */
+BAGJIT_API bagjit_status bagjit_id_map_ids(const bagjit_id_map* map, const int64_t** ids,
+                                           int64_t* count);
+
+BAGJIT_API int64_t bagjit_id_map_state_size(const bagjit_id_map* map);
+BAGJIT_API bagjit_status bagjit_id_map_save(const bagjit_id_map* map, int64_t* state, int64_t size);
+BAGJIT_API bagjit_status bagjit_id_map_load(const int64_t* state, int64_t size,
+                                            bagjit_id_map** map);
+
+BAGJIT_API bagjit_status bagjit_start_rows(const bagjit_trained_table* table,
+                                           const bagjit_id_map* map, const int64_t* rows,
+                                           int64_t row_count, uint64_t seed, double deviation,
+                                           const bagjit_execution* execution);
+BAGJIT_API bagjit_status bagjit_hash_ids(const bagjit_indices* ids, int64_t table_rows,
+                                         int64_t* rows, const int64_t* padding_id,
+                                         const bagjit_execution* execution);
 
 /* Formats (convert.hpp) */
 

@@ -16,7 +16,10 @@ enum class ErrorCode : int {
   unrepresentable = 4,   // a row cannot be quantized
   unsupported = 5,       // the host lacks the instruction set that was asked for
   out_of_memory = 6,
-  internal = 7,  // a fault in bagjit itself
+  internal = 7,     // a fault in bagjit itself
+  file_system = 8,  // a file cannot be opened, read or written
+  bad_file = 9,     // it is damaged, inconsistent, or of another kind or a later release
+  wrong_base = 10,  // an update does not fit the version of the model that it would change
 };
 
 // After an Error no table, optimizer state or accumulated gradient has changed. A plain output

@@ -11,12 +11,17 @@
 
 namespace bagjit {
 
+class IdMap;
+
 // A table to read, in any format. Converts from a matrix.
 struct Table {
   Matrix weight{};
   // For a pruned table: the stored row of each original row, or -1 for a row of zeros.
   std::optional<std::span<const std::int32_t>> row_map{};
   float scale = 1;  // multiplies the values of an FP8 table; from 2^-100 to 2^100
+  // With either of these, the table's indices and padding_idx are raw ids: see ids.hpp.
+  const IdMap* ids = nullptr;
+  bool hashed = false;
 
   Table() = default;
   template <class Void>

@@ -35,12 +35,17 @@ struct Bags {
   }
 };
 
+// What `translated` indices hold besides rows. IdMap and `hash_ids` write them.
+inline constexpr std::int64_t no_row = -1;  // reads as zeros, counts in a mean, gets no gradient
+inline constexpr std::int64_t padding_row = -2;  // is left out of its bag, or reads as zeros
+
 // One feature of a many-table call. Features may share a table.
 struct Feature {
   std::int64_t table = 0;          // its position in the call's tables
   Pooling pooling = Pooling::sum;  // sum, mean or max
   std::optional<std::int64_t> padding_idx{};
-  bool weighted = true;  // false leaves the call's sample weights out of this feature
+  bool weighted = true;     // false leaves the call's sample weights out of this feature
+  bool translated = false;  // its indices may be `no_row` or `padding_row`; it has no padding_idx
 };
 
 struct Lookups {
@@ -63,6 +68,7 @@ struct Lookups {
   // `sample_weights` then holds equally many weights for each feature, feature after feature, and
   // the i-th lookup of every bag takes its feature's i-th. No weighted bag may be longer.
   bool weights_by_position = false;
+  bool translated = false;  // as in Feature, for a call without features
 };
 
 // What a call reports besides its outputs.

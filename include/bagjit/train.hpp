@@ -18,6 +18,8 @@ enum class Rule : std::uint8_t {
   lamb = 5,
   partial_rowwise_lamb = 6,
   lars = 7,
+  momentum_sgd = 8,
+  ftrl = 9,  // `eps` is its beta
 };
 
 // The enumerator's own name, such as "rowwise_adagrad".
@@ -27,7 +29,8 @@ enum class Decay : std::uint8_t { l2 = 0, decoupled = 1 };
 enum class Rounding : std::uint8_t { stochastic = 0, nearest = 1 };
 
 // Any number here may change from step to step without new code being generated, except that a
-// weight_decay of 0 and a grad_scale of 1 have kernels of their own.
+// weight_decay of 0 and a grad_scale of 1 have kernels of their own. The settings after `seed` are
+// refused by a rule that has no use for them.
 struct Optimizer {
   Rule rule = Rule::sgd;
   double lr = 0.01;
@@ -35,7 +38,7 @@ struct Optimizer {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eta = 0.001;     // LARS
-  double momentum = 0.9;  // LARS
+  double momentum = 0.9;  // LARS and momentum_sgd
   double weight_decay = 0;
   Decay decay = Decay::l2;               // LAMB and LARS have their own form of decay
   std::optional<double> clip{};          // clamps each element of grad_output, before any sum
@@ -44,6 +47,14 @@ struct Optimizer {
   bool scale_grad_by_freq = false;
   Rounding rounding = Rounding::stochastic;  // of 16-bit tables
   std::uint64_t seed = 0;
+  double dampening = 0;  // momentum_sgd, from the second step on
+  bool nesterov = false;
+  bool maximize = false;                 // negates the gradient, before any decay
+  bool eps_before_correction = false;    // Adam and LAMB: as in torch.optim.SparseAdam
+  double initial_accumulator_value = 0;  // Adagrad and FTRL: added to the state as it is read
+  double lr_decay = 0;                   // Adagrad: step t has the rate lr / (1 + (t - 1) * this)
+  double l1 = 0;                         // FTRL
+  double l2 = 0;                         // FTRL
 };
 
 // The version of the state's layout and meaning. Save it beside the state.
@@ -51,8 +62,8 @@ inline constexpr int state_version = 1;
 
 // How many floats of state a table needs.
 struct StateSize {
-  std::int64_t first_moment = 0;   // m: rows * width, or 0
-  std::int64_t second_moment = 0;  // v, or Adagrad's s: rows * width, rows, or 0
+  std::int64_t first_moment = 0;   // m, or FTRL's z: rows * width, or 0
+  std::int64_t second_moment = 0;  // v, or a sum of squares: rows * width, rows, or 0
 };
 BAGJIT_API StateSize state_size(Rule rule, std::int64_t rows, std::int64_t width);
 
@@ -66,6 +77,9 @@ struct TrainedTable {
   // the whole table would.
   std::optional<std::int64_t> id{};  // default: the table's position in the call
   std::int64_t first_row = 0;
+  // Optional, for bf16: rows * width. Each is the low half of an fp32 weight whose high half is in
+  // `weight`, and a step then gives the bits of an fp32 table, whatever the `rounding`.
+  std::span<std::uint16_t> low_halves{};
 };
 
 // One step: sums the batches' gradients and updates each touched row once.

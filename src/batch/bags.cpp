@@ -13,7 +13,7 @@ CheckedLookups::CheckedLookups(Call& call, const Lookups& lookups,
   require_at_most("tables", std::ssize(tables), max_tables);
   require_one_description(lookups, owner);
   const bool listed = !lookups.features.empty();
-  const Feature lone{lookups.table, lookups.pooling, lookups.padding_idx};
+  const Feature lone = lone_feature(lookups);
   const std::span<const Feature> features = listed ? lookups.features : std::span(&lone, 1);
   const FeatureRules rules{lookups.sample_weights.data != nullptr, !listed};
   const std::span<const std::int64_t> sizes = lookups.batch_sizes;

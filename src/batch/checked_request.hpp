@@ -53,6 +53,10 @@ class CheckedRequest {
     return rows_read_and_written_ * plan_.most_work();
   }
 
+  // One for all features, or one for each. The kernels may be given others of the same shapes.
+  [[nodiscard]] std::span<const FeatureInput> arrays() const { return arrays_; }
+  void replace_arrays(std::span<const FeatureInput> arrays) { arrays_ = arrays; }
+
   // A feature's own sample weights if they go by position, and otherwise all of its array's.
   [[nodiscard]] Vector weights_of(const Piece& piece) const {
     const Vector& all = piece.arrays->sample_weights;

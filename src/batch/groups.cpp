@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include "batch/repeats.hpp"
+
 namespace bagjit {
 namespace {
 
@@ -14,6 +16,8 @@ constexpr std::int64_t largest_part = 1 << 16;
 constexpr std::int64_t most_bundled_lookups = 1024;
 
 using Buckets = std::array<std::uint32_t, 1 << bucket_bits>;
+// The pile that each bucket is dealt to.
+using Piles = std::array<std::uint8_t, 1 << bucket_bits>;
 
 int row_bits(std::int64_t rows) {
   return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(std::max(rows, 1L) - 1)));
@@ -58,10 +62,15 @@ struct Groups::Chunk {
       }
       const std::int64_t number = source->first_bag + bag - source->slice.range.first;
       const Word* const before = next;
+      std::int64_t without_row = 0;
       for (; position < end; ++position) {
         const auto row = static_cast<std::uint64_t>(std::int64_t{read<Index>(indices, position)});
         if (row >= rows) [[unlikely]] {
-          status = lookups.given().skip_bad_indices ? kernel_skipped : kernel_stopped;
+          if (source->slice.translated && row >= static_cast<std::uint64_t>(padding_row)) {
+            without_row += row == static_cast<std::uint64_t>(no_row) ? 1 : 0;
+          } else {
+            status = lookups.given().skip_bad_indices ? kernel_skipped : kernel_stopped;
+          }
           continue;
         }
         if (weighted) table->bag_of_lookup[position + to_number] = number;
@@ -70,7 +79,7 @@ struct Groups::Chunk {
       }
       if (table->source_of_bag != nullptr)
         table->source_of_bag[number] = source - table->sources.data();
-      if (table->divided) table->bag_counts[number] = next - before;
+      if (table->divided) table->bag_counts[number] = next - before + without_row;
     }
     kept = next - start;
   }
@@ -91,8 +100,10 @@ struct Groups::Chunk {
 // Neighbouring chunks of one table that one thread takes, so that short ones share their counts.
 struct Groups::Bundle {
   std::span<Chunk> chunks;
-  // Null if the table has one small chunk. First the words of each bucket, then where they go.
+  // Null if the table has one small chunk. First the words of each bucket, then where each pile's
+  // go.
   Buckets* buckets = nullptr;
+  const Piles* piles = nullptr;
 
   [[nodiscard]] const TableGroups& table() const { return *chunks[0].table; }
 
@@ -111,13 +122,15 @@ struct Groups::Bundle {
     const int shift = bucket_shift(table());
     Word* const dealt = table().words[1];
     for (const Chunk& chunk : chunks) {
-      for (const Word word : chunk.words()) dealt[(*buckets)[row_of(word) >> shift]++] = word;
+      for (const Word word : chunk.words())
+        dealt[(*buckets)[(*piles)[row_of(word) >> shift]]++] = word;
     }
   }
 };
 
-Groups::Groups(Call& call, std::span<const Rows> targets)
+Groups::Groups(Call& call, std::span<const Rows> targets, Order order)
     : call_(call),
+      order_(order),
       shapes_(call.list<TableShape>(targets.size())),
       tables_(call.list<TableGroups>(targets.size())),
       lookups_(&call.arena),
@@ -167,7 +180,7 @@ Report Groups::sort(const SplitBatch& batch, List<Rows>& views) {
 Report Groups::sort(const Lookups& lookups, const Rows& written) {
   const CheckedLookups& added = lookups_.emplace_back(call_, lookups, shapes_);
   for (Slice slice : added.slices()) {
-    slice = {{.table = slice.table}, 0, slice.range};
+    slice = {{.table = slice.table, .translated = slice.translated}, 0, slice.range};
     sources_.push_back({&added, slice});
   }
   for (const Rows& input : added.arrays()) require_apart(written, input);
@@ -244,6 +257,8 @@ void Groups::allocate(TableGroups& table) {
   };
   for (Word*& words : table.words) words = arena.array<Word>(table.lookups);
   table.hot = arena.array<std::uint32_t>(table.lookups / run_length);
+  if (order_ == Order::any && may_mostly_differ(table.lookups, row_bits(table.rows)))
+    table.filter = arena.array<std::uint32_t>(table.lookups);
   if (table.sources.size() > 1) table.source_of_bag = arena.array<std::uint32_t>(table.bags);
   if (table.weighted) {
     table.bag_of_lookup = arena.array<std::uint32_t>(table.lookups);
@@ -289,7 +304,7 @@ void Groups::make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles) {
 }
 
 // Takes the bundles of one table. Neighbouring buckets make up parts of about equal size.
-void Groups::make_parts(std::span<const Bundle> bundles, std::int64_t tasks) {
+void Groups::make_parts(std::span<Bundle> bundles, std::int64_t tasks) {
   const TableGroups& table = bundles[0].table();
   Part part{.table = &table, .table_number = &table - tables_.data()};
   if (bundles[0].buckets == nullptr) {
@@ -302,13 +317,8 @@ void Groups::make_parts(std::span<const Bundle> bundles, std::int64_t tasks) {
   for (const Bundle& bundle : bundles) {
     std::transform(sizes.begin(), sizes.end(), bundle.buckets->begin(), sizes.begin(), std::plus{});
   }
-  Buckets places;
-  std::exclusive_scan(sizes.begin(), sizes.end(), places.begin(), 0U);
-  for (const Bundle& bundle : bundles) {
-    Buckets& mine = *bundle.buckets;
-    for (std::size_t b = 0; b < places.size(); ++b) places[b] += std::exchange(mine[b], places[b]);
-  }
-
+  Piles& piles = *new (call_.arena.array<Piles>(1)) Piles{};
+  Buckets places{};
   const std::int64_t goal = std::min(largest_part, divide_up(lookup_count_, tasks));
   const int shift = bucket_shift(table);
   part.side = 1;
@@ -319,11 +329,20 @@ void Groups::make_parts(std::span<const Bundle> bundles, std::int64_t tasks) {
       part.position = part.limit;
     }
     if (part.limit == part.position) part.lowest_row = b << shift;
+    // A part is one pile, in the order of its lookups. But where a bucket is one row, dealing each
+    // to a pile of its own sorts them.
+    piles[b] = shift == 0 ? b : part.lowest_row >> shift;
+    places[b] = part.limit;
     part.limit += sizes[b];
-    // Where a bucket is one row, dealing has sorted them.
     part.row_bits = shift == 0 ? 0 : row_bits((std::int64_t{b + 1} << shift) - part.lowest_row);
   }
   if (part.limit > part.position) parts_.push_back(part);
+
+  for (Bundle& bundle : bundles) {
+    const Buckets counts = std::exchange(*bundle.buckets, places);
+    for (std::size_t b = 0; b < counts.size(); ++b) places[piles[b]] += counts[b];
+    bundle.piles = &piles;
+  }
 }
 
 Report Groups::sort() {

@@ -2,7 +2,7 @@
 //
 // Grouping checks every index and offset and changes nothing of the caller's. It takes three
 // parallel steps: pack each lookup into a word, deal the words into ranges of rows, and sort each
-// range. The order within a row is always that of the lookups.
+// range, or only its repeated rows. The order within a row is always that of the lookups.
 #pragma once
 
 #include <span>
@@ -46,6 +46,7 @@ struct TableGroups {
   std::uint32_t* bag_counts = nullptr;     // if divided
   std::int32_t* no_winners = nullptr;      // if masked: a row of -1
   std::uint32_t* hot = nullptr;
+  std::uint32_t* filter = nullptr;  // if its rows may come in any order
   // The kernel's arrays, in sorted order.
   void* weights = nullptr;
   void* divisors = nullptr;
@@ -53,7 +54,7 @@ struct TableGroups {
   std::int32_t* winner_keys = nullptr;
 };
 
-// A range of one table's rows. Its segments are the distinct rows, in ascending order.
+// A range of one table's rows. Its segments are the distinct rows.
 struct Part {
   const TableGroups* table = nullptr;
   std::int64_t table_number = 0;
@@ -87,7 +88,8 @@ struct SplitBatch {
 class Groups {
  public:
   // `targets` are what the gradients go to: they give each table's shape and arithmetic.
-  Groups(Call& call, std::span<const Rows> targets);
+  enum class Order : std::uint8_t { any, ascending };  // of a part's rows
+  Groups(Call& call, std::span<const Rows> targets, Order order = Order::any);
 
   // Call one of these once. `views` holds what the call writes, and has room for what the batches
   // read.
@@ -98,7 +100,7 @@ class Groups {
   Report sort(const Lookups& lookups, const Rows& written);
 
   [[nodiscard]] std::span<const TableGroups> tables() const { return tables_; }
-  // In order of table and row.
+  // In order of table and range of rows.
   [[nodiscard]] std::span<const Part> parts() const { return parts_; }
 
  private:
@@ -113,9 +115,10 @@ class Groups {
   void allocate(TableGroups& table);
   void make_chunks(List<Chunk>& chunks, std::int64_t tasks);
   void make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles);
-  void make_parts(std::span<const Bundle> bundles, std::int64_t tasks);
+  void make_parts(std::span<Bundle> bundles, std::int64_t tasks);
 
   Call& call_;
+  Order order_;
   List<TableShape> shapes_;
   List<TableGroups> tables_;
   List<CheckedLookups> lookups_;

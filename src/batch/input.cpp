@@ -170,8 +170,10 @@ void Input::scan_positions(const BagRange& whole, std::int64_t weights) const {
 std::int64_t Input::scan_indices(const BagRange& range, const CheckedFeature& feature,
                                  std::span<const TableShape> tables, bool skips) const {
   const TableShape& table = tables[feature.table];
+  if (table.takes_raw_ids()) return 0;
   const auto is_bad = [&](std::int64_t position) {
     const std::int64_t index = read(indices_, position);
+    if (feature.translated && (index == no_row || index == padding_row)) return false;
     if (index < 0 || index >= table.rows) {
       if (skips) return true;
       fail(ErrorCode::bad_index, "%s[%ld] = %ld: must be in [0, %ld), the rows of %s",

@@ -82,7 +82,7 @@ class Pipeline {
   template <class Part>
   [[gnu::always_inline]] std::int64_t run(std::span<const Part> pieces) {
     const PrefetchPolicy& policy = plan_.call().prefetch;
-    const auto fetch_from = with_index_type(plan_.signature().index_type, [&]<class Index>(Index) {
+    const auto fetch_from = with_index_type(plan_.index_type(), [&]<class Index>(Index) {
       return policy.level() == CacheLevel::l1 ? fetch<Index, CacheLevel::l1, Part>
                                               : fetch<Index, CacheLevel::l2, Part>;
     });

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "batch/checked_request.hpp"
+#include "batch/translation.hpp"
 
 namespace bagjit {
 namespace {
@@ -129,6 +129,20 @@ std::int64_t run_on_team(const ForwardPlan& plan, const CheckedRequest& request,
   return run_on_team(plan, request, output, winners, arena);
 }
 
+[[gnu::noinline]] std::int64_t run_translated(const ForwardPlan& plan, CheckedRequest& request,
+                                              const Rows& output, void* winners, Arena* arena) {
+  ArenaBuffer<64 << 10> memory;
+  Arena own(nullptr, memory);
+  if (arena == nullptr) arena = &own;
+  const std::span<const FeatureInput> given = request.arrays();
+  translate(plan, request, *arena);
+  const std::int64_t status = plan.call().team.tasks_for(request.most_work()) == 1
+                                  ? run_serially(plan, request, output, winners)
+                                  : run_on_team(plan, request, output, winners, *arena);
+  request.replace_arrays(given);  // an error names what the caller gave
+  return status;
+}
+
 // The kernels that copy rows take no other bags.
 [[gnu::noinline]] void require_bags_of_one(std::span<const FeatureInput> inputs) {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -159,7 +173,7 @@ Report run_request(const ForwardPlan& plan, const Request& given, const MutableM
     fail(ErrorCode::invalid_argument, "output.format = %s: must be %s, the signature's",
          name(output.format), name(plan.signature().output));
   }
-  const CheckedRequest request(
+  CheckedRequest request(
       plan, given, [&](const Rows& array) __attribute__((always_inline)) {
         require_apart(output, array);
       });
@@ -176,6 +190,8 @@ Report run_request(const ForwardPlan& plan, const Request& given, const MutableM
   std::int64_t status = unread;
   if (output.bytes() == 0) {
     // Nothing to write, but the arrays may still be wrong.
+  } else if (plan.tables().have_keys()) [[unlikely]] {
+    status = run_translated(plan, request, output, winners, arena);
   } else if (plan.call().team.tasks_for(request.most_work()) == 1) {
     status = run_serially(plan, request, output, winners);
   } else if (arena != nullptr) {
@@ -192,7 +208,9 @@ MutableMatrix output_shape(const ForwardPlan& plan, const Request& given) {
 }
 
 void evict_rows(const ForwardPlan& plan, const Request& given) {
-  const CheckedRequest request(plan, given, [](const Rows&) {});
+  CheckedRequest request(plan, given, [](const Rows&) {});
+  Arena arena(nullptr);
+  if (plan.tables().have_keys()) translate(plan, request, arena);
   request.for_each_feature([&](const Piece& piece, const Input&) {
     if (plan.tables().weights()[piece.feature->feature.table].bytes() > plan.call().host.l2_bytes)
       evict_rows(piece);

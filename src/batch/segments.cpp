@@ -1,7 +1,9 @@
 // The last step of grouping: from a part's words to the arrays that a kernel reads.
+#include <algorithm>
 #include <utility>
 
 #include "batch/groups.hpp"
+#include "batch/repeats.hpp"
 #include "portable/codecs.hpp"
 
 namespace bagjit {
@@ -83,6 +85,18 @@ void describe_plain_lookups(const Part& part, Word* words) {
   }
 }
 
+// Brings each row's words together. Returns whichever of the two arrays then holds them.
+Word* group_by_row(const Part& part, Word* words, Word* spare) {
+  const std::int64_t count = part.limit - part.position;
+  if (part.table->filter == nullptr || !may_mostly_differ(count, part.row_bits))
+    return sort_by_row(words, spare, count, part.lowest_row, part.row_bits);
+  const std::int64_t alone =
+      split_off_repeats(words, spare, count, part.table->filter + part.position);
+  if (sort_by_row(spare, words + alone, count - alone, part.lowest_row, part.row_bits) == spare)
+    std::copy_n(spare, count - alone, words + alone);
+  return words;
+}
+
 }  // namespace
 
 void sort_part(Part& part) {
@@ -90,10 +104,8 @@ void sort_part(Part& part) {
   const std::int64_t count = part.limit - part.position;
   Word* words = table.words[part.side];
   Word* spare = table.words[1 - part.side];
-  if (sort_by_row(words + part.position, spare + part.position, count, part.lowest_row,
-                  part.row_bits) != words + part.position) {
+  if (group_by_row(part, words + part.position, spare + part.position) != words + part.position)
     std::swap(words, spare);
-  }
   // The rows and the starts share the spare words, and the addresses replace the sorted ones.
   void* rows = spare + part.position;
   void* starts = advance(rows, count * 4);

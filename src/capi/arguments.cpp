@@ -8,16 +8,6 @@ std::optional<T> if_set(std::int32_t flag, T value) {
   return flag != 0 ? std::optional(value) : std::nullopt;
 }
 
-// `path` names the size.
-template <class T>
-std::span<T> read_span(T* data, std::int64_t size, const Path& path) {
-  constexpr auto most = std::numeric_limits<std::int64_t>::max() / std::int64_t{sizeof(T)};
-  if (size < 0) refuse(path, size, "must not be negative");
-  if (size > most) refuse(path, size, "its bytes must fit in 63 bits", ErrorCode::too_large);
-  if (data == nullptr && size != 0) refuse(path, size, "must be 0 when its array is NULL");
-  return {data, static_cast<std::size_t>(size)};
-}
-
 template <class View, class Struct>
 View read_vector(const Struct& vector, const Path& path) {
   return {vector.data, read_enum<Format>(vector.format, path.field("format")), vector.size};
@@ -96,7 +86,8 @@ Feature Arguments::read(const bagjit_feature& feature, const Path& path) {
   return {.table = feature.table,
           .pooling = read_enum<Pooling>(feature.pooling, path.field("pooling")),
           .padding_idx = if_set(feature.has_padding_idx, feature.padding_idx),
-          .weighted = feature.unweighted == 0};
+          .weighted = feature.unweighted == 0,
+          .translated = feature.translated != 0};
 }
 
 Lookups Arguments::read(const bagjit_lookups& lookups, const Path& path) {
@@ -111,7 +102,8 @@ Lookups Arguments::read(const bagjit_lookups& lookups, const Path& path) {
           .table = lookups.table,
           .batch_sizes = read_span(lookups.batch_sizes, lookups.batch_sizes_size,
                                    path.field("batch_sizes_size")),
-          .weights_by_position = lookups.weights_by_position != 0};
+          .weights_by_position = lookups.weights_by_position != 0,
+          .translated = lookups.translated != 0};
 }
 
 Table Arguments::read(const bagjit_table& table, const Path& path) {
@@ -119,6 +111,8 @@ Table Arguments::read(const bagjit_table& table, const Path& path) {
   const auto row_map = read_span(table.row_map, table.row_map_size, path.field("row_map_size"));
   if (table.row_map != nullptr) result.row_map = row_map;
   if (table.scale != 0) result.scale = static_cast<float>(table.scale);
+  result.ids = table.ids;
+  result.hashed = table.hashed != 0;
   return result;
 }
 
@@ -162,7 +156,15 @@ Optimizer Arguments::read(const bagjit_optimizer& optimizer, const Path& path) {
           .max_row_norm = if_set(optimizer.has_max_row_norm, optimizer.max_row_norm),
           .scale_grad_by_freq = optimizer.scale_grad_by_freq != 0,
           .rounding = read_enum<Rounding>(optimizer.rounding, path.field("rounding")),
-          .seed = optimizer.seed};
+          .seed = optimizer.seed,
+          .dampening = optimizer.dampening,
+          .nesterov = optimizer.nesterov != 0,
+          .maximize = optimizer.maximize != 0,
+          .eps_before_correction = optimizer.eps_before_correction != 0,
+          .initial_accumulator_value = optimizer.initial_accumulator_value,
+          .lr_decay = optimizer.lr_decay,
+          .l1 = optimizer.l1,
+          .l2 = optimizer.l2};
 }
 
 TrainedTable Arguments::read(const bagjit_trained_table& table, const Path& path) {
@@ -173,7 +175,9 @@ TrainedTable Arguments::read(const bagjit_trained_table& table, const Path& path
                                      path.field("second_moment_size")),
           .steps = table.steps,
           .id = if_set(table.has_id, table.id),
-          .first_row = table.first_row};
+          .first_row = table.first_row,
+          .low_halves =
+              read_span(table.low_halves, table.low_halves_size, path.field("low_halves_size"))};
 }
 
 FeatureInput Arguments::read(const bagjit_feature_input& input, const Path& path) {

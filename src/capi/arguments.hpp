@@ -11,6 +11,7 @@
 #include "capi/boundary.hpp"
 
 struct bagjit_workspace : bagjit::Workspace {};
+struct bagjit_id_map : bagjit::IdMap {};
 
 namespace bagjit::capi {
 

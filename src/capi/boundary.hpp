@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <span>
 #include <type_traits>
 
 #include "bagjit/bagjit.h"
@@ -56,6 +57,16 @@ Enum read_enum(std::int32_t value, const Path& path) {
   return static_cast<Enum>(value);
 }
 
+// `path` names the size.
+template <class T>
+std::span<T> read_span(T* data, std::int64_t size, const Path& path) {
+  constexpr auto most = std::numeric_limits<std::int64_t>::max() / std::int64_t{sizeof(T)};
+  if (size < 0) refuse(path, size, "must not be negative");
+  if (size > most) refuse(path, size, "its bytes must fit in 63 bits", ErrorCode::too_large);
+  if (data == nullptr && size != 0) refuse(path, size, "must be 0 when its array is NULL");
+  return {data, static_cast<std::size_t>(size)};
+}
+
 template <class Struct>
 concept Sized = requires(Struct value) {
   value.struct_size;
@@ -69,6 +80,13 @@ inline constexpr std::size_t oldest_size<bagjit_lookups> = offsetof(bagjit_looku
                                                                     weights_by_position);
 template <>
 inline constexpr std::size_t oldest_size<bagjit_table> = offsetof(bagjit_table, scale);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_feature> = offsetof(bagjit_feature, translated);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_optimizer> = offsetof(bagjit_optimizer, dampening);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_trained_table> = offsetof(bagjit_trained_table,
+                                                                          low_halves);
 
 // The `struct_size` at `source`, once it is known to be plausible.
 std::size_t checked_size(const void* source, std::size_t oldest, const Path& path);

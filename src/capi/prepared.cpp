@@ -14,6 +14,11 @@ struct bagjit_prepared_forward {
   bagjit::PreparedForward operation;
 };
 
+struct bagjit_prepared_model {
+  std::shared_ptr<bagjit::Executor> executor;
+  bagjit::PreparedModel operation;
+};
+
 struct bagjit_prepared_training {
   std::shared_ptr<bagjit::Executor> executor;
   bagjit::PreparedTraining operation;
@@ -122,5 +127,57 @@ bagjit_status bagjit_prepared_training_step(bagjit_prepared_training* prepared,
   return run_request(request, report, [&](Arguments& in, const bagjit::Request& read) {
     return required(prepared, "prepared")
         .operation.step(read, in.one(grad_output, "grad_output"), in.optional(options, "options"));
+  });
+}
+
+bagjit_status bagjit_prepared_model_open(const char* path, const bagjit_signature* signature,
+                                         bagjit_loading loading, const bagjit_execution* execution,
+                                         bagjit_prepared_model** model) {
+  if (model != nullptr) *model = nullptr;
+  return run(execution, [&](Arguments& in, bagjit::Execution how) {
+    auto& result = required(model, "model");
+    if (execution == nullptr) how.threads = 1;
+    result = new bagjit_prepared_model{
+        keep_executor(how),
+        bagjit::PreparedModel(&required(path, "path"), in.one(signature, "signature"),
+                              bagjit::capi::read_enum<bagjit::Loading>(loading, "loading"), how)};
+  });
+}
+
+void bagjit_prepared_model_destroy(bagjit_prepared_model* model) { delete model; }
+
+bagjit_status bagjit_prepared_model_run(const bagjit_prepared_model* model,
+                                        const bagjit_request* request,
+                                        const bagjit_mutable_matrix* output,
+                                        bagjit_report* report) {
+  return run_request(request, report, [&](Arguments& in, const bagjit::Request& read) {
+    return required(model, "model").operation.run(read, in.one(output, "output"));
+  });
+}
+
+bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model, const char* path) {
+  return guarded([&] { required(model, "model").operation.update(&required(path, "path")); });
+}
+
+uint64_t bagjit_prepared_model_version(const bagjit_prepared_model* model) {
+  return model == nullptr ? 0 : model->operation.version();
+}
+
+int64_t bagjit_prepared_model_output_width(const bagjit_prepared_model* model) {
+  return model == nullptr ? 0 : model->operation.output_width();
+}
+
+int64_t bagjit_prepared_model_feature_count(const bagjit_prepared_model* model) {
+  return model == nullptr ? 0 : std::ssize(model->operation.features());
+}
+
+bagjit_status bagjit_prepared_model_feature(const bagjit_prepared_model* model, int64_t feature,
+                                            bagjit_feature_columns* columns) {
+  return guarded([&] {
+    const auto all = required(model, "model").operation.features();
+    if (feature < 0 || feature >= std::ssize(all))
+      bagjit::capi::refuse("feature", feature, "must be one of the model's");
+    const auto& [name, first, width] = all[feature];
+    bagjit::capi::Output(columns, "columns").store({0, name.c_str(), first, width});
   });
 }

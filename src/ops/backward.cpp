@@ -73,7 +73,7 @@ Report sparse_backward(Call& call, std::span<SparseGradient> gradients,
     require_range(name(""), "table_rows", gradient.table_rows, max_rows);
     targets.emplace_back(values).rows = gradient.table_rows;
   }
-  Groups groups(call, targets);
+  Groups groups(call, targets, Groups::Order::ascending);
   const Report report = groups.sort(batches, views);
   const RowSums sums(call, groups, finishes);
   list_rows(call, groups, gradients);

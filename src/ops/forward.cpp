@@ -28,7 +28,7 @@ Report forward(std::span<const Table> tables, const Lookups& lookups, const Muta
     const CheckedTables checked_tables(call.arena, tables);
     require_one_description(lookups, {""});
     const bool listed = !lookups.features.empty();
-    const Feature lone{lookups.table, lookups.pooling, lookups.padding_idx};
+    const Feature lone = lone_feature(lookups);
     const ForwardPlan plan(
         call, checked_tables, listed ? lookups.features : std::span(&lone, 1),
         signature_of(lookups, output, options),

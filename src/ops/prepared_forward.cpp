@@ -4,6 +4,7 @@
 
 #include "bagjit/prepared.hpp"
 #include "batch/request.hpp"
+#include "plan/kept_plan.hpp"
 
 namespace bagjit {
 namespace {
@@ -11,52 +12,16 @@ namespace {
 constexpr int tuning_rounds = 7;
 constexpr double least_gain = 0.02;  // below this, a difference is taken for noise
 
-const Execution& without_workspace(const Execution& execution) {
-  if (execution.workspace != nullptr) {
-    fail(ErrorCode::invalid_argument,
-         "workspace: must be null, since many threads may run a prepared forward at once");
-  }
-  return execution;
-}
-
 }  // namespace
 
-// Aligned, so that runs read no cache line that copies write their reference count to.
-struct alignas(cache_line) PreparedForward::State {
-  State(std::span<const Table> tables, std::span<const Feature> features,
-        const Signature& signature, const Execution& execution,
-        const PrefetchPolicy* policy = nullptr)
-      : given_features(features_for(std::ssize(tables), features)),
-        given_tables(tables.begin(), tables.end()),
-        execution(without_workspace(execution)),
-        call(execution),
-        tables(call.arena, tables),
-        plan(using_policy(policy), this->tables, given_features, checked(signature),
-             ForwardPlan::Source::prepared) {
-    this->tables.sort_extents();
-    plan.make_every_kernel();
-  }
-
-  Call& using_policy(const PrefetchPolicy* policy) {
-    if (policy != nullptr) call.prefetch = *policy;
-    return call;
-  }
-
-  std::vector<Feature> given_features;
-  std::vector<Table> given_tables;
-  Execution execution;
-  Call call;
-  CheckedTables tables;
-  ForwardPlan plan;
+struct PreparedForward::State : KeptPlan {
+  using KeptPlan::KeptPlan;
 };
 
 PreparedForward::PreparedForward(std::span<const Table> tables, std::span<const Feature> features,
                                  const Signature& signature, const Execution& execution)
-    : state_(guarded([&] {
-        auto state = std::make_shared<State>(tables, features, signature, execution);
-        for (const Rows& table : state->tables.weights()) require_whole_rows(table);
-        return state;
-      })) {}
+    : state_(guarded(
+          [&] { return std::make_shared<State>(tables, features, signature, execution); })) {}
 
 PreparedForward::PreparedForward(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 

@@ -96,6 +96,7 @@ class PreparedTraining::State {
     lookups.table = features[0].table;
     lookups.pooling = Pooling::none;
     lookups.padding_idx = features[0].padding_idx;
+    lookups.translated = features[0].translated;
     lookups.bags = {};
     if (!features[0].weighted) lookups.sample_weights = {};
     return lookups;

@@ -1,11 +1,10 @@
 #include "bagjit/train.hpp"
 
-#include <bit>
-#include <cmath>
 #include <limits>
 
 #include "formulas/formulas.hpp"
 #include "formulas/rules.hpp"
+#include "ops/optimizer.hpp"
 #include "ops/trainer.hpp"
 
 namespace bagjit {
@@ -13,88 +12,9 @@ namespace {
 
 namespace formula = train_formula;
 
-void require_rule(Rule rule) {
-  if (!known(rule))
-    fail(ErrorCode::invalid_argument, "rule = %d: must be a Rule", static_cast<int>(rule));
-}
-
-void check(const Optimizer& optimizer) {
-  require_rule(optimizer.rule);
-  if (optimizer.decay > Decay::decoupled || optimizer.rounding > Rounding::nearest) {
-    fail(ErrorCode::invalid_argument, "decay = %d, rounding = %d: must be a Decay and a Rounding",
-         static_cast<int>(optimizer.decay), static_cast<int>(optimizer.rounding));
-  }
-  require_not_negative("lr", optimizer.lr);
-  require_not_negative("eps", optimizer.eps);
-  require_not_negative("eta", optimizer.eta);
-  require_not_negative("momentum", optimizer.momentum);
-  require_not_negative("weight_decay", optimizer.weight_decay);
-  require_not_negative("grad_scale", optimizer.grad_scale);
-  require_not_negative("clip", optimizer.clip.value_or(0));
-  require_not_negative("max_row_norm", optimizer.max_row_norm.value_or(0));
-  for (const auto& [name, beta] :
-       {std::pair("beta1", optimizer.beta1), {"beta2", optimizer.beta2}}) {
-    if (beta >= 0 && beta < 1) continue;
-    fail(ErrorCode::invalid_argument, "%s = %g: must be in [0, 1)", name, beta);
-  }
-}
-
 std::int64_t floats_per_row(Moment moment, std::int64_t width) {
   if (moment == Moment::none) return 0;
   return moment == Moment::per_row ? 1 : width;
-}
-
-// The finalizer of SplitMix64.
-std::uint64_t scramble(std::uint64_t x) {
-  x += 0x9e3779b97f4a7c15;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
-}
-
-std::uint8_t options_of(const Optimizer& optimizer, Format format) {
-  const auto when = [](bool wanted, formula::Option option) { return wanted ? option : 0; };
-  const bool decays = optimizer.weight_decay != 0;
-  return when(optimizer.scale_grad_by_freq, formula::divides_by_count) |
-         when(optimizer.grad_scale != 1, formula::scales) |
-         when(decays && optimizer.decay == Decay::l2, formula::l2_decay) |
-         when(decays && optimizer.decay == Decay::decoupled, formula::decoupled_decay) |
-         when(optimizer.max_row_norm.has_value(), formula::caps_norm) |
-         when(optimizer.rounding == Rounding::stochastic && format != Format::fp32,
-              formula::stochastic);
-}
-
-void set_scalars(KernelArgs& args, const Optimizer& o, std::int64_t step, std::int64_t id,
-                 std::int64_t first_row) {
-  const auto set = [&](formula::Scalar slot, double value) {
-    args.scalars[slot] = static_cast<float>(value);
-  };
-  set(formula::minus_lr, -o.lr);
-  set(formula::eps, o.eps);
-  set(formula::beta1, o.beta1);
-  set(formula::one_minus_beta1, 1 - o.beta1);
-  set(formula::beta2, o.beta2);
-  set(formula::one_minus_beta2, 1 - o.beta2);
-  set(formula::inverse_c1, 1 / (1 - std::pow(o.beta1, step)));
-  set(formula::inverse_c2, 1 / (1 - std::pow(o.beta2, step)));
-  set(formula::lr_eta, o.lr * o.eta);
-  set(formula::momentum, o.momentum);
-  set(formula::weight_decay, o.weight_decay);
-  set(formula::minus_lr_decay, -o.lr * o.weight_decay);
-  set(formula::grad_scale, o.grad_scale);
-  // A step at a rate of 0, with which PyTorch makes an optimizer's state, must move no row.
-  set(formula::max_norm, o.lr == 0 ? HUGE_VAL : o.max_row_norm.value_or(0));
-  const auto clip = static_cast<float>(o.clip.value_or(0));
-  args.clip = {-clip, clip};
-
-  const std::uint64_t random = scramble(scramble(scramble(o.seed) ^ step) ^ id);
-  args.scalars[formula::random_offset] =
-      std::bit_cast<float>(static_cast<std::uint32_t>(random + first_row));
-  args.scalars[formula::random_key] =
-      std::bit_cast<float>(static_cast<std::uint32_t>(random >> 32));
-  for (int lane = 0; lane < reduction_lanes; ++lane) {
-    args.lane_multipliers[lane] = static_cast<std::uint32_t>(scramble(random + lane)) | 1;
-  }
 }
 
 void require_no_fp64(std::span<const Batch> batches) {
@@ -113,7 +33,7 @@ void require_no_fp64(std::span<const Batch> batches) {
 Trainer::Trainer(Call& owner, std::span<const TrainedTable> tables, const Optimizer& optimizer)
     : optimizer_(optimizer),
       weights_(owner.list<Rows>(tables.size())),
-      written_(owner.list<Rows>(3 * tables.size())),
+      written_(owner.list<Rows>(4 * tables.size())),
       finishes_(owner.list<RowFinish>(tables.size())),
       counters_(owner.list<Counter>(tables.size())) {
   check(optimizer);
@@ -135,24 +55,36 @@ void Trainer::add_table(const Call& call, const TrainedTable& table, const Name&
   RowFinish& finish = finishes_.emplace_back();
   finish.key.formula = FormulaKind::train;
   finish.key.variant = static_cast<std::uint8_t>(optimizer_.rule);
-  finish.key.options = options_of(optimizer_, weight.format);
+  finish.key.options = options_of(optimizer_, table);
   finish.key.gather.clipped = optimizer_.clip.has_value();
   finish.scatter(formula::weight, weight);
 
-  std::array<Rows, 3> touched{weight};
-  const auto add_state = [&](int stream, const char* field, std::span<float> given, Moment moment) {
-    Rows state = written_.emplace_back(checked(name.field(field), given));
-    const std::int64_t floats = floats_per_row(moment, weight.width);
-    require_size(state, weight.rows * floats, "as state_size says for this rule");
-    state.stride = state.row_bytes = floats * 4;
+  std::array<Rows, 4> touched{weight};
+  const auto add_state = [&](int stream, Rows state, Format format, std::int64_t per_row) {
+    require_size(
+        state, weight.rows * per_row,
+        stream == formula::low_halves ? "one for each weight" : "as state_size says for this rule");
+    written_.push_back(state);
+    state.format = format;
+    state.stride = state.row_bytes = layout(format).bytes(per_row);
     state.rows = weight.rows;
-    if (moment == Moment::none) return;
+    if (per_row == 0) return;
     finish.scatter(stream, state);
     touched[stream] = state;
   };
   const RuleState state = rule_state(optimizer_.rule);
-  add_state(formula::first_moment, ".first_moment", table.first_moment, state.first);
-  add_state(formula::second_moment, ".second_moment", table.second_moment, state.second);
+  add_state(formula::first_moment, checked(name.field(".first_moment"), table.first_moment),
+            Format::fp32, floats_per_row(state.first, weight.width));
+  add_state(formula::second_moment, checked(name.field(".second_moment"), table.second_moment),
+            Format::fp32, floats_per_row(state.second, weight.width));
+  if (!table.low_halves.empty()) {
+    if (weight.format != Format::bf16) {
+      fail(ErrorCode::invalid_argument, "%s: must not be given for %s, only for bf16",
+           name.field(".low_halves").text().data(), bagjit::name(weight.format));
+    }
+    add_state(formula::low_halves, checked(name.field(".low_halves"), table.low_halves),
+              Format::bf16, weight.width);
+  }
 
   finish.key.stream_prefetch = call.prefetch.for_update(touched);
 }

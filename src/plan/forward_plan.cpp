@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 
 #include "formulas/formulas.hpp"
 
@@ -11,6 +12,16 @@ namespace {
 // A kind that was last seen longer ago gets a second set, which finds the same kernels.
 constexpr std::ptrdiff_t sets_searched = 32;
 
+// An address is the number of a row in a table that starts at 0 and has a stride of 1.
+void take_translated(TableArgs& args, const Keys* keys) {
+  args.padding = padding_row;
+  args.row_map = nullptr;
+  if (keys == nullptr || keys->overlay == nullptr) return;
+  args.source = nullptr;
+  args.stride = 1;
+  args.rows = args.stored_rows = std::numeric_limits<std::int64_t>::max();
+}
+
 }  // namespace
 
 ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<const Feature> features,
@@ -18,6 +29,7 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
     : call_(call),
       tables_(tables),
       signature_(signature),
+      given_(features),
       features_(call.arena.array<FeaturePlan>(std::ssize(features)), features.size()),
       sets_(call.list<KernelSet>(2 * features.size())) {
   const auto is_unpooled = [](const Feature& feature) { return feature.pooling == Pooling::none; };
@@ -36,7 +48,10 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
         .kernels = {nullptr, nullptr},
         .row_bytes = static_cast<std::int32_t>(table.row_bytes),
         .prefetch = call.prefetch.up_front(table, pressure_on(table)),
-        .feature = {feature.table, feature.pooling, feature.padding, feature.weighted}};
+        .feature = {feature.table, feature.pooling, feature.padding, feature.weighted,
+                    feature.translated}};
+    if (feature.translated || shape.keys != nullptr) [[unlikely]]
+      take_translated(planned.args, shape.keys);
     if (table.width != 0) planned.kernels[0] = kernels_for(planned, {});
     width_ += table.width;
     weighted_ |= feature.weighted;
@@ -61,6 +76,7 @@ inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
   add(planned.feature.padding >= 0, 1);
   add(planned.args.row_map != nullptr, 1);
   add(planned.feature.weighted, 1);
+  add(planned.is_translated(), 1);
   for (KernelSet& set : std::span(sets_).last(std::min(std::ssize(sets_), sets_searched))) {
     if (set.kind == kind) return &set;
   }
@@ -97,7 +113,7 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
   GatherKey& gather = key.gather;
   gather.reduce = reductions[static_cast<int>(feature.pooling)];
   gather.format = table.format;
-  gather.indices = integer(signature_.index_type);
+  gather.indices = integer(index_type());
   if (feature.weighted) {
     gather.weighting =
         signature_.weights_by_position ? Weighting::by_position : Weighting::by_lookup;
@@ -106,9 +122,11 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
   gather.bags = gather.by_position() && shape == BagShape::single ? BagShape::fixed : shape;
   if (shape == BagShape::offsets || shape == BagShape::lengths)
     gather.offsets = integer(signature_.bags_type.value_or(signature_.index_type));
-  gather.padded = feature.padding >= 0 && feature.pooling != Pooling::none;
+  gather.padded =
+      planned.is_translated() || (feature.padding >= 0 && feature.pooling != Pooling::none);
   gather.skips_bad = signature_.skip_bad_indices;
-  gather.mapped = planned.args.row_map != nullptr;
+  if (planned.args.row_map != nullptr) gather.zeros = Zeros::by_row_map;
+  if (planned.is_translated()) gather.zeros = Zeros::by_index;
   gather.winners = signature_.winners && feature.pooling == Pooling::max;
 
   // Copying 16-bit values two at a time needs no conversion.

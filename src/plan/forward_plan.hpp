@@ -23,6 +23,9 @@ struct FeaturePlan {
   std::int32_t row_bytes;  // of its table
   UpFront prefetch;
   CheckedFeature feature;
+
+  // Whether its kernels may meet `no_row` and `padding_row`.
+  [[nodiscard]] bool is_translated() const { return args.padding == padding_row; }
 };
 
 class ForwardPlan {
@@ -30,6 +33,7 @@ class ForwardPlan {
   // Where the features were given. They may all be unpooled, except in `Lookups::features`.
   enum class Source { lookups, lookups_features, prepared };
 
+  // It refers to its first three arguments.
   ForwardPlan(Call& call, const CheckedTables& tables, std::span<const Feature> features,
               const Signature& signature, Source source);
 
@@ -48,6 +52,14 @@ class ForwardPlan {
   [[nodiscard]] const CheckedTables& tables() const { return tables_; }
   [[nodiscard]] std::span<const FeaturePlan> features() const { return features_; }
   [[nodiscard]] const Signature& signature() const { return signature_; }
+  // That the kernels read. If any table has keys, all the indices are copied first.
+  [[nodiscard]] IndexType index_type() const {
+    return tables_.have_keys() ? IndexType::int64 : signature_.index_type;
+  }
+  // As it was given, so a raw id where the table takes those.
+  [[nodiscard]] std::optional<std::int64_t> padding_of(const FeaturePlan& feature) const {
+    return given_[&feature - features_.data()].padding_idx;
+  }
   [[nodiscard]] std::int64_t output_width() const { return width_; }
   [[nodiscard]] std::int64_t width_of(const FeaturePlan& feature) const {
     return tables_.shapes()[feature.feature.table].width;
@@ -70,6 +82,7 @@ class ForwardPlan {
   const Call& call_;
   const CheckedTables& tables_;
   Signature signature_;
+  std::span<const Feature> given_;
   std::span<FeaturePlan> features_;
   mutable List<KernelSet> sets_;  // never outgrows its first memory
   std::int64_t width_ = 0;

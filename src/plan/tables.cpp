@@ -2,7 +2,29 @@
 
 #include <algorithm>
 
+#include "ids/id_table.hpp"
+
 namespace bagjit {
+namespace {
+
+[[gnu::noinline]] const Keys* checked_keys(Arena& arena, const Name& name, const Table& table,
+                                           const Overlay* overlay) {
+  if (int{table.ids != nullptr} + int{table.hashed} + int{table.row_map.has_value()} > 1) {
+    fail(ErrorCode::invalid_argument, "%s: must have at most one of ids, hashed and row_map",
+         name.text().data());
+  }
+  const std::int64_t rows = table.weight.rows;
+  if (table.ids != nullptr && IdTable::of(*table.ids).capacity() != rows) {
+    fail(ErrorCode::invalid_argument, "%s has %ld rows: must have %ld, the capacity of its ids",
+         name.text().data(), rows, IdTable::of(*table.ids).capacity());
+  }
+  if (table.hashed && rows == 0)
+    fail(ErrorCode::invalid_argument, "%s has no rows: must have some to be hashed",
+         name.text().data());
+  return new (arena.array<Keys>(1)) Keys{table.ids, table.hashed, overlay};
+}
+
+}  // namespace
 
 void refuse::table(Name name, std::int64_t table, std::size_t tables) {
   fail(ErrorCode::invalid_argument, "%s = %ld: must be in [0, %zu), the call's tables",
@@ -24,6 +46,12 @@ void refuse::weighted_pooling(Name name) {
        name.field(".pooling").text().data());
 }
 
+void refuse::translated(Name name) {
+  fail(ErrorCode::invalid_argument,
+       "%s: must not be set with a padding_idx, nor for a table with a row_map or raw ids",
+       name.field(".translated").text().data());
+}
+
 void require_one_description(const Lookups& lookups, const Name& owner) {
   require_at_most("features", std::ssize(lookups.features), max_tables);
   if (lookups.weights_by_position && lookups.sample_weights.data == nullptr &&
@@ -32,9 +60,12 @@ void require_one_description(const Lookups& lookups, const Name& owner) {
          owner.field(".weights_by_position").text().data());
   }
   if (lookups.features.empty()) return;
-  if (lookups.pooling == Pooling::sum && !lookups.padding_idx && lookups.table == 0) return;
+  if (lookups.pooling == Pooling::sum && !lookups.padding_idx && lookups.table == 0 &&
+      !lookups.translated)
+    return;
   fail(ErrorCode::invalid_argument,
-       "%s: each has its own table, pooling and padding_idx, so the call's must not be set",
+       "%s: each has its own table, pooling, padding_idx and translated, so the call's must not be "
+       "set",
        owner.field(".features").text().data());
 }
 
@@ -71,7 +102,9 @@ void require_whole_rows(const Rows& table) {
       table.name.text().data(), table.stride, table.row_bytes);
 }
 
-CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables) : extents_(&arena) {
+CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables,
+                             std::span<const Overlay* const> overlays)
+    : extents_(&arena) {
   require_at_most("tables", std::ssize(tables), max_tables);
   weights_ = {arena.array<Rows>(std::ssize(tables)), tables.size()};
   shapes_ = {arena.array<TableShape>(std::ssize(tables)), tables.size()};
@@ -82,12 +115,17 @@ CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables) : exte
     const Rows& weight = *new (&weights_[i]) Rows(checked(name, table.weight, Accepts::any));
     TableShape& shape =
         *new (&shapes_[i]) TableShape{weight.rows, weight.width, nullptr, weight.rows,
- checked_scale(name, weight.format, table.scale)};
+                                      checked_scale(name, weight.format, table.scale)};
     if (table.row_map) {
       const Rows map = checked(name.field(".row_map"), *table.row_map);
       require_at_most("rows in a row map", map.width, max_rows);
       shape.rows = map.width;
       shape.row_map = map.data;
+    }
+    const Overlay* const overlay = overlays.empty() ? nullptr : overlays[i];
+    if (table.ids != nullptr || table.hashed || overlay != nullptr) [[unlikely]] {
+      shape.keys = checked_keys(arena, name, table, overlay);
+      have_keys_ = true;
     }
     bytes_ = std::min(bytes_ + weight.bytes(), max_bytes);
   }

@@ -10,6 +10,17 @@
 
 namespace bagjit {
 
+struct Overlay;
+
+// How a table's indices become rows before its kernels see them.
+struct Keys {
+  const IdMap* ids = nullptr;
+  bool hashed = false;
+  const Overlay* overlay = nullptr;  // with one, they become the addresses of rows
+
+  [[nodiscard]] bool raw() const { return ids != nullptr || hashed; }
+};
+
 // What the lookups need to know of a table.
 struct TableShape {
   std::int64_t rows = 0;  // that an index may name
@@ -17,6 +28,9 @@ struct TableShape {
   const void* row_map = nullptr;
   std::int64_t stored_rows = 0;
   float scale = 1;  // for its kernels
+  const Keys* keys = nullptr;
+
+  [[nodiscard]] bool takes_raw_ids() const { return keys != nullptr && keys->raw(); }
 };
 
 struct CheckedFeature {
@@ -24,6 +38,7 @@ struct CheckedFeature {
   Pooling pooling = Pooling::sum;
   std::int64_t padding = -1;
   bool weighted = false;
+  bool translated = false;
 };
 
 // What the call around a feature allows.
@@ -37,6 +52,7 @@ namespace refuse {
 [[noreturn]] void pooling(Name name, Pooling pooling);
 [[noreturn]] void padding(Name name, std::int64_t padding, std::int64_t rows);
 [[noreturn]] void weighted_pooling(Name name);
+[[noreturn]] void translated(Name name);
 }  // namespace refuse
 
 inline CheckedFeature checked(const Name& name, const Feature& feature,
@@ -45,12 +61,22 @@ inline CheckedFeature checked(const Name& name, const Feature& feature,
     refuse::table(name, feature.table, tables.size());
   if (feature.pooling > (rules.may_be_unpooled ? Pooling::none : Pooling::max))
     refuse::pooling(name, feature.pooling);
-  const std::int64_t padding = feature.padding_idx.value_or(-1);
-  const std::int64_t rows = tables[feature.table].rows;
-  if (feature.padding_idx && (padding < 0 || padding >= rows)) refuse::padding(name, padding, rows);
+  const TableShape& table = tables[feature.table];
+  const bool pads_a_row = feature.padding_idx && !table.takes_raw_ids();
+  const std::int64_t padding = pads_a_row ? *feature.padding_idx : -1;
+  if (pads_a_row && (padding < 0 || padding >= table.rows))
+    refuse::padding(name, padding, table.rows);
+  if (feature.translated &&
+      (feature.padding_idx || table.row_map != nullptr || table.keys != nullptr))
+    refuse::translated(name);
   const bool weighted = feature.weighted && rules.has_weights;
   if (weighted && feature.pooling != Pooling::sum) refuse::weighted_pooling(name);
-  return {feature.table, feature.pooling, padding, weighted};
+  return {feature.table, feature.pooling, padding, weighted, feature.translated};
+}
+
+// The feature of a call that lists none.
+inline Feature lone_feature(const Lookups& lookups) {
+  return {lookups.table, lookups.pooling, lookups.padding_idx, true, lookups.translated};
 }
 
 // Refuses lookups that set both their own table, pooling or padding, and features, or that say how
@@ -67,11 +93,14 @@ void require_whole_rows(const Rows& table);
 // The tables that forward reads.
 class CheckedTables {
  public:
-  CheckedTables(Arena& arena, std::span<const Table> tables);
+  // `overlays` is empty, or has a pointer or a null for each table.
+  CheckedTables(Arena& arena, std::span<const Table> tables,
+                std::span<const Overlay* const> overlays = {});
 
   [[nodiscard]] std::span<const Rows> weights() const { return weights_; }
   [[nodiscard]] std::span<const TableShape> shapes() const { return shapes_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+  [[nodiscard]] bool have_keys() const { return have_keys_; }
 
   void require_apart_from(const Rows& written) const;
   // Makes that a binary search, for tables that serve many calls.
@@ -90,6 +119,7 @@ class CheckedTables {
   std::span<TableShape> shapes_;
   List<Extent> extents_;
   std::int64_t bytes_ = 0;
+  bool have_keys_ = false;
 };
 
 }  // namespace bagjit

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "mapped_file.hpp"
+#include "files/mapped_file.hpp"
 
 namespace bagjit::cli_test {
 

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "safetensors.hpp"
+#include "files/safetensors.hpp"
 
 namespace {
 

@@ -150,8 +150,8 @@ Gathered Gather::reduce(const Tile& tile) {
     e_.op(kIdJb, again);
   }
 
-  if (key_.mapped || key_.skips_bad) e_.op(kIdJmp, done);
-  if (key_.mapped) {
+  if (key_.zeros != Zeros::never || key_.skips_bad) e_.op(kIdJmp, done);
+  if (key_.zeros != Zeros::never) {
     e_.bind(exits.pruned);
     totals.take_zeros(count);
     e_.op(kIdJmp, taken);
@@ -213,7 +213,7 @@ std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
 }
 
 void Gather::prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin) {
-  if (key_.mapped) prefetch_map_entry();
+  if (key_.mapped()) prefetch_map_entry();
   const Label done = e_.label();
   const HeldGp row = e_.gp();
   if (tiled()) {
@@ -234,7 +234,7 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
                       const std::optional<Gp>& origin) {
   const Label done = e_.label();
   e_.load_integer(row, key_.indices, e_.in_gp(indices_), position, ahead);
-  if (key_.mapped) {
+  if (key_.mapped()) {
     e_.op(kIdCmp, row, rows_);
     e_.op(kIdJae, done);
     e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_TABLE(cursor_, row_map)), row);
@@ -279,10 +279,14 @@ void Gather::check_index(const Gp& row, Totals& totals, const Exits& exits) {
     e_.op(kIdCmp, row, BAGJIT_TABLE(cursor_, padding));
     e_.op(kIdJe, exits.next);
   }
+  totals.note_index(row);
+  if (key_.zeros == Zeros::by_index) {
+    e_.op(kIdCmp, row, -1);
+    e_.op(kIdJe, exits.pruned);
+  }
   e_.op(kIdCmp, row, rows_);
   e_.op(kIdJae, exits.bad);
-  totals.note_index(row);
-  if (!key_.mapped) return;
+  if (!key_.mapped()) return;
   e_.load_integer(row, Integer::int32, e_.gp(BAGJIT_TABLE(cursor_, row_map)), row);
   e_.op(kIdCmp, row, -1);
   e_.op(kIdJe, exits.pruned);

@@ -261,7 +261,8 @@ int rehearse(const KernelKey& key, const Formula& formula, Plan& plan) {
 // A narrow row's sum is a chain of additions that leaves the core idle, unless converting its codes
 // or waiting for memory takes longer.
 bool gains_from_twins(const GatherKey& gather, int row_vectors) {
-  const bool every_lookup_adds = !gather.padded && !gather.mapped && !gather.skips_bad;
+  const bool every_lookup_adds =
+      !gather.padded && gather.zeros == Zeros::never && !gather.skips_bad;
   return gather.bags == BagShape::fixed && gather.reduce == Reduce::sum && every_lookup_adds &&
          !gather.by_position() && gather.prefetch.distance == 0 &&
          row_vectors <= (layout(gather.format).quantized() ? 2 : 4);

@@ -1,3 +1,6 @@
+// The layer of files: it reads and writes their bytes, and knows no kernel. bagjit-bench links it
+// too.
+//
 // The safetensors format: an 8-byte length, a JSON header of that length, then the tensors' bytes.
 #pragma once
 
@@ -5,19 +8,16 @@
 #include <cstdint>
 #include <map>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "files/file_errors.hpp"
 
 namespace bagjit::safetensors {
 
 inline constexpr std::size_t max_header_bytes = std::size_t{32} << 20U;
 
-// The bytes are not a whole, consistent safetensors file.
-class FormatError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
+using files::FormatError;
 
 struct Tensor {
   std::string dtype;  // as the format spells it: "F32", "BF16", "I64", "U8" ...
@@ -39,7 +39,22 @@ std::size_t element_bytes(const std::string& dtype);
 // Throws FormatError. The tensors point into `file`.
 Contents parse(std::span<const std::byte> file);
 
-// Throws std::system_error, and then leaves an earlier file as it was.
+// What a header says of a tensor, before its bytes exist.
+struct Entry {
+  std::string name;
+  std::string dtype;
+  std::vector<std::int64_t> shape;
+  std::size_t bytes = 0;
+};
+
+// All that comes before the bytes of these tensors, padded to a multiple of `alignment`.
+std::string header_for(std::span<const Entry> entries,
+                       const std::map<std::string, std::string>& metadata, std::size_t alignment);
+
+// A name from a file, shortened and with its control characters escaped.
+std::string quoted(const std::string& name);
+
+// Throws Error, and then leaves an earlier file as it was.
 void save(const std::string& path, const Contents& contents);
 
 }  // namespace bagjit::safetensors

@@ -1,4 +1,4 @@
-#include "safetensors.hpp"
+#include "files/safetensors.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -6,7 +6,7 @@
 #include <tuple>
 #include <utility>
 
-#include "replace_file.hpp"
+#include "files/replace_file.hpp"
 
 namespace bagjit::safetensors {
 namespace {
@@ -19,10 +19,8 @@ constexpr const char* metadata_key = "__metadata__";
 constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 constexpr int max_entry_items = 256;
 
-// The name comes from the file, so it is shortened and its control characters are escaped.
 [[noreturn]] void fail(const std::string& name, const std::string& problem) {
-  const auto quoted = Json(name.substr(0, 100)).dump(-1, ' ', true, Json::error_handler_t::replace);
-  throw FormatError("tensor " + quoted + ": " + problem);
+  throw FormatError("tensor " + safetensors::quoted(name) + ": " + problem);
 }
 
 std::vector<std::int64_t> read_sizes(const std::string& name, const Json& entry,
@@ -166,7 +164,7 @@ std::int64_t Tensor::elements() const {
 }
 
 std::size_t element_bytes(const std::string& dtype) {
-  if (dtype == "U8" || dtype == "I8") return 1;
+  if (dtype == "U8" || dtype == "I8" || dtype == "F8_E4M3" || dtype == "F8_E5M2") return 1;
   if (dtype == "U16" || dtype == "I16" || dtype == "F16" || dtype == "BF16") return 2;
   if (dtype == "U32" || dtype == "I32" || dtype == "F32") return 4;
   if (dtype == "U64" || dtype == "I64" || dtype == "F64") return 8;
@@ -189,32 +187,48 @@ Contents parse(std::span<const std::byte> file) {
   return contents;
 }
 
-void save(const std::string& path, const Contents& contents) {
-  // Wide elements go first, which aligns every tensor.
-  std::multimap<std::size_t, const std::string*, std::greater<>> order;
-  for (const auto& [name, tensor] : contents.tensors) {
-    order.emplace(element_bytes(tensor.dtype), &name);
-  }
-  Json entries = Json::object();
-  if (!contents.metadata.empty()) entries[metadata_key] = contents.metadata;
-  std::size_t end = 0;
-  for (const auto& [element, name] : order) {
-    const Tensor& tensor = contents.tensors.at(*name);
-    const std::size_t start = std::exchange(end, end + tensor.data.size());
-    entries[*name] = {
-        {"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {start, end}}};
-  }
-  std::string header = entries.dump();
-  header.append((length_bytes - header.size() % length_bytes) % length_bytes, ' ');
-  const std::uint64_t length = header.size();
+std::string quoted(const std::string& name) {
+  return Json(name.substr(0, 100))
+      .dump(-1, ' ', true, Json::error_handler_t::replace)
+      .substr(0, 102);
+}
 
-  std::vector<std::string_view> pieces{{reinterpret_cast<const char*>(&length), length_bytes},
-                                       header};
-  for (const auto& [element, name] : order) {
-    const auto data = contents.tensors.at(*name).data;
+std::string header_for(std::span<const Entry> entries,
+                       const std::map<std::string, std::string>& metadata, std::size_t alignment) {
+  Json all = Json::object();
+  if (!metadata.empty()) all[metadata_key] = metadata;
+  std::size_t end = 0;
+  for (const Entry& entry : entries) {
+    const std::size_t start = std::exchange(end, end + entry.bytes);
+    all[entry.name] = {
+        {"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {start, end}}};
+  }
+  std::string header = std::string(length_bytes, 0) + all.dump();
+  header.append((alignment - header.size() % alignment) % alignment, ' ');
+  const std::uint64_t length = header.size() - length_bytes;
+  if (length > max_header_bytes) {
+    throw Error(ErrorCode::too_large, "the header would have " + to_string(length) +
+                                          " bytes, past the limit of " +
+                                          to_string(max_header_bytes));
+  }
+  std::memcpy(header.data(), &length, length_bytes);
+  return header;
+}
+
+void save(const std::string& path, const Contents& contents) {
+  std::vector<Entry> entries;
+  for (const auto& [name, tensor] : contents.tensors)
+    entries.push_back({name, tensor.dtype, tensor.shape, tensor.data.size()});
+  // Wide elements go first, which aligns every tensor.
+  std::ranges::stable_sort(entries, std::greater{},
+                           [](const Entry& entry) { return element_bytes(entry.dtype); });
+  const std::string header = header_for(entries, contents.metadata, length_bytes);
+  std::vector<std::string_view> pieces{header};
+  for (const Entry& entry : entries) {
+    const auto data = contents.tensors.at(entry.name).data;
     pieces.emplace_back(reinterpret_cast<const char*>(data.data()), data.size());
   }
-  bench::replace_file(path, pieces);
+  files::replace_file(path, pieces);
 }
 
 }  // namespace bagjit::safetensors

@@ -1,0 +1,91 @@
+// Tables keyed by raw 64-bit ids: a map that gives each id a row of its own, or plain hashing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "bagjit/train.hpp"
+
+namespace bagjit {
+
+inline constexpr std::int64_t max_capacity = 2'147'483'647;
+
+struct Admission {
+  int after = 1;  // an id gets a row when it is seen for this time, up to 255
+  // How many ids without a row are counted at once, at 8 bytes each. Default: the capacity.
+  std::optional<std::int64_t> counters{};
+};
+
+struct IdCounts {
+  std::int64_t hits = 0;    // lookups of an id that had a row before the call
+  std::int64_t misses = 0;  // all others, but padding
+  std::int64_t admissions = 0;
+  std::int64_t evictions = 0;
+};
+
+struct IdOptions {
+  std::optional<std::int64_t> padding_id{};  // becomes `padding_row`, and never gets a row
+};
+
+class IdTable;
+
+// From any 64-bit id to a row in [0, capacity). Its results depend on its calls alone.
+//
+// `find`, `counts` and lookups through Table::ids may run on any threads at any time, and never
+// wait. The other functions take one caller at a time.
+class BAGJIT_API IdMap {
+ public:
+  explicit IdMap(std::int64_t capacity, const Admission& admission = {});
+  IdMap(IdMap&& other) noexcept;
+  IdMap& operator=(IdMap&& other) noexcept;
+  ~IdMap();
+
+  // Each id's row, or `no_row`. Look these up with Feature::translated.
+  void find(const Indices& ids, std::span<std::int64_t> rows, const IdOptions& options = {},
+            const Execution& execution = {}) const;
+
+  // The same for training: it admits new ids in their order, and evicts the least recently used.
+  // Returns the rows that got a new id, for `start_rows`; the list lasts until the next call.
+  std::span<const std::int64_t> admit(const Indices& ids, std::span<std::int64_t> rows,
+                                      const IdOptions& options = {},
+                                      const Execution& execution = {});
+  // Throws as `admit` does if the step would have more distinct ids than the capacity.
+  void require_room(const Indices& ids, const IdOptions& options = {}) const;
+  // The rows that `admit` gave out stay with their ids until this is called.
+  void end_step() noexcept;
+
+  [[nodiscard]] std::int64_t capacity() const noexcept;
+  // The id of each row in use. Rows come into use in ascending order.
+  [[nodiscard]] std::span<const std::int64_t> ids() const noexcept;
+  [[nodiscard]] IdCounts counts() const noexcept;
+  [[nodiscard]] std::size_t bytes() const noexcept;
+
+  // All that it knows, as `state_size` integers. The first is their version, which is 1.
+  [[nodiscard]] std::int64_t state_size() const noexcept;
+  void save(std::span<std::int64_t> state) const;
+  static IdMap load(std::span<const std::int64_t> state);
+
+ private:
+  friend class IdTable;
+  std::unique_ptr<IdTable> table_;
+};
+
+struct RowStart {
+  std::uint64_t seed = 0;
+  double deviation = 1;  // of the values, which are nearly normal around 0
+};
+
+// Gives each of these rows values that depend on the seed and its id alone, and zeros as its state.
+// It takes any state that the table has, and does not read `steps`.
+BAGJIT_API void start_rows(const TrainedTable& table, const IdMap& map,
+                           std::span<const std::int64_t> rows, const RowStart& start = {},
+                           const Execution& execution = {});
+
+// Plain hashing, as Table::hashed does it: each id's row in a table of `table_rows`.
+BAGJIT_API void hash_ids(const Indices& ids, std::int64_t table_rows, std::span<std::int64_t> rows,
+                         const IdOptions& options = {}, const Execution& execution = {});
+
+}  // namespace bagjit

@@ -1,0 +1,127 @@
+#include "batch/translation.hpp"
+
+#include "ids/id_table.hpp"
+#include "ids/overlay.hpp"
+
+namespace bagjit {
+namespace {
+
+using Block = std::span<const std::int64_t>;
+
+constexpr std::int64_t bad_row = -3;
+constexpr std::int64_t work_per_lookup = 6;
+// A feature with no more lookups than this cannot overlap its own misses.
+constexpr std::int64_t most_fetched_up_front = 8;
+
+// Some lookups of one feature.
+struct Job {
+  const FeaturePlan* feature;
+  const Indices* indices;
+  std::int64_t* rows;  // for all of those indices
+  std::int64_t first;
+  std::int64_t last;
+};
+
+void follow_row_map(const TableShape& table, Block indices, std::int64_t* rows) {
+  for (std::int64_t row : indices) {
+    if (row < 0 || row >= table.rows) {
+      row = bad_row;
+    } else if (table.row_map != nullptr) {
+      row = read<std::int32_t>(table.row_map, row);
+      if (row < no_row || row >= table.stored_rows) row = bad_row;
+    }
+    *rows++ = row;
+  }
+}
+
+// From rows to their addresses, in the overlay or else in the table.
+void find_addresses(const Rows& table, const Keys& keys, Block indices, std::int64_t* rows) {
+  const Overlay& overlay = *keys.overlay;
+  std::array<std::int64_t, IdIndex::block> places;  // NOLINT(*-member-init): written first
+  overlay.places.find(keys.ids != nullptr ? indices : Block(rows, indices.size()), places.data());
+  const auto address = [](const void* row) { return reinterpret_cast<std::int64_t>(row); };
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    if (places[i] == overlay.count) {
+      rows[i] = no_row;
+    } else if (places[i] >= 0) {
+      rows[i] = address(overlay.rows) + places[i] * table.row_bytes;
+    } else if (rows[i] >= 0) {
+      rows[i] = address(table.at(rows[i]));
+    }
+  }
+}
+
+void run(const ForwardPlan& plan, const Job& job) {
+  const CheckedFeature& feature = job.feature->feature;
+  const TableShape& table = plan.tables().shapes()[feature.table];
+  const Keys* const keys = table.keys;
+  // Without pooling, a padding row is read as stored.
+  const bool pads = table.takes_raw_ids() || feature.pooling != Pooling::none;
+  const auto padding = pads ? plan.padding_of(*job.feature) : std::nullopt;
+  for_id_blocks(*job.indices, job.first, job.last, [&](Block indices, std::int64_t position) {
+    std::int64_t* const rows = job.rows + position;
+    if (keys == nullptr) return static_cast<void>(std::ranges::copy(indices, rows));
+    if (keys->ids != nullptr) {
+      IdTable::of(*keys->ids).index().find(indices, rows);
+    } else if (keys->hashed) {
+      hash_block(indices, table.rows, rows);
+    } else {
+      follow_row_map(table, indices, rows);
+    }
+    if (keys->overlay != nullptr)
+      find_addresses(plan.tables().weights()[feature.table], *keys, indices, rows);
+    mark_padding(indices, padding, rows);
+    if (keys->ids != nullptr) IdTable::of(*keys->ids).count({rows, indices.size()});
+  });
+}
+
+// The kernels check no address, so they must see the very bags that were translated.
+std::span<FeatureInput> with_own_bags(std::span<const FeatureInput> given, Arena& arena) {
+  const std::span copies(arena.array<FeatureInput>(std::ssize(given)), given.size());
+  std::ranges::uninitialized_copy(given, copies);
+  for (FeatureInput& arrays : copies) {
+    Indices& values = arrays.bags.values;
+    if (arrays.bags.form == Bags::Form::fixed) continue;
+    const std::int64_t bytes = values.size << size_shift(integer(values.type));
+    auto* const copy = arena.array<std::byte>(bytes);
+    std::copy_n(static_cast<const std::byte*>(values.data), bytes, copy);
+    values.data = copy;
+  }
+  return copies;
+}
+
+}  // namespace
+
+void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
+  const std::span<const FeatureInput> given = request.arrays();
+  const std::span<FeatureInput> own = with_own_bags(given, arena);
+  std::int64_t lookups = 0;
+  for (FeatureInput& arrays : own) {
+    lookups += arrays.indices.size;
+    arrays.indices.data = arena.array<std::int64_t>(arrays.indices.size);
+    arrays.indices.type = IndexType::int64;
+  }
+  request.replace_arrays(own);
+
+  const Team& team = plan.call().team;
+  const std::int64_t tasks = team.tasks_for(lookups * work_per_lookup);
+  List<Job> jobs(&arena);
+  jobs.reserve(tasks + plan.features().size());
+  request.for_each_feature([&](const Piece& piece, const Input&) {
+    const Indices& indices = given[piece.arrays - own.data()].indices;
+    auto* const rows = static_cast<std::int64_t*>(const_cast<void*>(piece.arrays->indices.data));
+    const std::int64_t first = piece.range.position;
+    const std::int64_t count = piece.range.lookups();
+    for (std::int64_t i = 0, parts = share(tasks, count, lookups); i < parts; ++i) {
+      jobs.push_back({piece.feature, &indices, rows, first + count * i / parts,
+                      first + count * (i + 1) / parts});
+    }
+    const Keys* const keys = plan.tables().shapes()[piece.feature->feature.table].keys;
+    if (keys == nullptr || keys->ids == nullptr || count > most_fetched_up_front) return;
+    for (std::int64_t i = 0; i < count; ++i)
+      IdTable::of(*keys->ids).index().prefetch(read(indices, first + i));
+  });
+  team.run(std::ssize(jobs), tasks > 1, [&](std::int64_t i) { run(plan, jobs[i]); });
+}
+
+}  // namespace bagjit

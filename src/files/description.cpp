@@ -1,0 +1,261 @@
+#include "files/description.hpp"
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "files/safetensors.hpp"
+#include "kernel/layout.hpp"
+
+namespace bagjit::files {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char* model_key = "bagjit.model";
+constexpr std::int64_t format_version = 1;
+constexpr std::int64_t most_items = 64 * max_tables;
+// Each in its enumerators' order.
+constexpr std::array pooling_names{"sum", "mean", "max", "none"};
+constexpr std::array keying_names{"rows", "row_map", "hashed", "ids"};
+constexpr auto format_names = [] {
+  std::array<const char*, layouts.size()> names{};
+  for (std::size_t i = 0; i < names.size(); ++i) names[i] = layouts[i].name;
+  return names;
+}();
+
+// Reads a JSON object's fields, and refuses any that is left over.
+class Fields {
+ public:
+  Fields(const Json& object, std::string place) : object_(object), place_(std::move(place)) {
+    if (!object.is_object()) throw FormatError(place_ + " must be a JSON object");
+  }
+
+  [[nodiscard]] bool has(const char* key) const { return object_.contains(key); }
+
+  std::int64_t integer(const char* key, std::int64_t least, std::int64_t most) {
+    const Json& value = take(key);
+    const bool fits = value.is_number_integer() &&
+                      (!value.is_number_unsigned() || value.get<std::int64_t>() >= 0);
+    if (!fits || value.get<std::int64_t>() < least || value.get<std::int64_t>() > most)
+      refuse(key, "an integer in [" + std::to_string(least) + ", " + std::to_string(most) + "]");
+    return value.get<std::int64_t>();
+  }
+
+  float scale(const char* key) {
+    const Json& value = take(key);
+    if (!value.is_number() || !(value.get<double>() >= 0x1p-100 && value.get<double>() <= 0x1p100))
+      refuse(key, "a number in [2^-100, 2^100]");
+    return value.get<float>();
+  }
+
+  bool flag(const char* key) {
+    const Json& value = take(key);
+    if (!value.is_boolean()) refuse(key, "true or false");
+    return value.get<bool>();
+  }
+
+  std::string text(const char* key) {
+    const Json& value = take(key);
+    if (!value.is_string()) refuse(key, "a string");
+    return value.get<std::string>();
+  }
+
+  std::uint64_t hash(const char* key) {
+    const std::string digits = text(key);
+    std::uint64_t number = 0;
+    std::from_chars(digits.data(), digits.data() + digits.size(), number, 16);
+    if (hexadecimal(number) != digits) refuse(key, "16 hexadecimal digits");
+    return number;
+  }
+
+  template <class Enum>
+  Enum choice(const char* key, std::span<const char* const> names) {
+    const std::string given = text(key);
+    const auto found = std::ranges::find(names, given);
+    if (found == names.end())
+      refuse(key, "one that this bagjit knows, not " + safetensors::quoted(given));
+    return static_cast<Enum>(found - names.begin());
+  }
+
+  template <class Item>
+  std::vector<Item> list(const char* key, Item (*read)(Fields&)) {
+    const Json& items = take(key);
+    if (!items.is_array() || items.empty() || std::ssize(items) > max_tables)
+      refuse(key, "a list of 1 to " + std::to_string(max_tables));
+    std::vector<Item> all;
+    for (const Json& item : items) {
+      Fields fields(item, place_ + "." + key + "[" + std::to_string(all.size()) + "]");
+      all.push_back(read(fields));
+      fields.finish();
+    }
+    return all;
+  }
+
+  void finish() const {
+    for (const auto& [key, value] : object_.get_ref<const Json::object_t&>()) {
+      if (std::ranges::count(taken_, key) != 0) continue;
+      throw FormatError(place_ + " has the field " + safetensors::quoted(key) +
+                        ", which this bagjit does not expect there");
+    }
+  }
+
+ private:
+  const Json& take(const char* key) {
+    if (!has(key)) throw FormatError(place_ + " lacks " + key);
+    taken_.push_back(key);
+    return object_[key];
+  }
+  [[noreturn]] void refuse(const char* key, const std::string& rule) const {
+    throw FormatError(place_ + "." + key + " must be " + rule);
+  }
+
+  const Json& object_;
+  std::string place_;
+  std::vector<const char*> taken_;
+};
+
+Json to_json(const StoredTable& table) {
+  Json json{{"name", table.name},
+            {"format", layout(table.format).name},
+            {"rows", table.rows},
+            {"width", table.width},
+            {"keys", keying_names[static_cast<int>(table.keying)]},
+            {"hash", hexadecimal(table.hash)}};
+  if (layout(table.format).is_fp8()) json["scale"] = table.scale;
+  if (table.keying == Keying::ids) json["used_rows"] = table.used_rows;
+  if (table.keying == Keying::row_map) {
+    json["map_size"] = table.map_size;
+    json["map_hash"] = hexadecimal(table.map_hash);
+  }
+  return json;
+}
+
+StoredTable read_table(Fields& fields) {
+  StoredTable table{{.name = fields.text("name"),
+                     .format = fields.choice<Format>("format", format_names),
+                     .rows = fields.integer("rows", 0, max_rows),
+                     .width = fields.integer("width", 0, max_width),
+                     .keying = fields.choice<Keying>("keys", keying_names)}};
+  table.hash = fields.hash("hash");
+  if (layout(table.format).is_fp8()) table.scale = fields.scale("scale");
+  if (table.keying == Keying::ids) table.used_rows = fields.integer("used_rows", 0, table.rows);
+  if (table.keying == Keying::row_map) {
+    table.map_size = fields.integer("map_size", 0, max_rows);
+    table.map_hash = fields.hash("map_hash");
+  }
+  return table;
+}
+
+Json to_json(const ModelFeature& named) {
+  const Feature& feature = named.feature;
+  Json json{{"name", named.name},
+            {"table", feature.table},
+            {"pooling", pooling_names[static_cast<int>(feature.pooling)]},
+            {"weighted", feature.weighted}};
+  if (feature.padding_idx) json["padding_idx"] = *feature.padding_idx;
+  return json;
+}
+
+ModelFeature read_feature(Fields& fields) {
+  ModelFeature named{fields.text("name"),
+                     {.table = fields.integer("table", 0, max_tables),
+                      .pooling = fields.choice<Pooling>("pooling", pooling_names),
+                      .weighted = fields.flag("weighted")}};
+  if (fields.has("padding_idx"))
+    named.feature.padding_idx = fields.integer("padding_idx", INT64_MIN, INT64_MAX);
+  return named;
+}
+
+// Stops at a tree that is deeper or larger than any description, before it takes much memory.
+Json parse(const std::string& text) {
+  std::int64_t items = 0;
+  const auto within_limits = [&](int depth, Json::parse_event_t /*event*/, const Json& /*item*/) {
+    if (depth > 8 || ++items > most_items)
+      throw FormatError(std::string(model_key) + " is nested too deeply or has too many items");
+    return true;
+  };
+  Json json = Json::parse(text, within_limits, /*allow_exceptions=*/false);
+  if (json.is_discarded()) throw FormatError(std::string(model_key) + " is not valid JSON");
+  return json;
+}
+
+std::optional<std::string> fault_in(const StoredTable& table) {
+  if (table.width * layout(table.format).bits % 8 != 0) return "its format cannot pack its width";
+  const bool raw = table.keying == Keying::hashed || table.keying == Keying::ids;
+  if (raw && table.rows == 0) return "it takes raw ids, and has no rows";
+  if (table.keying == Keying::ids && table.rows > INT32_MAX) return "it has too many rows for ids";
+  return std::nullopt;
+}
+
+std::optional<std::string> fault_in(const Feature& feature, std::span<const StoredTable> tables) {
+  if (feature.table < 0 || feature.table >= std::ssize(tables)) return "there is no such table";
+  if (feature.pooling > Pooling::none) return "its pooling is not a Pooling";
+  if (feature.translated) return "it is translated: give its table the ids instead";
+  const StoredTable& table = tables[feature.table];
+  if (!feature.padding_idx || table.keying > Keying::row_map) return std::nullopt;
+  const std::int64_t rows = table.keying == Keying::row_map ? table.map_size : table.rows;
+  if (*feature.padding_idx >= 0 && *feature.padding_idx < rows) return std::nullopt;
+  return "its padding_idx is outside its table";
+}
+
+template <class Item, class Fault>
+std::optional<std::string> first_fault(const char* kind, const std::vector<Item>& items, Fault in) {
+  std::set<std::string_view> names;
+  for (const Item& item : items) {
+    std::optional<std::string> fault = in(item);
+    if (!names.insert(item.name).second) fault = "another has the same name";
+    if (std::ssize(item.name) > max_name_bytes || item.name.find('\0') != std::string::npos)
+      fault = "a name has at most " + std::to_string(max_name_bytes) + " bytes, and none is zero";
+    if (fault) return kind + safetensors::quoted(item.name) + ": " + *fault;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string hexadecimal(std::uint64_t number) {
+  std::array<char, 17> digits{};
+  std::snprintf(digits.data(), digits.size(), "%016lx", number);
+  return digits.data();
+}
+
+Metadata to_metadata(const Description& description) try {
+  Json json{{"format_version", format_version}, {"version", hexadecimal(description.version)}};
+  if (description.base) json["base"] = hexadecimal(*description.base);
+  for (const StoredTable& table : description.tables) json["tables"].push_back(to_json(table));
+  for (const ModelFeature& each : description.features) json["features"].push_back(to_json(each));
+  return {{model_key, json.dump()}};
+} catch (const Json::type_error&) {
+  throw Error(ErrorCode::invalid_argument, "the name of each table and feature must be UTF-8");
+}
+
+Description from_metadata(const Metadata& metadata) {
+  const auto found = metadata.find(model_key);
+  if (found == metadata.end()) {
+    throw FormatError(std::string("it is safetensors, but its metadata lacks ") + model_key +
+                      ": it was not saved as a bagjit model");
+  }
+  const Json json = parse(found->second);
+  Fields fields(json, model_key);
+  if (const auto given = fields.integer("format_version", 1, INT64_MAX); given > format_version) {
+    throw FormatError("its format_version is " + std::to_string(given) +
+                      ", and this bagjit reads up to " + std::to_string(format_version));
+  }
+  Description description{fields.list("tables", read_table), fields.list("features", read_feature),
+                          fields.hash("version")};
+  if (fields.has("base")) description.base = fields.hash("base");
+  fields.finish();
+  return description;
+}
+
+std::optional<std::string> inconsistency(const Description& description) {
+  const auto in_table = [](const StoredTable& table) { return fault_in(table); };
+  const auto in_feature = [&](const ModelFeature& named) {
+    return fault_in(named.feature, description.tables);
+  };
+  if (auto fault = first_fault("table ", description.tables, in_table)) return fault;
+  return first_fault("feature ", description.features, in_feature);
+}
+
+}  // namespace bagjit::files

@@ -1,0 +1,38 @@
+// The errors of files, whose messages hold text from outside.
+#pragma once
+
+#include <string>
+#include <system_error>
+
+#include "bagjit/error.hpp"
+
+namespace bagjit::files {
+
+// The bytes are not a whole, consistent file of their kind.
+class FormatError : public Error {
+ public:
+  explicit FormatError(const std::string& problem) : Error(ErrorCode::bad_file, problem) {}
+};
+
+// The end of a long path, so that an Error has room for the cause.
+inline std::string shown_path(const std::string& path) {
+  constexpr std::size_t longest = 100;
+  return path.size() <= longest ? path : "..." + path.substr(path.size() - longest);
+}
+
+// Runs `body`, and starts the message of any failure with `action` and the path.
+template <class Body>
+auto about_file(const char* action, const std::string& path, Body body) {
+  const auto at = [&] { return action + shown_path(path) + ": "; };
+  try {
+    if (path.find('\0') != std::string::npos)
+      throw Error(ErrorCode::invalid_argument, "a path must not hold a zero byte");
+    return body();
+  } catch (const std::system_error& error) {
+    throw Error(ErrorCode::file_system, at() + error.code().message());
+  } catch (const Error& error) {
+    throw Error(error.code(), at() + error.what());
+  }
+}
+
+}  // namespace bagjit::files

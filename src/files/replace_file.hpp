@@ -1,0 +1,33 @@
+// Writing a file so that a failure or a kill leaves the earlier one.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "files/descriptor.hpp"
+
+namespace bagjit::files {
+
+// Writes beside `path`, and then renames. A symbolic link is followed, and the earlier file's
+// permissions stay. Writers of one path take turns. Throws std::system_error.
+class Replacement {
+ public:
+  explicit Replacement(std::filesystem::path path);
+  Replacement(const Replacement&) = delete;
+  ~Replacement();
+
+  void write(std::string_view bytes, std::size_t offset) const;
+  void commit();
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path partial_;  // empty once it is renamed
+  Descriptor file_;
+};
+
+// The same for pieces in order, except that a pipe or a device is written directly. Throws Error.
+void replace_file(const std::string& path, const std::vector<std::string_view>& pieces);
+
+}  // namespace bagjit::files

@@ -1,0 +1,89 @@
+// The layer that turns raw ids into rows. It knows nothing of tables or kernels, checks no
+// argument, and uses only the runtime's memory. IdTable is what an IdMap holds.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "bagjit/ids.hpp"
+#include "ids/id_index.hpp"
+#include "ids/recency.hpp"
+#include "ids/sightings.hpp"
+
+namespace bagjit {
+
+// Calls body(ids, the position of the first) on each block of [first, last), copied as int64.
+template <class Body>
+void for_id_blocks(const Indices& ids, std::int64_t first, std::int64_t last, Body body) {
+  std::array<std::int64_t, IdIndex::block> copy;  // NOLINT(*-member-init): written first
+  for (; first < last; first += IdIndex::block) {
+    const std::int64_t count = std::min(last - first, IdIndex::block);
+    with_index_type(ids.type, [&]<class Id>(Id) {
+      for (std::int64_t i = 0; i < count; ++i) copy[i] = read<Id>(ids.data, first + i);
+    });
+    body(std::span<const std::int64_t>(copy.data(), count), first);
+  }
+}
+
+// Each of these takes a block.
+void mark_padding(std::span<const std::int64_t> ids, std::optional<std::int64_t> padding_id,
+                  std::int64_t* rows);
+void hash_block(std::span<const std::int64_t> ids, std::int64_t table_rows, std::int64_t* rows);
+
+class IdTable {
+ public:
+  IdTable(std::int64_t capacity, int admit_after, std::int64_t counters);
+  static IdTable& of(const IdMap& map) { return *map.table_; }
+
+  [[nodiscard]] const IdIndex& index() const { return index_; }
+  [[nodiscard]] std::int64_t capacity() const { return ids_.size(); }
+  [[nodiscard]] std::span<const std::int64_t> ids() const {
+    return {ids_.data(), static_cast<std::size_t>(used_)};
+  }
+
+  void find(std::span<const std::int64_t> block, std::optional<std::int64_t> padding_id,
+            std::int64_t* rows) const;
+  // Counts the hits and the misses among rows that `find` gave.
+  void count(std::span<const std::int64_t> rows) const;
+
+  // Both take what `find` gave for these ids. Only the first can fail.
+  [[nodiscard]] bool surely_has_room(std::int64_t lookups) const {
+    return recency_.used_in_step() + lookups <= capacity();
+  }
+  void require_room(const Indices& ids, std::span<const std::int64_t> rows) const;
+  std::span<const std::int64_t> admit(const Indices& ids, std::span<std::int64_t> rows);
+  void end_step() { recency_.end_step(); }
+
+  // For a map that follows a file. A row must be released before it gets another id.
+  void release(std::int64_t row) { index_.erase(ids_[row]); }
+  void assign(std::int64_t row, std::int64_t id);
+
+  [[nodiscard]] IdCounts counts() const;
+  [[nodiscard]] std::size_t bytes() const;
+
+  [[nodiscard]] std::int64_t state_size() const;
+  void save(std::span<std::int64_t> state) const;
+  static std::unique_ptr<IdTable> load(std::span<const std::int64_t> state);
+
+ private:
+  // One for each group of cores, so that their counting does not slow each other.
+  struct alignas(cache_line) Tally {
+    std::atomic<std::int64_t> hits = 0;
+    std::atomic<std::int64_t> misses = 0;
+  };
+
+  std::int64_t make_room();
+
+  IdIndex index_;
+  Zeroed<std::int64_t> ids_;
+  mutable std::array<Tally, 32> tallies_;
+  std::int64_t used_ = 0;
+  int admit_after_;
+  Sightings sightings_;
+  Recency recency_;
+  std::vector<std::int64_t> fresh_;
+  std::atomic<std::int64_t> admissions_ = 0;
+  std::atomic<std::int64_t> evictions_ = 0;
+};
+
+}  // namespace bagjit

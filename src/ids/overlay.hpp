@@ -1,0 +1,16 @@
+// Rows that stand in for some of a table's, while those are being rewritten in place.
+#pragma once
+
+#include "ids/id_index.hpp"
+
+namespace bagjit {
+
+struct Overlay {
+  // From an id, if the table has a map of them, or else from a stored row. A place of `count`
+  // stands for an id that has lost its row.
+  IdIndex places;
+  const void* rows = nullptr;  // dense
+  std::int64_t count = 0;
+};
+
+}  // namespace bagjit

@@ -1,0 +1,37 @@
+// An array of zeros: on huge pages if it is large, and without wasting one if it is not.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "bagjit/runtime.hpp"
+
+namespace bagjit {
+
+template <class T>
+class Zeroed {
+ public:
+  explicit Zeroed(std::int64_t size) : size_(size) {
+    if (bytes() >= least_on_huge_pages) {
+      large_ = TableMemory(bytes());
+    } else {
+      small_ = std::make_unique<T[]>(size);
+    }
+    data_ = small_ != nullptr ? small_.get() : static_cast<T*>(large_.data());
+  }
+
+  [[nodiscard]] T& operator[](std::int64_t i) const { return data_[i]; }
+  [[nodiscard]] T* data() const { return data_; }
+  [[nodiscard]] std::int64_t size() const { return size_; }
+  [[nodiscard]] std::size_t bytes() const { return size_ * sizeof(T); }
+
+ private:
+  static constexpr std::size_t least_on_huge_pages = 4 << 20;
+
+  std::int64_t size_;
+  T* data_ = nullptr;
+  std::unique_ptr<T[]> small_;
+  TableMemory large_;
+};
+
+}  // namespace bagjit

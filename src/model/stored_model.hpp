@@ -1,0 +1,62 @@
+// A model file in memory, checked, and the deltas that change it there.
+#pragma once
+
+#include <deque>
+
+#include "bagjit/ids.hpp"
+#include "files/description.hpp"
+#include "files/mapped_file.hpp"
+#include "ids/overlay.hpp"
+
+namespace bagjit {
+
+// A model or a delta, as far as its header says. Nothing here names the path in an error.
+struct OpenedFile : safetensors::MappedFile {
+  // A delta is always read, so that nobody can change it once it is checked.
+  // `fetches` reads in a mapped model's pages.
+  OpenedFile(const std::string& path, Loading loading, bool fetches = false);
+  explicit OpenedFile(safetensors::MappedFile file);
+
+  files::Description description;
+};
+
+// The rows of one table that a delta replaces.
+struct Change {
+  std::int64_t count = 0;
+  const void* rows = nullptr;  // int64, ascending
+  const void* bytes = nullptr;
+  const void* ids = nullptr;  // int64, if the table has them
+  std::optional<Overlay> overlay{};
+};
+
+// One that fits its model.
+struct Delta {
+  OpenedFile file;
+  std::vector<Change> changes{};  // one for each table
+};
+
+class StoredModel {
+ public:
+  // With `checks_rows` it reads them all.
+  StoredModel(OpenedFile file, bool checks_rows);
+
+  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] std::uint64_t version() const { return file_.description.version; }
+
+  // Does all that can fail, and changes nothing.
+  [[nodiscard]] Delta check(OpenedFile file) const;
+  // Readers that go through the delta's overlays may run meanwhile.
+  void apply(Delta& delta) noexcept;
+
+ private:
+  void add_table(const files::StoredTable& stored);
+  void check_rows(std::size_t table) const;
+  [[nodiscard]] Change check_change(std::size_t table, OpenedFile& file) const;
+  [[nodiscard]] std::uint64_t hash_of(std::size_t table, std::int64_t row) const;
+
+  OpenedFile file_;
+  Model model_;
+  std::deque<IdMap> id_maps_;
+};
+
+}  // namespace bagjit
