@@ -11,6 +11,7 @@ namespace {
 
 // A kind that was last seen longer ago gets a second set, which finds the same kernels.
 constexpr std::ptrdiff_t sets_searched = 32;
+constexpr std::int64_t every_address = std::numeric_limits<std::int64_t>::max();
 
 // An address is the number of a row in a table that starts at 0 and has a stride of 1.
 void take_translated(TableArgs& args, const Keys* keys) {
@@ -19,7 +20,7 @@ void take_translated(TableArgs& args, const Keys* keys) {
   if (keys == nullptr || keys->overlay == nullptr) return;
   args.source = nullptr;
   args.stride = 1;
-  args.rows = args.stored_rows = std::numeric_limits<std::int64_t>::max();
+  args.rows = args.stored_rows = every_address;
 }
 
 }  // namespace
@@ -66,7 +67,7 @@ inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
 [[gnu::always_inline]] inline KernelSet* ForwardPlan::kernels_for(const FeaturePlan& planned,
                                                                   const PrefetchKey& ahead) const {
   const Rows& table = tables_.weights()[planned.feature.table];
-  std::uint64_t kind = std::bit_cast<std::uint32_t>(ahead);
+  std::uint64_t kind = std::bit_cast<std::uint32_t>(ahead);  // what follows fills the other half
   const auto add = [&](auto value, int bits) {
     kind = kind << bits | static_cast<std::uint64_t>(value);
   };
@@ -77,6 +78,9 @@ inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
   add(planned.args.row_map != nullptr, 1);
   add(planned.feature.weighted, 1);
   add(planned.is_translated(), 1);
+  // Features of one kind share a call, in which a bad offset can lead one into the next's lookups.
+  // Those must then be addresses too.
+  add(planned.args.rows == every_address, 1);
   for (KernelSet& set : std::span(sets_).last(std::min(std::ssize(sets_), sets_searched))) {
     if (set.kind == kind) return &set;
   }
