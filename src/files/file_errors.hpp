@@ -17,7 +17,10 @@ class FormatError : public Error {
 // The end of a long path, so that an Error has room for the cause.
 inline std::string shown_path(const std::string& path) {
   constexpr std::size_t longest = 100;
-  return path.size() <= longest ? path : "..." + path.substr(path.size() - longest);
+  if (path.size() <= longest) return path;
+  std::size_t start = path.size() - longest;
+  while ((path[start] & 0xc0) == 0x80) ++start;  // not within a character of UTF-8
+  return "..." + path.substr(start);
 }
 
 // Runs `body`, and starts the message of any failure with `action` and the path.
