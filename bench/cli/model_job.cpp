@@ -1,4 +1,6 @@
 // Requests on a model file.
+#include <algorithm>
+
 #include "bagjit/ids.hpp"
 #include "bagjit/model.hpp"
 #include "files/description.hpp"

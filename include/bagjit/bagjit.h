@@ -339,32 +339,10 @@ typedef struct bagjit_optimizer {
 } bagjit_optimizer;
 
 static inline bagjit_optimizer bagjit_default_optimizer(void) {
-  const bagjit_optimizer optimizer = {sizeof optimizer,
-                                      0,
-                                      0.01,
-                                      1e-8,
-                                      0.9,
-                                      0.999,
-                                      0.001,
-                                      0.9,
-                                      1,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0,
-                                      0};
+  /* clang-format off */
+  const bagjit_optimizer optimizer = {sizeof optimizer, 0, 0.01, 1e-8, 0.9, 0.999, 0.001, 0.9, 1,
+                                      0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0};
+  /* clang-format on */
   return optimizer;
 }
 

@@ -151,7 +151,8 @@ bagjit_status bagjit_fp8_scale(const bagjit_matrix* input, bagjit_format format,
                                const bagjit_execution* execution, float* scale) {
   return run(execution, [&](Arguments& in, const bagjit::Execution& how) {
     float& result = required(scale, "scale");
-    result = bagjit::fp8_scale(in.one(input, "input"), read_enum<bagjit::Format>(format, "format"), how);
+    result =
+        bagjit::fp8_scale(in.one(input, "input"), read_enum<bagjit::Format>(format, "format"), how);
   });
 }
 

@@ -34,7 +34,8 @@ bool finite_headers(const Rows& packed, std::int64_t first, std::int64_t last) {
 bool codes_in_range(const Rows& packed, std::int64_t first, std::int64_t last) {
   std::uint8_t largest = 0;
   for (std::int64_t row = first; row < last; ++row) {
-    for (const auto code : std::span(static_cast<const std::uint8_t*>(packed.at(row)), packed.width))
+    for (const auto code :
+         std::span(static_cast<const std::uint8_t*>(packed.at(row)), packed.width))
       largest = std::max<std::uint8_t>(largest, code & 0x7f);
   }
   return largest <= layout(packed.format).fp8.largest_code;
@@ -133,7 +134,8 @@ void dequantize_rows(const Call& call, const Rows& input, float scale, const Row
 }
 
 void map_rows(const Matrix& input, Accepts from, const MutableMatrix& output, Accepts to,
-              float scale, const Execution& execution, void (*map)(const Call&, const Rows&, float, const Rows&)) {
+              float scale, const Execution& execution,
+              void (*map)(const Call&, const Rows&, float, const Rows&)) {
   with_call(execution, [&](const Call& call) {
     const Rows in = checked({"input"}, input, from);
     const Rows out = checked({"output"}, output, to);

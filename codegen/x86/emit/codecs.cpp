@@ -266,10 +266,12 @@ constexpr Codec codec{load<format>, store_codes<8>, load_pair<format>};
 }  // namespace
 
 const Codec& codec(Format format) {
-  static constexpr Codec fp32{
-      .load = fp32_rows::load, .store = fp32_rows::store, .load_broadcast = fp32_rows::load_broadcast};
-  static constexpr Codec fp16{
-      .load = fp16_rows::load, .store = fp16_rows::store, .load_broadcast = fp16_rows::load_broadcast};
+  static constexpr Codec fp32{.load = fp32_rows::load,
+                              .store = fp32_rows::store,
+                              .load_broadcast = fp32_rows::load_broadcast};
+  static constexpr Codec fp16{.load = fp16_rows::load,
+                              .store = fp16_rows::store,
+                              .load_broadcast = fp16_rows::load_broadcast};
   static constexpr Codec bf16{bf16_rows::load, bf16_rows::store, bf16_rows::load_pair,
                               bf16_rows::store_pair, bf16_rows::load_broadcast};
   static constexpr Codec int8{int8_rows::load, store_codes<8>};
