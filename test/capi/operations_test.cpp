@@ -511,6 +511,71 @@ TEST_F(CApiNorm, InputBlock) {
   EXPECT_TRUE(grad_table.changed_alike());
 }
 
+TEST_F(CApi, EachRulesOwnSettings) {
+  for (const Optimizer& optimizer :
+       {Optimizer{.rule = Rule::momentum_sgd, .dampening = 0.25, .maximize = true},
+        Optimizer{.rule = Rule::momentum_sgd, .nesterov = true},
+        Optimizer{.rule = Rule::adam, .eps = 0.1, .eps_before_correction = true},
+        Optimizer{.rule = Rule::adagrad, .initial_accumulator_value = 0.5, .lr_decay = 2},
+        Optimizer{.rule = Rule::ftrl, .l1 = 0.25, .l2 = 3}}) {
+    bagjit_optimizer c_optimizer = bagjit_default_optimizer();
+    c_optimizer.rule = static_cast<bagjit_rule>(optimizer.rule);
+    c_optimizer.eps = optimizer.eps;
+    c_optimizer.dampening = optimizer.dampening;
+    c_optimizer.nesterov = optimizer.nesterov ? 1 : 0;
+    c_optimizer.maximize = optimizer.maximize ? 1 : 0;
+    c_optimizer.eps_before_correction = optimizer.eps_before_correction ? 1 : 0;
+    c_optimizer.initial_accumulator_value = optimizer.initial_accumulator_value;
+    c_optimizer.lr_decay = optimizer.lr_decay;
+    c_optimizer.l1 = optimizer.l1;
+    c_optimizer.l2 = optimizer.l2;
+
+    Pair weight(rows, width, 4);
+    const auto [first_size, second_size] = state_size(optimizer.rule, rows, width);
+    Floats first(first_size), second(second_size), c_first = first, c_second = second;
+    std::int64_t steps = 1, c_steps = 1;
+    const bagjit_trained_table c_table{sizeof c_table, weight.actual.out(), c_first.data(),
+                                       first_size,     c_second.data(),     second_size,
+                                       &c_steps};
+    ASSERT_OK(bagjit_train_step(&c_table, 1, &c_batch, 1, &c_optimizer, nullptr, nullptr));
+    train_step({weight.expected.cpp(), first, second, &steps}, batch, optimizer);
+    EXPECT_TRUE(weight.changed_alike()) << name(optimizer.rule);
+  }
+}
+
+TEST(CApiHandles, OfModelsAndIdMapsRefuseNullAndBadArguments) {
+  const auto expect_refused = [](bagjit_status status, const std::string& phrase) {
+    EXPECT_EQ(status, BAGJIT_ERROR_INVALID_ARGUMENT) << phrase;
+    EXPECT_NE(std::string(bagjit_last_error()).find(phrase), std::string::npos)
+        << bagjit_last_error();
+  };
+  const bagjit_signature signature{.struct_size = sizeof signature};
+  bagjit_prepared_model* model = nullptr;
+  expect_refused(bagjit_prepared_model_open(nullptr, &signature, 0, nullptr, &model), "path");
+  expect_refused(bagjit_prepared_model_open("a", nullptr, 0, nullptr, &model), "signature");
+  expect_refused(bagjit_prepared_model_open("a", &signature, 2, nullptr, &model), "loading");
+  expect_refused(bagjit_prepared_model_open("a", &signature, 0, nullptr, nullptr), "model");
+  expect_refused(bagjit_prepared_model_update(model, "a"), "model");
+  expect_refused(bagjit_prepared_model_feature(model, 0, nullptr), "model");
+  EXPECT_EQ(bagjit_prepared_model_feature_count(model), 0);
+  bagjit_prepared_model_destroy(model);
+
+  bagjit_id_map* map = nullptr;
+  const bagjit_admission admission{sizeof admission, 256};
+  const std::int64_t id = 3;
+  const bagjit_indices ids{&id, BAGJIT_INDEX_INT64, 1};
+  std::int64_t row = 0;
+  expect_refused(bagjit_id_map_create(4, &admission, &map), "admission.after");
+  expect_refused(bagjit_id_map_load(&id, 1, &map), "size");
+  expect_refused(bagjit_id_map_find(map, &ids, &row, nullptr, nullptr), "map");
+  ASSERT_OK(bagjit_id_map_create(4, nullptr, &map));
+  expect_refused(bagjit_id_map_find(map, &ids, nullptr, nullptr, nullptr), "rows");
+  expect_refused(bagjit_id_map_admit(map, &ids, &row, nullptr, nullptr, nullptr, &row), "fresh");
+  ASSERT_OK(bagjit_id_map_find(map, &ids, &row, nullptr, nullptr));
+  EXPECT_EQ(row, BAGJIT_NO_ROW);
+  bagjit_id_map_destroy(map);
+}
+
 TEST(CApiDefaults, AreThoseOfCpp) {
   const bagjit_optimizer c = bagjit_default_optimizer();
   const Optimizer cpp;

@@ -3,6 +3,7 @@
 #include <sstream>
 #include <utility>
 
+#include "bagjit/model.hpp"
 #include "harness.hpp"
 
 namespace bagjit::cli_test {
@@ -49,6 +50,24 @@ TEST_F(Examples, ServingChecksItsAnswersAndReportsLatency) {
     EXPECT_NE(report.find(part), std::string::npos) << report;
   }
   expect_refusal("serving eight", "usage");
+}
+
+TEST_F(Examples, ModelServerScoresAndTakesAnUpdate) {
+  const std::vector<float> users{1, 2, 3, 4};
+  std::vector<float> films{5, 6, 7, 8};
+  const Model model{{{"users", Matrix(users.data(), 2, 2)}, {"films", Matrix(films.data(), 2, 2)}}};
+  ModelExporter exporter;
+  exporter.save(path("base"), model);
+  films[0] = 9;
+  exporter.save_delta(path("delta"), model);
+  write("commands", "score 1 0\nupdate delta\nscore 1 0\nupdate delta\nscore 2 0\n");
+  std::istringstream answers(succeed("model_server base <commands"));
+  for (const char* part : {"39", "version", "51", "applied already", "indices[0] = 2"}) {
+    std::string line;
+    std::getline(answers, line);
+    EXPECT_NE(line.find(part), std::string::npos) << line;
+  }
+  expect_refusal("model_server delta", "it is a delta");
 }
 
 TEST_F(Examples, MovieLensLearnsInEveryFormat) {

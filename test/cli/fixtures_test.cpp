@@ -27,10 +27,11 @@ TEST_F(Fixtures, TheManualShowsEachLayoutsRealBytes) {
 }
 
 TEST_F(Fixtures, SavedTablesKeepTheirValuesAndTheirBytes) {
-  const MappedFile recorded = use("test/fixtures/tables/recorded.safetensors", "source");
   for (const Format format : packed_formats) {
     const std::string layout = name(format);
     SCOPED_TRACE(layout);
+    const std::string source = layout.starts_with("fp8") ? "recorded_fp8" : "recorded";
+    const MappedFile recorded = use("test/fixtures/tables/" + source + ".safetensors", "source");
     const MappedFile file = use("test/fixtures/tables/" + layout + ".safetensors");
     const Tensor& values = recorded.tensors.at(layout + ".values");
     const std::int64_t rows = values.shape[0];
@@ -49,12 +50,14 @@ TEST_F(Fixtures, SavedTablesKeepTheirValuesAndTheirBytes) {
 }
 
 TEST_F(Fixtures, SavedOptimizerStatesGoOnAsRecorded) {
+  std::map<std::string, Rule> runs{{"split", Rule::rowwise_adagrad}};
   for (const Rule rule :
        {Rule::sgd, Rule::adagrad, Rule::rowwise_adagrad, Rule::adam, Rule::partial_rowwise_adam,
-        Rule::lamb, Rule::partial_rowwise_lamb, Rule::lars}) {
-    SCOPED_TRACE(name(rule));
-    const MappedFile file =
-        use(std::string("test/fixtures/optimizers/") + name(rule) + ".safetensors");
+        Rule::lamb, Rule::partial_rowwise_lamb, Rule::lars, Rule::momentum_sgd, Rule::ftrl})
+    runs[name(rule)] = rule;
+  for (const auto& [run, rule] : runs) {
+    SCOPED_TRACE(run);
+    const MappedFile file = use("test/fixtures/optimizers/" + run + ".safetensors");
     const auto& saved = file.tensors;
     ASSERT_EQ(file.metadata.at("state_version"), std::to_string(state_version));
     auto weight = elements<bf16>(saved.at("weight"));
@@ -65,8 +68,10 @@ TEST_F(Fixtures, SavedOptimizerStatesGoOnAsRecorded) {
     const auto offsets = elements<std::int32_t>(saved.at("offsets"));
     const auto gradient = elements<float>(saved.at("grad_output"));
     const auto& shape = saved.at("weight").shape;
+    std::vector<std::uint16_t> low;
+    if (run == "split") low = elements<std::uint16_t>(saved.at("low_halves"));
 
-    train_step({{weight.data(), shape[0], shape[1]}, first, second, &steps},
+    train_step({{weight.data(), shape[0], shape[1]}, first, second, &steps, {}, 0, low},
                {{.indices = indices, .bags = Bags::offsets(offsets)},
                 {gradient.data(), std::ssize(offsets) - 1, shape[1]}},
                {.rule = rule, .lr = 0.1, .eta = 0.5, .weight_decay = 0.01, .seed = 7});
@@ -75,7 +80,44 @@ TEST_F(Fixtures, SavedOptimizerStatesGoOnAsRecorded) {
     EXPECT_TRUE(same(tensor("BF16", shape, weight), saved.at("next.weight")));
     EXPECT_TRUE(same(tensor("F32", {std::ssize(first)}, first), saved.at("next.first_moment")));
     EXPECT_TRUE(same(tensor("F32", {std::ssize(second)}, second), saved.at("next.second_moment")));
+    EXPECT_TRUE(low.empty() || low == elements<std::uint16_t>(saved.at("next.low_halves")));
   }
+}
+
+TEST_F(Fixtures, ASavedModelAndItsDeltaKeepTheirResultsAndTheirBytes) {
+  const MappedFile recorded = use("test/fixtures/models/recorded.safetensors");
+  use("test/fixtures/models/base.safetensors", "base");
+  use("test/fixtures/models/delta.safetensors", "delta");
+  for (const std::string loading : {"", " --huge-pages"}) {
+    const std::string command = "model base --input in --check" + loading;
+    EXPECT_TRUE(same(result(command).tensors.at("output"), recorded.tensors.at("output")));
+    EXPECT_TRUE(same(result(command + " --update delta").tensors.at("output"),
+                     recorded.tensors.at("next.output")));
+  }
+  ModelFile file(path("base"));
+  ModelExporter exporter;
+  exporter.save(path("base again"), file.model());
+  file.apply(path("delta"));
+  exporter.save_delta(path("delta again"), file.model());
+  for (const std::string name : {"base", "delta"})
+    EXPECT_TRUE(read_text(path(name + " again")) == read_text(path(name))) << name;
+}
+
+TEST_F(Fixtures, ASavedIdMapGoesOnAsRecorded) {
+  const MappedFile file = use("test/fixtures/ids/map.safetensors");
+  const auto integers = [&](const char* name) {
+    return elements<std::int64_t>(file.tensors.at(name));
+  };
+  IdMap map = IdMap::load(integers("state"));
+  std::vector<std::int64_t> rows(integers("ids").size()), state(map.state_size());
+  std::vector<float> weight(100);
+  start_rows({.weight = {weight.data(), 5, 20}}, map, map.admit(integers("ids"), rows),
+             {.seed = 7});
+  map.end_step();
+  map.save(state);
+  EXPECT_EQ(rows, integers("rows"));
+  EXPECT_EQ(state, integers("next.state"));
+  EXPECT_TRUE(same(tensor("F32", {5, 20}, weight), file.tensors.at("weight")));
 }
 
 }  // namespace

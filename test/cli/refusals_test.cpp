@@ -265,5 +265,22 @@ TEST_F(Refusals, NoCutFileParsesAndNoChangedOnePointsOutsideItself) {
   EXPECT_GT(parsed, 0);
 }
 
+TEST_F(Refusals, OfAModelOrItsUpdates) {
+  use("test/fixtures/models/base.safetensors", "base");
+  use("test/fixtures/models/delta.safetensors", "delta");
+  use("test/fixtures/tables/int8.safetensors", "table");
+  write("short", read_text(path("base")).substr(0, 900));
+  const std::string command = "bagjit-bench model --output out.safetensors ";
+  expect_refusal(command, "required");
+  expect_refusal(command + "missing", "No such file");
+  expect_refusal(command + "short", "truncated");
+  expect_refusal(command + "table", "not saved as a bagjit model");
+  expect_refusal(command + "delta", "it is a delta");
+  expect_refusal(command + "base --update delta --update delta", "applied already");
+  expect_refusal(command + "base --input table --bags 2", "excludes");
+  expect_refusal(command + "base --bags 2000000000", "the count of bags");
+  expect_refusal("bagjit-bench model base --output base", "must not be the model");
+}
+
 }  // namespace
 }  // namespace bagjit::cli_test

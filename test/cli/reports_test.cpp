@@ -191,6 +191,8 @@ TEST_F(Reports, TheCheckAndTheChecksumSeeEveryBitButANansPayload) {
 
 TEST_F(Reports, TheManualsCommandsRun) {
   use("test/cli/data/torch_bags.safetensors", "trace.safetensors");
+  use("test/fixtures/models/base.safetensors", "model.safetensors");
+  use("test/fixtures/models/delta.safetensors", "delta.safetensors");
   for (const std::string page : {"docs/cli.md", "docs/quantization.md"}) {
     std::istringstream lines(read_text(source_path(page)));
     int commands = 0;

@@ -158,7 +158,7 @@ class Call : Choices {
     std::array<bagjit_table, 2> tables{};
     for (int i = 0; i < 2; ++i) {
       Shape stored = shapes_[i];
-      if (flag() != 0) stored.format = enumerator(10);
+      if (flag() != 0) stored.format = enumerator(13);
       if (below(4) == 3) {
         stored.rows = below(4);
         std::tie(tables[i].row_map, tables[i].row_map_size) =
@@ -227,7 +227,7 @@ class Call : Choices {
 
   bagjit_optimizer any_optimizer() {
     return {sized(sizeof(bagjit_optimizer)),
-            enumerator(8),
+            enumerator(10),
             number(0.1),
             number(1e-8),
             number(0.9),
@@ -366,7 +366,7 @@ class Call : Choices {
   }
 
   Shape quantized() {
-    return {shapes_[0].rows, shapes_[0].width, enumerator(6, BAGJIT_FORMAT_INT8)};
+    return {shapes_[0].rows, shapes_[0].width, enumerator(9, BAGJIT_FORMAT_INT8)};
   }
 
   bagjit_status quantize() {

@@ -34,7 +34,7 @@ class Choices {
                     : size;
   }
   std::int32_t enumerator(std::int32_t count, std::int32_t first = 0) {
-    if (rarely()) return one_of({-1, 3, 4, 8, 10, 255, 256, 1 << 30});
+    if (rarely()) return one_of({-1, 3, 4, 8, 10, 13, 255, 256, 1 << 30});
     return first + static_cast<std::int32_t>(below(count));
   }
   double number(double usual) {

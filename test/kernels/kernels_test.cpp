@@ -26,7 +26,9 @@ const std::vector<std::pair<std::string, std::vector<int>>> declared_outputs{
     {"convert", {convert_formula::output}},
     {"dot", {dot_formula::output}},
     {"quantize", {quantize_formula::codes, quantize_formula::scale, quantize_formula::bias}},
-    {"train", {train_formula::weight, train_formula::first_moment, train_formula::second_moment}},
+    {"train",
+     {train_formula::weight, train_formula::first_moment, train_formula::second_moment,
+      train_formula::low_halves}},
     {"norm_backward", {norm_formula::output, norm_formula::grad_weight, norm_formula::grad_bias}},
     {"norm", {norm_formula::output}}};
 

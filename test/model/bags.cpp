@@ -24,7 +24,9 @@ void add_member(Bag& bag, const Table& table, const Batch& batch, std::int64_t p
   const std::int64_t index = batch.indices[position];
   const bool weighted = !batch.weights.empty() && bag.feature.weighted;
   const Member member{position, index, weighted ? batch.weights[position] : 1};
-  if (index < 0 || index >= table.rows()) {
+  if (bag.feature.translated && (index == no_row || index == padding_row)) {
+    if (index == no_row) bag.members.push_back(member);
+  } else if (index < 0 || index >= table.rows()) {
     ++bag.skipped;
   } else {
     (index == bag.feature.padding_idx ? bag.padding : bag.members).push_back(member);
@@ -145,6 +147,7 @@ void scatter(const Table& table, const Bag& bag, const Row& gradient,
     for (std::int64_t c = 0; c < table.width; ++c) winners.push_back(winner(table, bag, c));
   }
   for (const Member& member : bag.members) {
+    if (member.index == no_row) continue;
     Row terms = gradient;
     for (std::int64_t c = 0; c < table.width; ++c) {
       if (bag.feature.pooling == Pooling::sum) terms[c] = terms[c] * member.weight;
@@ -218,6 +221,7 @@ Row sample_weights_backward(const Tables& tables, const Batch& batch) {
     if (bag.feature.pooling != Pooling::sum || !bag.feature.weighted) continue;
     const Table& table = tables[bag.feature.table];
     for (const Member& member : bag.members) {
+      if (member.index == no_row) continue;
       gradient[member.position] =
           sum(products(table.values[member.index], bag_gradient(table, batch, bag)));
     }
@@ -231,6 +235,7 @@ Grid renorm(const Tables& tables, const Batch& batch, double max_norm, double p)
     for (const Member& member : bag.members) rows.insert(member.index);
     for (const Member& member : bag.padding) rows.insert(member.index);
   }
+  rows.erase(no_row);
   Grid values = tables[0].values;
   for (const std::int64_t row : rows) {
     const double norm = p_norm(values[row], p);

@@ -33,14 +33,32 @@ Row normalized(Row numerator, const Row& second, double eps) {
 Row adam_direction(const Row& g, Row& m, Row& v, const Optimizer& o, std::int64_t step) {
   m = rounded(o.beta1) * m + rounded(1 - o.beta1) * g;
   v = rounded(o.beta2) * v + rounded(1 - o.beta2) * squares(o.rule, g);
-  return normalized(rounded(1 / (1 - std::pow(o.beta1, step))) * m,
-                    rounded(1 / (1 - std::pow(o.beta2, step))) * v, o.eps);
+  const double c2 = 1 - std::pow(o.beta2, step);
+  return normalized(rounded(1 / (1 - std::pow(o.beta1, step))) * m, rounded(1 / c2) * v,
+                    o.eps_before_correction ? o.eps / std::sqrt(c2) : o.eps);
+}
+
+// Algorithm 1 of McMahan and others, "Ad Click Prediction: a View from the Trenches", KDD 2013.
+Row ftrl(Row w, const Row& g, Row& z, Row& n, const Optimizer& o) {
+  const Bounded alpha = rounded(o.lr);
+  const Bounded start = rounded(o.initial_accumulator_value);
+  for (std::size_t c = 0; c < w.size(); ++c) {
+    const Bounded root_before = sqrt(n[c] + start);
+    n[c] = n[c] + g[c] * g[c];
+    const Bounded root = sqrt(n[c] + start);
+    const Bounded sigma = (root - root_before) / alpha;
+    z[c] = z[c] + (g[c] - sigma * w[c]);
+    Bounded excess = Bounded(std::abs(z[c].value), z[c].error) - rounded(o.l1);
+    excess.value = -std::copysign(std::max(excess.value, 0.0), z[c].value);
+    w[c] = excess / ((rounded(o.eps) + root) / alpha + rounded(o.l2));
+  }
+  return w;
 }
 
 Row operator-(Row a, const Row& b) { return std::move(a) + -1 * b; }
 
 Row stepped(const Row& w, Row g, Row& m, Row& v, const Optimizer& o, std::int64_t step) {
-  const Bounded lr = rounded(o.lr);
+  const Bounded lr = rounded(o.lr / (1 + static_cast<double>(step - 1) * o.lr_decay));
   const Bounded decay = rounded(o.weight_decay);
   if (o.rule == Rule::lars) {
     const bool degenerate = length(w).value == 0 || length(g).value == 0;
@@ -55,10 +73,15 @@ Row stepped(const Row& w, Row g, Row& m, Row& v, const Optimizer& o, std::int64_
     return w - lr * (degenerate ? 1 : length(w) / length(u)) * u;
   }
   if (o.decay == Decay::l2) g = g + decay * w;
+  if (o.rule == Rule::ftrl) return ftrl(w, g, m, v, o);
   Row u = g;
   if (is_adagrad(o.rule)) {
     v = v + squares(o.rule, g);
-    u = normalized(g, v, o.eps);
+    const double start = o.initial_accumulator_value;
+    u = normalized(g, start == 0 ? v : v + Row(v.size(), rounded(start)), o.eps);
+  } else if (o.rule == Rule::momentum_sgd) {
+    m = rounded(o.momentum) * m + rounded(step == 1 ? 1 : 1 - o.dampening) * g;
+    u = o.nesterov ? g + rounded(o.momentum) * m : m;
   } else if (o.rule != Rule::sgd) {
     u = adam_direction(g, m, v, o, step);
   }
@@ -77,16 +100,17 @@ std::int64_t first_moment_width(Rule rule, std::int64_t width) {
 }
 
 std::int64_t second_moment_width(Rule rule, std::int64_t width) {
-  if (rule == Rule::sgd || rule == Rule::lars) return 0;
+  if (rule == Rule::sgd || rule == Rule::lars || rule == Rule::momentum_sgd) return 0;
   return is_rowwise(rule) ? 1 : width;
 }
 
 void update(Trained& table, const RowGradients& gradients, const Optimizer& optimizer,
             std::int64_t step) {
+  const double scale = optimizer.maximize ? -optimizer.grad_scale : optimizer.grad_scale;
   for (const auto& [row, gradient] : gradients) {
     Row& w = table.weight[row];
-    w = stepped(w, rounded(optimizer.grad_scale) * gradient, table.first_moment[row],
-                table.second_moment[row], optimizer, step);
+    w = stepped(w, rounded(scale) * gradient, table.first_moment[row], table.second_moment[row],
+                optimizer, step);
     if (optimizer.max_row_norm && optimizer.lr != 0) w = capped(w, *optimizer.max_row_norm);
   }
 }

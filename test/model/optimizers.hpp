@@ -1,4 +1,4 @@
-// The eight update rules in fp64.
+// The update rules in fp64.
 #pragma once
 
 #include <cstdint>

@@ -30,7 +30,7 @@ float to_fp16(float value) { return static_cast<float>(round_to(Format::fp16, va
 }  // namespace
 
 int code_bits(Format format) {
-  if (format == Format::int8 || format == Format::int8_tbe) return 8;
+  if (format == Format::int8 || format == Format::int8_tbe || is_fp8(format)) return 8;
   return format == Format::int4 || format == Format::int4_tbe ? 4 : 2;
 }
 
@@ -38,6 +38,7 @@ Format scale_format(Format format) { return format == Format::int8 ? Format::fp3
 
 std::int64_t packed_bytes(Format format, std::int64_t width) {
   if (is_float(format)) return width * element_bytes(format);
+  if (is_fp8(format)) return width;
   return code_bytes(format, width) + 2 * element_bytes(scale_format(format));
 }
 
@@ -83,6 +84,34 @@ QuantizedRow quantize(Format format, const std::vector<float>& values) {
     row.codes.push_back(static_cast<int>(std::clamp(code, 0.0F, top)));
   }
   return row;
+}
+
+bool is_fp8(Format format) {
+  return format == Format::fp8_e4m3 || format == Format::fp8_e5m2 || format == Format::fp8_tbe;
+}
+
+double fp8_value(Format format, int code) {
+  if (format == Format::fp8_e5m2) return from_bits(Format::fp16, code << 8);
+  const int exponent = code / 8 % 16;
+  const int fraction = code % 8;
+  if (format == Format::fp8_e4m3 && exponent == 15 && fraction == 7) return NAN;
+  const double size =
+      exponent == 0 ? std::ldexp(fraction / 8.0, -6) : std::ldexp(1 + fraction / 8.0, exponent - 7);
+  return code < 128 ? size : -size;
+}
+
+double fp8_largest(Format format) {
+  if (format == Format::fp8_e5m2) return 57344;
+  return format == Format::fp8_e4m3 ? 448 : 240;
+}
+
+int fp8_code(Format format, double value) {
+  int code = 0;
+  for (; fp8_value(format, code) < fp8_largest(format); ++code) {
+    const double middle = (fp8_value(format, code) + fp8_value(format, code + 1)) / 2;
+    if (std::abs(value) < middle || (std::abs(value) == middle && code % 2 == 0)) break;
+  }
+  return std::signbit(value) ? code + 128 : code;
 }
 
 }  // namespace bagjit::model

@@ -28,4 +28,11 @@ QuantizedRow unpack(Format format, std::int64_t width, const std::byte* bytes);
 // PyTorch's formulas, which are defined in fp32: one for an fp32 scale, one for an fp16 scale.
 QuantizedRow quantize(Format format, const std::vector<float>& values);
 
+// FP8 rows have one byte for each value, and nothing else.
+bool is_fp8(Format format);
+double fp8_value(Format format, int code);
+double fp8_largest(Format format);  // that quantizing writes
+// The nearest code, and of two the even one.
+int fp8_code(Format format, double value);
+
 }  // namespace bagjit::model

@@ -1,3 +1,5 @@
+#include "model/quantized.hpp"
+
 #include <gtest/gtest.h>
 
 #include "support/bag_tester.hpp"
@@ -149,6 +151,114 @@ TEST(Quantized, ARowThatCannotBeRepresentedIsNamed) {
 TEST(Quantized, AWidthThatCannotBePackedIsNamed) {
   check_refused(ErrorCode::invalid_argument, {"width", "7"}, [] { row_bytes(Format::int4, 7); });
   check_refused(ErrorCode::invalid_argument, {"width", "6"}, [] { row_bytes(Format::int2, 6); });
+}
+
+TEST(Fp8, KnownBytes) {
+  const std::vector<float> values{0, -0.0, 1, -1.5, 0x1p-9, 17, 19, 240};
+  check_bytes(Format::fp8_e4m3, values, {0x00, 0x80, 0x38, 0xbc, 0x01, 0x58, 0x5a, 0x77});
+  check_bytes(Format::fp8_tbe, values, {0x00, 0x80, 0x38, 0xbc, 0x01, 0x58, 0x5a, 0x77});
+  check_bytes(Format::fp8_e5m2, values, {0x00, 0x80, 0x3c, 0xbe, 0x18, 0x4c, 0x4d, 0x5c});
+  EXPECT_EQ(model::fp8_value(Format::fp8_e4m3, 0x7e), 448);
+  EXPECT_EQ(model::fp8_value(Format::fp8_tbe, 0xff), -480);
+}
+
+TEST(Fp8, EveryCodeInEveryTail) {
+  for (const Format format : fp8_formats) {
+    for (int width = 1; width <= 66; width += sanitized ? 13 : 1) {
+      const Layout layout{width % 2 == 0 ? Placement::before_guard : Placement::after_guard};
+      check_every_fp8_code(format, width, layout, every_isa());
+      BagTester tester(width);
+      tester.table({.rows = 2, .width = width, .format = format}).layout(layout).on(every_isa());
+      for (const Pooling pooling : poolings)
+        tester.pooling(pooling).check_forward(Routes::one_call);
+    }
+  }
+}
+
+TEST(Fp8, EveryCodePoolsToItsValueTimesTheScale) {
+  const Ints indices{0};
+  for (const Format format : fp8_formats) {
+    const Array codes(format, 1, 513);
+    model::Row expected;
+    for (std::byte& code : codes.row(0)) {
+      code = static_cast<std::byte>(expected.size() % 257);
+      expected.emplace_back(0.75 * model::fp8_value(format, std::to_integer<int>(code)));
+    }
+    Table table = codes.seal().matrix();
+    table.scale = 0.75;
+    for (const Pooling pooling : {Pooling::none, Pooling::max, Pooling::sum, Pooling::mean}) {
+      // A sum starts from +0.
+      if (pooling == Pooling::sum) expected[128] = expected[257 + 128] = 0;
+      for (const Format type : {Format::fp32, Format::bf16, Format::fp64}) {
+        same_bits_on(
+            every_isa(),
+            [&](const Execution& execution) {
+              const Array output(type, 1, 513);
+              forward(table, {indices, Bags::fixed(1, 1), pooling}, output.matrix(), {}, execution);
+              return Arrays{output};
+            })[0]
+            .check_close({expected});
+      }
+    }
+  }
+}
+
+TEST(Fp8, RandomCasesMatchTheModel) {
+  for (int seed = 0; seed < case_count(120); ++seed) {
+    const Variety variety{.many_tables = seed % 3 == 0,
+                          .quantized = true,
+                          .pruned = true,
+                          .special_values = true,
+                          .fp8 = true};
+    BagTester::random(seed, variety).check_forward();
+  }
+}
+
+TEST(Fp8, TheScaleIsTheLeastPowerOfTwoThatHoldsTheTable) {
+  for (const Format format : fp8_formats) {
+    const double largest = model::fp8_largest(format);
+    for (const Format type : float_formats) {
+      const auto scale_of = [&](double value) {
+        return fp8_scale(uniform_rows(type, {0, value, value / 2}).matrix(), format);
+      };
+      EXPECT_EQ(scale_of(-largest / 64), 0x1p-6);
+      EXPECT_EQ(scale_of(largest / 64 * 1.01), 0x1p-5);
+      EXPECT_EQ(scale_of(0), 1);
+    }
+    const Array values = uniform_rows(Format::fp32, {0x1p40, -0x1.8p38, 0});
+    const Array codes(format, 3, example_width);
+    const float scale = fp8_scale(values.matrix(), format);
+    EXPECT_EQ(result_of(Array(Format::fp32, 3, example_width),
+                        [&](const MutableMatrix& output, const Execution& execution) {
+                          quantize_scaled(values.matrix(), scale, codes.matrix(), execution);
+                          dequantize_scaled(codes.matrix(), scale, output, execution);
+                        }),
+              row_values(values));
+  }
+}
+
+TEST(Fp8, AValuePastTheLargestOrABadScaleIsNamed) {
+  for (const Format format : fp8_formats) {
+    const Array codes(format, 3, example_width);
+    const double largest = model::fp8_largest(format);
+    for (const double value : Values{NAN, INFINITY, 1.08 * largest, -2 * largest, 3e38}) {
+      for (const Execution& execution : every_isa()) {
+        check_refused(ErrorCode::unrepresentable, {"row 1"}, [&] {
+          quantize(uniform_rows(Format::fp32, {0, value, 1}).matrix(), codes.matrix(), execution);
+        });
+      }
+    }
+    const Array values = uniform_rows(Format::fp32, {0, 1, 2});
+    for (const float scale : {0.0F, -1.0F, NAN, 0x1p101F}) {
+      check_refused(ErrorCode::invalid_argument, {"scale", "2^100"},
+                    [&] { quantize_scaled(values.matrix(), scale, codes.matrix()); });
+    }
+  }
+  Table table = Matrix(nullptr, Format::int8, 0, 4);
+  table.scale = 2;
+  check_refused(ErrorCode::invalid_argument, {"scale = 2", "must be 1 for int8"}, [&] {
+    PreparedForward({&table, 1}, {}, {});
+  });
 }
 
 }  // namespace

@@ -107,6 +107,17 @@ TEST_P(EachRule, TwoBatchesAreTheirConcatenation) {
   split.check_same_bits(whole);
 }
 
+TEST_P(EachRule, ASplitTableHoldsTheBitsOfAnFp32Table) {
+  const WorkloadSpec small{.tables = {{.rows = 6, .width = 37}}, .bags = 3, .longest_bag = 3};
+  check_split_training(small, {.rule = GetParam(), .weight_decay = 0.01}, case_count(1000),
+                       every_isa());
+  for (int seed = first_seed(); seed < first_seed() + case_count(6); ++seed) {
+    WorkloadSpec spec = BagTester::random(seed, {.several_batches = true}).spec();
+    spec.tables[0].format = Format::fp32;
+    check_split_training(spec, random_optimizer(seed, GetParam()), 1, every_execution());
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Train, EachRule, testing::ValuesIn(rules),
                          [](const auto& info) { return name(info.param); });
 
@@ -146,6 +157,80 @@ TEST(Train, TheTrustRatioIsOneWhereANormIsZero) {
       EXPECT_NEAR(weights[0], rule == Rule::lars ? -0.5 : -0.25, 1e-6) << name(rule);
       EXPECT_EQ(weights[1], 3) << name(rule);
     }
+  }
+}
+
+// The one weight of a table that starts at 1, after a step with each gradient.
+double weight_after(const Optimizer& optimizer, const Values& gradients) {
+  const Ints indices{0};
+  Trainee trainee({uniform_rows(Format::fp32, {1})}, optimizer.rule);
+  for (const double gradient : gradients) {
+    const Array grad_output = uniform_rows(Format::fp32, {gradient});
+    const Batch batch{{.indices = indices, .pooling = Pooling::none}, grad_output.matrix()};
+    trainee.step({&batch, 1}, optimizer, {});
+  }
+  return row_values(trainee.arrays[0])[0];
+}
+
+TEST(Train, EachSettingHasItsKnownEffect) {
+  const Optimizer momentum{.rule = Rule::momentum_sgd, .lr = 1, .momentum = 0.5};
+  EXPECT_EQ(weight_after(momentum, {1, 1}), -1.5);
+  Optimizer varied = momentum;
+  varied.dampening = 0.25;
+  EXPECT_EQ(weight_after(varied, {1, 1}), -1.25);
+  varied = momentum;
+  varied.nesterov = true;
+  EXPECT_EQ(weight_after(varied, {1, 1}), -2.25);
+  EXPECT_EQ(weight_after({.lr = 1, .momentum = 0.5}, {1, 1}), -1);  // sgd has no momentum
+  EXPECT_EQ(weight_after({.lr = 1, .weight_decay = 0.5, .maximize = true}, {2}), 2.5);
+  EXPECT_EQ(weight_after({.rule = Rule::adagrad, .lr = 1, .initial_accumulator_value = 7}, {3}),
+            0.25);
+  EXPECT_EQ(weight_after({.rule = Rule::adagrad, .lr = 1, .lr_decay = 3}, {0, 2}), 0.75);
+
+  // z = 4 - (4 / 0.5) * 1 = -4, and the weight is (4 - l1) / ((beta + 4) / 0.5 + l2).
+  EXPECT_EQ(weight_after({.rule = Rule::ftrl, .lr = 0.5, .eps = 1, .l1 = 1, .l2 = 2}, {4}), 0.25);
+  EXPECT_EQ(weight_after({.rule = Rule::ftrl, .lr = 0.5, .eps = 1, .l1 = 4}, {4}), 0);
+  EXPECT_EQ(weight_after({.rule = Rule::ftrl, .eps = 0}, {0}), 1);
+  EXPECT_TRUE(std::isnan(weight_after({.rule = Rule::ftrl}, {NAN})));
+}
+
+TEST(Train, ASettingThatItsRuleLacksIsRefused) {
+  const auto check = [](const char* phrase, const Optimizer& optimizer) {
+    check_refused(ErrorCode::invalid_argument, {phrase}, [&] { weight_after(optimizer, {1}); });
+  };
+  check("dampening = 0.5", {.dampening = 0.5});
+  check("nesterov", {.rule = Rule::lars, .nesterov = true});
+  check("eps_before_correction", {.rule = Rule::adagrad, .eps_before_correction = true});
+  check("initial_accumulator_value", {.rule = Rule::adam, .initial_accumulator_value = 1});
+  check("lr_decay", {.rule = Rule::ftrl, .lr_decay = 1});
+  check("l1 = 1", {.l1 = 1});
+  check("l2 = -1", {.rule = Rule::ftrl, .l2 = -1});
+  check("with nesterov", {.rule = Rule::momentum_sgd, .dampening = 0.5, .nesterov = true});
+  check("decoupled", {.rule = Rule::ftrl, .weight_decay = 1, .decay = Decay::decoupled});
+}
+
+TEST(Train, LowHalvesMustFitABf16Table) {
+  const auto check = [](const char* phrase, Format format, std::size_t count, bool apart = true) {
+    Trainee trainee({powers_of_two(format)}, Rule::sgd);
+    std::vector<std::uint16_t> low(count);
+    TrainedTable table = trainee.views()[0];
+    table.low_halves = {apart ? low.data() : static_cast<std::uint16_t*>(table.weight.data), count};
+    check_refused(ErrorCode::invalid_argument, {"low_halves", phrase}, [&] {
+      train_step({&table, 1}, {}, {});
+    });
+  };
+  check("only for bf16", Format::fp16, 5 * example_width);
+  check("one for each weight", Format::bf16, 5);
+  check("overlap", Format::bf16, 5 * example_width, false);
+}
+
+// Most of these rows are hit once, and so are not sorted.
+TEST(Train, RowsHitOnceAndRowsHitAgainMixInALargeTable) {
+  for (const std::int64_t bags : {12, 2000}) {
+    BagTester tester(bags);
+    tester.table({.rows = 40'000, .width = 3}).bags(bags, 12).hot_share(0.1);
+    tester.check_training({.rule = Rule::rowwise_adagrad}, 1);
+    tester.weights(Format::fp32).check_sparse_backward();
   }
 }
 

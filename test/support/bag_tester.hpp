@@ -22,6 +22,7 @@ struct Variety {
   bool special_values = false;
   bool several_batches = false;
   double large_share = 0.1;  // of the cases, that are large enough to be split among threads
+  bool fp8 = false;          // in place of the other quantized formats
 };
 
 // The ways into forward. A prepared operation takes its batch flat, and then by feature.
@@ -50,6 +51,7 @@ class BagTester {
   BagTester& batches(int count) { return set(spec_.batches, count); }
   BagTester& hot_share(double share) { return set(spec_.hot_share, share); }
   BagTester& bad_indices(bool wanted = true) { return set(spec_.bad_indices, wanted); }
+  BagTester& translated() { return set(spec_.translated, true); }
   BagTester& layout(Layout layout) { return set(spec_.layout, layout); }
   BagTester& on(Executions executions) { return set(executions_, std::move(executions)); }
 

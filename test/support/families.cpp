@@ -85,6 +85,10 @@ void add_lookups(Families& all) {
     with_table(tester, tester.spec().output, true);
     for_each_lookup(tester, [&] { tester.check_forward(); });
   }));
+  all.push_back(bag_family("translated", [](BagTester& tester) {
+    for_each_lookup(tester.translated(), [&] { tester.check_forward(Routes::one_call); });
+    tester.pooling(Pooling::max).check_backward();
+  }));
   all.push_back(bag_family("short_bags", [](BagTester& tester) {
     tester.features({{}, {.pooling = Pooling::mean}, {}});
     for (const std::int64_t bags : {1, 19}) {
@@ -123,17 +127,33 @@ void add_training(Families& all) {
       tester.pooling(Pooling::mean)
           .check_training({.rule = rule,
                            .weight_decay = 0.1,
-                           .decay = Decay::decoupled,
+                           .decay = rule == Rule::ftrl ? Decay::l2 : Decay::decoupled,
                            .clip = 0.5,
                            .max_row_norm = 1,
-                           .rounding = Rounding::nearest},
+                           .rounding = Rounding::nearest,
+                           .nesterov = rule == Rule::momentum_sgd,
+                           .l1 = rule == Rule::ftrl ? 0.5 : 0},
                           1);
     }));
   }
+  all.push_back({"low_halves", [](const Variant& v, const Executions& on) {
+                   const WorkloadSpec spec{
+                       .tables = {{3, v.width}}, .output = v.format, .layout = {v.placement}};
+                   for (const Rule rule : {Rule::sgd, Rule::rowwise_adagrad, Rule::lamb})
+                     check_split_training(spec, {.rule = rule}, 2, on);
+                 }});
 }
 
 void add_quantized(Families& all) {
-  for (const Format format : quantized_formats) {
+  for (const Format format : fp8_formats) {
+    all.push_back(
+        {text("codes_of_", name(format)), [format](const Variant& v, const Executions& on) {
+           check_every_fp8_code(format, v.width, {v.placement}, on);
+         }});
+  }
+  std::vector<Format> formats(quantized_formats.begin(), quantized_formats.end());
+  formats.insert(formats.end(), fp8_formats.begin(), fp8_formats.end());
+  for (const Format format : formats) {
     all.push_back(bag_family(name(format), [format](BagTester& tester) {
       for_each_lookup(
           tester, [&] { with_table(tester, format, tester.spec().bad_indices).check_forward(); });

@@ -13,6 +13,7 @@ inline constexpr std::array float_formats{Format::fp32, Format::bf16, Format::fp
 inline constexpr std::array half_formats{Format::bf16, Format::fp16};
 inline constexpr std::array quantized_formats{Format::int8,     Format::int4,     Format::int2,
                                               Format::int8_tbe, Format::int4_tbe, Format::int2_tbe};
+inline constexpr std::array fp8_formats{Format::fp8_e4m3, Format::fp8_e5m2, Format::fp8_tbe};
 inline constexpr std::array poolings{Pooling::sum, Pooling::mean, Pooling::max, Pooling::none};
 inline constexpr std::array index_types{IndexType::int16, IndexType::int32, IndexType::int64};
 

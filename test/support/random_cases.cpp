@@ -10,9 +10,12 @@ Format draw_float_format(Random& random, const Variety& variety) {
 
 TableSpec draw_table(Random& random, const Variety& variety, bool large) {
   const bool quantized = variety.quantized && (!variety.many_tables || random.chance(0.5));
+  const auto draw_packed = [&] {
+    return variety.fp8 ? random.pick(fp8_formats) : random.pick(quantized_formats);
+  };
   return {.rows = large ? random.pick({3, 300, 2500}) : random.between(1, 40),
           .width = large ? random.between(8, 72) : random.width(),
-          .format = quantized ? random.pick(quantized_formats) : draw_float_format(random, variety),
+          .format = quantized ? draw_packed() : draw_float_format(random, variety),
           .pruned = variety.pruned && random.chance(0.3)};
 }
 

@@ -28,7 +28,8 @@ Bags::Form draw_form(Random& random, const Ints& offsets) {
 }  // namespace
 
 std::vector<Feature> features_of(const Lookups& lookups) {
-  if (lookups.features.empty()) return {{lookups.table, lookups.pooling, lookups.padding_idx}};
+  if (lookups.features.empty())
+    return {{lookups.table, lookups.pooling, lookups.padding_idx, true, lookups.translated}};
   return {lookups.features.begin(), lookups.features.end()};
 }
 

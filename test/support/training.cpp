@@ -1,5 +1,7 @@
 #include "support/training.hpp"
 
+#include <algorithm>
+
 #include "model/optimizers.hpp"
 #include "support/check.hpp"
 #include "support/requests.hpp"
@@ -65,6 +67,39 @@ Trainee after_step(const Trainee& before, const Workload& work, const Optimizer&
   return after;
 }
 
+void draw_own_settings(Random& random, Optimizer& o) {
+  if (o.rule == Rule::momentum_sgd) {
+    o.nesterov = random.chance(0.5);
+    o.dampening = o.nesterov ? 0 : 0.25;
+  } else if (o.rule == Rule::adagrad || o.rule == Rule::rowwise_adagrad) {
+    o.initial_accumulator_value = random.pick({0.0, 0.1});
+    o.lr_decay = random.pick({0.0, 0.5});
+  } else if (o.rule == Rule::ftrl) {
+    o.initial_accumulator_value = random.pick({0.0, 0.1});
+    o.l1 = random.pick({0.0, 0.5});
+    o.l2 = random.pick({0.0, 2.0});
+  } else {
+    o.eps_before_correction = o.rule != Rule::sgd && o.rule != Rule::lars;
+  }
+}
+
+// The low (0) or the high (1) half of each fp32 value.
+Array halves_of(const Array& whole, int half, Layout layout) {
+  const Array halves(Format::bf16, whole.rows(), whole.width(), layout);
+  for (std::int64_t r = 0; r < whole.rows(); ++r) {
+    for (std::int64_t c = 0; c < whole.width(); ++c)
+      std::memcpy(&halves.row(r)[2 * c], &whole.row(r)[4 * c + 2 * half], 2);
+  }
+  return halves;
+}
+
+// Not as numbers, since a low half may look like a NaN.
+void check_same_bytes(const Array& actual, const Array& expected, const char* part) {
+  actual.check_margins();
+  for (std::int64_t r = 0; r < actual.rows(); ++r)
+    require(std::ranges::equal(actual.row(r), expected.row(r)), part, " of row ", r, " differ");
+}
+
 }  // namespace
 
 Trainee::Trainee(const Arrays& tables, Rule rule, Placement placement) : steps(tables.size()) {
@@ -112,7 +147,10 @@ std::string describe(const Optimizer& o) {
               o.decay == Decay::l2 ? " (L2)" : " (decoupled)", ", clip ", o.clip.value_or(INFINITY),
               ", scale ", o.grad_scale, ", row norm ", o.max_row_norm.value_or(INFINITY),
               o.scale_grad_by_freq ? ", by frequency" : "",
-              o.rounding == Rounding::nearest ? ", nearest" : ", stochastic");
+              o.rounding == Rounding::nearest ? ", nearest" : ", stochastic", ", dampening ",
+              o.dampening, o.nesterov ? ", Nesterov" : "", o.maximize ? ", maximizing" : "",
+              o.eps_before_correction ? ", eps before correction" : "", ", initial sum ",
+              o.initial_accumulator_value, ", lr decay ", o.lr_decay, ", l1 ", o.l1, ", l2 ", o.l2);
 }
 
 Optimizer random_optimizer(std::uint64_t seed, Rule rule) {
@@ -132,6 +170,9 @@ Optimizer random_optimizer(std::uint64_t seed, Rule rule) {
                       .seed = random.next()};
   if (random.chance(0.3)) optimizer.clip = 0.4;
   if (random.chance(0.3)) optimizer.max_row_norm = random.pick({0.5, 3.0});
+  optimizer.maximize = random.chance(0.25);
+  if (rule == Rule::ftrl) optimizer.decay = Decay::l2;
+  if (random.chance(0.5)) draw_own_settings(random, optimizer);
   return optimizer;
 }
 
@@ -159,6 +200,29 @@ void check_training(Workload& workload, const Optimizer& optimizer, int steps,
         in_context("the unaided model", [&] { check_table(after, t, unaided[t], optimizer); });
       }
       trainee = after;
+    });
+  }
+}
+
+void check_split_training(const WorkloadSpec& spec, const Optimizer& optimizer, int steps,
+                          const Executions& executions) {
+  const Layout dense_layout{Buffer::aligned(spec.layout.placement)};
+  for (const Execution& execution : executions) {
+    Workload work(spec);
+    Trainee whole(work.arrays, optimizer.rule);
+    Trainee split({halves_of(work.arrays[0], 1, spec.layout)}, optimizer.rule);
+    const Array low = halves_of(work.arrays[0], 0, dense_layout);
+    TrainedTable table = split.views()[0];
+    table.low_halves = {static_cast<std::uint16_t*>(low.vector().data),
+                        static_cast<std::size_t>(low.vector().size)};
+    for (int step = 0; step < steps; ++step, work.draw_batches()) {
+      whole.step(work.batches, optimizer, executions[0]);
+      train_step({&table, 1}, work.batches, optimizer, execution);
+    }
+    in_context(text(describe(optimizer), ", ", describe(spec), ", ", describe(execution)), [&] {
+      check_same_bytes(split.arrays[0], halves_of(whole.arrays[0], 1, {}), "the high halves");
+      check_same_bytes(low, halves_of(whole.arrays[0], 0, {}), "the low halves");
+      for (const int moment : {1, 2}) split.arrays[moment].check_same_bits(whole.arrays[moment]);
     });
   }
 }

@@ -18,7 +18,9 @@ inline constexpr std::array rules{Rule::sgd,
                                   Rule::partial_rowwise_adam,
                                   Rule::lamb,
                                   Rule::partial_rowwise_lamb,
-                                  Rule::lars};
+                                  Rule::lars,
+                                  Rule::momentum_sgd,
+                                  Rule::ftrl};
 
 class Trainee {
  public:
@@ -45,5 +47,10 @@ Optimizer random_optimizer(std::uint64_t seed, Rule rule);
 // model that runs by itself from the start.
 void check_training(Workload& workload, const Optimizer& optimizer, int steps,
                     const Executions& executions);
+
+// Splits the workload's one fp32 table into bf16 and low halves. After the steps, the two together
+// must hold the bits of the fp32 table.
+void check_split_training(const WorkloadSpec& spec, const Optimizer& optimizer, int steps,
+                          const Executions& executions);
 
 }  // namespace bagjit::test

@@ -18,7 +18,34 @@ std::string describe(const Feature& feature) {
 
 std::vector<Feature> features_of(const WorkloadSpec& spec) {
   if (!spec.features.empty()) return spec.features;
-  return {{.pooling = spec.pooling, .padding_idx = spec.padding_idx}};
+  return {
+      {.pooling = spec.pooling, .padding_idx = spec.padding_idx, .translated = spec.translated}};
+}
+
+WorkloadSpec with_translation(WorkloadSpec spec) {
+  if (!spec.translated) return spec;
+  spec.padding_idx.reset();
+  for (Feature& feature : spec.features) {
+    feature.padding_idx.reset();
+    feature.translated = true;
+  }
+  return spec;
+}
+
+// Returns the table's scale.
+float fill_fp8(Random& random, const Array& array, model::Table& table, bool special_values) {
+  const auto scale =
+      static_cast<float>(random.uniform(0.1, 2) / model::fp8_largest(array.format()));
+  for (std::int64_t r = 0; r < array.rows(); ++r) {
+    model::Row& values = table.values.emplace_back();
+    for (std::byte& stored : array.row(r)) {
+      auto code = static_cast<int>(random.between(0, 255));
+      if (!special_values && !std::isfinite(model::fp8_value(array.format(), code))) code &= 0x80;
+      stored = static_cast<std::byte>(code);
+      values.push_back(model::rounded(model::fp8_value(array.format(), code) * scale));
+    }
+  }
+  return scale;
 }
 
 void fill_quantized(Random& random, const Array& array, model::Table& table) {
@@ -46,15 +73,15 @@ std::string describe(const WorkloadSpec& spec) {
                  table.pruned ? " pruned; " : "; ");
   }
   for (const Feature& feature : features_of(spec)) line += describe(feature);
-  return text(line, spec.batches, " x ", spec.bags, " bags of up to ", spec.longest_bag,
-              ", lengths ", static_cast<int>(spec.lengths), ", form ", static_cast<int>(spec.form),
-              ", int", 16 << static_cast<int>(spec.index_type), ", weights ",
-              spec.sample_weights ? name(*spec.sample_weights) : "none", ", output ",
-              name(spec.output), ", placement ", static_cast<int>(spec.layout.placement), ", gap ",
-              spec.layout.gap, spec.hot_share > 0 ? ", a hot row" : "",
-              spec.bad_indices ? ", bad indices" : "", spec.stray_indices ? ", stray indices" : "",
-              spec.special_values ? ", special values" : "",
-              spec.broadcast_gradient ? ", broadcast gradient" : "");
+  return text(
+      line, spec.batches, " x ", spec.bags, " bags of up to ", spec.longest_bag, ", lengths ",
+      static_cast<int>(spec.lengths), ", form ", static_cast<int>(spec.form), ", int",
+      16 << static_cast<int>(spec.index_type), ", weights ",
+      spec.sample_weights ? name(*spec.sample_weights) : "none", ", output ", name(spec.output),
+      ", placement ", static_cast<int>(spec.layout.placement), ", gap ", spec.layout.gap,
+      spec.hot_share > 0 ? ", a hot row" : "", spec.bad_indices ? ", bad indices" : "",
+      spec.stray_indices ? ", stray indices" : "", spec.special_values ? ", special values" : "",
+      spec.broadcast_gradient ? ", broadcast gradient" : "", spec.translated ? ", translated" : "");
 }
 
 std::int64_t packable_width(Format format, std::int64_t width) {
@@ -62,7 +89,8 @@ std::int64_t packable_width(Format format, std::int64_t width) {
   return (width + per_byte - 1) / per_byte * per_byte;
 }
 
-Workload::Workload(const WorkloadSpec& spec) : spec(spec), random(spec.seed + 1'000'000) {
+Workload::Workload(const WorkloadSpec& spec)
+    : spec(with_translation(spec)), random(spec.seed + 1'000'000) {
   for (const TableSpec& table : spec.tables) add_table(table);
   draw_batches();
 }
@@ -71,14 +99,18 @@ void Workload::add_table(const TableSpec& table) {
   const std::int64_t stored = table.pruned ? table.rows / 2 + 1 : table.rows;
   model::Table& numbers = model_tables.emplace_back();
   numbers.width = packable_width(table.format, table.width);
-  if (model::is_float(table.format)) {
+  float scale = 1;
+  if (model::is_fp8(table.format)) {
+    scale = fill_fp8(random, arrays.emplace_back(table.format, stored, numbers.width, spec.layout),
+                     numbers, spec.special_values);
+  } else if (model::is_float(table.format)) {
     const model::Grid values = random_values(random, stored, numbers.width, spec.special_values);
     numbers.values = arrays.emplace_back(table.format, values, numbers.width, spec.layout).values();
   } else {
     fill_quantized(random, arrays.emplace_back(table.format, stored, numbers.width, spec.layout),
                    numbers);
   }
-  tables.emplace_back(arrays.back().seal().matrix());
+  tables.emplace_back(arrays.back().seal().matrix()).scale = scale;
   if (!table.pruned) return;
   std::vector<std::int32_t>& map = numbers.row_map.emplace(table.rows);
   for (std::int32_t& row : map) {
@@ -100,6 +132,7 @@ void Workload::draw_batches() {
 }
 
 std::int64_t Workload::draw_index(std::int64_t rows) {
+  if (spec.translated && random.chance(0.3)) return random.pick({no_row, padding_row});
   if (spec.bad_indices && random.chance(0.15)) {
     const std::int64_t top = INT64_MAX >> (64 - (16 << static_cast<int>(spec.index_type)));
     const std::int64_t wraps_to_zero = spec.index_type == IndexType::int64 ? 1LL << 32 : rows;
@@ -181,7 +214,8 @@ void Workload::add_batch() {
       .pooling = spec.pooling,
       .padding_idx = spec.padding_idx,
       .skip_bad_indices = spec.bad_indices,
-      .features = spec.features};
+      .features = spec.features,
+      .translated = spec.translated && spec.features.empty()};
 
   if (spec.sample_weights) {
     const std::int64_t count = std::ssize(numbers.indices);

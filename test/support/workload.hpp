@@ -51,6 +51,7 @@ struct WorkloadSpec {
   bool special_values = false;      // in tables and gradients
   bool broadcast_gradient = false;  // with a stride of 0
   Layout layout{};
+  bool translated = false;  // every feature, in place of its padding; no table may be pruned
 };
 
 std::string describe(const WorkloadSpec& spec);
