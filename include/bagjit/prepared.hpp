@@ -49,7 +49,7 @@ class BAGJIT_API PreparedForward {
   PreparedForward(std::span<const Table> tables, std::span<const Feature> features,
                   const Signature& signature, const Execution& execution = {.threads = 1});
 
-  // `output` is [B, output_width()]. On one thread a run takes no lock and allocates nothing.
+  // `output` is [B, output_width()]. On one thread a run never locks, and only raw ids allocate.
   Report run(const Request& request, const MutableMatrix& output,
              const ForwardOptions& options = {}) const;
 

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 COMPILER, BENCH = sys.argv[1:3]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 BUILT_FILES = {
-    "c": ["examples/**/*.c"],
+    "c": ["examples/**/*.c", "test/compat/*.c"],
     "cpp": [f"{top}/**/*.?pp" for top in ("examples", "include", "src", "codegen", "test")],
     "cmake": ["test/package/*/CMakeLists.txt"],
 }
