@@ -1,16 +1,14 @@
 #include "files/description.hpp"
 
 #include <charconv>
-#include <nlohmann/json.hpp>
 #include <set>
 
+#include "files/json.hpp"
 #include "files/safetensors.hpp"
 #include "kernel/layout.hpp"
 
 namespace bagjit::files {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr const char* model_key = "bagjit.model";
 constexpr std::int64_t format_version = 1;
@@ -115,20 +113,19 @@ class Fields {
   std::vector<const char*> taken_;
 };
 
-Json to_json(const StoredTable& table) {
-  Json json{{"name", table.name},
-            {"format", layout(table.format).name},
-            {"rows", table.rows},
-            {"width", table.width},
-            {"keys", keying_names[static_cast<int>(table.keying)]},
-            {"hash", hexadecimal(table.hash)}};
+void fill(Json& json, const StoredTable& table) {
+  json["name"] = table.name;
+  json["format"] = layout(table.format).name;
+  json["rows"] = table.rows;
+  json["width"] = table.width;
+  json["keys"] = keying_names[static_cast<int>(table.keying)];
+  json["hash"] = hexadecimal(table.hash);
   if (layout(table.format).is_fp8()) json["scale"] = table.scale;
   if (table.keying == Keying::ids) json["used_rows"] = table.used_rows;
   if (table.keying == Keying::row_map) {
     json["map_size"] = table.map_size;
     json["map_hash"] = hexadecimal(table.map_hash);
   }
-  return json;
 }
 
 StoredTable read_table(Fields& fields) {
@@ -147,14 +144,19 @@ StoredTable read_table(Fields& fields) {
   return table;
 }
 
-Json to_json(const ModelFeature& named) {
+void fill(Json& json, const ModelFeature& named) {
   const Feature& feature = named.feature;
-  Json json{{"name", named.name},
-            {"table", feature.table},
-            {"pooling", pooling_names[static_cast<int>(feature.pooling)]},
-            {"weighted", feature.weighted}};
+  json["name"] = named.name;
+  json["table"] = feature.table;
+  json["pooling"] = pooling_names[static_cast<int>(feature.pooling)];
+  json["weighted"] = feature.weighted;
   if (feature.padding_idx) json["padding_idx"] = *feature.padding_idx;
-  return json;
+}
+
+template <class Item>
+void fill(Json& list, const std::vector<Item>& items) {
+  list = Json::array();
+  for (const Item& item : items) fill(list.emplace_back(Json::object()), item);
 }
 
 ModelFeature read_feature(Fields& fields) {
@@ -168,16 +170,12 @@ ModelFeature read_feature(Fields& fields) {
 }
 
 // Stops at a tree that is deeper or larger than any description, before it takes much memory.
-Json parse(const std::string& text) {
+void parse(const std::string& text, JsonTree& tree) {
   std::int64_t items = 0;
-  const auto within_limits = [&](int depth, Json::parse_event_t /*event*/, const Json& /*item*/) {
+  tree.parse(text, model_key, [&](int depth, Json::parse_event_t /*event*/, const Json& /*item*/) {
     if (depth > 8 || ++items > most_items)
       throw FormatError(std::string(model_key) + " is nested too deeply or has too many items");
-    return true;
-  };
-  Json json = Json::parse(text, within_limits, /*allow_exceptions=*/false);
-  if (json.is_discarded()) throw FormatError(std::string(model_key) + " is not valid JSON");
-  return json;
+  });
 }
 
 std::optional<std::string> fault_in(const StoredTable& table) {
@@ -221,10 +219,13 @@ std::string hexadecimal(std::uint64_t number) {
 }
 
 Metadata to_metadata(const Description& description) try {
-  Json json{{"format_version", format_version}, {"version", hexadecimal(description.version)}};
+  JsonTree tree;
+  Json& json = tree.root;
+  json["format_version"] = format_version;
+  json["version"] = hexadecimal(description.version);
   if (description.base) json["base"] = hexadecimal(*description.base);
-  for (const StoredTable& table : description.tables) json["tables"].push_back(to_json(table));
-  for (const ModelFeature& each : description.features) json["features"].push_back(to_json(each));
+  fill(json["tables"], description.tables);
+  fill(json["features"], description.features);
   return {{model_key, json.dump()}};
 } catch (const Json::type_error&) {
   throw Error(ErrorCode::invalid_argument, "the name of each table and feature must be UTF-8");
@@ -236,8 +237,9 @@ Description from_metadata(const Metadata& metadata) {
     throw FormatError(std::string("it is safetensors, but its metadata lacks ") + model_key +
                       ": it was not saved as a bagjit model");
   }
-  const Json json = parse(found->second);
-  Fields fields(json, model_key);
+  JsonTree tree;
+  parse(found->second, tree);
+  Fields fields(tree.root, model_key);
   if (const auto given = fields.integer("format_version", 1, INT64_MAX); given > format_version) {
     throw FormatError("its format_version is " + std::to_string(given) +
                       ", and this bagjit reads up to " + std::to_string(format_version));

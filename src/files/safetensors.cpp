@@ -2,16 +2,16 @@
 
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <tuple>
 #include <utility>
 
+#include "files/json.hpp"
 #include "files/replace_file.hpp"
 
 namespace bagjit::safetensors {
 namespace {
 
-using Json = nlohmann::json;
+using files::Json;
 using Event = Json::parse_event_t;
 using std::to_string;
 
@@ -69,14 +69,14 @@ Tensor read_tensor(const std::string& name, const Json& entry, std::span<const s
   return tensor;
 }
 
-// Takes each entry as the JSON parser finishes it and has the parser drop it, so that a hostile
-// header cannot build a deep or a large tree.
+// Takes each entry as the JSON parser finishes it and then drops it, so that a hostile header
+// cannot build a deep or a large tree.
 class HeaderReader {
  public:
-  HeaderReader(std::span<const std::byte> data, Contents& contents)
-      : data_(data), contents_(&contents) {}
+  HeaderReader(std::span<const std::byte> data, Json& root, Contents& contents)
+      : data_(data), root_(&root), contents_(&contents) {}
 
-  bool operator()(int depth, Event event, const Json& parsed) {
+  void operator()(int depth, Event event, const Json& parsed) {
     if (depth == 0) {
       if (event != Event::object_start && event != Event::object_end) {
         throw FormatError("the header must be a JSON object");
@@ -91,11 +91,10 @@ class HeaderReader {
       items_ = 0;
     } else if (event == Event::object_end) {
       take(parsed);
-      return false;
+      files::dismantle(*root_);
     } else if (event != Event::object_start && !(name_ == metadata_key && parsed.is_null())) {
       fail(name_, "its entry must be a JSON object");
     }
-    return true;
   }
 
  private:
@@ -110,6 +109,7 @@ class HeaderReader {
   }
 
   std::span<const std::byte> data_;
+  Json* root_;
   Contents* contents_;
   std::string name_;
   int items_ = 0;
@@ -176,13 +176,8 @@ Contents parse(std::span<const std::byte> file) {
   const auto* header = reinterpret_cast<const char*>(file.data()) + length_bytes;
   const auto data = file.subspan(length_bytes + length);
   Contents contents;
-  try {
-    std::ignore = Json::parse(header, header + length, HeaderReader(data, contents));
-  } catch (const Json::parse_error& error) {
-    throw FormatError("the header is not valid JSON at its byte " + to_string(error.byte));
-  } catch (const Json::out_of_range&) {
-    throw FormatError("the header holds a number that is out of range");
-  }
+  files::JsonTree tree;
+  tree.parse({header, length}, "the header", HeaderReader(data, tree.root, contents));
   check_coverage(contents, data);
   return contents;
 }
@@ -195,15 +190,20 @@ std::string quoted(const std::string& name) {
 
 std::string header_for(std::span<const Entry> entries,
                        const std::map<std::string, std::string>& metadata, std::size_t alignment) {
-  Json all = Json::object();
-  if (!metadata.empty()) all[metadata_key] = metadata;
+  files::JsonTree all;
+  if (!metadata.empty()) all.root[metadata_key] = Json::object();
+  for (const auto& [key, value] : metadata) all.root[metadata_key][key] = value;
   std::size_t end = 0;
   for (const Entry& entry : entries) {
-    const std::size_t start = std::exchange(end, end + entry.bytes);
-    all[entry.name] = {
-        {"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {start, end}}};
+    Json& json = all.root[entry.name] = Json::object();
+    json["dtype"] = entry.dtype;
+    Json& shape = json["shape"] = Json::array();
+    for (const std::int64_t extent : entry.shape) shape.push_back(extent);
+    Json& offsets = json["data_offsets"] = Json::array();
+    offsets.push_back(end);
+    offsets.push_back(end += entry.bytes);
   }
-  std::string header = std::string(length_bytes, 0) + all.dump();
+  std::string header = std::string(length_bytes, 0) + all.root.dump();
   header.append((alignment - header.size() % alignment) % alignment, ' ');
   const std::uint64_t length = header.size() - length_bytes;
   if (length > max_header_bytes) {

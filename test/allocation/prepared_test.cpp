@@ -6,6 +6,7 @@
 #include "bagjit/bagjit.hpp"
 #include "support/bag_tester.hpp"
 #include "support/examples.hpp"
+#include "support/folder.hpp"
 #include "support/requests.hpp"
 #include "support/training.hpp"
 
@@ -142,6 +143,59 @@ TEST(PreparedStep, AllocatesNothingOnceWarm) {
     for (int round = 0; round < 3; ++round) EXPECT_EQ(watch_heap(steps).allocations, 0);
     set_cache_limit(limit);
   }
+}
+
+// Calls again with each allocation failing in turn, and all later ones too, until it succeeds.
+void until_it_has_memory(const std::function<void()>& call,
+                         const std::function<void()>& unchanged) {
+  for (std::int64_t first_failure = 0;; ++first_failure) {
+    std::optional<ErrorCode> code;
+    const std::function attempt = [&] {
+      try {
+        call();
+      } catch (const Error& error) {
+        code = error.code();
+      }
+    };
+    watch_heap(attempt, first_failure, 1'000'000);
+    if (!code) return require(first_failure > 0, "it allocates nothing");
+    require(code == ErrorCode::out_of_memory, "allocation ", first_failure, " gave another error");
+    unchanged();
+  }
+}
+
+TEST(OutOfMemory, ChangesNoIdMapModelOrFile) {
+  const Folder folder;
+  const std::string base = folder / "base", delta = folder / "delta";
+  const Array weight = powers_of_two();
+  IdMap map(5);
+  Model model{{{"t", weight.matrix(), Format::fp8_e4m3}}};
+  model.tables[0].table.ids = &map;
+  ModelExporter exporter;
+  until_it_has_memory([&] { exporter.save(base, model); },
+                      [&] { EXPECT_EQ(folder.count_files(), 0); });
+  const std::uint64_t first = exporter.version();
+
+  const Ints ids{7, 8, 9, 7, 8, 9};
+  Ints rows(ids.size());
+  until_it_has_memory([&] { map.admit(ids, rows); },
+                      [&] { EXPECT_TRUE(map.ids().empty() && map.counts().misses == 0); });
+  until_it_has_memory(
+      [&] { exporter.save_delta(delta, model); },
+      [&] { EXPECT_TRUE(folder.count_files() == 1 && exporter.version() == first); });
+
+  std::optional<PreparedModel> served(base);  // this leaves its kernels in the cache
+  until_it_has_memory([&] { served.emplace(base); }, [] {});
+  const Array output(Format::fp32, 1, example_width);
+  const std::function run = [&] { served->run({ids, Bags::fixed(1, 6)}, output.matrix()); };
+  const auto expect_serves = [&](std::uint64_t version, double sum) {
+    EXPECT_EQ(watch_heap(run).allocations, 0);
+    EXPECT_EQ(std::pair(served->version(), output.at(0, 0)), std::pair(version, sum));
+  };
+  until_it_has_memory([&] { served->update(delta); }, [&] { expect_serves(first, 0); });
+  until_it_has_memory([&] { served->update(base); },
+                      [&] { expect_serves(exporter.version(), 14); });
+  expect_serves(first, 0);
 }
 
 }  // namespace
