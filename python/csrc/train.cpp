@@ -2,6 +2,7 @@
 #include "bagjit/train.hpp"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <numeric>
 #include <tuple>
@@ -15,23 +16,31 @@
 namespace bagjit::python {
 namespace {
 
+static_assert(state_version == 1, "raise STATE_VERSION in bagjit/optim/_settings.py too");
+
 Rule rule_named(const std::string& wanted) {
-  for (int code = 0; code <= static_cast<int>(Rule::lars); ++code) {
+  for (int code = 0; code <= static_cast<int>(Rule::ftrl); ++code) {
     if (wanted == name(static_cast<Rule>(code))) return static_cast<Rule>(code);
   }
   refuse("rule = " + wanted + ": is not an optimizer");
 }
 
-// The state's version, and the floats in each moment.
-std::tuple<std::int64_t, std::int64_t, std::int64_t> state_layout(const std::string& rule,
+// The rule's number, and the floats in each moment.
+std::tuple<std::int64_t, std::int64_t, std::int64_t> state_layout(const std::string& named,
                                                                   std::int64_t rows,
                                                                   std::int64_t width) {
-  const StateSize size = state_size(rule_named(rule), rows, width);
-  return {state_version, size.first_moment, size.second_moment};
+  const Rule rule = rule_named(named);
+  const StateSize size = state_size(rule, rows, width);
+  return {static_cast<std::int64_t>(rule), size.first_moment, size.second_moment};
 }
 
 std::span<float> moment_of(const OptionalTensor& moment, const char* name) {
   return moment ? elements_of<float>(*moment, ScalarType::Float, name) : std::span<float>{};
+}
+
+std::span<std::uint16_t> halves_of(const OptionalTensor& halves) {
+  if (!halves) return {};
+  return elements_of<std::uint16_t>(*halves, ScalarType::Short, "low_half");
 }
 
 std::int64_t* count_of(const Tensor& count, const char* name) {
@@ -48,11 +57,13 @@ std::span<T> take(std::span<T>& rest, std::int64_t count) {
   return taken;
 }
 
-// In the order of `encode` in bagjit/optim/_settings.py.
-Optimizer optimizer_of(Rule rule, std::span<const double> reals,
-                       std::span<const std::int64_t> integers) {
+// In the order of `Settings` in bagjit/optim/_settings.py.
+Optimizer take_optimizer(std::span<const double>& all_reals,
+                         std::span<const std::int64_t>& all_integers) {
+  const std::span reals = take(all_reals, 15);
+  const std::span integers = take(all_integers, 7);
   const auto unless_negative = [](double x) { return x < 0 ? std::nullopt : std::optional(x); };
-  return {.rule = rule,
+  return {.rule = static_cast<Rule>(integers[0]),
           .lr = reals[0],
           .eps = reals[1],
           .beta1 = reals[2],
@@ -60,12 +71,20 @@ Optimizer optimizer_of(Rule rule, std::span<const double> reals,
           .eta = reals[4],
           .momentum = reals[5],
           .weight_decay = reals[6],
-          .decay = integers[0] != 0 ? Decay::decoupled : Decay::l2,
+          .decay = integers[1] != 0 ? Decay::decoupled : Decay::l2,
           .clip = unless_negative(reals[7]),
           .grad_scale = reals[8],
           .max_row_norm = unless_negative(reals[9]),
-          .rounding = integers[1] != 0 ? Rounding::stochastic : Rounding::nearest,
-          .seed = static_cast<std::uint64_t>(integers[2])};
+          .rounding = integers[2] != 0 ? Rounding::stochastic : Rounding::nearest,
+          .seed = static_cast<std::uint64_t>(integers[3]),
+          .dampening = reals[10],
+          .nesterov = integers[4] != 0,
+          .maximize = integers[5] != 0,
+          .eps_before_correction = integers[6] != 0,
+          .initial_accumulator_value = reals[11],
+          .lr_decay = reals[12],
+          .l1 = reals[13],
+          .l2 = reals[14]};
 }
 
 template <class Void>
@@ -104,9 +123,12 @@ class Group {
       TrainedTable& table = tables_[number];
       TrainedTable tail = table;
       tail.weight = joined(rows_from(table.weight, body), gradient.rows - body);
-      for (auto moment : {&TrainedTable::first_moment, &TrainedTable::second_moment}) {
-        if (!(table.*moment).empty()) table.*moment = take(tail.*moment, body * gradient.width);
-      }
+      const auto divide = [&](auto state) {
+        if (!(table.*state).empty()) table.*state = take(tail.*state, body * gradient.width);
+      };
+      divide(&TrainedTable::first_moment);
+      divide(&TrainedTable::second_moment);
+      divide(&TrainedTable::low_halves);
       add_all_rows(std::ssize(tables_), joined(rows_from(gradient, body), gradient.rows - body));
       tables_.push_back(tail);
     }
@@ -156,10 +178,10 @@ class Group {
   [[nodiscard]] std::int64_t rows_to_join(const TrainedTable& table, const Matrix& gradient) const {
     constexpr std::int64_t joined_width = 4096;
     const MutableMatrix& weight = table.weight;
-    const Rule rule = optimizer_.rule;
+    using enum Rule;
+    constexpr std::array elementwise_rules{sgd, momentum_sgd, adagrad, adam, ftrl};
     const bool is_elementwise =
-        (rule == Rule::sgd || rule == Rule::adagrad || rule == Rule::adam) &&
-        !optimizer_.max_row_norm &&
+        std::ranges::count(elementwise_rules, optimizer_.rule) != 0 && !optimizer_.max_row_norm &&
         (weight.format == Format::fp32 || optimizer_.rounding == Rounding::nearest);
     const bool is_contiguous = gradient.rows == weight.rows && gradient.width == weight.width &&
                                weight.stride_bytes == row_bytes(weight.format, weight.width) &&
@@ -179,14 +201,15 @@ class Group {
   std::vector<TrainedTable> tables_;
 };
 
-// Each table has two `places`: its id and its first row. Each group has six `integers` (how many
-// tables, arrays and layouts are its own, then settings) and ten `reals`. `stepped` counts the
-// tables that have changed, so that a step that runs out of memory can be taken up again.
+// Each table has two `places`: its id and its first row. Each group has three `integers` (how many
+// tables, arrays and layouts are its own), then its settings there and in `reals`. `stepped` counts
+// the tables that have changed, so that a step that runs out of memory can be taken up again.
 void train(const std::vector<Tensor>& weights, const std::vector<OptionalTensor>& first_moments,
-           const std::vector<OptionalTensor>& second_moments, const std::vector<Tensor>& steps,
+           const std::vector<OptionalTensor>& second_moments,
+           const std::vector<OptionalTensor>& low_halves, const std::vector<Tensor>& steps,
            std::vector<OptionalTensor>& dense_gradients, const Integers& places,
-           std::vector<OptionalTensor>& arrays, const Integers& layouts, const std::string& rule,
-           const Integers& integers, const std::vector<double>& reals, const Tensor& stepped) {
+           std::vector<OptionalTensor>& arrays, const Integers& layouts, const Integers& integers,
+           const std::vector<double>& reals, const Tensor& stepped) {
   std::int64_t& done = *count_of(stepped, "stepped");
   std::span rest_of_arrays(arrays);
   std::span rest_of_layouts(layouts);
@@ -197,8 +220,8 @@ void train(const std::vector<Tensor>& weights, const std::vector<OptionalTensor>
   for (std::span rest(integers); !rest.empty();) {
     const std::span counts = take(rest, 3);
     Group& group =
-        groups.emplace_back(optimizer_of(rule_named(rule), take(rest_of_reals, 10), take(rest, 3)),
-                            take(rest_of_arrays, counts[1]), take(rest_of_layouts, counts[2]));
+        groups.emplace_back(take_optimizer(rest_of_reals, rest), take(rest_of_arrays, counts[1]),
+                            take(rest_of_layouts, counts[2]));
     const std::int64_t end = ends.emplace_back(first + counts[0]);
     for (std::int64_t t = first; t < end; ++t) {
       group.add_table(weights.at(t),
@@ -206,7 +229,8 @@ void train(const std::vector<Tensor>& weights, const std::vector<OptionalTensor>
                        .second_moment = moment_of(second_moments.at(t), "second_moment"),
                        .steps = count_of(steps.at(t), "step"),
                        .id = places.at(2 * t),
-                       .first_row = places.at(2 * t + 1)});
+                       .first_row = places.at(2 * t + 1),
+                       .low_halves = halves_of(low_halves.at(t))});
     }
     // The library checks the first group before any table changes.
     if (groups.size() > 1) group.check_lookups();
@@ -237,8 +261,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
   library.def("state_layout(str rule, int rows, int width) -> (int, int, int)");
   library.def(
       "train_step(Tensor(a!)[] weights, Tensor(b!)?[] first_moments, Tensor(c!)?[] second_moments, "
-      "Tensor(d!)[] steps, Tensor?[] dense_gradients, int[] places, Tensor?[] arrays, "
-      "int[] layouts, str rule, int[] integers, float[] reals, Tensor(e!) stepped) -> ()");
+      "Tensor(d!)?[] low_halves, Tensor(e!)[] steps, Tensor?[] dense_gradients, int[] places, "
+      "Tensor?[] arrays, int[] layouts, int[] integers, float[] reals, Tensor(f!) stepped) -> ()");
   library.def("add_gradients(Tensor(a!)[] sums, Tensor?[] arrays, int[] layouts) -> ()");
 }
 

@@ -48,12 +48,13 @@ def model_step(name, w, g, m, v, t, lr, weight_decay, decay):
         g = g / (v.sqrt() + 1e-10)
     elif name != "SGD":
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * squares
-        g = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-8)
+        eps = 1e-8 / (1 - 0.999**t) ** 0.5 if name == "SparseAdam" else 1e-8
+        g = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + eps)
     g = g + weight_decay * w
     return w - lr * g * (ratio(norm(w), norm(g)) if "LAMB" in name else 1), m, v
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "FTRL"])
 @pytest.mark.parametrize(("weight_decay", "decay"), [(0, "l2"), (0.1, "l2"), (0.1, "decoupled")])
 def test_tables_and_ordinary_parameters_follow_an_fp64_model(name, weight_decay, decay):
     shapes = [(30, 5), (3, 5), (5,), (), (2, 3, 4, 5)]
@@ -91,16 +92,14 @@ def test_follows_pytorch_for_100_steps_with_a_scheduler_and_accumulation(name, s
     ours = bagjit.convert(copy.deepcopy(theirs))
     ours.sparse = sparse
     optimizers = [
-        getattr(bagjit.optim, name.removeprefix("Sparse"))(ours.parameters(), lr=0.05),
+        getattr(bagjit.optim, name)(ours.parameters(), lr=0.05),
         getattr(torch.optim, name)(theirs.parameters(), lr=0.05),
     ]
     schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(o, 120) for o in optimizers]
     start = theirs.weight.detach().clone()
 
-    for step in range(1, 101):
+    for _ in range(100):
         batches = [(*random_bags(200, 8), torch.randn(8, 16)) for _ in range(3)]
-        if name == "SparseAdam":  # it adds eps before correcting the second moment's bias
-            optimizers[0].param_groups[0]["eps"] = 1e-8 / (1 - 0.999**step) ** 0.5
         for module, optimizer, scheduler in zip(
             (ours, theirs), optimizers, schedulers, strict=True
         ):
@@ -111,6 +110,109 @@ def test_follows_pytorch_for_100_steps_with_a_scheduler_and_accumulation(name, s
             scheduler.step()
     assert (theirs.weight - start).abs().mean() > 0.05  # the comparison is not of untrained tables
     torch.testing.assert_close(ours.weight, theirs.weight, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize(("l1", "l2", "initial"), [(0, 0, 0), (1.5, 0.5, 0.1)])
+def test_ftrl_follows_its_paper(l1, l2, initial):
+    """Algorithm 1 of McMahan and others, KDD 2013, on logistic regression."""
+    alpha, beta = 0.2, 0.5
+    table = leaf(torch.zeros(60, 3))
+    optimizer = bagjit.optim.FTRL(
+        [table], alpha, beta=beta, l1=l1, l2=l2, initial_accumulator_value=initial
+    )
+    truth = torch.randn(60, 3) * (torch.arange(60) < 20)[:, None]
+    z, n = torch.zeros(60, 3, dtype=FP64), torch.full((60, 3), initial, dtype=FP64)
+
+    def weights():
+        return torch.where(z.abs() <= l1, 0, (z.sign() * l1 - z) / ((beta + n.sqrt()) / alpha + l2))
+
+    for _ in range(300):
+        features = torch.randperm(60)[:6]
+        labels = torch.bernoulli(truth[features].sum(0).sigmoid())
+        logits = embedding_bag(features[None], table, mode="sum")[0]
+        nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+        w = weights()[features]
+        g = w.sum(0).sigmoid() - labels
+        sigma = ((n[features] + g**2).sqrt() - n[features].sqrt()) / alpha
+        z[features] += g - sigma * w
+        n[features] += g**2
+    torch.testing.assert_close(table.detach(), weights().float())
+    assert table.abs().max() > 0.2
+    assert (table == 0).any() == (l1 > 0)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_maximize_steps_as_on_the_negated_gradient(name):
+    start, grad = torch.randn(5, 4), torch.randn(3, 4)
+    tables = leaf(start), leaf(start)
+    for table, sign in zip(tables, (1, -1), strict=True):
+        optimizer = getattr(bagjit.optim, name)([table], weight_decay=0.1, maximize=sign < 0)
+        embedding(torch.tensor([4, 0, 4]), table).backward(sign * grad)
+        optimizer.step()
+    assert_same(*tables)
+    assert not tables[0].equal(start)
+
+
+def test_momentum_is_kept_by_group_and_moves_only_rows_that_were_looked_up():
+    tables = leaf(torch.zeros(2, 1)), leaf(torch.zeros(2, 1))
+    groups = [{"params": [tables[0]], "momentum": 0.5}, {"params": [tables[1]]}]
+    optimizer = bagjit.optim.SGD(groups, lr=1)
+    for rows in [0, 1], [1]:
+        optimizer.zero_grad()
+        sum(embedding(torch.tensor(rows), table).sum() for table in tables).backward()
+        optimizer.step()
+    assert [table.flatten().tolist() for table in tables] == [[-1, -2.5], [-1, -2]]
+    assert [list(optimizer.state[t]) for t in tables] == [["step", "first_moment"], ["step"]]
+
+
+def whole_weights(optimizer, table):
+    halves = optimizer.state[table]["low_half"], table.detach().view(torch.int16)
+    return torch.stack(halves, -1).view(torch.float32).squeeze(-1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "steps"),
+    [
+        ("SGD", {"momentum": 0.9}, 1000),
+        ("RowwiseAdagrad", {"max_row_norm": 4.0}, 1000),
+        *((name, {"weight_decay": 0.01}, 10) for name in OPTIMIZERS),
+    ],
+)
+def test_split_table_holds_the_bits_of_an_fp32_table(name, options, steps):
+    starts = [torch.randn(shape, dtype=BF16) for shape in [(300, 19), (1000, 5)]]
+    split, full = ([leaf(start, dtype) for start in starts] for dtype in (BF16, torch.float32))
+    optimizers = [
+        getattr(bagjit.optim, name)(each, lr=1e-3, rounding="split", **options)
+        for each in (split, full)
+    ]
+    for _ in range(steps):
+        indices = torch.randint(300, (20, 3))
+        grad, dense_grad = torch.randn(20, 19, dtype=BF16), torch.randn(1000, 5, dtype=BF16)
+        for (table, dense), optimizer in zip((split, full), optimizers, strict=True):
+            embedding_bag(indices, table, mode="sum").backward(grad.to(table.dtype))
+            dense.grad = dense_grad.to(dense.dtype)
+            optimizer.step()
+            optimizer.zero_grad()
+    for half, whole in zip(split, full, strict=True):
+        actual = whole_weights(optimizers[0], half)
+        assert actual.view(torch.int32).equal(whole.detach().view(torch.int32))
+        assert optimizers[0].state[half]["low_half"].any()
+        assert "low_half" not in optimizers[1].state[whole]
+
+
+def test_split_is_refused_for_fp16_and_its_halves_go_when_it_is_turned_off():
+    with pytest.raises(ValueError, match=r"^rounding = 'split'.*float16"):
+        stepped([[1.0]], (0,), dtype=torch.float16, rounding="split")
+    table = leaf(torch.ones(1, 1), BF16)
+    optimizer = bagjit.optim.SGD([table])
+    table.grad = torch.ones_like(table)
+    for rounding in "nearest", "split", "nearest":
+        optimizer.param_groups[0]["rounding"] = rounding
+        optimizer.step()
+        assert ("low_half" in optimizer.state[table]) == (rounding == "split")
 
 
 def stepped(grad, indices=(0, 0), value=0.0, dtype=torch.float32, **options):
@@ -221,9 +323,26 @@ def test_bad_settings_are_named(options):
         bagjit.optim.Adam([leaf(torch.ones(1))], **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": -1}),
+        ("SGD", {"dampening": 0.5, "momentum": 0.9, "nesterov": True}),
+        ("Adagrad", {"lr_decay": -1}),
+        ("RowwiseAdagrad", {"initial_accumulator_value": float("inf")}),
+        ("FTRL", {"beta": -1}),
+        ("FTRL", {"l1": float("nan")}),
+        ("FTRL", {"decay": "decoupled", "weight_decay": 0.1}),
+    ],
+)
+def test_bad_settings_of_one_rule_are_named(name, options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))} = "):
+        getattr(bagjit.optim, name)([leaf(torch.ones(1))], **options)
+
+
 def test_unknown_setting():
     with pytest.raises(TypeError, match="'momentum'"):
-        bagjit.optim.SGD([leaf(torch.ones(1))], momentum=0.9)
+        bagjit.optim.Adam([leaf(torch.ones(1))], momentum=0.9)
 
 
 @pytest.mark.parametrize("fault", ["fp64", "lr", "norm"])
@@ -242,7 +361,6 @@ def test_fault_in_a_later_group_changes_nothing(fault):
 FOREIGN = {
     "momentum": 0.5,
     "nesterov": True,
-    "maximize": True,
     "amsgrad": True,
     "lr_decay": 0.1,
     "initial_accumulator_value": 0.1,
@@ -254,15 +372,15 @@ FOREIGN = {
 
 @pytest.mark.parametrize("key", FOREIGN)
 @pytest.mark.parametrize("way", ["constructor", "add_param_group", "load_state_dict", "edit"])
-def test_setting_that_no_rule_has_is_refused_by_name(key, way):
+def test_setting_that_the_rule_lacks_is_refused_by_name(key, way):
     table, setting = leaf(torch.ones(2, 2)), {key: FOREIGN[key]}
-    optimizer = bagjit.optim.SGD([table], weight_decay=0.1)
+    optimizer = bagjit.optim.Adam([table], weight_decay=0.1)
     embedding(torch.tensor([0]), table).sum().backward()
     saved = optimizer.state_dict()
     saved["param_groups"][0] |= setting
     group = {"params": [leaf(torch.ones(1))], **setting}
     attempt = {
-        "constructor": lambda: bagjit.optim.SGD([group], weight_decay=0.1),
+        "constructor": lambda: bagjit.optim.Adam([group], weight_decay=0.1),
         "add_param_group": lambda: optimizer.add_param_group(group),
         "load_state_dict": lambda: optimizer.load_state_dict(saved),
         "edit": lambda: optimizer.param_groups[0].update(setting) or optimizer.step(),
@@ -277,6 +395,7 @@ def test_setting_that_no_rule_has_is_refused_by_name(key, way):
 def test_keys_that_change_nothing_are_accepted():
     table = leaf(torch.ones(1, 1))
     idle = {"name": "items", "momentum": 0, "nesterov": False, "dampening": 0.5, "foreach": True}
+    idle["l1"] = 9  # only FTRL reads it
     optimizer = bagjit.optim.SGD([{"params": [table], "decoupled_weight_decay": True, **idle}], 1)
     optimizer.load_state_dict(optimizer.state_dict())
     embedding(torch.tensor([0]), table).sum().backward()

@@ -92,6 +92,24 @@ def test_training_goes_on_from_torchrecs_state(our_class, their_class, build, in
     assert_same_tables(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Adagrad", {"initial_accumulator_value": 0.5}), ("SGD", {"momentum": 0.9, "dampening": 0.5})],
+)
+def test_an_initial_sum_or_a_momentum_carries_over(name, options):
+    theirs = simple()
+    their_optimizer = getattr(torch.optim, name)(theirs.parameters(), lr=LR, **options)
+    train(theirs, their_optimizer, range(3))
+    ours = converted(theirs)
+    optimizer = getattr(bagjit.optim, name)(ours.parameters(), lr=LR, **options)
+    bagjit.optim.load_torchrec_state(their_optimizer.state_dict(), ours, optimizer)
+    for parameter in (*ours.parameters(), *theirs.parameters()):
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    their_optimizer.step()
+    assert_same_tables(ours, theirs)
+
+
 def test_adam_takes_its_two_moments_and_its_step():
     theirs, their_optimizer = keyed(torch.optim.Adam)
     train(theirs, their_optimizer, range(3))

@@ -8,30 +8,38 @@ arguments each takes these, which a parameter group may override:
     clip           clamps each element of a bag's gradient, before any sum
     max_grad_norm  scales the gradients down if their 2-norm, over all groups, is above it
     max_row_norm   caps the 2-norm of each updated row
-    rounding       of 16-bit parameters: "stochastic" (the default) or "nearest"
+    rounding       of 16-bit parameters: "stochastic" (the default) or "nearest"; or "split", which
+                   keeps the low half of each bf16 weight, and so trains it exactly as in fp32
     seed           of stochastic rounding; default 0
+    maximize       steps up the gradient
 """
 
 from bagjit.optim._from_torchrec import load_torchrec_state
 from bagjit.optim._rules import (
+    FTRL,
     LAMB,
     LARS,
     SGD,
     Adagrad,
     Adam,
+    AdamW,
     PartialRowwiseAdam,
     PartialRowwiseLAMB,
     RowwiseAdagrad,
+    SparseAdam,
 )
 
 __all__ = [
+    "FTRL",
     "LAMB",
     "LARS",
     "SGD",
     "Adagrad",
     "Adam",
+    "AdamW",
     "PartialRowwiseAdam",
     "PartialRowwiseLAMB",
     "RowwiseAdagrad",
+    "SparseAdam",
     "load_torchrec_state",
 ]

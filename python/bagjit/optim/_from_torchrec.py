@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 from bagjit import _torchrec
 from bagjit._gradients._terms import shard_of
 from bagjit._pytorch._torch_private import running_in_backward
-from bagjit.optim import _state
+from bagjit.optim import _state, _torch_state
 from bagjit.optim._fused import FusedOptimizer
+from bagjit.optim._settings import Group
 
 # The ends of the names: sharded, in a fused collection, and in an unsharded optimizer.
 _MOMENTS = (
-    ("momentum1", "momentum_1", "sum", "exp_avg"),
+    ("momentum1", "momentum_1", "sum", "exp_avg", "momentum_buffer"),
     ("momentum2", "momentum_2", "exp_avg_sq"),
 )
 _STEPS = "step", "iter"
@@ -38,7 +39,7 @@ def load_torchrec_state(
             raise TypeError(f"optimizers has a {type(each).__name__} that is not from bagjit.optim")
     given = given or [each for p in model.parameters() for each in running_in_backward(p)]
     owners = {
-        parameter: each
+        parameter: (each, group)
         for each in given
         if isinstance(each, FusedOptimizer)
         for group in each.param_groups
@@ -55,12 +56,12 @@ def load_torchrec_state(
             if len(table.weight) and table.weight in owners and table.weight not in saved:
                 raise ValueError(f"the checkpoint has no optimizer state for {names[table.weight]}")
     states = {
-        parameter: _converted(owners[parameter], parameter, entry, names.get(parameter, "a table"))
+        parameter: _converted(*owners[parameter], parameter, entry, names.get(parameter, "a table"))
         for parameter, entry in saved.items()
         if parameter in owners
     }
     for parameter, state in states.items():
-        owners[parameter].state[parameter] = state
+        owners[parameter][0].state[parameter] = state
 
 
 def _by_parameter(
@@ -96,15 +97,19 @@ def _by_parameter(
 
 
 def _converted(
-    optimizer: FusedOptimizer, parameter: Tensor, entry: Mapping[str, Any], name: str
+    optimizer: FusedOptimizer, group: Group, parameter: Tensor, entry: Mapping[str, Any], name: str
 ) -> dict[str, Tensor]:
     by_end = {key.rpartition(".")[2]: value for key, value in entry.items()}
     moments = [by_end[end] for ends in _MOMENTS for end in ends if end in by_end]
     step = next((by_end[end] for end in _STEPS if end in by_end), None)
-    _state.check_trainable(parameter)
-    state = _state.new_state(optimizer._rule, parameter)
+    _state.check_trainable(parameter, group)
+    rule, cls = optimizer._rule, type(optimizer).__name__
+    if rule == "ftrl":
+        raise ValueError(f"{name} is trained by {cls}, which no optimizer of TorchRec's matches")
+    state = _state.zeros(rule, parameter, ["step", *_state.arrays_of(rule, group, torch.float32)])
     targets = [tensor for key, tensor in state.items() if key != "step"]
-    cls = type(optimizer).__name__
+    if "momentum_buffer" in by_end:  # SGD counts no steps, and has taken one at least
+        step = 1
     if len(moments) != len(targets):
         raise ValueError(
             f"the state of {name} is {list(entry)}, and {cls} keeps {len(targets)} moment(s)"
@@ -126,6 +131,7 @@ def _converted(
                 f"the state of {name} is a ShardedTensor, and this rank lacks rows that it needs: "
                 "gather it, or read the checkpoint into whole tensors"
             )
+    _torch_state.remove_initial_sum(state, group)
     return state
 
 

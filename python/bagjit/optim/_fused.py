@@ -1,4 +1,4 @@
-"""What the eight optimizers share: the step, and loading their state."""
+"""What the optimizers share: the step, and moving their state in and out."""
 
 import warnings
 import weakref
@@ -11,13 +11,14 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from bagjit._gradients import _holders
 from bagjit._pytorch._torch_private import never_compiled, version_of
-from bagjit.optim import _settings, _sparse_adam, _state
+from bagjit.optim import _settings, _sparse_adam, _state, _torch_state
 from bagjit.optim._settings import Group
 from bagjit.optim._step import Step
 
 
 class FusedOptimizer(Optimizer):
     _rule: ClassVar[str]
+    _torch_class: ClassVar[str | None] = None  # the one in torch.optim with the same steps
     _has_warned = False
     # What a failed step has updated: each parameter, its gradient and that gradient's version.
     _stepped: tuple[tuple[Tensor, "weakref.ref[Tensor]", int], ...] = ()
@@ -26,7 +27,7 @@ class FusedOptimizer(Optimizer):
         for name in options.keys() - _settings.DEFAULT_OPTIONS.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
         # These two sit in each group, because tools that rebuild a state_dict drop other keys.
-        identity = {"rule": self._rule, "state_version": _state.STATE_VERSION}
+        identity = {"rule": self._rule, "state_version": _settings.STATE_VERSION}
         super().__init__(params, {**own, **_settings.DEFAULT_OPTIONS, **options, **identity})
 
     def add_param_group(self, param_group: Group) -> None:
@@ -57,12 +58,12 @@ class FusedOptimizer(Optimizer):
             and version_of(grad) == version
         }
         with torch.no_grad():
-            step = Step(self._rule, self.param_groups, skipped)
+            step = Step(self._rule, self.param_groups, self.state, skipped)
             if step.dense_table is not None and not self._has_warned:
                 self._has_warned = True
                 _warn_of_dense_gradient(step.dense_table)
             try:
-                step.take(self.state)
+                step.take()
             except BaseException:
                 self._stepped += tuple(
                     (parameter, weakref.ref(grad), version_of(grad))
@@ -73,41 +74,63 @@ class FusedOptimizer(Optimizer):
         self._stepped = ()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies the state in, or changes nothing. It stays fp32, whatever the parameters' type."""
+        """Copies the state in, or changes nothing. It stays fp32, whatever the parameters' type.
+
+        It also takes the state of the class of the same name in `torch.optim`. The settings that
+        PyTorch lacks then stay as they are.
+        """
         with self.register_load_state_dict_pre_hook(lambda _, saved: self._read_saved(saved)):
             super().load_state_dict(state_dict)
         self._stepped = ()
 
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A copy of the state and the settings, for the class of the same name in `torch.optim`.
+
+        Raises ValueError if there is no such class, or if it lacks a setting that is in use.
+        """
+        match = _torch_state.match_of(type(self).__name__, self._torch_class)
+        for group in self.param_groups:
+            _settings.check(group, self._rule)
+        return _torch_state.to_torch(match, self.state_dict(), self.param_groups)
+
     def _read_saved(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Does all that can fail, before PyTorch replaces anything."""
         groups = state_dict["param_groups"]
-        parameters: dict[object, Tensor] = {}
-        for saved, group in zip(groups, self.param_groups, strict=False):
-            self._check_saved_group(saved)
-            parameters.update(zip(saved["params"], group["params"], strict=False))
+        is_pytorchs = not any("rule" in group for group in groups)
+        if is_pytorchs:
+            match = _torch_state.match_of(type(self).__name__, self._torch_class)
+            state_dict = _torch_state.from_torch(match, state_dict, self.param_groups)
+        groups = [self._checked_group(saved) for saved in state_dict["param_groups"]]
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             return state_dict  # PyTorch refuses it
+        parameters: dict[object, Tensor] = {}
+        for saved, group in zip(groups, self.param_groups, strict=True):
+            parameters.update(zip(saved["params"], group["params"], strict=True))
         states = {key: state for key, state in state_dict["state"].items() if state}
         for key, state in states.items():
             if key not in parameters:
                 raise ValueError(f"the saved state has an entry {key!r}: must be a parameter's")
             _state.check_saved(self._rule, parameters[key], state)
         copies = {k: _state.copy_of_saved(self._rule, parameters[k], s) for k, s in states.items()}
-        return state_dict | {"state": copies}
+        for group in groups if is_pytorchs else ():
+            for key in copies.keys() & group["params"]:
+                _torch_state.remove_initial_sum(copies[key].state, group)
+        return state_dict | {"state": copies, "param_groups": groups}
 
-    def _check_saved_group(self, saved: Group) -> None:
+    def _checked_group(self, saved: Group) -> Group:
         if saved.get("rule") != self._rule:
             source = repr(saved["rule"]) if "rule" in saved else "an optimizer that is not ours"
             raise ValueError(f"the state was saved by {source}: must be from {self._rule!r}")
-        own = self.defaults.keys() & {"lr", "eps", "betas", "eta", "momentum"}
-        if lacking := {"state_version", *own, *_settings.DEFAULT_OPTIONS} - saved.keys():
-            raise ValueError(f"a saved parameter group lacks {', '.join(sorted(lacking))}")
-        if saved["state_version"] > _state.STATE_VERSION:
+        saved = _settings.upgraded(saved)
+        if saved.get("state_version", 0) > _settings.STATE_VERSION:
             raise ValueError(
                 f"state_version = {saved['state_version']}: this bagjit reads up to "
-                f"{_state.STATE_VERSION}, so upgrade it"
+                f"{_settings.STATE_VERSION}, so upgrade it"
             )
+        if lacking := _settings.names_in(self.defaults) - saved.keys():
+            raise ValueError(f"a saved parameter group lacks {', '.join(sorted(lacking))}")
         _settings.check(saved, self._rule)
+        return saved
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Ends `load_state_dict`, unpickling and `deepcopy`."""
@@ -115,6 +138,8 @@ class FusedOptimizer(Optimizer):
         for parameter, loaded in self.state.items():
             if isinstance(loaded, _state.Loaded):
                 self.state[parameter] = loaded.state
+        for settings in self.defaults, *self.param_groups:
+            settings.update(_settings.upgraded(settings))
         for group in self.param_groups:
             self._hold(group)
 

@@ -1,8 +1,8 @@
-"""The eight optimizers. Each only names its rule and its own arguments."""
+"""The optimizers. Each only names its rule and its own arguments."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from torch.optim.optimizer import ParamsT
 
@@ -14,35 +14,58 @@ if TYPE_CHECKING:
 
 
 class SGD(FusedOptimizer):
-    """w -= lr * g"""
+    """w -= lr * g; with momentum, m = momentum * m + (1 - dampening) * g takes the place of g."""
 
     _rule = "sgd"
+    _torch_class = "SGD"
 
-    def __init__(self, params: ParamsT, lr: float = 1e-3, **options: Unpack[Options]) -> None:
-        super().__init__(params, options, lr=lr)
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        *,
+        nesterov: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, momentum=momentum, dampening=dampening, nesterov=nesterov
+        )
 
 
 class Adagrad(FusedOptimizer):
-    """s += g**2; w -= lr * g / (sqrt(s) + eps)"""
+    """s += g**2; w -= lr * g / (sqrt(s + initial_accumulator_value) + eps)"""
 
     _rule = "adagrad"
+    _torch_class: ClassVar[str | None] = "Adagrad"
 
     def __init__(
-        self, params: ParamsT, lr: float = 1e-2, *, eps: float = 1e-10, **options: Unpack[Options]
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        *,
+        lr_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, eps=eps)
+        own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
+        super().__init__(params, options, lr=lr, eps=eps, **own)
 
 
 class RowwiseAdagrad(Adagrad):
     """Adagrad with one sum for each row, of the mean of g**2."""
 
     _rule = "rowwise_adagrad"
+    _torch_class = None
 
 
 class Adam(FusedOptimizer):
     """Adam on the rows that were looked up; the others and their state do not change."""
 
     _rule = "adam"
+    _torch_class: ClassVar[str | None] = "Adam"
 
     def __init__(
         self,
@@ -55,22 +78,49 @@ class Adam(FusedOptimizer):
         super().__init__(params, options, lr=lr, betas=betas, eps=eps)
 
 
+class AdamW(Adam):
+    """Adam whose defaults are `weight_decay=1e-2` and `decay="decoupled"`."""
+
+    _torch_class = "AdamW"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        **options: Unpack[Options],
+    ) -> None:
+        options = {"weight_decay": 1e-2, "decay": "decoupled", **options}
+        super().__init__(params, lr, betas, eps, **options)
+
+
+class SparseAdam(Adam):
+    """Adam that adds eps before it corrects the second moment's bias, as torch.optim's does."""
+
+    _rule = "sparse_adam"
+    _torch_class = "SparseAdam"
+
+
 class PartialRowwiseAdam(Adam):
     """Adam with one second moment for each row, of the mean of g**2."""
 
     _rule = "partial_rowwise_adam"
+    _torch_class = None
 
 
 class LAMB(Adam):
     """Adam's step plus decay, scaled in each row by the norm of the row over that of the step."""
 
     _rule = "lamb"
+    _torch_class = None
 
 
 class PartialRowwiseLAMB(Adam):
     """LAMB with one second moment for each row, of the mean of g**2."""
 
     _rule = "partial_rowwise_lamb"
+    _torch_class = None
 
 
 class LARS(FusedOptimizer):
@@ -88,3 +138,23 @@ class LARS(FusedOptimizer):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, options, lr=lr, momentum=momentum, eta=eta)
+
+
+class FTRL(FusedOptimizer):
+    """FTRL-Proximal (McMahan and others, KDD 2013), whose alpha is `lr`. `l1` gives exact zeros."""
+
+    _rule = "ftrl"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        *,
+        beta: float = 1.0,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        own = {"l1": l1, "l2": l2, "initial_accumulator_value": initial_accumulator_value}
+        super().__init__(params, options, lr=lr, beta=beta, **own)

@@ -1,9 +1,17 @@
 """The settings of a parameter group."""
 
+import functools
 import math
+import warnings
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from bagjit._extension._ops import ops
+
 Group = dict[str, Any]
+
+# Of a saved group and its parameters' state. Version 1 lacked `maximize`, split tables and the
+# settings in `_SINCE_VERSION_2`.
+STATE_VERSION = 2
 
 
 class Options(TypedDict, total=False):
@@ -12,8 +20,9 @@ class Options(TypedDict, total=False):
     clip: float | None
     max_grad_norm: float | None
     max_row_norm: float | None
-    rounding: Literal["stochastic", "nearest"]
+    rounding: Literal["stochastic", "nearest", "split"]
     seed: int
+    maximize: bool
 
 
 DEFAULT_OPTIONS = Options(
@@ -24,10 +33,25 @@ DEFAULT_OPTIONS = Options(
     max_row_norm=None,
     rounding="stochastic",
     seed=0,
+    maximize=False,
 )
 
 
-# Settings of PyTorch's optimizers that no rule here has. Each does nothing when false or 0.
+_ADAGRADS = {"lr_decay": 0.0, "initial_accumulator_value": 0.0}
+_SINCE_VERSION_2: dict[str, Group] = {
+    "sgd": {"momentum": 0.0, "dampening": 0.0, "nesterov": False},
+    "adagrad": _ADAGRADS,
+    "rowwise_adagrad": _ADAGRADS,
+}
+
+# What only some rules read. In the group of another rule, such a key is foreign or the user's own.
+_OWN = {
+    **{rule: tuple(settings) for rule, settings in _SINCE_VERSION_2.items()},
+    "lars": ("momentum",),
+    "ftrl": ("beta", "l1", "l2", "initial_accumulator_value"),
+}
+
+# Settings of PyTorch's optimizers that some rules here lack. Each does nothing when false or 0.
 _FOREIGN = frozenset(
     (
         "amsgrad",
@@ -37,7 +61,6 @@ _FOREIGN = frozenset(
         "differentiable",
         "initial_accumulator_value",
         "lr_decay",
-        "maximize",
         "momentum",
         "momentum_decay",
         "nesterov",
@@ -51,7 +74,8 @@ def check(group: Group, rule: str) -> None:
     def refuse(name: str, allowed: str) -> ValueError:
         return ValueError(f"{name} = {group[name]!r}: must be {allowed}")
 
-    for name in ("lr", "eps", "eta", "momentum", "weight_decay"):
+    own = _OWN.get(rule, ())
+    for name in ("lr", "eps", "eta", "weight_decay", *own):
         if not 0 <= group.get(name, 0) < math.inf:
             raise refuse(name, "finite and not negative")
     for name in ("clip", "max_grad_norm", "max_row_norm"):
@@ -62,21 +86,23 @@ def check(group: Group, rule: str) -> None:
         raise refuse("betas", "two numbers in [0, 1)")
     if group["decay"] not in ("l2", "decoupled"):
         raise refuse("decay", "'l2' or 'decoupled'")
-    if group["rounding"] not in ("stochastic", "nearest"):
-        raise refuse("rounding", "'stochastic' or 'nearest'")
+    if group["rounding"] not in ("stochastic", "nearest", "split"):
+        raise refuse("rounding", "'stochastic', 'nearest' or 'split'")
     if not (isinstance(group["seed"], int) and 0 <= group["seed"] < 2**64):
         raise refuse("seed", "in [0, 2**64)")
     if group["rule"] != rule:
         raise refuse("rule", f"{rule!r}, the optimizer's own")
-    for name in sorted(_FOREIGN.intersection(group)):
+    if rule == "sgd" and group["nesterov"] and group["dampening"]:
+        raise refuse("dampening", "0 with nesterov")
+    if rule == "ftrl" and group["weight_decay"] and group["decay"] == "decoupled":
+        raise refuse("decay", "'l2', since ftrl computes each weight anew from its state")
+    for name in sorted(_FOREIGN.intersection(group).difference(own)):
         if group[name] and _would_matter(name, group):
             hint = "; use decay='decoupled'" if name == "decoupled_weight_decay" else ""
             raise refuse(name, f"left out, since bagjit's {rule} has no such setting{hint}")
 
 
 def _would_matter(name: str, group: Group) -> bool:
-    if name == "momentum":
-        return bool(group["rule"] != "lars")
     if name == "dampening":
         return bool(group.get("momentum"))
     if name == "decoupled_weight_decay":
@@ -84,8 +110,44 @@ def _would_matter(name: str, group: Group) -> bool:
     return True
 
 
+def names_in(defaults: Group) -> set[str]:
+    """The keys that each group of an optimizer must have."""
+    own = defaults.keys() & {"lr", "eps", "betas", "eta", *_OWN.get(defaults["rule"], ())}
+    return {"state_version", *own, *DEFAULT_OPTIONS}
+
+
+def upgraded(group: Group) -> Group:
+    """A group of version 1 as one of this version, which takes the same steps."""
+    if group.get("state_version") != 1:
+        return group
+    added = {"maximize": False, **_SINCE_VERSION_2.get(group["rule"], {})}
+    if ignored := [f"{name} = {group[name]!r}" for name in added if group.get(name)]:
+        warnings.warn(
+            f"a saved parameter group has {', '.join(ignored)}, which the bagjit that saved it "
+            "ignored. The run goes on as it was: to turn a setting on, set it after loading.",
+            stacklevel=1,
+        )
+    return group | added | {"state_version": STATE_VERSION}
+
+
+def kernel_rule(rule: str, group: Group) -> str:
+    """The library's name for what an optimizer does to this group."""
+    if rule == "sgd" and group.get("momentum"):
+        return "momentum_sgd"
+    return "adam" if rule == "sparse_adam" else rule
+
+
+@functools.cache
+def _number_of(rule: str) -> int:
+    number: int = ops.state_layout(rule, 0, 0)[0]
+    return number
+
+
+REALS = 15
+
+
 class Settings(NamedTuple):
-    """As `optimizer_of` in csrc/train.cpp reads them: ten reals, then three integers."""
+    """As `take_optimizer` in csrc/train.cpp reads them: `REALS` reals, then integers."""
 
     lr: float
     eps: float
@@ -97,26 +159,45 @@ class Settings(NamedTuple):
     clip: float  # negative for none
     grad_scale: float
     max_row_norm: float  # negative for none
+    dampening: float
+    initial_accumulator_value: float
+    lr_decay: float
+    l1: float
+    l2: float
+    rule: int
     decoupled: int
     stochastic: int
     seed: int
+    nesterov: int
+    maximize: int
+    eps_before_correction: int
 
 
 def encode(group: Group, grad_scale: float, clip: float | None) -> Settings:
-    """A rule ignores the settings that it lacks."""
+    rule = kernel_rule(group["rule"], group)
+    own = {} if rule == "sgd" else {name: group[name] for name in _OWN.get(group["rule"], ())}
     beta1, beta2 = group.get("betas", (0.9, 0.999))
     return Settings(
         float(group["lr"]),
-        float(group.get("eps", 1e-8)),
+        float(own["beta"] if rule == "ftrl" else group.get("eps", 1e-8)),
         float(beta1),
         float(beta2),
         float(group.get("eta", 1e-3)),
-        float(group.get("momentum", 0.9)),
+        float(own.get("momentum", 0)),
         float(group["weight_decay"]),
         -1.0 if clip is None else float(clip),
         float(grad_scale),
         float(group["max_row_norm"] or -1),
+        float(own.get("dampening", 0)),
+        float(own.get("initial_accumulator_value", 0)),
+        float(own.get("lr_decay", 0)),
+        float(own.get("l1", 0)),
+        float(own.get("l2", 0)),
+        _number_of(rule),
         int(group["decay"] == "decoupled"),
         int(group["rounding"] == "stochastic"),
         (group["seed"] + 2**63) % 2**64 - 2**63,  # the same bits, as the operator's signed integer
+        1 if own.get("nesterov") else 0,
+        1 if group["maximize"] else 0,
+        int(group["rule"] == "sparse_adam"),
     )

@@ -14,10 +14,10 @@ from bagjit._gradients._snapshot import encode_tables
 from bagjit._gradients._terms import Record, add_parts_to_ordinary, all_rows, record_of, shard_of
 from bagjit._operations._lookups import Part, batch_of_rows
 from bagjit.optim import _settings, _state
-from bagjit.optim._settings import Group, Settings
+from bagjit.optim._settings import REALS, Group, Settings
 
-# A parameter, its position among all the optimizer's, and its gradient.
-Update = tuple[Tensor, int, Record]
+# A parameter, its position among all the optimizer's, its group, and its gradient.
+Update = tuple[Tensor, int, Group, Record]
 
 library.impl("train_step", torch.library.fallthrough_kernel, "Autograd")
 
@@ -25,8 +25,10 @@ library.impl("train_step", torch.library.fallthrough_kernel, "Autograd")
 class Step:
     """Its constructor checks the settings and the gradients, and changes no parameter."""
 
-    def __init__(self, rule: str, groups: list[Group], skipped: Container[int]) -> None:
-        self._rule = rule
+    def __init__(
+        self, rule: str, groups: list[Group], states: dict[Tensor, Any], skipped: Container[int]
+    ) -> None:
+        self._states = states
         self.stepped: list[Tensor] = []
         self.dense_table: Tensor | None = None  # one that was looked up, and has a dense gradient
         self._agreed_tables = _data_parallel.agreed_tables()
@@ -53,7 +55,7 @@ class Step:
             gradient = parameter.grad
             if gradient is None:
                 continue
-            _state.check_trainable(parameter)
+            _state.check_trainable(parameter, group)
             if type(gradient) is RecordedGradient and id(parameter) not in self._agreed_tables:
                 record = gradient.record
             else:
@@ -61,7 +63,7 @@ class Step:
             if record.every_row and group["lr"] != 0 and _holders.is_looked_up(parameter):
                 self.dense_table = parameter
                 _holders.expect_dense(parameter, True)
-            updates.append((parameter, position, record))
+            updates.append((parameter, position, group, record))
         return updates
 
     def _ordinary_record(self, parameter: Tensor, gradient: Tensor) -> Record:
@@ -80,37 +82,42 @@ class Step:
     def _add_group(self, group: Group, updates: list[Update], norm: float) -> None:
         limit, clip = group["max_grad_norm"], group["clip"]
         shrink = 1.0 if limit is None else min(limit / (norm + 1e-6), 1.0)
-        by_scale: dict[tuple[float, bool], list[Update]] = {}
+        dampens = bool(group.get("dampening"))
+        by_scale: dict[tuple[float, bool, bool], list[Update]] = {}
         for update in updates:
-            parameter, position, record = update
+            parameter, position, _, record = update
             if record.dense is not None or record.scale < 0:
                 record = record.unscaled()
-                update = parameter, position, record
+                update = parameter, position, group, record
             clamps = clip is not None and record.scale != 0 and not record.shard.clamped
             if clamps and record.folded:
                 raise RuntimeError(
                     f"clip = {clip}: must be set before backward, since the accumulated gradients "
                     "of the bags have been summed"
                 )
-            by_scale.setdefault((record.scale, clamps), []).append(update)
-        for (scale, clamps), own in by_scale.items():
+            # As in PyTorch, a momentum starts as the whole gradient, whenever it is turned on.
+            undamped = dampens and "first_moment" not in self._states.get(parameter, ())
+            by_scale.setdefault((record.scale, clamps, undamped), []).append(update)
+        for (scale, clamps, undamped), own in by_scale.items():
             if not math.isfinite(scale * shrink * norm):
                 raise RuntimeError("the gradients' norm is not finite, so it cannot be clipped")
             # The kernel clamps before it scales.
             settings = _settings.encode(group, scale * shrink, clip / scale if clamps else None)
+            if undamped:
+                settings = settings._replace(dampening=0.0)
             self._calls.setdefault(settings, []).extend(own)
 
-    def take(self, states: dict[Tensor, Any]) -> None:
+    def take(self) -> None:
         """If it fails part of the way, `stepped` lists the parameters that have changed."""
         calls = list(self._calls.items())
         if not calls:
             return
         if len(calls) > 1:  # the largest first, so that the others find their working memory there
-            calls.sort(key=lambda call: -sum(_lookup_count(update[2]) for update in call[1]))
+            calls.sort(key=lambda call: -sum(_lookup_count(update[3]) for update in call[1]))
 
         tables: list[Tensor] = []
         parameters, copied = [], []
-        first_moments, second_moments, steps, dense_gradients = [], [], [], []
+        first_moments, second_moments, low_halves, steps, dense_gradients = [], [], [], [], []
         places: list[int] = []
         integers: list[float] = []
         reals: list[float] = []
@@ -119,19 +126,18 @@ class Step:
             if settings.clip < 0:
                 _join_dense_terms(updates)
             parts_by_table = []
-            for parameter, position, record in updates:
+            for parameter, position, group, record in updates:
                 table = parameter
                 if parameter.shape != record.shape:
                     table = parameter.detach().reshape(record.shape)
                     if table.data_ptr() != parameter.data_ptr():  # its strides made a copy
                         copied.append((len(tables), table))
-                state = states.get(parameter)
-                if not state:
-                    state = states[parameter] = _state.new_state(self._rule, parameter)
+                state, used = _state.for_step(self._states, group, parameter)
                 parameters.append(parameter)
                 tables.append(table)
-                first_moments.append(state.get("first_moment"))
+                first_moments.append(state["first_moment"] if "first_moment" in used else None)
                 second_moments.append(state.get("second_moment"))
+                low_halves.append(state.get("low_half"))
                 steps.append(state["step"])
                 shard = shard_of(parameter)
                 places += position if shard.table_id is None else shard.table_id, shard.first_row
@@ -143,13 +149,13 @@ class Step:
             own_arrays, own_layouts = encode_tables(parts_by_table)
             arrays += own_arrays
             layouts += own_layouts
-            integers += len(updates), len(own_arrays), len(own_layouts), *settings[10:]
-            reals += settings[:10]
+            integers += len(updates), len(own_arrays), len(own_layouts), *settings[REALS:]
+            reals += settings[:REALS]
 
         count = torch.zeros((), dtype=torch.int64, device="cpu")
-        trained = tables, first_moments, second_moments, steps, dense_gradients, places
+        trained = tables, first_moments, second_moments, low_halves, steps, dense_gradients, places
         try:
-            ops.train_step.default(*trained, arrays, layouts, self._rule, integers, reals, count)
+            ops.train_step.default(*trained, arrays, layouts, integers, reals, count)
         finally:
             self.stepped = parameters[: int(count)]
             for number, table in copied:
