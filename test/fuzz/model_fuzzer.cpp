@@ -73,6 +73,7 @@ struct Originals {
     exporter.save_delta(path, model, portable);
     delta = saved();
     unlink(path.c_str());
+    PreparedModel(MemoryFile(base).path()).update(MemoryFile(delta).path());  // throws unless sound
   }
 
   std::string base;
