@@ -11,17 +11,27 @@ if(NOT torch_include)
   message(FATAL_ERROR "bagjit needs PyTorch 2.10 or later: pip install --upgrade torch")
 endif()
 
-add_library(bagjit_torch MODULE csrc/backward.cpp csrc/batches.cpp csrc/forward.cpp csrc/norm.cpp
-                                csrc/quantize.cpp csrc/runtime.cpp csrc/tensors.cpp csrc/train.cpp)
-file(GLOB nested_sources CONFIGURE_DEPENDS csrc/eager/*.cpp csrc/fused/*.cpp)
-target_sources(bagjit_torch PRIVATE ${nested_sources} csrc/sequences.cpp)
+file(GLOB operator_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/fused/*.cpp)
+add_library(bagjit_operator_objects OBJECT ${operator_sources})
 # Anything newer than the stable ABI of PyTorch 2.10 is a compile error.
-target_compile_definitions(bagjit_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_compile_definitions(bagjit_operator_objects PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
 # In a conda environment this folder holds other libraries' headers too, so it comes last.
-target_compile_options(bagjit_torch PRIVATE "SHELL:-idirafter \"${torch_include}\"")
-target_link_libraries(bagjit_torch PRIVATE bagjit::bagjit ${torch_cpu} Python::Module)
+target_compile_options(bagjit_operator_objects PUBLIC "SHELL:-idirafter \"${torch_include}\"")
+target_link_libraries(bagjit_operator_objects PUBLIC bagjit::bagjit ${torch_cpu})
 # PyTorch has its own asmjit, of another version: neither copy may see the other's symbols.
-target_link_options(bagjit_torch PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(bagjit_torch PROPERTIES OUTPUT_NAME _C PREFIX "" CXX_VISIBILITY_PRESET hidden
-                                              VISIBILITY_INLINES_HIDDEN ON)
-install(TARGETS bagjit_torch LIBRARY DESTINATION bagjit COMPONENT python)
+target_link_options(bagjit_operator_objects INTERFACE LINKER:--exclude-libs,ALL)
+
+# The operators alone, for a program that runs an AOTInductor package without Python.
+add_library(bagjit_operators SHARED)
+target_link_libraries(bagjit_operators PRIVATE bagjit_operator_objects)
+
+file(GLOB module_sources CONFIGURE_DEPENDS csrc/eager/*.cpp csrc/owned/*.cpp)
+add_library(bagjit_torch MODULE ${module_sources})
+target_link_libraries(bagjit_torch PRIVATE bagjit_operator_objects Python::Module)
+add_dependencies(bagjit_torch bagjit_operators)
+set_target_properties(bagjit_torch PROPERTIES OUTPUT_NAME _C PREFIX "")
+
+set_target_properties(
+  bagjit_operator_objects bagjit_operators bagjit_torch
+  PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+install(TARGETS bagjit_torch bagjit_operators LIBRARY DESTINATION bagjit COMPONENT python)

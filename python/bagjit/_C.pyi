@@ -1,8 +1,9 @@
-# Each function but `connect` gives None for a call that it leaves to the operators: see
-# csrc/eager/calls.hpp.
+# Each function from `lookup` to `copy` gives None for a call that it leaves to the operators: see
+# csrc/eager/calls.hpp. The rest raise their errors: see csrc/owned/calls.hpp.
 
 from collections.abc import Callable, Iterable
 from types import EllipsisType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ def lookup_packed(
     sample_weights: Tensor | None,
     weight: Tensor,
     row_map: Tensor | None,
-    format: str,
+    packing: int,
     width: int,
     mode: str,
     include_last_offset: bool,
@@ -74,3 +75,37 @@ def table_gradient(
 ) -> Tensor | None: ...
 def pool_many(tensors: list[Tensor], plan: str, /) -> list[Tensor] | None: ...
 def copy(tensor: Tensor, /) -> Tensor | None: ...
+def new_id_map(capacity: int, admit_after: int, counters: int | None, /) -> object: ...
+def load_id_map(state: Tensor, /) -> object: ...
+def id_map_state(id_map: object, /) -> Tensor: ...
+def id_map_state_size(id_map: object, /) -> int: ...
+def id_map_ids(id_map: object, /) -> Tensor: ...
+def id_map_counts(id_map: object, /) -> tuple[int, int, int, int]: ...
+def end_step(id_map: object, /) -> None: ...
+def translate(
+    ids: Tensor,
+    bags: Tensor | None,
+    form: int,
+    limits: tuple[int | None, ...],  # by feature: its table's rows, -1 for any, or None if mapped
+    # Each map, its padding id, its features and, to admit ids, the weight, seed and deviation.
+    tables: tuple[tuple[object, int | None, tuple[int, ...], Tensor | None, int, float], ...],
+    only_checks: bool,
+    /,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The rows of the ids, and the rows of each table that have a new id."""
+
+def new_exporter() -> object: ...
+def save_model_file(
+    exporter: object | None,
+    path: bytes,
+    tables: tuple[tuple[Any, ...], ...],
+    features: tuple[tuple[Any, ...], ...],
+    delta: bool,
+    /,
+) -> tuple[int, int]:
+    """The version, and the rows of a delta. bagjit/serving/_contents.py has the fields."""
+
+def open_model_file(
+    paths: tuple[bytes, ...], huge_pages: bool, /
+) -> tuple[object, int, list[tuple[Any, ...]], list[tuple[Any, ...]]]:
+    """Of a model and its deltas: the owner of its memory, its version, tables and features."""

@@ -3,12 +3,13 @@
 import importlib as _importlib
 import typing as _typing
 
-from bagjit import functional, nn, optim
+from bagjit import functional, nn, optim, serving
 from bagjit._compile import fuse_lookups
 from bagjit._convert import convert, revert
 from bagjit._extension import _ops
+from bagjit._quantize import quantize
 
-__all__ = ["convert", "functional", "fuse_lookups", "nn", "optim", "revert"]
+__all__ = ["convert", "functional", "fuse_lookups", "nn", "optim", "quantize", "revert", "serving"]
 __version__: str = _ops.ops.version()
 
 if _typing.TYPE_CHECKING:

@@ -10,6 +10,8 @@ from torch.nn.utils import parametrize
 
 from bagjit import _torchrec, nn
 from bagjit.nn._drop_in import was_built_as_ours
+from bagjit.nn._dynamic import DynamicTable
+from bagjit.nn._quantized import QuantizedTable
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -33,7 +35,7 @@ def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None
     converted = ours = 0
     skipped = []
     for name, module in model.named_modules():
-        if isinstance(module, tuple(_ORIGINALS)) or _torchrec.is_converted(module):
+        if isinstance(module, (*_ORIGINALS, DynamicTable)) or _torchrec.is_converted(module):
             ours += 1
         elif (reason := _reason_to_skip(module)) is not None:
             skipped.append(f"{name or 'the model'} {reason}")
@@ -80,7 +82,7 @@ def _reason_to_skip(module: torch.nn.Module) -> str | None:
     if original is None:
         name = getattr(module, "original_name", cls.__name__)  # a scripted module's former class
         for kind in ("LayerNorm", "RMSNorm", "EmbeddingBag", "Embedding"):
-            if name.endswith(kind) and not isinstance(module, nn.QuantizedEmbeddingBag):
+            if name.endswith(kind) and not isinstance(module, QuantizedTable):
                 return f"has the class {cls.__name__}, which is no subclass of torch.nn.{kind}"
         return None
     if cls.forward is not original.forward or "forward" in vars(module):

@@ -1,6 +1,6 @@
-"""PyTorch's functions of the same names, on generated kernels.
+"""PyTorch's functions of the same names, on generated kernels, and `hash_ids`.
 
-Each has PyTorch's signature, and hands back to PyTorch a call that it cannot run.
+Each of those has PyTorch's signature, and hands back to PyTorch a call that it cannot run.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from torch.nn import functional as _pytorch
 
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
+from bagjit._extension._ops import ops
+from bagjit._ids._maps import as_ids, hash_settings
 from bagjit._operations import _norm
 from bagjit._operations._autograd import attach, lookup
 from bagjit._operations._forward import renorm
@@ -21,7 +23,7 @@ from bagjit._pytorch._arguments import check_sample_weights, form_of, padding_of
 from bagjit._pytorch._handback import can_run, is_table
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
-__all__ = ["embedding", "embedding_bag", "layer_norm", "rms_norm"]
+__all__ = ["embedding", "embedding_bag", "hash_ids", "layer_norm", "rms_norm"]
 
 
 def embedding_bag(
@@ -124,6 +126,14 @@ def embedding(
     return lookup(
         weight, input, None, None, Form.FIXED, NO_POOLING, padding, sparse, scale_grad_by_freq
     )
+
+
+def hash_ids(ids: Tensor, rows: int) -> Tensor:
+    """Folds each 64-bit id into [0, rows), as a hashed table does in Python and in C++."""
+    if rows < 1:
+        raise ValueError(f"rows = {rows}: must be at least 1")
+    hashed: Tensor = ops.hash_ids.default(as_ids(ids), None, Form.FIXED, hash_settings(rows, None))
+    return hashed
 
 
 def layer_norm(

@@ -110,6 +110,7 @@ void set_feature(Lookups& lookups, const FeatureCode& code) {
   lookups.table = code.table;
   lookups.pooling = static_cast<Pooling>(code.pooling);
   lookups.padding_idx = padding_of(code.padding_idx);
+  lookups.translated = code.padding_idx == translated_code;
   if (lookups.pooling != Pooling::sum) lookups.sample_weights = {};
 }
 
@@ -124,7 +125,8 @@ std::vector<Feature> set_features(Lookups& lookups, std::span<const FeatureCode>
     features.push_back({.table = code.table,
                         .pooling = pooling,
                         .padding_idx = padding_of(code.padding_idx),
-                        .weighted = pooling == Pooling::sum});
+                        .weighted = pooling == Pooling::sum,
+                        .translated = code.padding_idx == translated_code});
   }
   lookups.features = features;
   return features;

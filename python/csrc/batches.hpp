@@ -10,11 +10,14 @@
 
 namespace bagjit::python {
 
+// In place of a padding_idx: the indices come from raw ids, and may be `no_row` or `padding_row`.
+inline constexpr std::int64_t translated_code = -(std::int64_t{1} << 40);
+
 // One feature, as four integers.
 struct FeatureCode {
   std::int64_t table;  // -1 leaves the feature out of a backward call
   std::int64_t pooling;
-  std::int64_t padding_idx;  // negative for none
+  std::int64_t padding_idx;  // negative for none, or `translated_code`
   std::int64_t width;
 };
 

@@ -43,7 +43,7 @@ auto pool_one(Tensor& weight, Tensor& indices, std::int64_t packed, OptionalTens
   }
 }
 
-// `packing` is empty, or holds each table's quantized format (-1 for a float table) and width.
+// `packing` is empty, or holds each table's Packing (-1 for a float table) and width.
 // `row_maps` is empty, or holds each table's map, if it has one.
 std::vector<Table> tables_of(std::vector<Tensor>& weights, const Integers& packing,
                              std::vector<OptionalTensor>& row_maps) {
@@ -51,8 +51,8 @@ std::vector<Table> tables_of(std::vector<Tensor>& weights, const Integers& packi
   for (std::size_t t = 0; t < weights.size(); ++t) {
     const bool packed = !packing.empty() && packing.at(2 * t) >= 0;
     Table& table = tables.emplace_back(
-        packed ? packed_matrix_of(weights[t], packing[2 * t], packing.at(2 * t + 1))
-               : matrix_of(weights[t], "weight"));
+        packed ? packed_table_of(weights[t], Packing(packing[2 * t]), packing.at(2 * t + 1))
+               : Table(matrix_of(weights[t], "weight")));
     if (row_maps.empty()) continue;
     if (OptionalTensor& map = row_maps.at(t)) table.row_map = int32s_of(*map, "row_map");
   }

@@ -108,16 +108,16 @@ Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims) {
   return rows_of(tensor, format_of(tensor, name), name, row_dims);
 }
 
-Matrix packed_matrix_of(Tensor& tensor, std::int64_t format, std::int64_t width) {
+Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width) {
   if (tensor.scalar_type() != ScalarType::Byte) refuse_type(tensor, "weight", "uint8");
-  Matrix matrix = rows_of(tensor, static_cast<Format>(format), "weight", 1);
+  Matrix matrix = rows_of(tensor, packing.format, "weight", 1);
   const std::int64_t needed = row_bytes(matrix.format, width);
   if (matrix.width < needed) {
     refuse("weight has rows of " + std::to_string(matrix.width) + " bytes: " + name(matrix.format) +
            " needs " + std::to_string(needed) + " for a width of " + std::to_string(width));
   }
   matrix.width = width;
-  return matrix;
+  return packing.table_of(matrix);
 }
 
 Vector vector_of(OptionalTensor& tensor, const char* name) {

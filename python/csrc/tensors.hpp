@@ -4,13 +4,14 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "bagjit/views.hpp"
+#include "bagjit/forward.hpp"
 
 namespace bagjit::python {
 
@@ -19,6 +20,29 @@ using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Integers = std::vector<std::int64_t>;
 using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// The shapes point into the tensor, and hold until Python next runs.
+struct TensorMemory {
+  const void* data = nullptr;
+  ScalarType type = ScalarType::Undefined;
+  Shape sizes;
+  Shape strides;
+};
+
+// A quantized table's format and scale, in one integer: see bagjit/nn/_quantized_layout.py.
+struct Packing {
+  Format format;
+  float scale;
+
+  explicit Packing(std::int64_t code)
+      : format(static_cast<Format>(code & 255)),
+        scale(code >> 8 == 0 ? 1 : std::bit_cast<float>(static_cast<std::uint32_t>(code >> 8))) {}
+  [[nodiscard]] Table table_of(const Matrix& rows) const {
+    Table table = rows;
+    table.scale = scale;
+    return table;
+  }
+};
 
 // Becomes a RuntimeError.
 [[noreturn]] void refuse(const std::string& message);
@@ -32,7 +56,7 @@ std::optional<std::int64_t> row_stride(Shape sizes, Shape strides);
 // The last `row_dims` dimensions make a row.
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims = 1);
 // Rows of bytes that hold `width` quantized values each.
-Matrix packed_matrix_of(Tensor& tensor, std::int64_t format, std::int64_t width);
+Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width);
 Vector vector_of(OptionalTensor& tensor, const char* name);
 Indices indices_of(Tensor& tensor, const char* name);
 std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name);

@@ -48,6 +48,13 @@ def operators_run_by(function):
     return [event.name for event in profile.events() if event.name.startswith("bagjit::")]
 
 
+def built(program):
+    """A C++ program that scripts/test builds."""
+    path = ROOT / "build" / program
+    assert path.exists(), f"{path} is missing: run scripts/test"
+    return path
+
+
 def run_python(*arguments, cwd=None, **environment):
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],

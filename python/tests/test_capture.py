@@ -5,6 +5,7 @@ manual's table.
 """
 
 import copy
+import functools
 import io
 import re
 
@@ -16,7 +17,14 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 import bagjit
-from bagjit.nn import EmbeddingBag, EmbeddingBagCollection, InputBlock, QuantizedEmbeddingBag
+from bagjit.nn import (
+    DynamicEmbedding,
+    DynamicEmbeddingBag,
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    InputBlock,
+    QuantizedEmbeddingBag,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -45,6 +53,10 @@ def table(mode, **options):
 
 def quantized(mode, **options):
     return QuantizedEmbeddingBag.from_float(table(mode, **options), "int4")
+
+
+def dynamic(mode, **options):
+    return DynamicEmbeddingBag(ROWS, WIDTH, mode=mode, **options)
 
 
 def with_random_parameters(module):
@@ -160,6 +172,10 @@ MODELS = {
     "`RMSNorm`": lambda: norms(bagjit.nn.RMSNorm),
     "`InputBlock`": blocks,
     "`QuantizedEmbeddingBag`": lambda: Bags(quantized, 2),
+    "`QuantizedEmbedding`": lambda: bagjit.quantize(MODELS["`Embedding`"](), "fp8_e4m3"),
+    "`DynamicEmbeddingBag`": lambda: Bags(dynamic, 2),
+    "`DynamicEmbedding`": lambda: OfIds(*(DynamicEmbedding(ROWS, WIDTH, pad) for pad in (None, 2))),
+    "either with `hashed=True`": lambda: Bags(functools.partial(dynamic, hashed=True), 2),
     "`EmbeddingBagCollection`": plain_collections,
     "with a quantized table": lambda: collections(
         [quantized("max"), table("sum")], [table("mean"), quantized("sum")]
@@ -180,7 +196,7 @@ def dynamic_shapes(example):
 
 def compiled(model, example, backend="aot_eager"):
     whole = not any(
-        isinstance(m, EmbeddingBagCollection) and hasattr(m, "plan") for m in model.modules()
+        hasattr(m, "plan") or hasattr(getattr(m, "id_map", None), "counts") for m in model.modules()
     )
     function = torch.compile(model, fullgraph=whole, dynamic=True, backend=backend)
     function(*example)
@@ -241,11 +257,14 @@ WAYS = [
     way("traced ONNX", lambda *call: in_onnx(*call, dynamo=False), slow=True),
 ]
 # What a refusal says, by a word of its row.
+NO_RAW_IDS = "raw ids cannot be scripted|no exported graph can hold an id map"
 CAUSES = {
+    "Dynamic": NO_RAW_IDS,
+    "hashed": NO_RAW_IDS,
     "padding_idx": "embedding_bag with padding_idx",
     "RMSNorm": "aten::rms_norm' to ONNX",
     "Sharded": "ShardedEmbeddingBagCollection exchanges data",
-    "uantized": "ONNX has no operator for the packed rows of a QuantizedEmbeddingBag",
+    "uantized": "ONNX has no operator for the packed rows of a quantized table",
 }
 NO_SCRIPT = r"torch\.jit\.script cannot compile the \w*EmbeddingBagCollection"
 
@@ -287,7 +306,8 @@ def test_gives_eagers_result_or_refuses(row, column, capture):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model, example = MODELS[row](), batch(3, 4)
     if manual()[row][column] == "refused":
-        cause = NO_SCRIPT if column == "script" else next(CAUSES[w] for w in CAUSES if w in row)
+        causes = (CAUSES[word] for word in CAUSES if word in row)
+        cause = next(causes) if column != "script" else f"{NO_SCRIPT}|{NO_RAW_IDS}"
         with pytest.raises(Exception, match=cause):
             capture(model, example)
         return

@@ -112,7 +112,7 @@ def test_from_float_refuses_what_it_cannot_keep():
     for module in powers(PlusFour), powers(Negated), patched:
         with pytest.raises(ValueError, match="has its own forward"):
             QuantizedEmbeddingBag.from_float(module)
-    with pytest.raises(TypeError, match=r"quantize torch.nn.EmbeddingBag.from_pretrained"):
+    with pytest.raises(TypeError, match="has no bags: use QuantizedEmbedding"):
         QuantizedEmbeddingBag.from_float(nn.Embedding(5, 4))
     with pytest.raises(TypeError, match="Linear: must be an EmbeddingBag"):
         QuantizedEmbeddingBag.from_float(nn.Linear(5, 4))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, operators_run_by
+from support import ROOT, built, operators_run_by
 
 import bagjit
 
@@ -38,6 +38,14 @@ def test_torchrec_dlrm_reaches_the_same_loss(example, capsys, tmp_path):
     assert after < 0.62
     assert after == pytest.approx(before, abs=0.005)
     assert (tmp_path / "torchrec_dlrm.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_running_server_follows_the_trainer(example, capsys):
+    example("live_updates", "--epochs", 3, "--server", built("examples/model_server")).main()
+    output = capsys.readouterr().out
+    served, trained = zip(*re.findall(r"server (\S+), trainer (\S+)", output), strict=True)
+    assert len(set(served)) == len(re.findall("rows changed: version", output)) + 1 == 3
+    assert list(map(float, served)) == pytest.approx(list(map(float, trained)), abs=0.01)
 
 
 HEADER = "userId,movieId,rating,timestamp\n"

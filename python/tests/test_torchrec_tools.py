@@ -231,3 +231,33 @@ def test_compiles_with_keys_in_any_order(pooled, variable, fullgraph, backend):
             torch.compile(simple(pooled), fullgraph=fullgraph)(batches[0]())
         return
     assert_compiles(simple(pooled), batches, backend, fullgraph=fullgraph)
+
+
+@both
+@torch.no_grad()
+def test_bagjit_quantizes_and_saves_it(pooled, tmp_path):
+    options = {"is_weighted": True} if pooled else {}
+    model, features = simple(pooled, **options), batch(3, list("abc"), 5, weighted=pooled)
+    floats = copy.deepcopy(model)
+    bagjit.serving.save(tmp_path / "model", model, "int8")
+    bagjit.quantize(model)
+    for name, weight in floats.named_parameters():
+        weight.detach().copy_(model.get_submodule(name.removesuffix(".weight")).dequantize())
+    output, loaded = model(features), bagjit.serving.load(tmp_path / "model")
+    assert loaded.feature_names == ("a", "b", "c")
+    for name in "abc":
+        pair = output[name], floats(features)[name]
+        torch.testing.assert_close(*(pair if pooled else (each.values() for each in pair)))
+    if pooled:
+        served = loaded(features.values(), features.offsets(), features.weights())
+        assert served.equal(output.values())
+
+
+def test_a_table_keyed_by_raw_ids_can_take_a_tables_place():
+    model = bagjit.convert(simple())
+    table = bagjit.nn.DynamicEmbeddingBag(4, 8, mode="sum", include_last_offset=True)
+    model.embedding_bags["t1"] = table
+    values, lengths = torch.tensor([1, 2, -(2**50)]), torch.ones(3, dtype=torch.int64)
+    output = model(torchrec.KeyedJaggedTensor(list("abc"), values, lengths=lengths))
+    assert table.id_map.ids().tolist() == [-(2**50)]
+    assert output["c"].equal(table.weight[:1])

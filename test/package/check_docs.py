@@ -54,7 +54,7 @@ class Examples(unittest.TestCase):
         found = [(page, text) for page in PAGES for text in blocks(page, "cpp", "c++")]
         assert found
         for page, text in found:
-            if is_excerpt(text, "cpp"):
+            if is_excerpt(text, "cpp") or page.name == "aotinductor.md":  # which needs PyTorch
                 continue
             if "#include" not in text:
                 text = f"#include <bagjit/bagjit.hpp>\n#include <vector>\nvoid f() {{\n{text}}}"

@@ -46,6 +46,11 @@ def _pool(
     return indices.new_empty(shape, dtype=dtype), winners
 
 
+@torch.library.register_fake("bagjit::hash_ids")
+def _hash_ids(ids: Tensor, *settings: object) -> Tensor:
+    return ids.new_empty(ids.shape, dtype=torch.int64)
+
+
 @torch.library.register_fake("bagjit::renorm_")
 def _renorm(*arguments: object) -> None:
     return None

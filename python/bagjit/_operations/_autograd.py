@@ -24,7 +24,7 @@ from bagjit._operations._lookups import (
     Form,
     Lookups,
     features_of,
-    read_padding,
+    gradient_padding,
 )
 from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
@@ -158,9 +158,7 @@ def _padded(batch: Batch) -> Batch:
     features = batch.lookups.features
     if all(feature.padding_idx >= NO_PADDING for feature in features):
         return batch
-    features = tuple(
-        f._replace(padding_idx=max(f.padding_idx, read_padding(f.padding_idx))) for f in features
-    )
+    features = tuple(f._replace(padding_idx=gradient_padding(f.padding_idx)) for f in features)
     return batch._replace(lookups=batch.lookups._replace(features=features))
 
 

@@ -24,7 +24,7 @@ def pool(
 ) -> tuple[Tensor, Tensor]:
     """The output, which has gradients, and max's winners: by default, only if backward needs them.
 
-    `packing` holds each table's quantized format (UNPACKED for a float table) and width.
+    `packing` holds each table's `packing_of` (UNPACKED for a float table) and width.
     """
     if keep_winners is None:
         keep_winners = torch.is_grad_enabled() or is_exporting()
@@ -53,7 +53,9 @@ def pool(
 def check_lookups(rows: Sequence[int], lookups: Lookups) -> None:
     """Raises what `pool` would over tables of these rows. The stand-ins take no memory."""
     zero = torch.zeros(1, 1, dtype=torch.float32, device="cpu")
-    features = tuple(f._replace(width=1, padding_idx=NO_PADDING) for f in lookups.features)
+    features = tuple(
+        f._replace(width=1, padding_idx=min(f.padding_idx, NO_PADDING)) for f in lookups.features
+    )
     narrow = lookups._replace(sample_weights=None, features=features)
     pool([zero.expand(count, 1) for count in rows], narrow, torch.float32, keep_winners=False)
 

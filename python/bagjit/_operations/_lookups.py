@@ -9,6 +9,8 @@ from torch import Tensor
 SUM, MEAN, MAX, NO_POOLING = range(4)
 POOLINGS = {"sum": SUM, "mean": MEAN, "max": MAX}
 NO_PADDING = -1
+TRANSLATED = -(2**40)  # in place of a padding_idx: the indices are the rows of raw ids
+NO_ROW, PADDING_ROW = -1, -2  # which such indices may hold
 UNPACKED = -1
 MAX_WIDTH = 65_536
 MAX_LOOKUPS = 2**31 - 1
@@ -67,6 +69,11 @@ def read_padding(padding_idx: int) -> int:
     The operators take any negative `padding_idx` for none. This function is its own inverse.
     """
     return -2 - padding_idx
+
+
+def gradient_padding(padding_idx: int) -> int:
+    """A feature's padding as backward takes it."""
+    return read_padding(padding_idx) if TRANSLATED < padding_idx < NO_PADDING else padding_idx
 
 
 def codes_of(features: Sequence[Feature]) -> list[int]:

@@ -13,6 +13,7 @@ from bagjit._operations._lookups import (
     NO_POOLING,
     POOLINGS,
     SUM,
+    TRANSLATED,
     Form,
     Lookups,
     read_padding,
@@ -94,10 +95,15 @@ def pool(
     for indices, bags, sample_weights, form, (feature,) in features_apart(lookups):
         table = tables[feature.table]
         padding_idx = None if feature.padding_idx == NO_PADDING else feature.padding_idx
-        if feature.pooling == NO_POOLING:
-            return pytorch.embedding(indices, table, padding_idx, None, 2.0, by_freq, sparse[0])
         is_sparse = sparse[feature.table]
-        if feature.padding_idx < NO_PADDING:
+        if feature.padding_idx == TRANSLATED:  # NO_ROW and PADDING_ROW become two rows of zeros
+            padding_idx, is_sparse = len(table) + 1, False
+            indices = indices.where(indices >= 0, len(table) - 1 - indices)
+            table = pytorch.pad(table, (0, 0, 0, 2))
+            bags = None if bags is None else bags.long()
+        if feature.pooling == NO_POOLING:
+            return pytorch.embedding(indices, table, padding_idx, None, 2.0, by_freq, is_sparse)
+        if TRANSLATED < feature.padding_idx < NO_PADDING:
             padding_idx = read_padding(feature.padding_idx)
             table = pytorch.embedding(indices.long(), table, padding_idx, sparse=is_sparse)
             indices, padding_idx, is_sparse = torch.arange(len(table)), None, False

@@ -18,6 +18,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from bagjit import _torchrec
+from bagjit._ids._maps import keys_of
 from bagjit._operations._forward import pool
 from bagjit._operations._lookups import NO_PADDING, SUM, Feature, Form, Lookups
 from bagjit._pytorch._handback import can_run
@@ -78,6 +79,8 @@ class Forward:
         raise NotImplementedError
 
     def _check_values(self, inputs: Inputs) -> None:
+        if any(map(keys_of, self.tables().values())):
+            return  # any value is an id
         rows = self._rows()
         check_values(inputs, self.names, [rows[table] for table in self.features])
 

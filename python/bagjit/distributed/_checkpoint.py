@@ -20,7 +20,8 @@ from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._optimizer_state import describe, settings_of
 from bagjit.distributed._storage import Draft, Pickled, Stored, plain_errors
 from bagjit.distributed._table import TableShard
-from bagjit.nn._quantized import QuantizedEmbeddingBag, require_layout
+from bagjit.nn._quantized import QuantizedTable
+from bagjit.nn._quantized_layout import require_layout
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -178,7 +179,7 @@ def _check_layouts(stored: Stored, model: nn.Module) -> None:
     own = {
         f"model.{name}." if name else "model.": module.layout
         for name, module in model.named_modules()
-        if isinstance(module, QuantizedEmbeddingBag | TableShard) and hasattr(module, "layout")
+        if isinstance(module, QuantizedTable | TableShard) and hasattr(module, "layout")
     }
     if not own:
         return

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.nn.parallel import DistributedDataParallel
 
+from bagjit._extension._ops import ops
+from bagjit._ids._maps import hash_settings, keys_of
 from bagjit._operations._forward import pool
-from bagjit._operations._lookups import Form, Lookups
+from bagjit._operations._lookups import TRANSLATED, Form, Lookups
 from bagjit._pytorch._captured import is_capturing
 from bagjit._pytorch._torch_private import never_compiled
 from bagjit.distributed import _planner
@@ -23,7 +25,7 @@ from bagjit.distributed._step import SplitBatch, Step
 from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
-from bagjit.nn._layouts import lookups_of
+from bagjit.nn._layouts import NO_LIMIT, lookups_of
 from bagjit.nn._plain import copy_hooks, has_own_forward
 
 
@@ -70,8 +72,13 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
         seed = torch.randint(2**31, (), device="cpu")
         exchange.copy_from_first(seed)
+        id_seeds = torch.tensor([k.seed if (k := keys_of(t)) else 0 for t in tables], device="cpu")
+        if any(map(keys_of, tables)):
+            exchange.copy_from_first(id_seeds)
         with exchange.together(), torch.device("cpu"):
-            self.tables = nn.ModuleList(self._build(int(seed), init or _standard_normal))
+            self.tables = nn.ModuleList(
+                self._build(int(seed), id_seeds.tolist(), init or _standard_normal)
+            )
         for shard in self._shards:
             if shard._layout.replicated:
                 exchange.copy_from_first(shard.weight.detach())
@@ -137,14 +144,18 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         return list(self.tables)  # type: ignore[arg-type]
 
     def _limit_of(self, module: Any) -> int:
-        rows: int = module.num_embeddings
+        rows: int = NO_LIMIT if keys_of(module) else module.num_embeddings
         return rows
 
-    def _build(self, seed: int, init: Callable[[int, Tensor], object]) -> list[TableShard]:
+    def _build(
+        self, seed: int, id_seeds: list[int], init: Callable[[int, Tensor], object]
+    ) -> list[TableShard]:
         tables: list[Any] = list(self.tables)
         shards = []
         for number, (table, placement) in enumerate(zip(tables, self.plan.placements, strict=True)):
             shard = TableShard(table, Layout.of(len(table.weight), placement), self._exchange)
+            if keys := keys_of(shard):
+                keys.seed = id_seeds[number]
             if table.weight.is_meta:
                 shard._draw(seed, functools.partial(init, number))
             else:
@@ -159,11 +170,15 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         """Checks a batch, and cuts it into features."""
         # The kernels do the checking, with their usual messages, on tables that take no memory.
         stand_ins = [torch.zeros(1, 1).expand(shard.num_embeddings, 1) for shard in self._shards]
-        narrow = tuple(feature._replace(width=1) for feature in lookups.features)
-        pool(stand_ins, lookups._replace(features=narrow), torch.float32)
-
         indices, bags, weights, form, features = lookups
         assert bags is not None
+        narrow = lookups._replace(features=tuple(f._replace(width=1) for f in features))
+        are_raw = [feature.padding_idx == TRANSLATED for feature in features]
+        if any(are_raw):  # any id is valid, and hashing into one row makes it so for the kernels
+            settings = [code for is_raw in are_raw for code in hash_settings(int(is_raw), None)]
+            narrow = narrow._replace(indices=ops.hash_ids.default(indices, bags, form, settings))
+        pool(stand_ins, narrow, torch.float32)
+
         lengths = bags.diff() if form == Form.OFFSETS else bags
         lengths = lengths.view(len(features), len(lengths) // len(features))
         ends = lengths.sum(dim=1).cumsum(dim=0).tolist()
@@ -223,11 +238,22 @@ def _check_plan(plan: Plan, collection: EmbeddingBagCollection, world_size: int)
     for number, (table, at) in enumerate(zip(collection.tables, plan.placements, strict=True)):
         if at.sharding == "replicated" and getattr(table, "max_norm", None) is not None:
             raise ValueError(f"table {number} has a max_norm, which would make its replicas differ")
+        if keys_of(table) and (at.sharding == "replicated" or len(at.ranks) > 1):
+            raise ValueError(f"table {number} is keyed by raw ids, so it must be whole on one rank")
 
 
 def _check_agreement(plan: Plan, collection: EmbeddingBagCollection, exchange: Exchange) -> None:
     tables: list[Any] = list(collection.tables)
-    names = "mode", "padding_idx", "max_norm", "norm_type", "format", "output_dtype"
+    names = (
+        "mode",
+        "padding_idx",
+        "max_norm",
+        "norm_type",
+        "format",
+        "scale",
+        "output_dtype",
+        "id_map",
+    )
     settings = [
         (t.weight.dtype, t.weight.requires_grad, *(getattr(t, name, None) for name in names))
         for t in tables

@@ -22,6 +22,7 @@ class Workload:
     batch_size: int  # of one rank
     output_bytes: int  # of one value of the output, or of its gradient
     sum_bytes: int  # of one value of a partial sum
+    whole: bool = False  # it cannot be split by rows
 
     @property
     def memory(self) -> int:

@@ -64,6 +64,8 @@ class Placer:
             how = (
                 "with these overrides" if self.overrides else "even with every table split by rows"
             )
+            if any(table.whole for table in self.tables):
+                how = "with each table that is keyed by raw ids whole on a rank"
             raise self._nothing_fits(
                 f"{how}, rank {loads.memory.index(fullest)} needs {in_units(fullest)}"
             )
@@ -85,7 +87,8 @@ class Placer:
         return best
 
     def _possible(self, number: int, shards: int) -> int:
-        return max(1, min(shards, len(self.ranks), self.tables[number].rows))
+        table = self.tables[number]
+        return 1 if table.whole else max(1, min(shards, len(self.ranks), table.rows))
 
     def _first_choice(self, number: int) -> int:
         table, world_size = self.tables[number], len(self.ranks)

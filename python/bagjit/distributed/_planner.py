@@ -2,19 +2,23 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from bagjit._extension._ops import ops
+from bagjit._ids._maps import IdMap, keys_of
 from bagjit.distributed._costs import Workload, bytes_sent
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._placing import Placer
 from bagjit.distributed._plan import Layout, Placement, Plan, Sharding
 from bagjit.nn import EmbeddingBagCollection, QuantizedEmbeddingBag
+from bagjit.nn._members import has_bags
 from bagjit.optim._fused import FusedOptimizer
+from bagjit.optim._state import row_bytes
+
+_ID_MAP_BYTES = 32  # for each row, at most
 
 
 def plan(
@@ -22,7 +26,7 @@ def plan(
     world_size: int | None = None,
     *,
     memory_budget: float | None = None,
-    optimizer: type[Optimizer] | None = None,
+    optimizer: Callable[..., Optimizer] | None = None,
     bag_lengths: float | Sequence[float] = 1,
     batch_size: int = 1024,
     overrides: Mapping[int, Placement | Sharding] | None = None,
@@ -32,9 +36,9 @@ def plan(
     It needs no process group if `world_size` is given, and the tables may be on the meta device.
 
     `memory_budget` is the most bytes of tables and state on one rank, and `optimizer` is the class
-    in `bagjit.optim` whose state to count. `bag_lengths` is the mean for all features or for each,
-    and `batch_size` is one rank's. `overrides` fixes the placements of some tables, by position.
-    Raises ValueError if nothing fits.
+    in `bagjit.optim` whose state to count, in a `functools.partial` if `momentum` or `rounding` add
+    to it. `bag_lengths` is the mean for all features or for each, and `batch_size` is one rank's.
+    `overrides` fixes the placements of some tables, by position. Raises ValueError if nothing fits.
     """
     world_size = Exchange(None).size if world_size is None else world_size
     budget = math.inf if memory_budget is None else memory_budget
@@ -68,7 +72,7 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
     tables: list[Any] = list(collection.tables)
     first_use: dict[int, int] = {}
     for number, table in enumerate(tables):
-        if isinstance(table, torch.nn.Embedding):
+        if not has_bags(table):
             raise TypeError(
                 f"table {number} is an Embedding, and cannot be sharded: use an EmbeddingBag "
                 "with mode='sum'"
@@ -86,7 +90,7 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
 
 def _workloads(
     collection: EmbeddingBagCollection,
-    optimizer: type[Optimizer] | None,
+    optimizer: Callable[..., Optimizer] | None,
     bag_lengths: float | Sequence[float],
     batch_size: int,
 ) -> list[Workload]:
@@ -107,7 +111,9 @@ def _workloads(
     workloads = []
     for table, (rows, width), its_lengths in zip(tables, shapes, lengths_of_table, strict=True):
         weight = table.weight
-        state = _state_bytes(optimizer, width) if weight.requires_grad else 0
+        state = _state_bytes(optimizer, weight.dtype, width) if weight.requires_grad else 0
+        keys = keys_of(table)
+        state += _ID_MAP_BYTES if isinstance(keys, IdMap) else 0
         workloads.append(
             Workload(
                 rows=rows,
@@ -115,24 +121,29 @@ def _workloads(
                 row_bytes=weight.shape[1] * weight.element_size() + state,
                 mode=table.mode,
                 trained=weight.requires_grad,
-                replicable=getattr(table, "max_norm", None) is None,
+                replicable=getattr(table, "max_norm", None) is None and keys is None,
                 bag_lengths=tuple(its_lengths),
                 batch_size=batch_size,
                 output_bytes=output.itemsize,
                 sum_bytes=max(4, output.itemsize, weight.element_size()),
+                whole=keys is not None,
             )
         )
     return workloads
 
 
-def _state_bytes(optimizer: type[Optimizer] | None, width: int) -> int:
+def _state_bytes(optimizer: Callable[..., Optimizer] | None, dtype: torch.dtype, width: int) -> int:
     """Of one row."""
     if optimizer is None:
         return 0
-    if not (isinstance(optimizer, type) and issubclass(optimizer, FusedOptimizer)):
-        raise TypeError(f"optimizer = {optimizer!r}: must be a class in bagjit.optim")
-    floats: int = sum(ops.state_layout(optimizer._rule, 1, width)[1:])
-    return floats * torch.float32.itemsize
+    cls, settings = optimizer, {}
+    if isinstance(optimizer, functools.partial):
+        cls, settings = optimizer.func, optimizer.keywords
+    if not (isinstance(cls, type) and issubclass(cls, FusedOptimizer)):
+        raise TypeError(
+            f"optimizer = {optimizer!r}: must be a class in bagjit.optim, or a partial of one"
+        )
+    return row_bytes(cls._rule, settings, dtype, width)
 
 
 def _checked_override(
@@ -145,6 +156,8 @@ def _checked_override(
         raise ValueError(
             f"overrides[{number}] has the ranks {placement.ranks}: must be in [0, {world_size})"
         )
+    if tables[number].whole and placement.sharding != "table_wise":
+        raise ValueError(f"overrides[{number}]: a table keyed by raw ids is whole on one rank")
     if placement.sharding == "replicated":
         if len(placement.ranks) not in (0, world_size):
             raise ValueError(f"overrides[{number}]: a replicated table is on every rank")

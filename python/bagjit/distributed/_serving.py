@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bagjit._ids._maps import keys_of
+from bagjit._ids._translate import translated
 from bagjit._operations._backward import sample_weights_gradient, sparse_gradient
 from bagjit._operations._forward import pool, renorm
 from bagjit._operations._gradient_kinds import group_of, table_gradients
@@ -38,10 +40,16 @@ class Service:
         lengths = torch.cat([request.lengths for request in requests])
         self._call = Lookups(indices, lengths, weights, Form.LENGTHS, (feature,))
 
-    def pool(self, dtype: torch.dtype) -> list[list[Tensor]]:
+    def require_room(self) -> None:
+        if keys_of(self.table):
+            translated([self.table], [self.table.num_embeddings], self._call, only_checks=True)
+
+    def pool(self, dtype: torch.dtype, trains: bool) -> list[list[Tensor]]:
         """For each request its pooled bags, and their winners if maxima are still to be joined."""
         table, call = self.table, self._call
-        if table.max_norm is not None:
+        if keys_of(table):
+            self._call = call = translated([table], [table.num_embeddings], call, trains)
+        elif table.max_norm is not None:
             renorm(table.weight, *call[:2], call.form, table.max_norm, table.norm_type)
         is_max = table.mode == "max"
         output, winners = pool([table.weight.detach()], call, dtype, is_max, packing=table._packing)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bagjit import _torchrec
+from bagjit._ids._maps import keys_of
 from bagjit._pytorch._torch_private import apply_optimizers_in_backward, optimizers_in_backward
 from bagjit.distributed import _planner
 from bagjit.distributed._collection import ShardedEmbeddingBagCollection
@@ -18,6 +19,7 @@ from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Placement, Plan, Sharding
 from bagjit.distributed._table import TableShard, require_plain
 from bagjit.nn import EmbeddingBagCollection
+from bagjit.nn._members import has_bags
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,7 +39,7 @@ def shard(
     *,
     group: dist.ProcessGroup | None = None,
     memory_budget: float | None = None,
-    optimizer: type[Optimizer] | None = None,
+    optimizer: Callable[..., Optimizer] | None = None,
     bag_lengths: float | Mapping[str, float] = 1,
     batch_size: int = 1024,
     overrides: Mapping[str, Placement | Sharding] | None = None,
@@ -152,9 +154,11 @@ def _from_torchrec(prefix: str, module: Any) -> _Found:
 
 def _as_bags(table: Any) -> Any:
     """An EmbeddingCollection's lookups travel as bags of one."""
-    if not isinstance(table, nn.Embedding):
+    if has_bags(table):
         return table
     require_plain(table)
+    if keys_of(table) or not table.weight.is_floating_point():
+        raise ValueError(f"a {type(table).__name__} cannot be sharded: use the pooled class")
     if table.padding_idx is not None:
         raise ValueError("an Embedding with a padding_idx cannot be sharded")
     rows, width = table.weight.shape

@@ -8,12 +8,13 @@ Every list of tensors between two ranks is in the order of the features.
 import enum
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bagjit._ids._maps import IdMap, keys_of
 from bagjit._operations._lookups import Batch
 from bagjit.distributed._asking import Bags, Route, divisors, join_maxima, join_sums, route
 from bagjit.distributed._exchange import Exchange, Slot
@@ -107,6 +108,10 @@ class Step:
 
     def forward(self) -> Tensor:
         requests, error = self._swap_requests(), None
+        if any(isinstance(keys_of(table), IdMap) for table in self._tables):
+            with self._exchange.together():  # so that no rank admits an id in a step that fails
+                for service, _ in self._open_services(requests):
+                    service.require_room()
         try:
             replies = self._serve(requests)
         except Exception as caught:  # the others wait for replies, so they get blank ones
@@ -257,15 +262,23 @@ class Step:
 
         return self._ask(parts, slots)
 
-    def _serve(self, requests: dict[_Served, list[Tensor]]) -> dict[_Served, list[Tensor]]:
-        replies: dict[_Served, list[Tensor]] = {}
+    def _open_services(
+        self, requests: dict[_Served, list[Tensor]]
+    ) -> Iterable[tuple[Service, list[_Served]]]:
         by_table: dict[int, list[_Served]] = {}
         for served in self._served:
             by_table.setdefault(self._features[served.feature], []).append(served)
         for number, of_table in by_table.items():
-            service = Service(self._tables[number], [Bags(*requests[each]) for each in of_table])
-            self._services[number] = service, of_table
-            pooled = service.pool(self._reply_dtype(service.table))
+            if number not in self._services:
+                bags = [Bags(*requests[each]) for each in of_table]
+                self._services[number] = Service(self._tables[number], bags), of_table
+        return self._services.values()
+
+    def _serve(self, requests: dict[_Served, list[Tensor]]) -> dict[_Served, list[Tensor]]:
+        replies: dict[_Served, list[Tensor]] = {}
+        trains = _Flag.HAS_BACKWARD in self._flags[0]
+        for service, of_table in self._open_services(requests):
+            pooled = service.pool(self._reply_dtype(service.table), trains)
             replies.update(zip(of_table, pooled, strict=True))
         return replies
 
@@ -369,4 +382,4 @@ def _is_split(table: TableShard, mode: str) -> bool:
 
 
 def _index_dtype(table: TableShard) -> torch.dtype:
-    return torch.int32 if table.num_embeddings < 2**31 else torch.int64
+    return torch.int32 if table.num_embeddings < 2**31 and not keys_of(table) else torch.int64

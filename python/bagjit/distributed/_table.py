@@ -1,5 +1,6 @@
 """One rank's rows of one table."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -9,16 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._gradients._terms import Shard
-from bagjit._operations._lookups import NO_PADDING, POOLINGS, Feature
+from bagjit._ids._maps import IdMap, SavesKeys, keys_of
+from bagjit._operations._lookups import NO_PADDING, POOLINGS, TRANSLATED, Feature
 from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._torch_private import has_hooks
 from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
 from bagjit.nn._plain import has_own_forward, has_weight_hooks
-from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag, keeping_types, require_layout
+from bagjit.nn._quantized import QuantizedEmbeddingBag, keeping_types
+from bagjit.nn._quantized_layout import packing_in, require_layout
 
 _VALUES_PER_SEED = 1 << 20
 
@@ -28,7 +32,7 @@ class RowsOfTable(Shard):
     table_rows: int = 0
 
 
-class TableShard(nn.Module):
+class TableShard(SavesKeys):
     """`weight` holds the rows `rows` of a table. On a rank that has none, it is empty."""
 
     weight: Tensor
@@ -43,7 +47,11 @@ class TableShard(nn.Module):
         self.mode: str = table.mode
         self.include_last_offset: bool = table.include_last_offset
         self.padding_idx: int | None = table.padding_idx
-        if self.padding_idx is not None:  # one that was assigned may count from the end
+        if keys := keys_of(table):
+            self.id_map = copy.deepcopy(keys)
+            if isinstance(self.id_map, IdMap) and not self.rows:
+                self.id_map._reset(torch.empty(0))
+        elif self.padding_idx is not None:  # one that was assigned may count from the end
             self.padding_idx = padding_of(self.padding_idx, layout.rows)
         self.max_norm: float | None = getattr(table, "max_norm", None)
         self.norm_type: float = getattr(table, "norm_type", 2.0)
@@ -57,7 +65,7 @@ class TableShard(nn.Module):
         weight = torch.empty(shape, dtype=table.weight.dtype, device="cpu")
         ops.advise_huge_pages(weight)
         if isinstance(table, QuantizedEmbeddingBag):
-            self._packing = FORMATS[table.format], table.embedding_dim
+            self._packing = table._packing, table.embedding_dim
             self._quantized_output = table.output_dtype
             self._follows_casts = "output_dtype" not in table._given
             self._own_layout = table._layout()  # a loader may read into the buffer
@@ -66,6 +74,7 @@ class TableShard(nn.Module):
         else:
             self.weight = nn.Parameter(weight, table.weight.requires_grad)
         self._mark()
+        self.train(table.training)
 
     def extra_repr(self) -> str:
         held = f"rows {self.rows.start} to {self.rows.stop} of {self.num_embeddings}"
@@ -84,7 +93,9 @@ class TableShard(nn.Module):
     def _feature(self) -> Feature:
         """How the kernels look up these rows."""
         padding = NO_PADDING
-        if self.padding_idx is not None and self.padding_idx in self.rows:
+        if keys_of(self):
+            padding = TRANSLATED
+        elif self.padding_idx is not None and self.padding_idx in self.rows:
             padding = self.padding_idx - self.rows.start
         return Feature(0, POOLINGS[self.mode], padding, self.embedding_dim)
 
@@ -109,6 +120,9 @@ class TableShard(nn.Module):
         """Each block of the table has its own seed, so that no value depends on the plan."""
         if self._packing:
             self.weight.zero_()
+            return
+        if keys := keys_of(self):
+            keys._reset(self.weight)
             return
         step = self._rows_per_seed()
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
@@ -141,11 +155,21 @@ class TableShard(nn.Module):
         if not keep_vars:
             rows = in_chunks(self.weight, self.rows.start, self.num_embeddings)
             destination[prefix + "weight"] = rows
+        if isinstance(keys := keys_of(self), IdMap):
+            state, size = destination[prefix + "id_map"], _C.id_map_state_size(keys._handle)
+            destination[prefix + "id_map"] = in_chunks(state if self.rows else state[:0], 0, size)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Takes this rank's rows, or the whole table."""
         if self._packing:
-            require_layout(state, prefix, self._own_layout)
+            self._own_layout = require_layout(state, prefix, self._own_layout)
+            self._packing = packing_in(self._own_layout), self.embedding_dim
+        if (
+            isinstance(keys := keys_of(self), IdMap)
+            and prefix + "id_map" in state
+            and not self.rows
+        ):
+            state[prefix + "id_map"] = _C.id_map_state(keys._handle)  # it stays empty
         saved = state.get(prefix + "weight")
         if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):
             state[prefix + "weight"] = saved[self.rows.start : self.rows.stop]

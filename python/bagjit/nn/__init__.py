@@ -2,15 +2,19 @@
 
 from bagjit.nn._collection import EmbeddingBagCollection
 from bagjit.nn._drop_in import Embedding, EmbeddingBag, LayerNorm, RMSNorm
+from bagjit.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
 from bagjit.nn._input_block import InputBlock
-from bagjit.nn._quantized import QuantizedEmbeddingBag
+from bagjit.nn._quantized import QuantizedEmbedding, QuantizedEmbeddingBag
 
 __all__ = [
+    "DynamicEmbedding",
+    "DynamicEmbeddingBag",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "InputBlock",
     "LayerNorm",
+    "QuantizedEmbedding",
     "QuantizedEmbeddingBag",
     "RMSNorm",
 ]

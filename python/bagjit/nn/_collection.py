@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 from bagjit import functional
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
+from bagjit._ids._maps import keys_of
+from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._autograd import Pooled
 from bagjit._operations._forward import check_lookups, pool, renorm
 from bagjit._operations._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
@@ -22,6 +24,7 @@ from bagjit.nn._members import (
     MEMBERS,
     dtype_of,
     feature_of,
+    has_bags,
     is_sparse,
     kind_of,
     rows_of,
@@ -29,7 +32,7 @@ from bagjit.nn._members import (
     takes_last_offset,
 )
 from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
-from bagjit.nn._quantized import FORMATS, QuantizedEmbeddingBag
+from bagjit.nn._quantized import QuantizedTable
 
 # One tensor for all the features, or an entry for each.
 Arrays = Tensor | Sequence[Tensor | None]
@@ -38,7 +41,7 @@ Arrays = Tensor | Sequence[Tensor | None]
 class EmbeddingBagCollection(torch.nn.Module):
     """Pools several features in one call, and puts their outputs side by side.
 
-    `tables` are EmbeddingBags or Embeddings, ours or PyTorch's, or QuantizedEmbeddingBags, each
+    `tables` are EmbeddingBags or Embeddings, ours or PyTorch's, quantized or dynamic, each
     with its own width, type, mode and padding. An Embedding sums its bags. `features` gives each
     feature's position in `tables`, so features can share a table; the default is one feature for
     each. The output's type defaults to the one that the tables' types promote to. A table that has
@@ -51,7 +54,7 @@ class EmbeddingBagCollection(torch.nn.Module):
 
     def __init__(
         self,
-        tables: Iterable[torch.nn.EmbeddingBag | torch.nn.Embedding | QuantizedEmbeddingBag],
+        tables: Iterable[torch.nn.EmbeddingBag | torch.nn.Embedding | QuantizedTable],
         features: Iterable[int] | None = None,
         *,
         output_dtype: torch.dtype | None = None,
@@ -119,8 +122,10 @@ class EmbeddingBagCollection(torch.nn.Module):
                         skipped.add_(count)
                 return output if saved is None else self._with_gradient(output, saved)
 
-        flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
         modules: list[Any] = list(self.tables)
+        if any(keys_of(module) for module in modules):
+            require_eager_or_compiled(indices)
+        flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
         if not _can_pool(modules):
             return self._one_by_one(*flat)
         tables = [module.weight for module in modules]
@@ -154,6 +159,9 @@ class EmbeddingBagCollection(torch.nn.Module):
 
     def _flat(self, indices: Any, offsets: Any, lengths: Any, weights: Any, skipped: Any) -> Flat:
         """The input in the flat layout, and without the indices that are skipped."""
+        if any(keys_of(table) for table in self.tables):
+            is_list = isinstance(indices, list | tuple)
+            indices = [_signed(own) for own in indices] if is_list else _signed(indices)
         if is_flat(indices, offsets, lengths) and skipped is None and not self.skip_bad_indices:
             return indices, offsets, lengths, weights
         tables: list[Any] = list(self.tables)
@@ -169,7 +177,7 @@ class EmbeddingBagCollection(torch.nn.Module):
 
     def _limit_of(self, module: Any) -> int:
         """A table's own forward may take indices beyond its rows, and hash them."""
-        return NO_LIMIT if has_own_forward(module) else rows_of(module)
+        return NO_LIMIT if has_own_forward(module) or keys_of(module) else rows_of(module)
 
     def _one_by_one(
         self,
@@ -195,7 +203,7 @@ class EmbeddingBagCollection(torch.nn.Module):
                 outputs.append(_pool([module], [table], Lookups(*own), dtype))
                 continue
             arguments = [call[0]]
-            if is_bag := not isinstance(module, torch.nn.Embedding):
+            if is_bag := has_bags(module):
                 arguments.append(call[1] if module.include_last_offset else call[1][:-1])
                 if own_weights is not None:
                     arguments.append(_sample_weights_for(module.weight, own_weights))
@@ -223,9 +231,14 @@ class _OurFunction(TorchFunctionMode):
 
 
 def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: torch.dtype) -> Tensor:
-    quantized = [isinstance(module, QuantizedEmbeddingBag) for module in modules]
+    quantized = [isinstance(module, QuantizedTable) for module in modules]
     sparse = [is_sparse(module) for module in modules]
-    capped = [not q and m.max_norm is not None for m, q in zip(modules, quantized, strict=True)]
+    if any(keys_of(module) for module in modules):
+        lookups = translated(modules, [rows_of(module) for module in modules], lookups)
+    capped = [
+        not q and m.max_norm is not None and not keys_of(m)
+        for m, q in zip(modules, quantized, strict=True)
+    ]
     if any(capped):
         check_lookups([rows_of(module) for module in modules], lookups)
         for indices, offsets, _, form, (feature,) in features_apart(lookups):
@@ -237,20 +250,25 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
     row_maps: list[Tensor | None] = []
     if any(quantized):
         for module, is_quantized in zip(modules, quantized, strict=True):
-            packing += [FORMATS[module.format] if is_quantized else UNPACKED, module.embedding_dim]
+            packing += [module._packing if is_quantized else UNPACKED, module.embedding_dim]
             row_maps.append(module.row_map if is_quantized else None)
     return pool(tables, lookups, dtype, sparse=sparse, packing=packing, row_maps=row_maps)[0]
 
 
 def _can_pool(modules: list[Any]) -> bool:
     """`scale_grad_by_freq` may be set after the collection is built. Its counts are a feature's."""
-    return are_plain(modules) and not any(map(scales_by_frequency, modules))
+    return are_plain(modules, or_keyed=True) and not any(map(scales_by_frequency, modules))
+
+
+def _signed(ids: Any) -> Any:
+    """PyTorch can neither join nor compare uint64."""
+    return ids.view(torch.int64) if isinstance(ids, Tensor) and ids.dtype == torch.uint64 else ids
 
 
 def _with_width(feature: Feature, modules: list[Any], tables: list[Tensor]) -> Feature:
     """A table may have been replaced by one that `embedding_dim` does not describe."""
     module, table = modules[feature.table], tables[feature.table]
-    if isinstance(module, QuantizedEmbeddingBag) or table.shape[-1] == feature.width:
+    if isinstance(module, QuantizedTable) or table.shape[-1] == feature.width:
         return feature
     return feature._replace(width=table.shape[-1])
 

@@ -14,6 +14,7 @@ from bagjit._operations._lookups import MAX_LOOKUPS, NO_PADDING, NO_POOLING, Fea
 from bagjit._pytorch._arguments import BadIndexError, padding_of
 from bagjit._pytorch._handback import can_run
 from bagjit.nn._plain import are_plain
+from bagjit.nn._quantized import QuantizedTable
 
 
 class InputBlock(torch.nn.Module):
@@ -83,6 +84,8 @@ class InputBlock(torch.nn.Module):
 
     def _can_fuse(self, terms: list[tuple[torch.nn.Embedding, Tensor]]) -> bool:
         modules: list[Any] = [module for module, _ in terms]
+        if any(isinstance(module, QuantizedTable) for module in modules):
+            return False
         if not are_plain(modules if self.norm is None else [*modules, self.norm]):
             return False
         tables = [module.weight for module in modules]

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._operations._lookups import NO_PADDING, SUM, Feature, read_padding
+from bagjit._ids._maps import keys_of
+from bagjit._operations._lookups import NO_PADDING, SUM, TRANSLATED, Feature, read_padding
 from bagjit._pytorch._arguments import padding_of, pooling_of
 from bagjit.nn import _drop_in
+from bagjit.nn._dynamic import DynamicTable
 from bagjit.nn._plain import is_plain_class
-from bagjit.nn._quantized import QuantizedEmbeddingBag
+from bagjit.nn._quantized import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedTable
 
 _KINDS: dict[type, int] = {
     torch.nn.EmbeddingBag: 1,
@@ -17,17 +19,19 @@ _KINDS: dict[type, int] = {
     torch.nn.Embedding: 2,
     _drop_in.Embedding: 2,
     QuantizedEmbeddingBag: 3,
+    QuantizedEmbedding: 4,
 }
 _READ = (
     *torch.nn.EmbeddingBag.__constants__,
-    *("weight", "row_map", "format", "output_dtype"),
+    *("weight", "row_map", "format", "scale", "output_dtype"),
 )
 MEMBERS = tuple(_KINDS)
+_UNPOOLED = torch.nn.Embedding, QuantizedEmbedding
 
 
 def kind_of(cls: Any) -> int:
     """0 unless C++ can tell all that such a module does from its `__dict__`."""
-    if not is_plain_class(cls):
+    if not is_plain_class(cls) or issubclass(cls, DynamicTable):
         return 0
     if cls in _KINDS:
         return _KINDS[cls]
@@ -38,13 +42,20 @@ def kind_of(cls: Any) -> int:
 
 def feature_of(position: int, module: Any) -> Feature:
     padding: int | None = module.padding_idx
-    if padding is None:
+    if keys_of(module):
+        padding = TRANSLATED
+    elif padding is None:
         padding = NO_PADDING
     elif padding < 0:
         padding = padding_of(padding, rows_of(module))
-    if isinstance(module, torch.nn.Embedding):
-        return Feature(position, SUM, read_padding(padding), module.embedding_dim)
-    return Feature(position, pooling_of(module.mode), padding, module.embedding_dim)
+    if has_bags(module):
+        return Feature(position, pooling_of(module.mode), padding, module.embedding_dim)
+    padding = padding if padding == TRANSLATED else read_padding(padding)
+    return Feature(position, SUM, padding, module.embedding_dim)
+
+
+def has_bags(module: Any) -> bool:
+    return not isinstance(module, _UNPOOLED)
 
 
 def takes_last_offset(module: Any) -> bool:
@@ -52,15 +63,15 @@ def takes_last_offset(module: Any) -> bool:
 
 
 def is_sparse(module: Any) -> bool:
-    return not isinstance(module, QuantizedEmbeddingBag) and module.sparse
+    return not isinstance(module, QuantizedTable) and module.sparse
 
 
 def scales_by_frequency(module: Any) -> bool:
-    return not isinstance(module, QuantizedEmbeddingBag) and module.scale_grad_by_freq
+    return not isinstance(module, QuantizedTable) and module.scale_grad_by_freq
 
 
 def dtype_of(module: Any, table: Tensor) -> torch.dtype:
-    return module.output_dtype if isinstance(module, QuantizedEmbeddingBag) else table.dtype
+    return module.output_dtype if isinstance(module, QuantizedTable) else table.dtype
 
 
 def rows_of(module: Any) -> int:

@@ -5,6 +5,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from bagjit._ids._maps import keys_of
 from bagjit._pytorch._torch_private import (
     forward_hooks,
     forward_pre_hooks,
@@ -33,13 +34,14 @@ def has_weight_hooks(module: torch.nn.Module) -> bool:
     return any(isinstance(hook, WEIGHT_HOOKS) for hook, _ in forward_pre_hooks(module))
 
 
-def are_plain(modules: list[torch.nn.Module]) -> bool:
+def are_plain(modules: list[torch.nn.Module], or_keyed: bool = False) -> bool:
     """Whether calling each module would run known arithmetic and nothing else.
 
-    A parametrized module is plain, since reading its weight does the work.
+    A parametrized module is plain, since reading its weight does the work. `or_keyed` is for
+    a caller that translates raw ids.
     """
     for module in modules:
-        if has_own_forward(module) or has_hooks(module):
+        if has_own_forward(module) or has_hooks(module) or (not or_keyed and keys_of(module)):
             return False
     return not has_global_hooks()
 

@@ -1,31 +1,37 @@
-"""A table of 8, 4 or 2 bits a value, for inference."""
+"""Tables of 8, 4 or 2 bits a value, for inference."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from bagjit._extension import _native
-from bagjit._extension._ops import library, ops
+from bagjit._extension._ops import ops
+from bagjit._ids._maps import Keys, SavesKeys, keys_of
+from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
 from bagjit._operations._forward import pool
-from bagjit._operations._lookups import NO_PADDING, Feature, Lookups
-from bagjit._pytorch._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
-from bagjit._pytorch._captured import in_onnx_export
-from bagjit._pytorch._handback import can_run
-from bagjit._pytorch._torch_private import NestedTensor, forward_pre_hooks
-from bagjit.nn._plain import WEIGHT_HOOKS, copy_hooks, has_own_forward, known_forwards
+from bagjit._operations._lookups import NO_PADDING, NO_POOLING, TRANSLATED
+from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit.nn._calls import UNPOOLED, call_of, over_values
+from bagjit.nn._float_source import served_weight
+from bagjit.nn._packed_lookup import padding_in, pool_or_record
+from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
 from bagjit.nn._quantized_layout import (
     FORMATS,
+    is_fp8,
     layout_of,
-    require_layout,
+    packing_of,
     require_settings,
+    saved_scale,
     saved_settings,
     settings_of,
 )
 
-__all__ = ["FORMATS", "QuantizedEmbeddingBag", "keeping_types", "require_layout"]
+Self = TypeVar("Self", bound="QuantizedTable")
+
+torch.fx.wrap("pool_or_record")  # one node of an fx graph, so its branches see each call's inputs
 
 # By name, since PyTorch means to remove these types.
 _PYTORCH_FORMATS = {"torch.quint8": "int8", "torch.quint4x2": "int4"}
@@ -37,23 +43,17 @@ _DEFAULTS = {
 }
 
 
-def _code_of(format: str) -> int:
-    if format not in FORMATS:
-        raise ValueError(f"format = {format!r}: must be one of {', '.join(FORMATS)}")
-    return FORMATS[format]
+class QuantizedTable(SavesKeys):
+    """What the pooled and the unpooled module share."""
 
-
-class QuantizedEmbeddingBag(torch.nn.Module):
-    """An EmbeddingBag whose `weight` is a uint8 buffer of packed rows.
-
-    `row_map` is for a pruned table: the stored row of each original row, or -1 for a row of zeros.
-    A setting that is not given comes from the state that is loaded, and until then is "mean", no
-    last offset and no padding. An `output_dtype` that is not given is float32, and follows casts.
-    """
+    _float_class: ClassVar[type[torch.nn.Module]]
 
     weight: Tensor
     row_map: Tensor | None
     layout: Tensor
+    format: str
+    scale: float
+    _packing: int
     mode: str
     include_last_offset: bool
     padding_idx: int | None
@@ -70,18 +70,29 @@ class QuantizedEmbeddingBag(torch.nn.Module):
         padding_idx: int | None = None,
         output_dtype: torch.dtype | None = None,
         row_map: Tensor | None = None,
+        scale: float = 1.0,
         _weight: Tensor | None = None,
+        _id_map: Keys | None = None,
     ) -> None:
         super().__init__()
-        row_bytes = ops.row_bytes(_code_of(format), embedding_dim)
+        vars(self).update(format=format, scale=float(scale), _packing=packing_of(format, scale))
+        row_bytes = ops.row_bytes(FORMATS[format], embedding_dim)
         if _weight is None:
             _weight = torch.zeros(num_embeddings, row_bytes, dtype=torch.uint8)
-        if padding_idx is not None:
+        if self._float_class is torch.nn.Embedding:
+            if mode is not None or include_last_offset is not None:
+                raise TypeError("a QuantizedEmbedding has no bags, so no mode or last offset")
+            mode = UNPOOLED
+        elif mode is not None:
+            pooling_of(mode)
+        if _id_map is not None and row_map is not None:
+            raise ValueError("row_map: a table keyed by raw ids cannot have one")
+        if padding_idx is not None and _id_map is None:
             rows = num_embeddings if row_map is None else len(row_map)
             padding_idx = padding_of(padding_idx, rows)
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
-        self.format = format
+        self.id_map = _id_map
         values = mode, include_last_offset, padding_idx, output_dtype
         given = {n: value for n, value in zip(_DEFAULTS, values, strict=True) if value is not None}
         vars(self).update(_DEFAULTS | given)
@@ -93,44 +104,69 @@ class QuantizedEmbeddingBag(torch.nn.Module):
 
     @classmethod
     def from_float(
-        cls, module: torch.nn.EmbeddingBag, format: str = "int8", **options: Any
-    ) -> "QuantizedEmbeddingBag":
+        cls: type[Self], module: torch.nn.Module, format: str = "int8", **options: Any
+    ) -> Self:
         """Quantizes the table that the module's next call would use.
 
-        The result has the module's mode, padding, offsets, output type and forward hooks.
+        The result has the module's mode, padding, offsets, ids, output type and forward hooks. An
+        FP8 table's `scale` is by default the least power of two under which its values fit.
         """
-        _require_quantizable(module)
-        for hook, _ in forward_pre_hooks(module):
-            if isinstance(hook, WEIGHT_HOOKS):
-                hook(module, ())
-        weight = module.weight.detach()
-        dtype = weight.dtype
-        if dtype == torch.float64:
-            weight = weight.float()
-        if module.max_norm is not None:
-            weight = weight.renorm(module.norm_type, 0, module.max_norm)
-        names = "mode", "include_last_offset", "padding_idx"
+        cls._require_quantizable(module)
+        weight = served_weight(module, packs=True)
+        packing_of(format)
+        if is_fp8(format) and "scale" not in options:
+            options["scale"] = ops.fp8_scale(weight, FORMATS[format])
+        packed = ops.quantize(weight, packing_of(format, options.get("scale", 1.0)))
+        keys = copy.deepcopy(keys_of(module))
+        return cls._in_place_of(module, packed, format, _id_map=keys, **options)
+
+    @classmethod
+    def _in_place_of(
+        cls: type[Self], module: Any, packed: Tensor, format: str, **options: Any
+    ) -> Self:
+        is_bag = cls._float_class is torch.nn.EmbeddingBag
+        names = ("mode", "include_last_offset", "padding_idx") if is_bag else ("padding_idx",)
         options = {name: getattr(module, name) for name in names} | options
-        quantized = cls.from_packed(ops.quantize(weight, _code_of(format)), format, **options)
-        quantized._take({"output_dtype": dtype})
+        quantized = cls.from_packed(packed, format, **options)
+        quantized._take({"output_dtype": module.weight.dtype})
         copy_hooks(module, quantized)
         return quantized
 
     @classmethod
+    def _require_quantizable(cls, module: torch.nn.Module) -> None:
+        name, kind = type(module).__name__, cls._float_class.__name__
+        if isinstance(module, torch.nn.Embedding) and kind != "Embedding":
+            raise TypeError(f"module is an {name}, which has no bags: use QuantizedEmbedding")
+        # Wrappers have these attributes too.
+        if not hasattr(module, "max_norm") or hasattr(module, "mode") != (kind == "EmbeddingBag"):
+            raise TypeError(f"module is a {name}: must be an {kind} of floats")
+        if isinstance(module, cls._float_class) and has_own_forward(module):
+            settings = ", mode=module.mode" * (kind == "EmbeddingBag")
+            raise ValueError(
+                f"module, a {name}, has its own forward, which a quantized table would not run: "
+                f"quantize torch.nn.{kind}.from_pretrained(module.weight{settings}), and call that "
+                "from your forward"
+            )
+
+    @classmethod
     def from_packed(
-        cls, weight: Tensor, format: str = "int8", embedding_dim: int | None = None, **options: Any
-    ) -> "QuantizedEmbeddingBag":
+        cls: type[Self],
+        weight: Tensor,
+        format: str = "int8",
+        embedding_dim: int | None = None,
+        **options: Any,
+    ) -> Self:
         """Uses packed rows with no copy, such as those of PyTorch's `embedding_bag_byte_prepack`.
 
-        Give `embedding_dim` if the rows end in padding.
+        Give `embedding_dim` if the rows end in padding. View a float8 tensor as uint8.
         """
         if weight.dtype != torch.uint8 or weight.ndim != 2:
             raise ValueError(
                 f"weight is a {weight.ndim}-D tensor of {weight.dtype}: must be 2-D and uint8"
             )
-        code = _code_of(format)
+        code = packing_of(format)
         code_bytes = weight.shape[1] - ops.row_bytes(code, 0)
-        room = max(code_bytes, 0) * 8 // int(format[len("int")])
+        room = max(code_bytes, 0) * 8 // (8 if is_fp8(format) else int(format[len("int")]))
         width = room if embedding_dim is None else embedding_dim
         if weight.shape[1] < ops.row_bytes(code, width):
             raise ValueError(
@@ -141,19 +177,17 @@ class QuantizedEmbeddingBag(torch.nn.Module):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The stored rows as floats."""
-        table: Tensor = ops.dequantize(self.weight, FORMATS[self.format], self.embedding_dim, dtype)
+        table: Tensor = ops.dequantize(self.weight, self._packing, self.embedding_dim, dtype)
         return table
 
-    def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
+    def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         arguments = (
             input,
             offsets,
-            per_sample_weights,
+            weights,
             self.weight,
             self.row_map,
-            self.format,
+            self._packing,
             self.embedding_dim,
             self.mode,
             self.include_last_offset,
@@ -162,19 +196,47 @@ class QuantizedEmbeddingBag(torch.nn.Module):
         )
         if torch.jit.is_scripting():
             return torch.ops.bagjit.pool_packed(*arguments)  # type: ignore[no-any-return]
-        return _pool_or_record(*arguments)
+        if self.id_map is None:
+            return pool_or_record(*arguments)
+        if self.mode == UNPOOLED:
+            return over_values(self._look_up_ids, input)
+        return self._look_up_ids(input, offsets, weights)
+
+    def _look_up_ids(
+        self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        require_eager_or_compiled(ids)
+        call = call_of(self, ids, offsets, weights, TRANSLATED)
+        call = translated([self], [self.num_embeddings], call)
+        packing = self._packing, self.embedding_dim
+        return pool(
+            [self.weight], call, self.output_dtype, False, packing=packing, row_maps=[None]
+        )[0]
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}, mode={self.mode!r}"
+        text = f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}"
+        text += f", mode={self.mode!r}" * (self.mode != UNPOOLED)
+        return text + f", scale={self.scale}" * (self.scale != 1)
+
+    def __prepare_scriptable__(self) -> "QuantizedTable":
+        if self.id_map is not None:
+            raise NotImplementedError(NO_CAPTURE)
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("format", "scale"):
+            packed: dict[str, Any] = {"format": self.format, "scale": self.scale, name: value}
+            vars(self).update(packed, _packing=packing_of(**packed))
+            self._write_layout()
+            return
         super().__setattr__(name, value)
         if name in _DEFAULTS and hasattr(self, "layout"):
             self._given = (*(given for given in self._given if given != name), name)
             self._write_layout()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        earlier = {"scale": 1.0, "_packing": FORMATS[state["format"]], "id_map": None}
+        super().__setstate__(earlier | state)
         if "_given" not in state:  # pickled by 0.1.0
             self._given = tuple(name for name in _DEFAULTS if state[name] != _DEFAULTS[name])
             self._write_layout()
@@ -184,9 +246,12 @@ class QuantizedEmbeddingBag(torch.nn.Module):
         vars(self).update({name: settings[name] for name in settings if name not in self._given})
 
     def _layout(self) -> list[int]:
-        padding = _padding_in(self.padding_idx, self.weight, self.row_map)
-        settings = pooling_of(self.mode), self.include_last_offset, padding
-        return layout_of(self.format, self.embedding_dim, *settings)
+        padding = NO_PADDING  # a raw id would not fit
+        if self.id_map is None:
+            padding = padding_in(self.padding_idx, self.weight, self.row_map)
+        pooling = NO_POOLING if self._float_class is torch.nn.Embedding else pooling_of(self.mode)
+        settings = pooling, self.include_last_offset, padding
+        return layout_of(self._packing, self.embedding_dim, *settings)
 
     def _write_layout(self) -> None:
         self.layout = torch.tensor(self._layout(), device=self.layout.device)
@@ -209,6 +274,10 @@ class QuantizedEmbeddingBag(torch.nn.Module):
         saved = saved_settings(state, prefix, own)
         given = {name: value for name, value in settings_of(own).items() if name in self._given}
         require_settings(saved, given, prefix)
+        if saved.get("mode") == UNPOOLED != self.mode:
+            raise RuntimeError(f"{prefix}weight was saved by a QuantizedEmbedding, with no mode")
+        if self.id_map is not None:
+            saved.pop("padding_idx", None)
 
         theirs = prefix + "_packed_params._packed_weight"
         if theirs in state and _PYTORCH_FORMATS.get(str(state[theirs].dtype)) == self.format:
@@ -224,11 +293,39 @@ class QuantizedEmbeddingBag(torch.nn.Module):
         if self.row_map is None and prefix + "row_map" in state:
             self.row_map = state[prefix + "row_map"].to(self.weight.device, copy=True)
         self._take(saved)
+        self.scale = saved_scale(state, prefix, self.scale)
         state[prefix + "layout"] = torch.tensor(self._layout(), device="cpu")
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-known_forwards.add(QuantizedEmbeddingBag.forward)
+class QuantizedEmbeddingBag(QuantizedTable):
+    """An EmbeddingBag whose `weight` is a uint8 buffer of packed rows.
+
+    `row_map` is for a pruned table: the stored row of each original row, or -1 for a row of zeros.
+    `scale` multiplies the values of an FP8 table.
+
+    A setting that is not given comes from the state that is loaded, and until then is "mean", no
+    last offset and no padding. An `output_dtype` that is not given is float32, and follows casts.
+    """
+
+    _float_class = torch.nn.EmbeddingBag
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return self._look_up(input, offsets, per_sample_weights)
+
+
+class QuantizedEmbedding(QuantizedTable):
+    """A QuantizedEmbeddingBag with no pooling, so with no `mode` or `include_last_offset`."""
+
+    _float_class = torch.nn.Embedding
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._look_up(input, None, None)
+
+
+known_forwards.update((QuantizedEmbeddingBag.forward, QuantizedEmbedding.forward))
 
 
 def keeping_types(
@@ -243,88 +340,6 @@ def keeping_types(
         return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
 
     return apply
-
-
-def _padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None) -> int:
-    """A module's attribute is negative only if it was assigned after the module was built."""
-    if padding_idx is None:
-        return NO_PADDING
-    if padding_idx >= 0:
-        return padding_idx
-    return padding_of(padding_idx, len(weight if row_map is None else row_map))
-
-
-@torch.fx.wrap  # one node of an fx graph, so that its branches see each call's arguments
-def _pool_or_record(*arguments: Any) -> Tensor:
-    if not _native.is_watched() and (output := _native.lookup_packed(*arguments)) is not None:
-        return output
-    if not can_run(arguments[0]):
-        if in_onnx_export():
-            raise NotImplementedError(
-                "ONNX has no operator for the packed rows of a QuantizedEmbeddingBag: export an "
-                "EmbeddingBag.from_pretrained(table.dequantize(), mode=table.mode) in its place"
-            )
-        if torch.jit.is_tracing():
-            return ops.pool_packed.default(*arguments)  # type: ignore[no-any-return]
-    return _pool_packed(*arguments)
-
-
-def _pool_packed(
-    input: Tensor,
-    offsets: Tensor | None,
-    sample_weights: Tensor | None,
-    weight: Tensor,
-    row_map: Tensor | None,
-    format: str,
-    width: int,
-    mode: str,
-    include_last_offset: bool,
-    padding_idx: int | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    if type(input) is NestedTensor:
-        input, offsets, sample_weights = unnest(input, sample_weights)
-        include_last_offset = True
-    form = form_of(input, offsets, include_last_offset)
-    pooling = pooling_of(mode)
-    if sample_weights is not None:
-        check_sample_weights(sample_weights, input, pooling)
-    feature = Feature(0, pooling, _padding_in(padding_idx, weight, row_map), width)
-    output, _ = pool(
-        [weight],
-        Lookups(input, offsets, sample_weights, form, (feature,)),
-        dtype,
-        keep_winners=False,
-        packing=[FORMATS[format], width],
-        row_maps=[row_map],
-    )
-    return output
-
-
-# For TorchScript, whose tracer cannot record the lists that `bagjit::pool` takes.
-library.define(
-    "pool_packed(Tensor input, Tensor? offsets, Tensor? sample_weights, Tensor weight, "
-    "Tensor? row_map, str format, int width, str mode, bool include_last_offset, "
-    "int? padding_idx, ScalarType dtype) -> Tensor"
-)
-library.impl("pool_packed", _pool_packed, "CompositeImplicitAutograd")
-
-
-def _require_quantizable(module: torch.nn.Module) -> None:
-    name = type(module).__name__
-    if isinstance(module, torch.nn.Embedding):
-        raise TypeError(
-            f"module is an {name}, which has no bags: quantize torch.nn.EmbeddingBag."
-            "from_pretrained(module.weight), and call that with ids.reshape(-1, 1)"
-        )
-    if not (hasattr(module, "mode") and hasattr(module, "max_norm")):  # wrappers have these too
-        raise TypeError(f"module is a {name}: must be an EmbeddingBag of floats")
-    if isinstance(module, torch.nn.EmbeddingBag) and has_own_forward(module):
-        raise ValueError(
-            f"module, a {name}, has its own forward, which a quantized table would not run: "
-            "quantize torch.nn.EmbeddingBag.from_pretrained(module.weight, mode=module.mode), and "
-            "call that from your forward"
-        )
 
 
 def _pack_like_pytorch(quantized: Tensor) -> Tensor:

@@ -9,14 +9,6 @@ namespace bagjit::python {
 // Keeps what bagjit._extension._native.connect passes.
 Object connect(Arguments arguments);
 
-// The shapes point into the tensor, and hold until Python next runs.
-struct TensorMemory {
-  const void* data = nullptr;
-  ScalarType type = ScalarType::Undefined;
-  Shape sizes;
-  Shape strides;
-};
-
 // Empty unless it is a strided Tensor or Parameter on the CPU, of a type that the library takes.
 std::optional<TensorMemory> memory_of(PyObject* object);
 bool is_negated(PyObject* tensor);

@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "../batches.hpp"
+#include "../prepared.hpp"
 #include "calls.hpp"
 #include "join.hpp"
 #include "members.hpp"
-#include "prepared.hpp"
 
 namespace bagjit::python {
 namespace {

@@ -1,7 +1,7 @@
 // Forward over one table.
 #include "../batches.hpp"
+#include "../prepared.hpp"
 #include "calls.hpp"
-#include "prepared.hpp"
 #include "settings.hpp"
 
 namespace bagjit::python {
@@ -61,7 +61,7 @@ Object lookup(Arguments arguments) {
 }
 
 Object lookup_packed(Arguments arguments) {
-  const auto [indices, offsets, weights, weight, row_map, format, width, mode, include_last_offset,
+  const auto [indices, offsets, weights, weight, row_map, packing, width, mode, include_last_offset,
               padding_idx, dtype] = unpack<11>(arguments);
   Operand stored;
   Operand map;
@@ -70,8 +70,8 @@ Object lookup_packed(Arguments arguments) {
       !arrays.read(indices, offsets, weights) || needs_gradient(weights)) {
     return nullptr;
   }
-  const std::optional<Table> table = packed_table_of(stored, map, format, width);
-  const std::optional<Pooling> pooling = pooling_of(mode);
+  const std::optional<Table> table = packed_table_of(stored, map, packing, width);
+  const std::optional<Pooling> pooling = is_text(mode, "none") ? Pooling::none : pooling_of(mode);
   const std::optional<ScalarType> type = float_type_of(dtype);
   if (!table || !pooling || !type) return nullptr;
   Feature feature{.pooling = *pooling};
@@ -80,7 +80,8 @@ Object lookup_packed(Arguments arguments) {
   if (!input) return nullptr;
 
   const Tensor output =
-      allocate_output(arrays.indices.sizes(), {.bags = input->bags}, table->weight.width, *type);
+      allocate_output(arrays.indices.sizes(), {.bags = input->bags, .pooling = *pooling},
+                      table->weight.width, *type);
   run(*table, feature, *input, output, std::nullopt);
   return to_python(output);
 }

@@ -18,7 +18,8 @@ struct Names {
   PyObject* include_last_offset = interned("include_last_offset");
   PyObject* max_norm = interned("max_norm");
   PyObject* by_freq = interned("scale_grad_by_freq");
-  PyObject* format = interned("format");
+  PyObject* packing = interned("_packing");
+  PyObject* id_map = interned("id_map");
   PyObject* width = interned("embedding_dim");
   PyObject* output_dtype = interned("output_dtype");
 };
@@ -75,17 +76,19 @@ bool Members::add(PyObject* module, Kind kind) {
     return false;
   }
 
-  const Object tensors = shared(item(own, kind == Kind::packed ? names.buffers : names.parameters));
+  const bool is_packed = kind == Kind::packed_bags || kind == Kind::packed_rows;
+  if (is_packed && !is(names.id_map, Py_None)) return false;
+  const Object tensors = shared(item(own, is_packed ? names.buffers : names.parameters));
   if (!PyDict_Check(tensors.get())) return false;
   const Object weight = shared(item(tensors.get(), names.weight));
   Operand& stored = alive_.emplace_back();
   if (!stored.read(weight.get())) return false;
   std::optional<Table> table;
   std::optional<ScalarType> type;
-  if (kind == Kind::packed) {
+  if (is_packed) {
     Operand map;
     if (!map.read_optional(shared(item(tensors.get(), names.row_map)).get())) return false;
-    table = packed_table_of(stored, map, item(own, names.format), item(own, names.width));
+    table = packed_table_of(stored, map, item(own, names.packing), item(own, names.width));
     type = float_type_of(item(own, names.output_dtype));
     if (map) alive_.push_back(std::move(map));
   } else if (is(names.max_norm, Py_None) && is(names.by_freq, Py_False)) {
@@ -97,7 +100,7 @@ bool Members::add(PyObject* module, Kind kind) {
 
   Feature feature{.table = std::ssize(tables)};
   Bags::Form form = Bags::Form::starts;
-  if (kind != Kind::rows) {  // whose padding row is read like any other
+  if (kind == Kind::bags || kind == Kind::packed_bags) {  // the others read their padding row
     const std::optional<Pooling> pooling = pooling_of(item(own, names.mode));
     const PyObject* last = item(own, names.include_last_offset);
     if (!pooling || (last != Py_True && last != Py_False) ||

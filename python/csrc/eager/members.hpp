@@ -20,7 +20,7 @@ struct Members {
   [[nodiscard]] bool read(PyObject* modules, PyObject* kind_of);
 
  private:
-  enum class Kind : std::uint8_t { other, bags, rows, packed };
+  enum class Kind : std::uint8_t { other, bags, rows, packed_bags, packed_rows };
 
   [[nodiscard]] bool add(PyObject* module, Kind kind);
 

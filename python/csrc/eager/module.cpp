@@ -1,10 +1,34 @@
 // bagjit._C as a Python module.
+#include "../owned/calls.hpp"
+#include "bagjit/error.hpp"
 #include "calls.hpp"
 
 namespace bagjit::python {
 namespace {
 
-template <Object (*function)(Arguments)>
+PyObject* exception_for(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return PyExc_MemoryError;
+  const auto* const ours = dynamic_cast<const Error*>(&error);
+  switch (ours != nullptr ? ours->code() : ErrorCode::internal) {
+    case ErrorCode::invalid_argument:
+    case ErrorCode::unrepresentable:
+    case ErrorCode::bad_file:
+    case ErrorCode::wrong_base:
+      return PyExc_ValueError;
+    case ErrorCode::bad_index:
+      return PyExc_IndexError;
+    case ErrorCode::out_of_memory:
+      return PyExc_MemoryError;
+    case ErrorCode::file_system:
+      return PyExc_OSError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+enum class OnError : std::uint8_t { gives_up, raises };
+
+template <Object (*function)(Arguments), OnError on_error>
 PyObject* entry(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   try {
     if (Object result = function({arguments, static_cast<std::size_t>(count)})) {
@@ -12,15 +36,21 @@ PyObject* entry(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t cou
     }
   } catch (const PythonError&) {
     return nullptr;
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): see calls.hpp
+  } catch (const std::exception& error) {
+    if constexpr (on_error == OnError::raises) {
+      // It may hold a path, which need not be UTF-8.
+      if (const Object message{PyUnicode_DecodeFSDefault(error.what())})
+        PyErr_SetObject(exception_for(error), message.get());
+      return nullptr;
+    }
   }
   return Py_NewRef(Py_None);
 }
 
-template <Object (*function)(Arguments)>
+template <Object (*function)(Arguments), OnError on_error = OnError::gives_up>
 PyMethodDef method(const char* name) noexcept {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(&entry<function>)),
-          METH_FASTCALL, nullptr};
+  auto* const erased = reinterpret_cast<void (*)()>(&entry<function, on_error>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
 }
 
 }  // namespace
@@ -36,6 +66,17 @@ PyMODINIT_FUNC PyInit__C() {
                             method<pool_many_directly>("pool_many"),
                             method<table_gradient>("table_gradient"),
                             method<copy>("copy"),
+                            method<new_id_map, OnError::raises>("new_id_map"),
+                            method<load_id_map, OnError::raises>("load_id_map"),
+                            method<id_map_state, OnError::raises>("id_map_state"),
+                            method<id_map_state_size, OnError::raises>("id_map_state_size"),
+                            method<id_map_ids, OnError::raises>("id_map_ids"),
+                            method<id_map_counts, OnError::raises>("id_map_counts"),
+                            method<end_step, OnError::raises>("end_step"),
+                            method<translate, OnError::raises>("translate"),
+                            method<new_exporter, OnError::raises>("new_exporter"),
+                            method<save_model_file, OnError::raises>("save_model_file"),
+                            method<open_model_file, OnError::raises>("open_model_file"),
                             PyMethodDef{}};
   static PyModuleDef definition{PyModuleDef_HEAD_INIT,
                                 "bagjit._C",

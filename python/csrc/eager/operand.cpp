@@ -130,11 +130,12 @@ Matrix Operand::matrix() {
   return rows(*format);
 }
 
-Matrix Operand::packed_matrix(Format format, std::int64_t width) {
-  Matrix matrix = rows(format);
-  if (type() != ScalarType::Byte || matrix.width < row_bytes(format, width)) refuse("not packed");
+Table Operand::packed_table(Packing packing, std::int64_t width) {
+  Matrix matrix = rows(packing.format);
+  if (type() != ScalarType::Byte || matrix.width < row_bytes(packing.format, width))
+    refuse("not packed");
   matrix.width = width;
-  return matrix;
+  return packing.table_of(matrix);
 }
 
 }  // namespace bagjit::python

@@ -30,7 +30,7 @@ class Operand {
   std::span<const std::int32_t> int32s();
   Vector vector();  // empty for an empty operand
   Matrix matrix();
-  Matrix packed_matrix(Format format, std::int64_t width);
+  Table packed_table(Packing packing, std::int64_t width);
 
  private:
   [[nodiscard]] bool is_contiguous() const;

@@ -25,18 +25,14 @@ std::optional<Table> float_table_of(Operand& weight) {
   return weight.matrix();
 }
 
-std::optional<Table> packed_table_of(Operand& weight, Operand& row_map, PyObject* format,
+std::optional<Table> packed_table_of(Operand& weight, Operand& row_map, PyObject* packing,
                                      PyObject* width) {
   const std::optional<std::int64_t> columns = integer_of(width);
-  if (!columns || weight.dims() != 2) return std::nullopt;
-  for (const Format packed : {Format::int8, Format::int8_tbe, Format::int4, Format::int4_tbe,
-                              Format::int2, Format::int2_tbe}) {
-    if (!is_text(format, name(packed))) continue;
-    Table table = weight.packed_matrix(packed, *columns);
-    if (row_map) table.row_map = row_map.int32s();
-    return table;
-  }
-  return std::nullopt;
+  const std::optional<std::int64_t> code = integer_of(packing);
+  if (!columns || !code || weight.dims() != 2) return std::nullopt;
+  Table table = weight.packed_table(Packing(*code), *columns);
+  if (row_map) table.row_map = row_map.int32s();
+  return table;
 }
 
 bool Arrays::read(PyObject* given_indices, PyObject* given_bags, PyObject* given_weights) {

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "../batches.hpp"
-#include "../eager/prepared.hpp"
+#include "../prepared.hpp"
 #include "../runtime.hpp"
 #include "index_arrays.hpp"
 
@@ -32,8 +32,8 @@ const LookupPlan& decoded(std::string_view text) {
 
 Table table_of(const Lookup& lookup, TensorList& tensors) {
   Table table = lookup.format == absent
-                    ? tensors.table(lookup.table)
-                    : tensors.packed_table(lookup.table, lookup.format, lookup.width);
+                    ? Table(tensors.table(lookup.table))
+                    : tensors.packed_table(lookup.table, Packing(lookup.format), lookup.width);
   if (lookup.row_map != absent) table.row_map = tensors.row_map(lookup.row_map);
   return table;
 }

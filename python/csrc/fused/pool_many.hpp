@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "../eager/bridge.hpp"
+#include "../tensors.hpp"
 #include "bagjit/prepared.hpp"
 #include "lookup_plan.hpp"
 
@@ -20,7 +20,7 @@ class TensorList {
   virtual std::span<const std::int32_t> row_map(std::int64_t at) = 0;
   virtual Vector sample_weights(std::int64_t at) = 0;
   virtual Matrix table(std::int64_t at) = 0;
-  virtual Matrix packed_table(std::int64_t at, std::int64_t format, std::int64_t width) = 0;
+  virtual Table packed_table(std::int64_t at, Packing packing, std::int64_t width) = 0;
 
   // Called once every view has been taken.
   virtual void run(const std::function<void()>& body) { body(); }

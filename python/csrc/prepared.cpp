@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "../runtime.hpp"
+#include "runtime.hpp"
 
 namespace bagjit::python {
 namespace {
@@ -26,17 +26,19 @@ struct KeyHash {
 void describe(Key& key, std::span<const Table> tables, std::span<const Feature> features,
               const Signature& signature) {
   const auto word = [](auto value) { return static_cast<std::int64_t>(value); };
-  key.resize(7 + 7 * tables.size() + 4 * features.size());
+  key.resize(7 + 8 * tables.size() + 4 * features.size());
   auto next = key.begin();
   const auto add = [&](auto... values) { ((*next++ = word(values)), ...); };
   add(tables.size(), signature.output, signature.index_type,
       signature.bags_type.value_or(signature.index_type),
       signature.sample_weights ? word(*signature.sample_weights) : -1, signature.skip_bad_indices,
       signature.winners);
-  for (const auto& [weight, map] : tables) {
+  for (const Table& table : tables) {
+    const Matrix& weight = table.weight;
+    const auto& map = table.row_map;
     add(std::bit_cast<std::int64_t>(weight.data), weight.format, weight.rows, weight.width,
         weight.stride_bytes, std::bit_cast<std::int64_t>(map ? map->data() : nullptr),
-        map ? std::ssize(*map) : -1);
+        map ? std::ssize(*map) : -1, std::bit_cast<std::int32_t>(table.scale));
   }
   for (const Feature& feature : features) {
     add(feature.table, feature.pooling, feature.padding_idx.value_or(-1), feature.weighted);

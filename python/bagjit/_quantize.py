@@ -1,0 +1,151 @@
+"""Replaces a model's tables with quantized ones."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+
+from bagjit import _torchrec
+from bagjit._extension._ops import ops
+from bagjit._ids._maps import keys_of
+from bagjit._tables import Formats, formats_of, naming, shared_format, tables_in
+from bagjit.nn._float_source import served_weight
+from bagjit.nn._members import has_bags
+from bagjit.nn._plain import has_own_forward
+from bagjit.nn._quantized import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedTable
+
+Model = TypeVar("Model", bound=Module)
+_VALUES_COMPARED_AT_ONCE = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class TableReport:
+    name: str
+    format: str
+    bytes_before: int
+    bytes_after: int
+    relative_error: float  # the norm of the change, over the norm of the table
+    max_error: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name or 'the table'}: {self.format}, {self.bytes_before:,} to "
+            f"{self.bytes_after:,} bytes, relative error {self.relative_error:.3g}, "
+            f"largest {self.max_error:.3g}"
+        )
+
+
+def quantize(
+    model: Model, format: Formats = "int8", *, report: Callable[[TableReport], object] | None = None
+) -> Model:
+    """Replaces each Embedding and EmbeddingBag in `model` with a quantized one, and returns it.
+
+    `format` may map tables' paths, or the ends of them, to formats, or be a function of a path and
+    its table. A table with no format stays. `report`, which may be `print`, gets each table's size
+    and error. After an error nothing has changed.
+    """
+    tables = tables_in(model, "quantize")
+    formats = formats_of(tables, format)
+    owners = _owners(model)
+    replacements: dict[Module, QuantizedTable] = {}
+    reports = []
+    for tied in _by_weight(tables):
+        name = tables[tied[0]][0]
+        own_format = shared_format({tables[table][0]: formats[table] for table in tied})
+        if own_format is None:
+            continue
+        if reason := _reason_to_leave(tied, own_format, owners):
+            if isinstance(format, Mapping):
+                raise ValueError(f"{name or 'the table'} {reason}")
+            warnings.warn(f"bagjit.quantize left {name or 'the table'}: it {reason}", stacklevel=2)
+        elif not isinstance(tied[0], QuantizedTable):
+            with naming(name):
+                replacements |= _quantized(tied, own_format)
+            if report is not None:
+                reports.append(_report(name, tied[0], replacements[tied[0]]))
+    if not tables:
+        warnings.warn("bagjit.quantize found no Embedding or EmbeddingBag", stacklevel=2)
+
+    for table, replacement in replacements.items():
+        for path in filter(None, tables[table]):
+            model.set_submodule(path, replacement)
+    for module in model.modules():
+        # TorchRec's own forward would cast sample weights to the type of the packed rows.
+        is_plain = _torchrec.class_of(module) is not None and "forward" not in vars(module)
+        if is_plain and not _torchrec.has_own_forward(module) and _has_packed_table(module):
+            _torchrec.convert(module)
+    if report is not None:
+        for each in reports:
+            report(each)
+    return replacements.get(model, model)  # type: ignore[return-value]
+
+
+def _has_packed_table(collection: Module) -> bool:
+    return any(isinstance(t, QuantizedTable) for t in _torchrec.tables_of(collection).values())
+
+
+def _owners(model: Module) -> dict[int, dict[Module, str]]:
+    """By the id of a parameter or buffer: the modules that hold it, with their paths."""
+    owners: dict[int, dict[Module, str]] = {}
+    for path, module in model.named_modules():
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            owners.setdefault(id(tensor), {})[module] = path
+    return owners
+
+
+def _by_weight(tables: Mapping[Any, object]) -> list[list[Any]]:
+    groups: dict[int, list[Any]] = {}
+    for table in tables:
+        stored = dict(table.named_parameters(recurse=False)).get("weight", table)
+        groups.setdefault(id(stored), []).append(table)
+    return list(groups.values())
+
+
+def _reason_to_leave(
+    tied: list[Any], format: str, owners: Mapping[int, Mapping[Module, str]]
+) -> str | None:
+    first = tied[0]
+    if isinstance(first, QuantizedTable):
+        return None if first.format == format else f"is quantized already, to {first.format}"
+    if any(map(has_own_forward, tied)):
+        return "has its own forward, which a quantized table would not run"
+    for module, path in owners.get(id(first.weight), {}).items():
+        if module not in tied:
+            return f"shares its weight with {path or 'the model'}, which needs floats"
+    if len({(table.max_norm, table.max_norm and table.norm_type) for table in tied}) > 1:
+        return "shares its weight with a table of another max_norm"
+    return None
+
+
+def _quantized(tied: list[Any], format: str) -> dict[Module, QuantizedTable]:
+    def class_for(table: Module) -> type[QuantizedTable]:
+        return QuantizedEmbeddingBag if has_bags(table) else QuantizedEmbedding
+
+    first = class_for(tied[0]).from_float(tied[0], format)
+    made = {tied[0]: first}
+    for table in tied[1:]:
+        keys = first.id_map if keys_of(table) is keys_of(tied[0]) else keys_of(table)
+        made[table] = class_for(table)._in_place_of(
+            table, first.weight, format, scale=first.scale, _id_map=keys
+        )
+    return {table: quantized.train(table.training) for table, quantized in made.items()}
+
+
+def _report(name: str, table: Any, quantized: QuantizedTable) -> TableReport:
+    weight, width = served_weight(table, packs=False), quantized.embedding_dim
+    step = max(1, _VALUES_COMPARED_AT_ONCE // max(1, width))
+    change = size = largest = 0.0
+    for rows, packed in zip(weight.split(step), quantized.weight.split(step), strict=True):
+        if rows.numel():
+            errors = (
+                ops.dequantize(packed, quantized._packing, width, torch.float32).double() - rows
+            )
+            change = math.hypot(change, errors.norm().item())
+            size = math.hypot(size, rows.double().norm().item())
+            largest = max(largest, errors.abs().max().item())
+    sizes = weight.nbytes, quantized.weight.nbytes
+    return TableReport(name, quantized.format, *sizes, change / size if size else 0.0, largest)

@@ -1,0 +1,169 @@
+"""Tables keyed by raw 64-bit ids."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from bagjit._extension._ops import ops
+from bagjit._ids._maps import Hashing, IdMap, SavesKeys, as_int64
+from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
+from bagjit._operations._autograd import lookup
+from bagjit._operations._lookups import TRANSLATED
+from bagjit.nn._calls import call_of, over_values
+from bagjit.nn._plain import known_forwards
+
+
+class DynamicTable(SavesKeys):
+    """What the pooled and the unpooled module share."""
+
+    id_map: IdMap | Hashing
+    embedding_dim: int
+    padding_idx: int | None
+    sparse: bool
+    scale_grad_by_freq: bool
+
+    def _build(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        padding_idx: int | None,
+        hashed: bool,
+        admit_after: int,
+        admission_counters: int | None,
+        seed: int | None,
+        init_std: float,
+        _weight: Tensor | None,
+        device: Any,
+        dtype: Any,
+        **settings: Any,
+    ) -> None:
+        if hashed and (admit_after != 1 or admission_counters is not None):
+            raise ValueError("admit_after and admission_counters need an id map, not hashed=True")
+        keys = (
+            Hashing(capacity, seed, init_std)
+            if hashed
+            else IdMap(capacity, seed, init_std, admit_after, admission_counters)
+        )
+        weight = _weight
+        if weight is None:
+            weight = torch.empty(capacity, embedding_dim, device=device, dtype=dtype)
+        super().__init__(capacity, embedding_dim, _weight=weight, **settings)
+        self.id_map = keys
+        self.padding_idx = None if padding_idx is None else as_int64(padding_idx, "padding_idx")
+        if _weight is None:
+            self.reset_parameters()
+
+    @property
+    def capacity(self) -> int:
+        return self.id_map.capacity
+
+    def reset_parameters(self) -> None:
+        """Forgets every id."""
+        if type(self.weight) is torch.nn.Parameter and self.weight.is_cpu:
+            ops.advise_huge_pages(self.weight.detach())
+        self.id_map._reset(self.weight)
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{cls.__name__} has no from_pretrained, since a matrix does not tell each row's id"
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.id_map}"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(NO_CAPTURE)
+
+    def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        require_eager_or_compiled(input)
+        call = call_of(self, input, offsets, weights, TRANSLATED)
+        rows, bags, weights, form, (feature,) = translated([self], [self.capacity], call)
+        settings = feature.pooling, TRANSLATED, self.sparse, self.scale_grad_by_freq
+        return lookup(self.weight, rows, bags, weights, form, *settings)
+
+
+class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
+    """An EmbeddingBag that takes any 64-bit ids, and gives up to `capacity` of them a row each.
+
+    In training mode an id gets a row when it is seen for the `admit_after`-th time, and the least
+    recently used id makes room. The row starts near N(0, `init_std`), from `seed` and the id alone.
+    An id without a row reads as zeros. `padding_idx` is a raw id. With `hashed` there is no map:
+    ids are folded into the rows, and may share one.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        *,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        hashed: bool = False,
+        admit_after: int = 1,
+        admission_counters: int | None = None,
+        seed: int | None = None,
+        init_std: float = 1.0,
+        device: Any = None,
+        dtype: Any = None,
+        _weight: Tensor | None = None,
+    ) -> None:
+        self._build(
+            *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
+            *(seed, init_std, _weight, device, dtype),
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            mode=mode,
+            sparse=sparse,
+            include_last_offset=include_last_offset,
+        )
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return self._look_up(input, offsets, per_sample_weights)
+
+
+class DynamicEmbedding(DynamicTable, torch.nn.Embedding):
+    """A DynamicEmbeddingBag with no pooling. The padding id reads as zeros."""
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        *,
+        hashed: bool = False,
+        admit_after: int = 1,
+        admission_counters: int | None = None,
+        seed: int | None = None,
+        init_std: float = 1.0,
+        device: Any = None,
+        dtype: Any = None,
+        _weight: Tensor | None = None,
+    ) -> None:
+        self._build(
+            *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
+            *(seed, init_std, _weight, device, dtype),
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return over_values(lambda ids: self._look_up(ids, None, None), input)
+
+
+known_forwards.update((DynamicEmbeddingBag.forward, DynamicEmbedding.forward))

@@ -1,0 +1,47 @@
+"""Saving a model file, and its deltas."""
+
+import os
+import threading
+
+from torch.nn import Module
+
+from bagjit import _C
+from bagjit._tables import Formats
+from bagjit.serving._contents import contents_of
+
+Path = str | os.PathLike[str]
+
+
+def save(path: Path, model: Module, format: Formats = None) -> int:
+    """Saves the model's tables and features, or leaves the earlier file. Returns the version.
+
+    `format` is as in `bagjit.quantize`, and may also be "fp32", "bf16" or "fp16". It converts the
+    rows on their way to the file, and the model stays as it is.
+    """
+    return _C.save_model_file(None, os.fsencode(path), *contents_of(model, format), False)[0]
+
+
+class Exporter:
+    """Saves a model as it trains. It keeps 8 bytes for each row, to tell which have changed."""
+
+    def __init__(self, model: Module, format: Formats = None) -> None:
+        self._model, self._format = model, format
+        self._handle = _C.new_exporter()
+        self._saving = threading.Lock()
+        self.version: int | None = None  # of the last file
+
+    def save(self, path: Path) -> None:
+        """Saves the whole model, which is the base of the next delta."""
+        self._save(path, delta=False)
+
+    def save_delta(self, path: Path) -> int:
+        """Saves the rows that differ from the last file's, and returns their count."""
+        return self._save(path, delta=True)
+
+    def _save(self, path: Path, delta: bool) -> int:
+        contents = contents_of(self._model, self._format)
+        with self._saving:
+            self.version, rows = _C.save_model_file(
+                self._handle, os.fsencode(path), *contents, delta
+            )
+        return rows

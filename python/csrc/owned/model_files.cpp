@@ -1,0 +1,131 @@
+// Saving and opening model files, for bagjit/serving/.
+#include <deque>
+
+#include "../runtime.hpp"
+#include "bagjit/model.hpp"
+#include "calls.hpp"
+
+namespace bagjit::python {
+namespace {
+
+constexpr const char* exporter_kind = "bagjit.ModelExporter";
+
+std::string bytes_in(PyObject* object) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(object, &data, &size) != 0) throw PythonError{};
+  return {data, static_cast<std::size_t>(size)};
+}
+
+Object text_of(const std::string& text) {
+  return owned(PyUnicode_FromStringAndSize(text.data(), std::ssize(text)));
+}
+
+Object number_or_none(std::optional<std::int64_t> number) {
+  return number ? owned(PyLong_FromLongLong(*number)) : shared(Py_None);
+}
+
+// The tensors' views live as long as `operands`.
+ModelTable table_from(PyObject* fields, std::deque<Operand>& operands) {
+  const auto [name, weight, packing, width, row_map, ids, hashed, saved_as] =
+      unpack<8>(items_of(fields));
+  ModelTable named{bytes_in(name)};
+  Table& table = named.table;
+  Operand& rows = read_required(operands.emplace_back(), weight, "table " + named.name);
+  const std::int64_t code = required_integer(packing);
+  table =
+      code < 0 ? Table(rows.matrix()) : rows.packed_table(Packing(code), required_integer(width));
+  if (row_map != Py_None)
+    table.row_map = read_required(operands.emplace_back(), row_map, "row_map").int32s();
+  if (ids != Py_None) table.ids = &inside<IdMap>(ids, id_map_kind);
+  table.hashed = is_true(hashed);
+  if (const auto format = optional_integer(saved_as)) named.saved_as = static_cast<Format>(*format);
+  return named;
+}
+
+ModelFeature feature_from(PyObject* fields) {
+  const auto [name, table, pooling, padding_idx, weighted] = unpack<5>(items_of(fields));
+  return {bytes_in(name),
+          {required_integer(table), static_cast<Pooling>(required_integer(pooling)),
+           optional_integer(padding_idx), is_true(weighted)}};
+}
+
+Object fields_of(const ModelTable& named) {
+  const Table& table = named.table;
+  const Matrix& weight = table.weight;
+  Object map = shared(Py_None);
+  if (table.row_map) {
+    map = owned(Py_BuildValue("ll", std::bit_cast<std::int64_t>(table.row_map->data()),
+                              std::ssize(*table.row_map)));
+  }
+  const Object ids = table.ids != nullptr ? to_python(state_of(*table.ids)) : shared(Py_None);
+  return owned(Py_BuildValue("OsllldOOO", text_of(named.name).get(), name(weight.format),
+                             std::bit_cast<std::int64_t>(weight.data), weight.rows, weight.width,
+                             double{table.scale}, map.get(), ids.get(),
+                             table.hashed ? Py_True : Py_False));
+}
+
+Object fields_of(const ModelFeature& named) {
+  const Feature& feature = named.feature;
+  return owned(Py_BuildValue(
+      "OliOO", text_of(named.name).get(), feature.table, static_cast<int>(feature.pooling),
+      number_or_none(feature.padding_idx).get(), feature.weighted ? Py_True : Py_False));
+}
+
+template <class Item>
+Object list_of(const std::vector<Item>& items) {
+  Object list = owned(PyList_New(0));
+  for (const Item& item : items) append(list, fields_of(item));
+  return list;
+}
+
+}  // namespace
+
+Object new_exporter(Arguments /*arguments*/) { return capsule_of(ModelExporter(), exporter_kind); }
+
+Object save_model_file(Arguments arguments) {
+  const auto [given_exporter, given_path, tables, features, delta] = unpack<5>(arguments);
+  std::deque<Operand> operands;
+  Model model;
+  for (PyObject* table : items_of(tables)) model.tables.push_back(table_from(table, operands));
+  for (PyObject* feature : items_of(features)) model.features.push_back(feature_from(feature));
+  const std::string path = bytes_in(given_path);
+  auto* const exporter =
+      given_exporter == Py_None ? nullptr : &inside<ModelExporter>(given_exporter, exporter_kind);
+  const bool is_delta = is_true(delta);
+
+  std::uint64_t version = 0;
+  std::int64_t rows = 0;
+  without_gil([&] {
+    if (exporter == nullptr) {
+      version = save_model(path, model, execution());
+      return;
+    }
+    if (is_delta) {
+      rows = exporter->save_delta(path, model, execution());
+    } else {
+      exporter->save(path, model, execution());
+    }
+    version = exporter->version();
+  });
+  return owned(Py_BuildValue("kl", version, rows));
+}
+
+Object open_model_file(Arguments arguments) {
+  const auto [given_paths, huge_pages] = unpack<2>(arguments);
+  std::vector<std::string> paths;
+  for (PyObject* path : items_of(given_paths)) paths.push_back(bytes_in(path));
+  const Loading loading = is_true(huge_pages) ? Loading::huge_pages : Loading::mapped;
+  std::unique_ptr<ModelFile> file;
+  without_gil([&] {
+    file = std::make_unique<ModelFile>(paths.at(0), loading);
+    for (const std::string& delta : std::span(paths).subspan(1)) file->apply(delta);
+  });
+  const Object tables = list_of(file->model().tables);
+  const Object features = list_of(file->model().features);
+  const std::uint64_t version = file->version();
+  const Object owner = capsule_of(std::move(*file), "bagjit.ModelFile");
+  return owned(Py_BuildValue("OkOO", owner.get(), version, tables.get(), features.get()));
+}
+
+}  // namespace bagjit::python

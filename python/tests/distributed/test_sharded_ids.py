@@ -1,0 +1,125 @@
+"""Tables keyed by raw ids, and FP8 tables, under bagjit.distributed."""
+
+import copy
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from support import assert_same
+from torch import nn
+
+import bagjit
+from bagjit import distributed
+from bagjit.nn import DynamicEmbeddingBag, EmbeddingBagCollection
+
+SAMPLES = 4
+
+
+def build(device=None):
+    torch.manual_seed(0)
+    tables = [
+        DynamicEmbeddingBag(20, 8, mode="sum", seed=1, device=device),
+        DynamicEmbeddingBag(12, 4, padding_idx=-(2**40), admit_after=2, seed=2, device=device),
+        DynamicEmbeddingBag(10, 4, mode="max", hashed=True, seed=3, device=device),
+        nn.EmbeddingBag.from_pretrained(torch.linspace(-1, 1, 160).view(40, 4), freeze=False),
+    ]
+    return EmbeddingBagCollection(tables, [0, 1, 2, 3, 0])
+
+
+def batch(step):
+    ids = torch.randint(40, (2 * SAMPLES, 5), generator=torch.Generator().manual_seed(step))
+    return ids * torch.tensor([2**45, -(2**40), 77, 1, 2**45])
+
+
+def train(model, optimizer, steps):
+    """The mean of two ranks' losses, on one rank or two."""
+    is_sharded = isinstance(model, distributed.ShardedEmbeddingBagCollection)
+    for step in steps:
+        optimizer.zero_grad()
+        ids = batch(step).split(SAMPLES)[dist.get_rank()] if is_sharded else batch(step)
+        (model(ids).square().sum() / (1 if is_sharded else 2)).backward()
+        optimizer.step()
+
+
+def with_optimizer(model):
+    return model, bagjit.optim.Adam(model.parameters(), lr=0.1)
+
+
+def trains_as_one_process_and_resumes_on_other_ranks(path):
+    plain = with_optimizer(build())
+    train(*plain, range(12))
+    assert plain[0].tables[0].id_map.counts().evictions > 0
+    for first, steps in (0, range(7)), (1, range(7, 12)):
+        owners = [first, 1 - first, first, 1]
+        overrides = {n: distributed.Placement("table_wise", (r,)) for n, r in enumerate(owners)}
+        source = build("meta")
+        plan = distributed.plan(source, overrides=overrides)
+        sharded = with_optimizer(distributed.ShardedEmbeddingBagCollection(source, plan))
+        if first:
+            distributed.load(path, *sharded)
+        train(*sharded, steps)
+        distributed.save(path, *sharded)
+    loaded = with_optimizer(build())
+    distributed.load(path, *loaded)
+    assert_same(loaded[0].state_dict(), plain[0].state_dict())
+    assert_same(loaded[1].state_dict()["state"], plain[1].state_dict()["state"])
+
+
+def too_many_ids_change_no_rank():
+    model = distributed.shard(
+        build(),
+        overrides={
+            "tables.0": distributed.Placement("table_wise", (0,)),
+            "tables.1": distributed.Placement("table_wise", (1,)),
+        },
+    )
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    ids = torch.zeros(7, 5, dtype=torch.int64)
+    ids[:, 1] = torch.arange(7) + 7 * dist.get_rank()
+    with pytest.raises(RuntimeError, match="14 distinct ids"):
+        model(ids)
+    assert_same(dict(model.state_dict()), before)
+    with pytest.raises(ValueError, match="is sharded"):
+        bagjit.quantize(model)
+    with pytest.raises(ValueError, match="is sharded"):
+        bagjit.serving.save("unwritten", model)
+
+
+def quantized_tables_keep_their_ids_and_scales(path):
+    plain = with_optimizer(build())
+    train(*plain, range(3))
+    quantized = bagjit.quantize(plain[0], "fp8_e4m3")
+    distributed.save(path, distributed.shard(copy.deepcopy(quantized)))
+    loaded = distributed.shard(bagjit.quantize(build(), "fp8_e4m3"))
+    distributed.load(path, loaded)
+    assert_same(loaded(batch(1)), quantized(batch(1)))
+
+
+def data_parallel_refuses_a_map_and_takes_hashing():
+    ids = torch.tensor([[5 + dist.get_rank()]])
+    with pytest.raises(RuntimeError, match="each rank would give an id another row"):
+        nn.parallel.DistributedDataParallel(DynamicEmbeddingBag(4, 2))(ids)
+    hashed = nn.parallel.DistributedDataParallel(DynamicEmbeddingBag(1000, 2, hashed=True))
+    hashed(ids).sum().backward()
+    assert hashed.module.weight.grad.count_nonzero() == 4
+
+
+def test_on_two_ranks(tmp_path):
+    calls = {
+        trains_as_one_process_and_resumes_on_other_ranks: (tmp_path / "trained",),
+        too_many_ids_change_no_rank: (),
+        quantized_tables_keep_their_ids_and_scales: (tmp_path / "quantized",),
+        data_parallel_refuses_a_map_and_takes_hashing: (),
+    }
+    ranks.run_each(2, calls)
+
+
+def test_the_planner_keeps_such_a_table_whole():
+    model = EmbeddingBagCollection([DynamicEmbeddingBag(1000, 8), nn.EmbeddingBag(10, 8)])
+    assert distributed.plan(model, 4).placements[0].sharding == "table_wise"
+    for sharding in "row_wise", "replicated":
+        with pytest.raises(ValueError, match="whole on one rank"):
+            distributed.plan(model, 4, overrides={0: sharding})
+    with pytest.raises(ValueError, match="keyed by raw ids whole on a rank"):
+        distributed.plan(model, 4, memory_budget=40_000)
