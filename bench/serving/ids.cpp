@@ -86,7 +86,7 @@ void run() {
 
   std::printf("%s\n%.1f bytes a row\n", bagjit::cpu_name(),
               static_cast<double>(maps[0].bytes()) / id_count);
-  for (const std::uint64_t unknown : {0, 10, 100}) {  // in a hundred
+  for (const std::int64_t unknown : {0, 10, 100}) {  // in a hundred
     const auto refresh = [&] {
       for (std::int64_t i = 0; i < batch; ++i) {
         const bool is_known = random.below(100) >= unknown;
@@ -104,7 +104,7 @@ void run() {
     }
     const auto times = bench::interleave(rivals, refresh, {.min_rounds = 21});
     std::printf(
-        "%ju%% unknown ids: %.1f ns an id; sequential ids take %.2fx that, multiples of 2^32 "
+        "%jd%% unknown ids: %.1f ns an id; sequential ids take %.2fx that, multiples of 2^32 "
         "%.2fx\n",
         unknown, 1e9 * bench::median(times[0]) / batch, bench::ratio(times[1], times[0]),
         bench::ratio(times[2], times[0]));

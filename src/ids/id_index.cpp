@@ -36,7 +36,8 @@ IdIndex::IdIndex(std::int64_t capacity)
   }
 }
 
-std::int64_t IdIndex::find_from(std::int64_t bucket, std::int64_t id) const {
+std::int64_t IdIndex::find(std::int64_t id) const {
+  std::int64_t bucket = home_of(id);
   for (std::int64_t left = buckets_.size(); left > 0; --left, bucket = after(bucket)) {
     const std::int64_t row = buckets_[bucket].row_of(id);
     if (row >= 0 || buckets_[bucket].passed.load(acquire) == 0) return row;
@@ -44,32 +45,40 @@ std::int64_t IdIndex::find_from(std::int64_t bucket, std::int64_t id) const {
   return -1;
 }
 
-std::int64_t IdIndex::find(std::int64_t id) const { return find_from(home_of(id), id); }
-
-// An id that may lie in a later bucket waits for a second round, while that bucket is fetched.
+// Each round looks in one bucket for every id that is still open, so that all misses overlap.
 void IdIndex::find(std::span<const std::int64_t> ids, std::int64_t* rows) const {
-  std::array<const Bucket*, block> homes;  // NOLINT(*-member-init): written before it is read
-  std::array<std::uint16_t, block> open;   // NOLINT(*-member-init): the same
-  const std::int64_t count = std::ssize(ids);
-  const Bucket* const buckets = buckets_.data();
+  // NOLINTBEGIN(*-member-init): written before they are read
+  std::array<const Bucket*, block + buckets_ahead> places;
+  std::array<std::uint16_t, block> open;
+  std::array<std::uint8_t, block> goes_on;
+  // NOLINTEND(*-member-init)
+  const Bucket* const first = buckets_.data();
   const std::int64_t size = buckets_.size();
   const std::uint64_t seed = seed_;
-  const auto fetch = [&](std::int64_t i) {
-    __builtin_prefetch(homes[i] = buckets + place_of(scramble(ids[i] ^ seed), size));
-  };
-  for (std::int64_t i = 0; i < std::min(count, buckets_ahead); ++i) fetch(i);
-  std::int64_t waiting = 0;
+  std::int64_t count = std::ssize(ids);
   for (std::int64_t i = 0; i < count; ++i) {
-    if (i + buckets_ahead < count) fetch(i + buckets_ahead);
-    const Bucket* const home = homes[i];
-    const std::int64_t row = rows[i] = home->row_of(ids[i]);
-    const int goes_on = int{row < 0} & int{home->passed.load(acquire) != 0};
-    __builtin_prefetch(home + goes_on);
-    open[waiting] = static_cast<std::uint16_t>(i);
-    waiting += goes_on;
+    places[i] = first + place_of(scramble(ids[i] ^ seed), size);
+    open[i] = static_cast<std::uint16_t>(i);
+    if (i < buckets_ahead) __builtin_prefetch(places[i]);
   }
-  for (const std::uint16_t i : std::span(open).first(waiting))
-    rows[i] = find_from(after(homes[i] - buckets), ids[i]);
+  for (std::int64_t round = 0; count != 0 && round < size; ++round) {
+    std::fill_n(places.begin() + count, buckets_ahead, first);
+    for (std::int64_t i = 0; i < count; ++i) {
+      __builtin_prefetch(places[i + buckets_ahead]);
+      const std::int64_t row = rows[open[i]] = places[i]->row_of(ids[open[i]]);
+      goes_on[i] = int{row < 0} & int{places[i]->passed.load(acquire) != 0};
+    }
+    std::int64_t left = 0;
+    for (std::int64_t i = 0; i < count; left += goes_on[i++]) {
+      places[left] = places[i];
+      open[left] = open[i];
+    }
+    count = left;
+    for (std::int64_t i = 0; i < count; ++i) {
+      places[i] = places[i] + 1 == first + size ? first : places[i] + 1;
+      if (i < buckets_ahead) __builtin_prefetch(places[i]);
+    }
+  }
 }
 
 void IdIndex::insert(std::int64_t id, std::int64_t row) {

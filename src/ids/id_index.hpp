@@ -53,7 +53,6 @@ class IdIndex {
   [[nodiscard]] std::int64_t after(std::int64_t bucket) const {
     return bucket + 1 == buckets_.size() ? 0 : bucket + 1;
   }
-  [[nodiscard]] std::int64_t find_from(std::int64_t bucket, std::int64_t id) const;
 
   Zeroed<Bucket> buckets_;
   std::uint64_t seed_;  // differs from run to run, so that no list of ids always collides
