@@ -77,21 +77,71 @@ HeldGp Finish::row_start(int stream, const Gp& segment) {
 }
 
 void Finish::prefetch_streams() {
-  if (key_.stream_prefetch.distance == 0) return;
+  if (prefetches_in_groups()) return prefetch_first_lines();
+  if (key_.stream_prefetch.distance != 0) prefetch_later_tile({.columns = key_.width});
+}
+
+// Narrow rows take so few instructions that several are under way at once.
+bool Finish::prefetches_in_groups() const {
+  return key_.stream_prefetch.distance != 0 && key_.gather.reduce != Reduce::nothing &&
+         key_.width > 32;
+}
+
+void Finish::prefetch_later_tile(const Tile& tile) {
   const HeldGp later = e_.gp();
   look_ahead(e_, later, cursor_.segment, x86::ptr(cursor_.segment, key_.stream_prefetch.distance),
              BAGJIT_ARG(last));
   for (int stream = 0; stream < max_streams; ++stream) {
-    const StreamKey& rows = key_.streams[stream];
-    if (formula_.use(stream) == StreamUse::unused || rows.rows == Integer::absent) continue;
-    PrefetchKey how = key_.stream_prefetch;
-    std::int64_t bytes = std::min(layout(rows.format).bytes(key_.width), most_prefetched);
+    if (!is_scattered(stream)) continue;
     if (formula_.use(stream) == StreamUse::row_value) {
-      bytes = 1;
-      how.straddles = false;
+      if (!prefetches_in_groups()) prefetch_first_line(stream, later);
+      continue;
     }
-    prefetch_lines(e_, how, x86::ptr(row_start(stream, later)), static_cast<int>(bytes));
+    const Format format = key_.streams[stream].format;
+    const std::int64_t bytes = layout(format).bytes(tile.columns);
+    // Unless it starts on a cache line, a tile may end in a line that steps of 64 bytes miss.
+    PrefetchKey how = key_.stream_prefetch;
+    how.straddles |= layout(format).bytes(tile.first) % cache_line != 0 ||
+                     (tile.origin && bytes % cache_line != 0);
+    const HeldGp row = row_start(stream, later);
+    prefetch_lines(e_, how, RowAddress{format, row, tile.origin}.at(tile.first),
+                   static_cast<int>(std::min(bytes, most_prefetched)));
   }
+}
+
+// A prefetch that misses the TLB holds up the core until its page is found, and a row has too many
+// instructions for the next row's to begin meanwhile. So several rows' pages are asked for at once.
+void Finish::prefetch_first_lines() {
+  int whole_rows = 0;
+  for (int stream = 0; stream < max_streams; ++stream)
+    whole_rows += formula_.use(stream) == StreamUse::columns ? 1 : 0;
+  // A larger group shares the wait among more rows, until their misses queue up.
+  const int group = key_.width > 64 && whole_rows == 1 ? 8 : 4;
+  const Label again = e_.label();
+  const Label done = e_.label();
+  e_.op(kIdTest, cursor_.segment, group - 1);
+  e_.op(kIdJnz, done);
+  const HeldGp later = e_.gp();
+  const HeldGp member = e_.gp(cursor_.segment);
+  e_.bind(again);
+  look_ahead(e_, later, cursor_.segment, x86::ptr(member, key_.stream_prefetch.distance),
+             BAGJIT_ARG(last));
+  for (int stream = 0; stream < max_streams; ++stream) {
+    if (is_scattered(stream)) prefetch_first_line(stream, later);
+  }
+  e_.op(kIdInc, member);
+  e_.op(kIdTest, member, group - 1);
+  e_.op(kIdJnz, again);
+  e_.bind(done);
+}
+
+void Finish::prefetch_first_line(int stream, const Gp& segment) {
+  const PrefetchKey how{.level = key_.stream_prefetch.level};
+  prefetch_lines(e_, how, x86::ptr(row_start(stream, segment)), 1);
+}
+
+bool Finish::is_scattered(int stream) const {
+  return formula_.use(stream) != StreamUse::unused && key_.streams[stream].rows != Integer::absent;
 }
 
 std::vector<HeldVec*> Finish::row_values(const Pass& pass) {
@@ -175,6 +225,8 @@ bool Finish::stores_pairs(const Pass& pass) const {
 
 void Finish::sweep(const Pass& pass, const Tile& tile, Gathered* gathered) {
   if (pass.gathers) {
+    // Tile by tile, since a long burst of prefetches stalls the core.
+    if (prefetches_in_groups() && &pass == &formula_.passes().back()) prefetch_later_tile(tile);
     if (!stores_pairs(pass)) gathered->totals.put_in_order();
     locate_streams(pass);
   }

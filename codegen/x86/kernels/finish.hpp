@@ -13,7 +13,8 @@ class Finish {
  public:
   Finish(Emitter& e, const KernelKey& key, const Formula& formula, const Cursor& cursor);
 
-  // Prefetches the rows of a later segment, in the streams whose rows are scattered.
+  // Prefetches the rows of a later segment, in the streams whose rows are scattered. Of a wide row
+  // that follows a gather it asks only for the first line, and the last sweep for the rest.
   void prefetch_streams();
 
   // For each pass in turn: compute its row values, begin it, sweep each tile, and end it.
@@ -40,6 +41,11 @@ class Finish {
   [[nodiscard]] Narrowing narrowing(const Node& store) const;
   [[nodiscard]] bool stores_pairs(const Pass& pass) const;
 
+  [[nodiscard]] bool is_scattered(int stream) const;
+  [[nodiscard]] bool prefetches_in_groups() const;
+  void prefetch_first_line(int stream, const Gp& segment);
+  void prefetch_first_lines();
+  void prefetch_later_tile(const Tile& tile);
   void prefetch_ahead(const Chunk& chunk);
   void count_column_uses(const Pass& pass);
   void compute_chunk(const Pass& pass, const Chunk& chunk, bool with_stores);
