@@ -19,12 +19,12 @@ void store_stochastically(Formula& f, int stream, Format format, Value value, Va
     return;
   }
   // fp16's subnormals are spaced as its smallest normal numbers are, so they are lifted among
-  // those, where the spacing is 13 bits of an fp32.
+  // those, where the spacing is 13 bits of an fp32. A NaN is its own lift, and so stays one.
   const Value smallest_normal = f.constant(0x1p-14F);
   const Value size = abs(value);
-  const Value lift = select_less(size, smallest_normal, smallest_normal, f.constant(0));
+  const Value lift = select_less(smallest_normal, size, f.constant(0), max(smallest_normal, size));
   const Value rounded = (int_add(size + lift, random >> 19) & f.bits(0xffffe000)) - lift;
-  f.store(stream, keep_nan(value, rounded | (value ^ size)));
+  f.store(stream, rounded | (value ^ size));
 }
 
 }  // namespace bagjit

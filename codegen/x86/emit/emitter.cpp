@@ -5,6 +5,13 @@
 namespace bagjit::codegen {
 namespace {
 
+bool is_zero(const Constant& constant) {
+  return constant.kind == Constant::Kind::splat && constant.words[0] == 0;
+}
+
+}  // namespace
+namespace {
+
 constexpr std::array<std::uint32_t, 6> callee_saved{3, 5, 12, 13, 14, 15};
 constexpr std::uint64_t usable_gps = 0xffff & ~(1U << 4 | 1U << 7);  // not rsp, nor rdi
 
@@ -92,6 +99,10 @@ HeldVec Emitter::build(const Constant& wanted) {
     op(kIdVbroadcastss, result, argument(wanted.words[0], 4));
     return result;
   }
+  if (is_zero(wanted)) {
+    op(kIdVxorps, xmm(result), xmm(result), xmm(result));
+    return result;
+  }
   const auto insert = [&](const Vec& target, int first, int count) {
     const Vec low = xmm(target);
     op(kIdVxorps, low, low, low);  // or vpinsrd would wait for the register's last value
@@ -119,9 +130,10 @@ HeldVec Emitter::build(const Constant& wanted) {
 }
 
 std::vector<ConstantUse> Emitter::constants() const {
-  // An argument costs one load to fetch again; the others cost four instructions or more.
+  // A zero or an argument costs one instruction to make again; the others cost four or more.
   const auto merit = [](const ConstantUse& use) {
-    return std::pair(use.hot, use.uses * (use.constant.kind == Constant::Kind::argument ? 1 : 4));
+    const bool cheap = is_zero(use.constant) || use.constant.kind == Constant::Kind::argument;
+    return std::pair(use.hot, use.uses * (cheap ? 1 : 4));
   };
   std::vector<ConstantUse> ranked = used_;
   std::sort(ranked.begin(), ranked.end(),
