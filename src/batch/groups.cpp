@@ -16,8 +16,11 @@ constexpr std::int64_t largest_part = 1 << 16;
 constexpr std::int64_t most_bundled_lookups = 1024;
 
 using Buckets = std::array<std::uint32_t, 1 << bucket_bits>;
-// The pile that each bucket is dealt to.
-using Piles = std::array<std::uint8_t, 1 << bucket_bits>;
+
+struct Piles {
+  std::array<std::uint8_t, 1 << bucket_bits> of_bucket;
+  Buckets starts;
+};
 
 int row_bits(std::int64_t rows) {
   return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(std::max(rows, 1L) - 1)));
@@ -100,8 +103,8 @@ struct Groups::Chunk {
 // Neighbouring chunks of one table that one thread takes, so that short ones share their counts.
 struct Groups::Bundle {
   std::span<Chunk> chunks;
-  // Null if the table has one small chunk. First the words of each bucket, then where each pile's
-  // go.
+  // Null if the table has one small chunk. First its own words in each bucket, then those of the
+  // table's earlier bundles.
   Buckets* buckets = nullptr;
   const Piles* piles = nullptr;
 
@@ -113,7 +116,9 @@ struct Groups::Bundle {
     for (Chunk& chunk : chunks) {
       chunk.pack();
       if (buckets == nullptr) continue;
-      for (const Word word : chunk.words()) ++(*buckets)[row_of(word) >> shift];
+      const auto bucket_of = [shift](Word word) { return row_of(word) >> shift; };
+      for_each_word(chunk.words().data(), chunk.kept, bucket_of,
+                    [&](std::uint32_t bucket) { ++(*buckets)[bucket]; });
     }
   }
 
@@ -121,10 +126,12 @@ struct Groups::Bundle {
     if (buckets == nullptr) return;
     const int shift = bucket_shift(table());
     Word* const dealt = table().words[1];
-    for (const Chunk& chunk : chunks) {
-      for (const Word word : chunk.words())
-        dealt[(*buckets)[(*piles)[row_of(word) >> shift]]++] = word;
-    }
+    const auto& of_bucket = piles->of_bucket;
+    Buckets places = piles->starts;
+    for (std::size_t b = 0; b < places.size(); ++b) places[of_bucket[b]] += (*buckets)[b];
+    const auto pile_of = [&](Word word) { return of_bucket[row_of(word) >> shift]; };
+    for (const Chunk& chunk : chunks)
+      deal_words(chunk.words().data(), chunk.kept, pile_of, places.data(), dealt);
   }
 };
 
@@ -313,12 +320,13 @@ void Groups::make_parts(std::span<Bundle> bundles, std::int64_t tasks) {
     if (part.limit > 0) parts_.push_back(part);
     return;
   }
-  Buckets sizes{};
-  for (const Bundle& bundle : bundles) {
-    std::transform(sizes.begin(), sizes.end(), bundle.buckets->begin(), sizes.begin(), std::plus{});
-  }
   Piles& piles = *new (call_.arena.array<Piles>(1)) Piles{};
-  Buckets places{};
+  Buckets sizes{};
+  for (Bundle& bundle : bundles) {
+    Buckets& own = *bundle.buckets;
+    for (std::size_t b = 0; b < sizes.size(); ++b) sizes[b] += std::exchange(own[b], sizes[b]);
+    bundle.piles = &piles;
+  }
   const std::int64_t goal = std::min(largest_part, divide_up(lookup_count_, tasks));
   const int shift = bucket_shift(table);
   part.side = 1;
@@ -331,18 +339,12 @@ void Groups::make_parts(std::span<Bundle> bundles, std::int64_t tasks) {
     if (part.limit == part.position) part.lowest_row = b << shift;
     // A part is one pile, in the order of its lookups. But where a bucket is one row, dealing each
     // to a pile of its own sorts them.
-    piles[b] = shift == 0 ? b : part.lowest_row >> shift;
-    places[b] = part.limit;
+    piles.of_bucket[b] = shift == 0 ? b : part.lowest_row >> shift;
+    piles.starts[b] = part.limit;
     part.limit += sizes[b];
     part.row_bits = shift == 0 ? 0 : row_bits((std::int64_t{b + 1} << shift) - part.lowest_row);
   }
   if (part.limit > part.position) parts_.push_back(part);
-
-  for (Bundle& bundle : bundles) {
-    const Buckets counts = std::exchange(*bundle.buckets, places);
-    for (std::size_t b = 0; b < counts.size(); ++b) places[piles[b]] += counts[b];
-    bundle.piles = &piles;
-  }
 }
 
 Report Groups::sort() {

@@ -27,20 +27,18 @@ Word* radix_sort(Word* words, Word* spare, std::int64_t count, std::uint32_t low
   const std::uint32_t digits = 1U << digit_bits;
   std::array<std::uint32_t, 3 << 11> places;  // NOLINT(*-member-init): only a part is used
   std::fill_n(places.begin(), passes * digits, 0);
-  for (std::int64_t i = 0; i < count; ++i) {
-    std::uint32_t row = row_of(words[i]) - lowest;
+  const auto own_row = [lowest](Word word) { return row_of(word) - lowest; };
+  for_each_word(words, count, own_row, [&](std::uint32_t row) {
     for (int pass = 0; pass < passes; ++pass, row >>= digit_bits) {
       ++places[pass * digits + (row & (digits - 1))];
     }
-  }
+  });
   for (int pass = 0; pass < passes; ++pass) {
     std::uint32_t* place = &places[pass * digits];
     std::exclusive_scan(place, place + digits, place, 0U);
     const int shift = pass * digit_bits;
-    for (std::int64_t i = 0; i < count; ++i) {
-      const Word word = words[i];
-      spare[place[(row_of(word) - lowest) >> shift & (digits - 1)]++] = word;
-    }
+    const auto digit_of = [&](Word word) { return own_row(word) >> shift & (digits - 1); };
+    deal_words(words, count, digit_of, place, spare);
     std::swap(words, spare);
   }
   return words;

@@ -1,6 +1,7 @@
 #include "batch/repeats.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace bagjit {
 namespace {
@@ -23,18 +24,23 @@ struct Cell {
 std::int64_t split_off_repeats(Word* words, Word* others, std::int64_t count,
                                std::uint32_t* filter) {
   std::fill_n(filter, count, 0);
-  for (std::int64_t i = 0; i < count; ++i) {
-    const Cell cell(words[i], count);
+  const auto cell_of = [count](Word word) { return Cell(word, count); };
+  for_each_word(words, count, cell_of, [filter](const Cell& cell) {
     const std::uint32_t seen = 1U << cell.bit;
     filter[cell.number] |= seen | (filter[cell.number] & seen) << 16;
-  }
+  });
+
+  const auto judge = [&](Word word) {
+    const Cell cell = cell_of(word);
+    return std::pair(word, filter[cell.number] >> 16 >> cell.bit & 1);
+  };
   std::int64_t alone = 0;
-  for (std::int64_t i = 0; i < count; ++i) {
-    const Word word = words[i];
-    const Cell cell(word, count);
-    words[alone] = others[i - alone] = word;
-    alone += ~filter[cell.number] >> 16 >> cell.bit & 1;
-  }
+  for_each_word(words, count, judge, [&](const auto& judged) {
+    const auto [word, repeats] = judged;
+    words[alone] = *others = word;
+    others += repeats;
+    alone += 1 - repeats;
+  });
   return alone;
 }
 

@@ -1,5 +1,6 @@
 #include "batch/request.hpp"
 
+#include <algorithm>
 #include <atomic>
 
 #include "batch/translation.hpp"
@@ -97,25 +98,33 @@ std::int64_t run_on_team(const ForwardPlan& plan, const CheckedRequest& request,
 
   List<SettledPiece> pieces(&arena);
   pieces.reserve(wanted + plan.features().size());
-  List<std::size_t> task_starts(&arena);
-  task_starts.reserve(wanted + 2);
-  task_starts.push_back(0);
+  struct Task {
+    std::size_t first = 0;
+    std::size_t count = 0;
+    std::int64_t work = 0;
+  };
+  List<Task> tasks(&arena);
+  tasks.reserve(wanted + 1);
   std::int64_t assigned = 0;
   const std::int64_t task_work = divide_up(work, wanted);
   std::atomic<std::int64_t> status = settle_all(
       plan, request, [&](const Piece& whole) { return share(wanted, work_of(whole), work); },
       [&](const SettledPiece& piece) {
         // It goes to the task that its middle falls in.
-        if (!pieces.empty() && assigned + work_of(piece) / 2 > std::ssize(task_starts) * task_work)
-          task_starts.push_back(pieces.size());
-        assigned += work_of(piece);
+        const std::int64_t own = work_of(piece);
+        if (tasks.empty() || assigned + own / 2 > std::ssize(tasks) * task_work)
+          tasks.push_back({.first = pieces.size()});
+        ++tasks.back().count;
+        tasks.back().work += own;
+        assigned += own;
         pieces.push_back(piece);
       });
-  task_starts.push_back(pieces.size());
+  // A bag cannot be cut, and a long one that started late would end long after the others.
+  std::partition(tasks.begin(), tasks.end(),
+                 [&](const Task& task) { return task.work > task_work * 3 / 2; });
 
-  call.team.run(std::ssize(task_starts) - 1, [&](std::int64_t task) {
-    const std::span<const SettledPiece> own(pieces.data() + task_starts[task],
-                                            pieces.data() + task_starts[task + 1]);
+  call.team.run(std::ssize(tasks), [&](std::int64_t task) {
+    const std::span<const SettledPiece> own(pieces.data() + tasks[task].first, tasks[task].count);
     if (const std::int64_t result = pool(plan, own, output, winners); result != kernel_done)
       status |= result;
   });

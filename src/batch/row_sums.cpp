@@ -73,7 +73,7 @@ RowSums::RowSums(Call& call, const Groups& groups, std::span<const RowFinish> fi
   std::int64_t tasks = call.team.tasks_for(total);
   shared_ = tasks > 1;
   // Each part is cut on its own, and only several tasks to a part come out even.
-  if (shared_) tasks = std::clamp(3 * std::ssize(groups.parts()), tasks, 3 * tasks);
+  if (shared_) tasks = std::clamp(6 * std::ssize(groups.parts()), tasks, 6 * tasks);
   sums_.reserve(tasks + groups.parts().size() + 2 * hot_rows);
   joins_.reserve(hot_rows);
 

@@ -11,16 +11,15 @@ namespace {
 
 // Branch-free: every word is written to the next free slot, which only a new row keeps.
 std::int64_t find_segments(const Word* words, const Part& part, void* rows, void* starts) {
-  const std::int64_t limit = part.limit;
+  std::uint32_t position = part.position;
   std::int64_t segments = 0;
   std::uint32_t previous = ~row_of(words[part.position]);
-  for (std::int64_t i = part.position; i < limit; ++i) {
-    const std::uint32_t row = row_of(words[i]);
+  for_each_word(words + position, part.limit - position, row_of, [&](std::uint32_t row) {
     write(rows, segments, row);
-    write(starts, segments, static_cast<std::uint32_t>(i));
+    write(starts, segments, position++);
     segments += row != previous ? 1 : 0;
     previous = row;
-  }
+  });
   return segments;
 }
 
