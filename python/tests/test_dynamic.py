@@ -3,12 +3,16 @@
 import copy
 import io
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import BF16, FP32, MODES, OPTIMIZERS, TESTS, assert_same, random_bags
+from support import BF16, FP32, MODES, OPTIMIZERS, TESTS, assert_same, random_bags, run_python
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn import functional as pytorch
+from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import bagjit
@@ -16,6 +20,7 @@ from bagjit.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingBagCollect
 
 EDGES = [0, -1, -2, 1, 2**63 - 1, -(2**63), 2**32, 2**33]
 MASK = 2**64 - 1
+SIXES = torch.full((1, 4), 6)
 
 
 def vocabulary(count):
@@ -174,6 +179,110 @@ def test_a_reused_row_has_no_momentum(sparse):
     torch.testing.assert_close(table.eval()(torch.tensor([8])), start - 0.1 * start.cos())
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_with_a_closure_ends_with_it(fused):
+    table = DynamicEmbedding(2, 4)
+    optimizer = torch.optim.Adam(table.parameters(), fused=fused)
+    optimizer.step(lambda: table(torch.tensor([5, 6])).sum().backward())
+    table(torch.tensor([7, 8]))
+    assert table.id_map.ids().tolist() == [7, 8]
+
+
+RESUMED_IN_A_CLOSURE = """
+import torch, bagjit
+table = bagjit.nn.DynamicEmbedding(1, 1)
+optimizer = torch.optim.SGD(table.parameters(), momentum=0.5)
+optimizer.state[table.weight]["momentum_buffer"] = torch.ones(1, 1)
+optimizer.step(lambda: table(torch.tensor([5])).sum().backward())
+print(optimizer.state[table.weight]["momentum_buffer"].item())
+"""
+
+
+def test_the_first_closure_of_a_process_restarts_its_rows():
+    assert float(run_python("-c", RESUMED_IN_A_CLOSURE)) == 1
+
+
+def test_a_copy_knows_that_an_update_has_ended_the_step():
+    table = DynamicEmbedding(2, 4)
+    table(torch.tensor([5, 6]))
+    with torch.no_grad():
+        table.weight += 1
+    copy.deepcopy(table)(torch.tensor([7, 8]))
+
+
+def test_threads_train_models_of_their_own():
+    def train(_):
+        table = DynamicEmbedding(1, 2, seed=7)
+        optimizer = torch.optim.Adagrad(table.parameters())
+        for id in range(4):
+            step(optimizer, table(torch.tensor([id])))
+        return table.weight, optimizer  # which stays among those that each admission visits
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            weights = [weight for weight, _ in pool.map(train, range(200))]
+    finally:
+        sys.setswitchinterval(interval)
+    assert_same(weights, weights[:1] * 200)
+
+
+def test_a_frozen_table_admits_nothing():
+    table = DynamicEmbedding(1, 4)
+    with torch.no_grad():
+        row = table(torch.tensor([5]))
+    assert_same(table.requires_grad_(False)(torch.tensor([5, 6])), pytorch.pad(row, (0, 0, 0, 1)))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda table: parametrize.register_parametrization(table, "weight", nn.Tanh()),
+        lambda table: prune.identity(table, "weight"),
+        lambda t: lambda ids: torch.func.functional_call(t, {"weight": t.weight * 2}, ids),
+    ],
+)
+def test_a_computed_weight_is_refused_in_training(compute):
+    table = DynamicEmbedding(4, 2)
+    table(torch.tensor([5]))
+    call = compute(table)
+    with pytest.raises(RuntimeError, match="computed weight"):
+        call(torch.tensor([6]))
+    table.eval()
+    assert call(torch.tensor([5, 6])).any(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("shared", ["weight", "id_map"])
+def test_a_tie_needs_both_the_weight_and_the_map(shared):
+    first, second = DynamicEmbedding(4, 2), DynamicEmbedding(4, 2)
+    setattr(second, shared, getattr(first, shared))
+    row = first(torch.tensor([5]))
+    with pytest.raises(RuntimeError, match="both weight and id_map"):
+        second(torch.tensor([6]))
+    second.weight, second.id_map = first.weight, first.id_map
+    assert_same(second(torch.tensor([6, 5]))[1:], row)
+
+
+def test_shared_memory_gets_a_warning():
+    with pytest.warns(UserWarning, match="each process has its own id map"):
+        DynamicEmbedding(4, 2).share_memory()(torch.tensor([5]))
+
+
+def test_pytorchs_checkpoint_helpers_carry_the_map():
+    source, target = (nn.Sequential(DynamicEmbedding(4, 2)) for _ in range(2))
+    source(torch.tensor([5]))
+    set_model_state_dict(target, get_model_state_dict(source))
+    assert_same(target.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_a_collection_takes_unsigned_ids(dtype):
+    tables = DynamicEmbeddingBag(4, 2), nn.EmbeddingBag(3, 2)
+    model, ids = EmbeddingBagCollection(tables, skip_bad_indices=True), torch.tensor([65535, 2])
+    assert_same(model([ids.to(dtype), ids]), model([ids, ids]))
+
+
 def test_first_values_depend_on_the_seed_and_the_id_alone():
     ids = vocabulary(2000)
     rows = first_rows(ids, 16)
@@ -220,6 +329,12 @@ def mixed_tables():
     ]
 
 
+def with_hook(model):
+    model.tables[2].register_forward_hook(lambda *_: None)
+    model.tables[3].padding_idx = None
+    return model
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -229,6 +344,8 @@ def mixed_tables():
         (lambda m: m(torch.arange(10, 14), lengths=torch.tensor([1, 1, 0, 3])), "within the 4"),
         (lambda m: m(torch.ones(1, 4)), "must be integers"),
         (lambda m: m(torch.full((1, 4), 6), None, torch.ones(1, 4).long()), "must be a float"),
+        (lambda m: with_hook(m)(torch.arange(16).view(4, 4) % 7), "4 distinct ids"),
+        (lambda m: EmbeddingBagCollection(m.tables, output_dtype=torch.int32)(SIXES), "a float"),
         (lambda m: m.tables[0](torch.arange(7)[None]), "at most 6, the capacity"),
         (lambda m: m.tables[0](torch.arange(10, 12), torch.tensor([0, 3])), "within the 2"),
     ],
@@ -247,7 +364,7 @@ def test_a_step_lasts_until_the_table_is_updated():
     table = DynamicEmbedding(4, 2, max_norm=0.1)
     for ids in [1, 2], [3, 1], [4]:
         table(torch.tensor(ids)).sum().backward()
-    with pytest.raises(RuntimeError, match="5 distinct ids, 4 of them from its earlier calls"):
+    with pytest.raises(RuntimeError, match=r"5 distinct ids, 4 of them from its earlier.*end_step"):
         table(torch.tensor([5]))
     with torch.no_grad():
         table.weight -= table.weight.grad

@@ -49,6 +49,8 @@ class Keys:
     """It is no module, so that casts and DistributedDataParallel leave it alone."""
 
     def __init__(self, capacity: int, seed: int | None, init_std: float) -> None:
+        if isinstance(capacity, float):
+            raise TypeError(f"capacity = {capacity}: must be an int")
         if capacity < 1:
             raise ValueError(f"capacity = {capacity}: must be at least 1")
         if not 0 <= init_std < math.inf:
@@ -113,6 +115,7 @@ class IdMap(Keys):
         self.admit_after = admit_after
         self._counters = counters
         vars(self).update(_around(_C.new_id_map(capacity, admit_after, counters)))
+        _optimizers.watch_steps()
 
     _handle: object
     _step_version: int | None  # the weight's, while a gradient may refer to this step's rows
@@ -130,7 +133,7 @@ class IdMap(Keys):
         return IdCounts(*_C.id_map_counts(self._handle))
 
     def end_step(self) -> None:
-        """Lets the ids so far be evicted. Needed only after an update through `weight.data`."""
+        """Lets the ids so far be evicted. An optimizer's step does so by itself."""
         _C.end_step(self._handle)
         self._step_version = None
 
@@ -144,17 +147,16 @@ class IdMap(Keys):
             self._started.append(started)
             if len(self._started) > 64:
                 self._started = [torch.cat(self._started).unique()]
-        _optimizers.call_before_step(self, weight)
+        _optimizers.call_after_step(self, weight)
         if trains:
             self._step_version = version_of(weight)
         elif self._step_version is None:
             self.end_step()
 
-    def _before_step(self) -> list[Tensor]:
-        started, self._started = self._started, []
+    def _after_step(self) -> None:
+        self._started = []
         if self._step_version is not None:
             self.end_step()
-        return started
 
     def _reset(self, weight: Tensor) -> None:
         vars(self).update(_around(_C.new_id_map(self.capacity, self.admit_after, self._counters)))
@@ -193,6 +195,7 @@ class IdMap(Keys):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state | _around(_C.load_id_map(state["_handle"].cpu())))
+        _optimizers.watch_steps()
 
     def __repr__(self) -> str:
         return f"admit_after={self.admit_after}"
@@ -211,7 +214,16 @@ def keys_of(module: Any) -> Keys | None:
 class SavesKeys(torch.nn.Module):
     """A table whose `state_dict` holds its `id_map`, if it has one."""
 
+    __jit_unused_properties__ = ("id_seed",)
     weight: Any
+
+    @property
+    def id_seed(self) -> int:
+        """torch.distributed.checkpoint expects an attribute for each key of a state."""
+        keys = keys_of(self)
+        if keys is None:
+            raise AttributeError("id_seed")
+        return keys.seed
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -6,11 +6,16 @@ were started before then wait for it.
 
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from bagjit._gradients._holders import held
 from bagjit._pytorch._torch_private import never_compiled
@@ -20,45 +25,58 @@ _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
 class Listener(Protocol):
-    def _before_step(self) -> list[Tensor]:
-        """Returns the rows that were started since the last step."""
+    _started: list[Tensor]  # the rows that were started since the last step
+
+    def _after_step(self) -> None: ...
 
 
-_known = weakref.WeakSet[Optimizer]()
+# Other threads add to these, so they are read through `keyrefs`, which copies at once.
+_known = weakref.WeakKeyDictionary[Optimizer, None]()
 _listeners = weakref.WeakKeyDictionary[Listener, int]()  # with the id of each one's weight
 
 
-def call_before_step(listener: Listener, weight: Tensor) -> None:
-    _register()
+@functools.cache
+def watch_steps() -> None:
+    """Must come before any forward, which may run in the closure of a step."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def call_after_step(listener: Listener, weight: Tensor) -> None:
     _listeners[listener] = id(weight)
 
 
 def restart_known(weight: Tensor, rows: Tensor) -> None:
     holding = held.get(id(weight))
-    ours = [reference() for reference in holding.optimizers.values()] if holding else []
-    for optimizer in {*ours, *_known}:
+    ours = list(holding.optimizers.values()) if holding else []
+    for optimizer in {reference() for reference in (*ours, *_known.keyrefs())}:
         if optimizer is not None:
             _restart(optimizer, weight, rows)
 
 
-@functools.cache
-def _register() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+@never_compiled
+def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
+    if optimizer not in _known:
+        _known[optimizer] = None
+        for listener, weight in _listeners_of(optimizer):
+            for rows in listener._started:
+                _restart(optimizer, weight, rows)
 
 
 @never_compiled
-def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
-    is_new = optimizer not in _known
-    _known.add(optimizer)
+def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
+    for listener, _ in _listeners_of(optimizer):
+        _listeners.pop(listener, None)
+        listener._after_step()
+
+
+def _listeners_of(optimizer: Optimizer) -> Iterator[tuple[Listener, Tensor]]:
     if not _listeners:
         return
     weights = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-    for listener, weight_id in list(_listeners.items()):
-        if weight_id in weights:
-            del _listeners[listener]
-            for rows in listener._before_step():
-                if is_new:
-                    _restart(optimizer, weights[weight_id], rows)
+    for reference in _listeners.keyrefs():
+        if (listener := reference()) and (weight_id := _listeners.get(listener, 0)) in weights:
+            yield listener, weights[weight_id]
 
 
 def _restart(optimizer: Optimizer, weight: Tensor, rows: Tensor) -> None:

@@ -1,5 +1,7 @@
 """Turns the raw ids of a call into rows, and admits the new ones."""
 
+import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +30,8 @@ NO_CAPTURE = (
     "serve it with bagjit.serving"
 )
 _ANY_INDEX = -1
+# The tables that have admitted ids, each with the identities of its map and its weight at the time.
+_admitting = weakref.WeakKeyDictionary[Any, tuple[int, int]]()
 
 
 def require_eager_or_compiled(input: object) -> None:
@@ -105,6 +109,11 @@ def _mapped(
         rows, started = _C.translate(ids, bags, form, tuple(checked), tuple(requests), only_checks)
     except IndexError as error:
         raise BadIndexError(*error.args) from None
+    except RuntimeError as error:
+        if "from its earlier calls" not in str(error) or ", 0 of them" in str(error):
+            raise
+        advice = "If no update will follow those calls, call the table's id_map.end_step()"
+        raise RuntimeError(f"{error}. {advice}") from None
     if only_checks:
         return rows
 
@@ -112,13 +121,13 @@ def _mapped(
         _renorm(tables, lookups._replace(indices=rows))
     for ((keys, _, admits), (table, _)), own in zip(users.items(), started, strict=True):
         if admits:
-            keys._note_admission(table.weight, own, trains and table.weight.requires_grad)
+            keys._note_admission(table.weight, own, trains)
     return rows
 
 
 def _admits(table: Any) -> bool:
     """A forward inside backward repeats an earlier one, as activation checkpointing does."""
-    if not table.training or not table.weight.is_floating_point() or current_backward_pass() >= 0:
+    if not table.training or not table.weight.requires_grad or current_backward_pass() >= 0:
         return False
     wrapper = running_data_parallel()
     if wrapper is not None and wrapper.process_group.size() > 1 and is_being_averaged(table.weight):
@@ -126,7 +135,38 @@ def _admits(table: Any) -> bool:
             "under DistributedDataParallel each rank would give an id another row: shard the table "
             "with bagjit.distributed, or build it with hashed=True"
         )
+    pair = id(table.id_map), id(_stored_weight(table))
+    if _admitting.get(table) != pair:
+        _require_own_rows(table)
+        _admitting[table] = pair
     return True
+
+
+def _require_own_rows(table: Any) -> None:
+    """Admitting an id writes a row, which only this map may give away."""
+    weight = _stored_weight(table)
+    if weight is None or not weight.is_leaf:
+        raise RuntimeError(
+            "a parametrized, pruned or computed weight cannot start the row of a new id: call the "
+            "table's eval(), or build it with hashed=True"
+        )
+    for reference in _admitting.keyrefs():
+        other = reference()
+        if other is None:
+            continue
+        if (keys_of(other) is table.id_map) != (_stored_weight(other) is weight):
+            raise RuntimeError("two dynamic tables must share both weight and id_map, or neither")
+    if weight.is_shared():
+        warnings.warn(
+            "a dynamic table's weight is in shared memory, but each process has its own id map: "
+            "for several to use the table while it trains, build it with hashed=True",
+            stacklevel=1,
+        )
+
+
+def _stored_weight(table: Any) -> Tensor | None:
+    weight: Tensor | None = table._parameters.get("weight")
+    return weight
 
 
 def _renorm(tables: Sequence[Any], lookups: Lookups) -> None:

@@ -12,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 from bagjit import functional
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
-from bagjit._ids._maps import keys_of
+from bagjit._ids._maps import IdMap, as_ids, keys_of
 from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._autograd import Pooled
 from bagjit._operations._forward import check_lookups, pool, renorm
 from bagjit._operations._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
-from bagjit._pytorch._handback import can_run, features_apart
-from bagjit._pytorch._torch_private import has_global_hooks
+from bagjit._pytorch._handback import FLOATS, can_run, features_apart
+from bagjit._pytorch._torch_private import forward_pre_hooks, has_global_hooks
 from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
 from bagjit.nn._members import (
     MEMBERS,
@@ -194,6 +194,8 @@ class EmbeddingBagCollection(torch.nn.Module):
         rows = [rows_of(module) if are_plain([module]) else None for module in modules]
         calls = _split(indices, offsets, lengths, weights, codes_of(features), rows)
         dtype = self.output_dtype or _promoted([dtype_of(m, m.weight) for m in modules])
+        if on_kernels and any(isinstance(keys_of(module), IdMap) for module in modules):
+            _require_room(modules, lookups_of(indices, offsets, lengths, weights, features))
         outputs = []
         for position, feature in enumerate(features):
             module, call = modules[feature.table], calls[position]
@@ -234,6 +236,8 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
     quantized = [isinstance(module, QuantizedTable) for module in modules]
     sparse = [is_sparse(module) for module in modules]
     if any(keys_of(module) for module in modules):
+        if dtype not in FLOATS:
+            raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
         lookups = translated(modules, [rows_of(module) for module in modules], lookups)
     capped = [
         not q and m.max_norm is not None and not keys_of(m)
@@ -255,14 +259,23 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
     return pool(tables, lookups, dtype, sparse=sparse, packing=packing, row_maps=row_maps)[0]
 
 
+def _require_room(modules: list[Any], lookups: Lookups) -> None:
+    """So that no table admits ids before a later one refuses its own, where those are known."""
+    if any(has_own_forward(module) or forward_pre_hooks(module) for module in modules):
+        return
+    if can_run(*(module.weight for module in modules)):
+        translated(modules, [rows_of(module) for module in modules], lookups, only_checks=True)
+
+
 def _can_pool(modules: list[Any]) -> bool:
     """`scale_grad_by_freq` may be set after the collection is built. Its counts are a feature's."""
     return are_plain(modules, or_keyed=True) and not any(map(scales_by_frequency, modules))
 
 
 def _signed(ids: Any) -> Any:
-    """PyTorch can neither join nor compare uint64."""
-    return ids.view(torch.int64) if isinstance(ids, Tensor) and ids.dtype == torch.uint64 else ids
+    """PyTorch can neither join nor compare its wider unsigned types."""
+    is_wide = isinstance(ids, Tensor) and ids.dtype in (torch.uint16, torch.uint32, torch.uint64)
+    return as_ids(ids) if is_wide else ids
 
 
 def _with_width(feature: Feature, modules: list[Any], tables: list[Tensor]) -> Feature:

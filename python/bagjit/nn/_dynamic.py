@@ -73,6 +73,11 @@ class DynamicTable(SavesKeys):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.id_map}"
 
+    def __getstate__(self) -> Any:
+        if isinstance(self.id_map, IdMap):
+            self.id_map._settle(self.weight)  # a copy could not tell that the step has ended
+        return super().__getstate__()
+
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(NO_CAPTURE)
 
@@ -89,8 +94,8 @@ class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
 
     In training mode an id gets a row when it is seen for the `admit_after`-th time, and the least
     recently used id makes room. The row starts near N(0, `init_std`), from `seed` and the id alone.
-    An id without a row reads as zeros. `padding_idx` is a raw id. With `hashed` there is no map:
-    ids are folded into the rows, and may share one.
+    A frozen table admits none. An id without a row reads as zeros. `padding_idx` is a raw id. With
+    `hashed` there is no map: ids are folded into the rows, and may share one.
     """
 
     def __init__(
