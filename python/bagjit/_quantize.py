@@ -12,7 +12,7 @@ from torch.nn import Module
 from bagjit import _torchrec
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import keys_of
-from bagjit._tables import Formats, formats_of, naming, shared_format, tables_in
+from bagjit._tables import Formats, formats_of, naming, place_of, shared_format, tables_in
 from bagjit.nn._float_source import served_weight
 from bagjit.nn._members import has_bags
 from bagjit.nn._plain import has_own_forward
@@ -69,19 +69,23 @@ def quantize(
                 reports.append(_report(name, tied[0], replacements[tied[0]]))
     if not tables:
         warnings.warn("bagjit.quantize found no Embedding or EmbeddingBag", stacklevel=2)
+    if report is not None:
+        for each in reports:
+            report(each)
 
+    result: Any = model
     for table, replacement in replacements.items():
-        for path in filter(None, tables[table]):
-            model.set_submodule(path, replacement)
+        for path in tables[table]:
+            if path:
+                model.set_submodule(path, replacement)
+            else:
+                result = replacement
     for module in model.modules():
         # TorchRec's own forward would cast sample weights to the type of the packed rows.
         is_plain = _torchrec.class_of(module) is not None and "forward" not in vars(module)
         if is_plain and not _torchrec.has_own_forward(module) and _has_packed_table(module):
             _torchrec.convert(module)
-    if report is not None:
-        for each in reports:
-            report(each)
-    return replacements.get(model, model)  # type: ignore[return-value]
+    return result  # type: ignore[no-any-return]
 
 
 def _has_packed_table(collection: Module) -> bool:
@@ -98,10 +102,10 @@ def _owners(model: Module) -> dict[int, dict[Module, str]]:
 
 
 def _by_weight(tables: Mapping[Any, object]) -> list[list[Any]]:
-    groups: dict[int, list[Any]] = {}
+    groups: dict[object, list[Any]] = {}
     for table in tables:
-        stored = dict(table.named_parameters(recurse=False)).get("weight", table)
-        groups.setdefault(id(stored), []).append(table)
+        stored = dict(table.named_parameters(recurse=False)).get("weight")
+        groups.setdefault(table if stored is None else place_of(stored), []).append(table)
     return list(groups.values())
 
 
@@ -113,9 +117,10 @@ def _reason_to_leave(
         return None if first.format == format else f"is quantized already, to {first.format}"
     if any(map(has_own_forward, tied)):
         return "has its own forward, which a quantized table would not run"
-    for module, path in owners.get(id(first.weight), {}).items():
-        if module not in tied:
-            return f"shares its weight with {path or 'the model'}, which needs floats"
+    for table in tied:
+        for module, path in owners.get(id(table.weight), {}).items():
+            if module not in tied:
+                return f"shares its weight with {path or 'the model'}, which needs floats"
     if len({(table.max_norm, table.max_norm and table.norm_type) for table in tied}) > 1:
         return "shares its weight with a table of another max_norm"
     return None
@@ -128,9 +133,9 @@ def _quantized(tied: list[Any], format: str) -> dict[Module, QuantizedTable]:
     first = class_for(tied[0]).from_float(tied[0], format)
     made = {tied[0]: first}
     for table in tied[1:]:
-        keys = first.id_map if keys_of(table) is keys_of(tied[0]) else keys_of(table)
+        keys = keys_of(first) if keys_of(table) is keys_of(tied[0]) else keys_of(table)
         made[table] = class_for(table)._in_place_of(
-            table, first.weight, format, scale=first.scale, _id_map=keys
+            table, first.weight, format, scale=first._fp8_scale(), _id_map=keys
         )
     return {table: quantized.train(table.training) for table, quantized in made.items()}
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
 from bagjit.nn._members import MEMBERS
 
@@ -14,11 +15,12 @@ Formats = str | Mapping[str, str | None] | Callable[[str, Module], str | None] |
 
 
 def tables_in(model: Module, action: str) -> dict[Any, list[str]]:
-    """Each table, and every path to it."""
+    """Each table, and every path to it. The wrappers of `torch.compile` are no part of a path."""
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}: must be a torch.nn.Module")
     found: dict[Any, list[str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
+        path = ".".join(name for name in path.split(".") if name != "_orig_mod")
         if type(module).__module__ == "bagjit.distributed._table":  # which is slow to import
             raise ValueError(
                 f"{path} is sharded: load its checkpoint into a plain model, and {action} that"
@@ -35,17 +37,27 @@ def formats_of(tables: Mapping[Any, list[str]], formats: Formats) -> dict[Any, s
     if formats is None or isinstance(formats, str):
         return dict.fromkeys(tables, formats)
     if not isinstance(formats, Mapping):
+        if not callable(formats):
+            raise TypeError(f"format = {formats!r}: must be a name, a mapping or a function")
         return {table: formats(paths[0], table) for table, paths in tables.items()}
-    chosen: dict[Any, str | None] = dict.fromkeys(tables)
+    chosen: dict[Any, str | None] = {}
     for key, format in formats.items():
         matches = [table for table, paths in tables.items() if key in paths] or [
             table for table, paths in tables.items() if any(p.endswith(f".{key}") for p in paths)
         ]
-        if len(matches) != 1:
+        if len({tables[table][0] for table in matches}) != 1:
             names = [paths[0] for paths in tables.values()]
             raise ValueError(f"format has the key {key!r}: must name exactly one of {names}")
-        chosen[matches[0]] = format
-    return chosen
+        for table in matches:
+            if chosen.setdefault(table, format) != format:
+                raise ValueError(f"format names {tables[table][0]} twice, with different formats")
+    return dict.fromkeys(tables) | chosen
+
+
+def place_of(weight: Tensor) -> object:
+    """Equal for tied weights, which `load_state_dict(assign=True)` leaves as distinct objects."""
+    address = weight.data_ptr() if type(weight) in (Tensor, Parameter) else 0
+    return (address, weight.shape, weight.stride(), weight.dtype) if address else id(weight)
 
 
 def shared_format(tied: Mapping[str, str | None]) -> str | None:

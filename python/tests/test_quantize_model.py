@@ -84,6 +84,34 @@ def test_pooled_and_unpooled_states_do_not_mix():
         QuantizedEmbeddingBag(2, 4).load_state_dict(rows.state_dict())
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: nn.EmbeddingBag(6, 4),
+        lambda: QuantizedEmbeddingBag(7, 4, "fp8_e4m3", mode="max", scale=4),
+        lambda: QuantizedEmbeddingBag(7, 4, "fp8_e4m3", row_map=torch.zeros(9, dtype=torch.int32)),
+    ],
+)
+def test_a_state_that_does_not_fit_leaves_the_table(source):
+    table, ids = QuantizedEmbeddingBag.from_packed(CODES[:6, :4].clone(), "fp8_e4m3"), torch.eye(2)
+    before = copy.deepcopy(table)
+    with pytest.raises(RuntimeError, match=r"size mismatch|saved as torch.float32"):
+        table.load_state_dict(source().state_dict())
+    assert_same(table.state_dict(), before.state_dict())
+    assert_same(table(ids.long()), before(ids.long()))
+
+
+def test_a_users_own_scale_and_id_map_stay_theirs():
+    source, ids = nn.EmbeddingBag(6, 4, padding_idx=1), torch.tensor([[1, 2]])
+    expected = QuantizedEmbeddingBag.from_float(source)(ids)
+    source.scale, source.id_map = 2, {"film": 2}
+    source.register_forward_hook(lambda module, _, output: output * module.scale)
+    table = QuantizedEmbeddingBag.from_float(source)
+    table.load_state_dict(table.state_dict())
+    assert_same(table(ids), expected * 2)
+    assert table.id_map == {"film": 2}
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -147,6 +175,8 @@ def test_formats_by_name_or_by_function():
     [
         ({"words": "int8", "tags": "int4"}, "share a weight"),
         ({"wrods": "int8"}, "the key 'wrods'"),
+        ({"words": "int8", "again": "int4"}, "names words twice"),
+        (torch.int8, "must be a name"),
         ("int3", "words: format = 'int3'"),
         ("int8", "users: .*row 0"),
     ],
@@ -155,9 +185,30 @@ def test_after_an_error_nothing_has_changed(format, message):
     model = Model()
     model.users.weight.detach()[0] = torch.nan
     before = list(model.modules())
-    with pytest.raises((ValueError, RuntimeError), match=message):
+    with pytest.raises((ValueError, RuntimeError, TypeError), match=message):
         bagjit.quantize(model, format)
     assert list(model.modules()) == before
+
+
+def test_a_report_that_fails_replaces_nothing():
+    model = Model()
+    with pytest.raises(TypeError):
+        bagjit.quantize(model, report=True)
+    assert type(model.words) is nn.Embedding
+
+
+def test_a_table_that_was_compiled_by_itself_is_replaced():
+    table, ids = nn.Embedding(5, 4), torch.arange(5)
+    expected, compiled = bagjit.quantize(table)(ids), torch.compile(table, backend="eager")
+    assert_same(bagjit.quantize(compiled)(ids), expected)
+    assert_same(bagjit.quantize(nn.Sequential(compiled), {"0": "int8"})(ids), expected)
+
+
+def test_a_tie_outlasts_a_load_that_assigns():
+    model = Model()
+    model.load_state_dict(model.state_dict(), assign=True)
+    bagjit.quantize(model)
+    assert model.tags.weight is model.words.weight
 
 
 def test_a_table_that_needs_its_floats_is_left_with_a_warning():

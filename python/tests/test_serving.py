@@ -160,6 +160,34 @@ def test_names_ties_row_maps_and_max_norm():
     assert bytes_of("again") == bytes_of("model")
 
 
+def test_a_loaded_model_keeps_its_ties_and_its_ids():
+    rows, bags = DynamicEmbedding(2, 4), DynamicEmbeddingBag(2, 4)
+    bags.weight, bags.id_map = rows.weight, rows.id_map
+    rows(torch.tensor([5, 6]))
+    model = nn.ModuleDict({"rows": rows, "bags": bags})
+    serving.save("model", model)
+    loaded, version = serving.load("model").train(), serving.save("int8", model, "int8")
+    assert not loaded(torch.tensor([[7, 8]])).any()
+    assert serving.save("again", loaded, {"rows": "int8"}) == version
+    assert serving.save("again", bagjit.quantize(loaded)) == version
+
+
+def test_compiling_a_part_changes_no_name():
+    model = nn.ModuleDict({"sparse": collection()})
+    serving.save("plain", model, {"sparse.tables.0": "int8"})
+    model["sparse"] = torch.compile(model["sparse"], backend="eager")
+    serving.save("compiled", model, {"sparse.tables.0": "int8"})
+    assert bytes_of("compiled") == bytes_of("plain")
+
+
+def test_tables_over_the_same_bytes_keep_their_widths():
+    packed = bagjit.quantize(nn.EmbeddingBag(4, 8), "int4_tbe")
+    narrow = type(packed).from_packed(packed.weight, "int4_tbe", 6)
+    model, ids = EmbeddingBagCollection([packed, narrow]), torch.tensor([[1, 2]])
+    serving.save("model", model)
+    assert_same(serving.load("model")(ids), model(ids))
+
+
 def test_loaded_tables_outlive_the_model_and_never_write_to_the_file():
     table = nn.EmbeddingBag(5000, 8)
     serving.save("model", table)
@@ -176,6 +204,8 @@ def test_what_no_server_would_run_is_named():
         serving.save("model", nn.Linear(2, 2))
     with pytest.raises(ValueError, match="meta device"):
         serving.save("model", nn.EmbeddingBag(4, 4, device="meta"))
+    with pytest.raises(ValueError, match="must be a float type"):
+        serving.save("model", nn.Embedding.from_pretrained(torch.ones(4, 4, dtype=torch.int64)))
     with pytest.raises(ValueError, match="quantized to int8"):
         serving.save("model", bagjit.quantize(table), "int4")
     table.register_forward_hook(lambda *_: None)

@@ -23,7 +23,7 @@ _KINDS: dict[type, int] = {
 }
 _READ = (
     *torch.nn.EmbeddingBag.__constants__,
-    *("weight", "row_map", "format", "scale", "output_dtype"),
+    *("weight", "row_map", "format", "output_dtype"),
 )
 MEMBERS = tuple(_KINDS)
 _UNPOOLED = torch.nn.Embedding, QuantizedEmbedding

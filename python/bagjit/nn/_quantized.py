@@ -14,6 +14,7 @@ from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, transl
 from bagjit._operations._forward import pool
 from bagjit._operations._lookups import NO_PADDING, NO_POOLING, TRANSLATED
 from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit._pytorch._torch_private import has_hooks
 from bagjit.nn._calls import UNPOOLED, call_of, over_values
 from bagjit.nn._float_source import served_weight
 from bagjit.nn._packed_lookup import padding_in, pool_or_record
@@ -52,7 +53,7 @@ class QuantizedTable(SavesKeys):
     row_map: Tensor | None
     layout: Tensor
     format: str
-    scale: float
+    scale: float  # only in FP8, since a subclass or a hook may use the name for its own ends
     _packing: int
     mode: str
     include_last_offset: bool
@@ -75,7 +76,7 @@ class QuantizedTable(SavesKeys):
         _id_map: Keys | None = None,
     ) -> None:
         super().__init__()
-        vars(self).update(format=format, scale=float(scale), _packing=packing_of(format, scale))
+        self._set_packing(format, scale)
         row_bytes = ops.row_bytes(FORMATS[format], embedding_dim)
         if _weight is None:
             _weight = torch.zeros(num_embeddings, row_bytes, dtype=torch.uint8)
@@ -130,6 +131,8 @@ class QuantizedTable(SavesKeys):
         quantized = cls.from_packed(packed, format, **options)
         quantized._take({"output_dtype": module.weight.dtype})
         copy_hooks(module, quantized)
+        if has_hooks(quantized) and not (keys_of(module) or keys_of(quantized)):
+            quantized.id_map = vars(module).get("id_map")  # a user's own, which a hook may read
         return quantized
 
     @classmethod
@@ -196,7 +199,7 @@ class QuantizedTable(SavesKeys):
         )
         if torch.jit.is_scripting():
             return torch.ops.bagjit.pool_packed(*arguments)  # type: ignore[no-any-return]
-        if self.id_map is None:
+        if keys_of(self) is None:
             return pool_or_record(*arguments)
         if self.mode == UNPOOLED:
             return over_values(self._look_up_ids, input)
@@ -216,17 +219,21 @@ class QuantizedTable(SavesKeys):
     def extra_repr(self) -> str:
         text = f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}"
         text += f", mode={self.mode!r}" * (self.mode != UNPOOLED)
-        return text + f", scale={self.scale}" * (self.scale != 1)
+        return text + f", scale={self._fp8_scale()}" * (self._fp8_scale() != 1)
 
     def __prepare_scriptable__(self) -> "QuantizedTable":
-        if self.id_map is not None:
+        if keys_of(self):
             raise NotImplementedError(NO_CAPTURE)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("format", "scale"):
-            packed: dict[str, Any] = {"format": self.format, "scale": self.scale, name: value}
-            vars(self).update(packed, _packing=packing_of(**packed))
+        if name == "format" or (name == "scale" and is_fp8(self.format)):
+            packed: dict[str, Any] = {
+                "format": self.format,
+                "scale": self._fp8_scale(),
+                name: value,
+            }
+            self._set_packing(**packed)
             self._write_layout()
             return
         super().__setattr__(name, value)
@@ -235,11 +242,18 @@ class QuantizedTable(SavesKeys):
             self._write_layout()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        earlier = {"scale": 1.0, "_packing": FORMATS[state["format"]], "id_map": None}
-        super().__setstate__(earlier | state)
+        super().__setstate__({"_packing": FORMATS[state["format"]], "id_map": None} | state)
         if "_given" not in state:  # pickled by 0.1.0
             self._given = tuple(name for name in _DEFAULTS if state[name] != _DEFAULTS[name])
             self._write_layout()
+
+    def _fp8_scale(self) -> float:
+        return self.scale if is_fp8(self.format) else 1.0
+
+    def _set_packing(self, format: str, scale: float) -> None:
+        vars(self).update(format=format, _packing=packing_of(format, scale))
+        if is_fp8(format):
+            vars(self)["scale"] = float(scale)
 
     def _take(self, settings: dict[str, Any]) -> None:
         """Changes those of the settings that the user has not given."""
@@ -247,7 +261,7 @@ class QuantizedTable(SavesKeys):
 
     def _layout(self) -> list[int]:
         padding = NO_PADDING  # a raw id would not fit
-        if self.id_map is None:
+        if not keys_of(self):
             padding = padding_in(self.padding_idx, self.weight, self.row_map)
         pooling = NO_POOLING if self._float_class is torch.nn.Embedding else pooling_of(self.mode)
         settings = pooling, self.include_last_offset, padding
@@ -276,7 +290,7 @@ class QuantizedTable(SavesKeys):
         require_settings(saved, given, prefix)
         if saved.get("mode") == UNPOOLED != self.mode:
             raise RuntimeError(f"{prefix}weight was saved by a QuantizedEmbedding, with no mode")
-        if self.id_map is not None:
+        if keys_of(self):
             saved.pop("padding_idx", None)
 
         theirs = prefix + "_packed_params._packed_weight"
@@ -290,12 +304,25 @@ class QuantizedTable(SavesKeys):
                 f"it pools with mode={self.mode!r}",
                 stacklevel=1,
             )
+        row_map, scale = self.row_map, self._fp8_scale()
+        settings = {name: getattr(self, name) for name in saved}
         if self.row_map is None and prefix + "row_map" in state:
             self.row_map = state[prefix + "row_map"].to(self.weight.device, copy=True)
         self._take(saved)
-        self.scale = saved_scale(state, prefix, self.scale)
+        self._set_packing(self.format, saved_scale(state, prefix, scale))
+        self._write_layout()
         state[prefix + "layout"] = torch.tensor(self._layout(), device="cpu")
-        super()._load_from_state_dict(state, prefix, *rest)
+        fits = False
+        try:
+            super()._load_from_state_dict(state, prefix, *rest)
+            weight = state.get(prefix + "weight", self.weight)
+            fits = isinstance(weight, Tensor) and weight.shape == self.weight.shape
+        finally:
+            if not fits:  # the rows have stayed, so what tells their meaning stays too
+                self._take(settings)
+                self.row_map = row_map
+                self._set_packing(self.format, scale)
+                self._write_layout()
 
 
 class QuantizedEmbeddingBag(QuantizedTable):

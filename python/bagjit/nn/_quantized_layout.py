@@ -17,6 +17,7 @@ from bagjit.nn._calls import UNPOOLED
 # The values of bagjit::Format.
 FORMATS = {"int8": 4, "int4": 5, "int2": 6, "int8_tbe": 7, "int4_tbe": 8, "int2_tbe": 9}
 FORMATS |= {"fp8_e4m3": 10, "fp8_e5m2": 11, "fp8_tbe": 12}
+_FP8_VERSION = 3
 _MODES = {pooling: mode for mode, pooling in POOLINGS.items()} | {NO_POOLING: UNPOOLED}
 
 
@@ -64,10 +65,16 @@ def settings_of(layout: list[int]) -> dict[str, Any]:
 
 def saved_settings(state: Mapping[str, Any], prefix: str, own: list[int]) -> dict[str, Any]:
     """Refuses rows of another format or width. A state with no layout is taken to have `own`'s."""
+    newest = _version_for(own[1])
+    dtype = getattr(state.get(prefix + "weight"), "dtype", torch.uint8)
+    if newest == _FP8_VERSION and dtype != torch.uint8:  # only there would floats have the shape
+        raise RuntimeError(
+            f"{prefix}weight was saved as {dtype}: must be packed rows of uint8, so load a float "
+            "model before you quantize it"
+        )
     if prefix + "layout" not in state:
         return {}
     saved = state[prefix + "layout"].tolist()
-    newest = _version_for(own[1])
     if len(saved) != len(own) or not 1 <= saved[0] <= newest or _rows(saved) != _rows(own):
         raise RuntimeError(
             f"{prefix}weight was saved as {_describe(saved)}: must be {_describe(own)} or earlier"
@@ -98,7 +105,7 @@ def packing_in(layout: list[int]) -> int:
 
 
 def _version_for(code: int) -> int:
-    return 3 if code & 255 >= FORMATS["fp8_e4m3"] else 2
+    return _FP8_VERSION if code & 255 >= FORMATS["fp8_e4m3"] else 2
 
 
 def _rows(layout: list[int]) -> tuple[int, int]:

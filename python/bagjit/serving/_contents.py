@@ -13,8 +13,9 @@ from bagjit import _torchrec
 from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
 from bagjit._operations._lookups import NO_POOLING, SUM, UNPACKED
 from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit._pytorch._handback import FLOATS
 from bagjit._pytorch._torch_private import forward_hooks, forward_pre_hooks
-from bagjit._tables import Formats, formats_of, naming, shared_format, tables_in
+from bagjit._tables import Formats, formats_of, naming, place_of, shared_format, tables_in
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._float_source import served_weight
 from bagjit.nn._members import MEMBERS, has_bags, rows_of
@@ -98,24 +99,25 @@ def _identity(module: Any) -> object:
     if "weight" not in stored:  # it is computed
         return module
     keys = keys_of(module)
-    weight, row_map = stored["weight"], stored.get("row_map")
-    place = weight.data_ptr() or id(weight), weight.shape, weight.stride(), weight.dtype
-    settings = (vars(module).get(name) for name in ("_packing", "max_norm", "norm_type"))
+    place, row_map = place_of(stored["weight"]), stored.get("row_map")
+    settings = map(vars(module).get, ("_packing", "embedding_dim", "max_norm", "norm_type"))
     return place, id(row_map), Hashing if isinstance(keys, Hashing) else keys, *settings
 
 
 def _table(name: str, module: Any, format: str | None) -> Table:
     if format is not None and format not in _CODES:
         raise ValueError(f"format = {format!r}: must be one of {', '.join(_CODES)}")
-    packing, row_map = UNPACKED, None
+    weight, packing, row_map = served_weight(module, packs=format in FORMATS), UNPACKED, None
     if isinstance(module, QuantizedTable):
         if format not in (None, module.format):
             raise ValueError(f"it is quantized to {module.format}, so cannot be saved as {format}")
         packing, row_map = module._packing, module.row_map
+    elif weight.dtype not in FLOATS:
+        raise ValueError(f"its weight has type {weight.dtype}: must be a float type")
     keys = keys_of(module)
     return Table(
         name.encode(),
-        served_weight(module, packs=format in FORMATS),
+        weight,
         packing,
         module.embedding_dim,
         row_map,
@@ -127,6 +129,7 @@ def _table(name: str, module: Any, format: str | None) -> Table:
 
 def _features(module: Any, path: str) -> Iterator[tuple[str, str, Any]]:
     """Each one's name, a longer one in case that is taken, and its table; in the model's order."""
+    module = getattr(module, "_orig_mod", module)
     prefix = f"{path}." if path else ""
     if isinstance(module, EmbeddingBagCollection):
         for number, position in enumerate(module.features):

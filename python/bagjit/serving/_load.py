@@ -70,10 +70,12 @@ def load(
             )
     kinds = [(table, *use) for table, own in enumerate(uses) for use in own or [(SUM, None)]]
     positions = {kind: position for position, kind in enumerate(kinds)}
+    modules = [_module(tables[table], pooling, padding) for table, pooling, padding in kinds]
+    weights: dict[int, Tensor] = {}
+    for (table, _, _), module in zip(kinds, modules, strict=True):
+        module.weight = weights.setdefault(table, module.weight)
     model = LoadedModel(
-        [_module(tables[table], pooling, padding) for table, pooling, padding in kinds],
-        [positions[feature[1:4]] for feature in features],
-        output_dtype=output_dtype,
+        modules, [positions[feature[1:4]] for feature in features], output_dtype=output_dtype
     )
     model.version = version
     model.feature_names = tuple(feature[0] for feature in features)
