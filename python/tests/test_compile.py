@@ -150,3 +150,13 @@ def test_compiling_leaves_an_earlier_gradient_recorded():
         forward(torch.tensor([[1]])).sum().backward()
     assert table.weight.grad.record.dense is None
     assert table.weight.grad.tolist()[1] == [2] * 4
+
+
+def test_backward_inside_a_compiled_step_compiles_nothing_again():
+    table = bagjit.nn.EmbeddingBag(5, 2, mode="sum", sparse=True)
+    step = torch.compile(lambda ids: table(ids).sum().backward(), backend="aot_eager")
+    step(torch.tensor([[1]]))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(3):
+            step(torch.tensor([[1]]))
+    assert table.weight.grad.to_dense()[:, 0].tolist() == [0, 4, 0, 0, 0]

@@ -23,6 +23,7 @@ from bagjit._pytorch._torch_private import (
     after_backward_pass,
     constant_when_compiled,
     current_backward_pass,
+    never_compiled,
 )
 
 __all__ = ["group_of", "is_exporting", "plan_routes", "routed_gradients", "table_gradients"]
@@ -139,6 +140,7 @@ def leave_for_anchor(tables: Sequence[Tensor], gradients: Sequence[Tensor | None
     return _anchor.new_zeros(())
 
 
+@never_compiled  # a `backward()` inside a compiled function would trace it anew for each pass
 def _deliver(grad_anchor: Tensor) -> None:
     waiting = _deferred.pop(current_backward_pass(), [])
     waiting[:] = [(t, g) for t, g in waiting if deposit(t, g) is not None]
