@@ -1,3 +1,6 @@
+// The layer of arithmetic: each optimizer, norm and quantizer, written once as a graph that both
+// back ends run. It uses only kernel/, and knows no instruction set.
+//
 // Every finishing step: its streams, its scalars and its options.
 #pragma once
 

@@ -1,3 +1,6 @@
+// The layer that says what a kernel is: its key, its arguments, the layouts of rows and the graph
+// of a formula. Both back ends and every layer above share these words, and it uses no other layer.
+//
 // Everything that shapes a kernel's code. Sizes, pointers and rates are arguments instead.
 //
 // A kernel visits segments: bags, or the rows of a gradient. For each it may gather and reduce

@@ -1,4 +1,5 @@
-// Any kernel in plain C++: the fallback, and the definition of the bits.
+// The layer that runs any kernel in plain C++. It is the fallback, and defines the bits that
+// generated code must give. It uses only kernel/.
 #pragma once
 
 #include <cstdint>

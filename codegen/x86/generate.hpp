@@ -1,4 +1,5 @@
-// The generator's door. No asmjit type passes through it.
+// The layer that compiles a key and its formula for AVX2 or AVX-512: emit/ has the vocabulary, and
+// kernels/ the loops. It uses only kernel/ and asmjit, and no asmjit type passes through this door.
 #pragma once
 
 #include <cstdint>

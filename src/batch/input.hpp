@@ -1,3 +1,6 @@
+// The layer of all that depends on the indices: bags, raw ids, grouping by row, and the tasks that
+// call kernels. It uses plan/ and what lies under that, and ops/ puts its pieces together.
+//
 // Indices with their bags and sample weights, as the caller gave them.
 //
 // Only what costs nothing is checked up front. Kernels check each offset and index as they read

@@ -1,3 +1,5 @@
+// The layer of the C API. It turns C structs into the C++ API's, and uses nothing else.
+//
 // The rules at the edge of the C API: no exception leaves it, and structs come with their size.
 #pragma once
 

@@ -1,3 +1,6 @@
+// The layer of public operations, one in each file: it checks a call, plans it and runs its
+// batches. It uses batch/ and what lies under that, but not the generator.
+//
 // Checked tables with their optimizer. `train_step` makes one for a step, and PreparedTraining
 // keeps one.
 #pragma once

@@ -1,3 +1,6 @@
+// The layer of all that is known before the indices: checked tables and features, chosen kernels,
+// and every tuning decision. It uses runtime/ and ids/, and batch/ carries out its plans.
+//
 // What every operation starts from: its threads, its memory and its choice of kernels.
 #pragma once
 

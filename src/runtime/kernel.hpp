@@ -1,3 +1,6 @@
+// The layer that deals with the process: the host, code memory, the kernel cache, threads and
+// working memory. It uses codegen/ to turn a key into a kernel, and knows no operation.
+//
 // A kernel that is ready to run: generated code, or else the portable interpreter.
 #pragma once
 
