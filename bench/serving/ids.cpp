@@ -97,7 +97,7 @@ void run() {
     };
     refresh();
     rivals[0].sample();
-    const Ids expected = rows;
+    const Ids expected(rows.begin(), rows.end());
     for (const bench::Rival& rival : rivals) {
       rival.sample();
       if (rows != expected) throw std::runtime_error(rival.peer + " gave other rows");
