@@ -60,7 +60,8 @@ enum Scalar {
   lr_eta, momentum, weight_decay, minus_lr_decay, grad_scale, max_norm,
   undamped, initial_sum, inverse_lr, l1, l2,
   random_offset, random_key,  // bits, not numbers
-  scalar_count,
+  stochastic_constants,       // the first of those in stochastic.cpp
+  scalar_count = stochastic_constants + 6,
 };
 // clang-format on
 static_assert(scalar_count <= max_scalars, "KernelArgs needs more scalars");

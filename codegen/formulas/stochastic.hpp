@@ -6,6 +6,10 @@
 
 namespace bagjit {
 
+// The functions below have more constants than AVX2 has registers to spare, so they read them as
+// scalars: one load each, where building a constant takes four instructions.
+void set_stochastic_constants(KernelArgs& args);
+
 // 32 bits for each column, of which the high 16 are well mixed. The row is that of stream 0.
 Value random_bits(Formula& f, Value row_offset, Value key);
 

@@ -8,7 +8,7 @@
 
 namespace bagjit {
 
-inline constexpr int max_scalars = 24;
+inline constexpr int max_scalars = 28;
 // Column c of a row goes to lane c % 16 of a reduction; then lane l takes in lane l + 8, + 4, + 2
 // and + 1.
 inline constexpr int reduction_lanes = 16;

@@ -6,6 +6,7 @@
 
 #include "formulas/formulas.hpp"
 #include "formulas/rules.hpp"
+#include "formulas/stochastic.hpp"
 #include "kernel/hash.hpp"
 #include "plan/checks.hpp"
 
@@ -111,6 +112,7 @@ void set_scalars(KernelArgs& args, const Optimizer& o, std::int64_t step, std::i
   const auto clip = static_cast<float>(o.clip.value_or(0));
   args.clip = {-clip, clip};
 
+  set_stochastic_constants(args);
   const std::uint64_t random = scramble(scramble(scramble(o.seed) ^ step) ^ id);
   args.scalars[formula::random_offset] =
       std::bit_cast<float>(static_cast<std::uint32_t>(random + first_row));
