@@ -1,4 +1,5 @@
 // Backward and fused rowwise Adagrad on one table and one thread.
+#include <cmath>
 #include <numeric>
 
 #include "bagjit/bagjit.hpp"
@@ -16,6 +17,36 @@ constexpr bagjit::Optimizer adagrad{.rule = bagjit::Rule::rowwise_adagrad, .lr =
 
 double ns_each(const Samples& samples, std::int64_t lookups) {
   return 1e9 * median(samples) / static_cast<double>(lookups);
+}
+
+// FBGEMM's method in plain C++, for fp32: each lookup is applied on its own, and nothing is
+// checked. FBGEMM's own kernel mixes SSE with AVX, for which some processors stall at every row.
+[[gnu::target("avx2,fma")]] void apply_each_lookup(const bagjit::TrainedTable& table,
+                                                   const float* gradient, std::int64_t length,
+                                                   std::span<const std::int32_t> indices,
+                                                   int prefetch) {
+  const std::int64_t columns = table.weight.width;
+  auto* const weights = static_cast<float*>(table.weight.data);
+  float* const sums = table.second_moment.data();
+  const std::int64_t count = std::ssize(indices);
+  for (std::int64_t first = 0; first < count; first += length, gradient += columns) {
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (std::int64_t c = 0; c < columns; ++c) squares += gradient[c] * gradient[c];
+    squares /= static_cast<float>(columns);
+    for (std::int64_t i = first; i < first + length; ++i) {
+      const std::int64_t later = indices[std::min(i + prefetch, count - 1)];
+      __builtin_prefetch(sums + later);
+      const float root = std::sqrt(sums[indices[i]] += squares);
+      const float rate = static_cast<float>(-adagrad.lr) / (root + static_cast<float>(adagrad.eps));
+      for (std::int64_t line = 0; line < columns; line += 16) {
+        __builtin_prefetch(weights + later * columns + line);
+        float* const w = weights + indices[i] * columns + line;
+#pragma omp simd
+        for (int c = 0; c < 16; ++c) w[c] += rate * gradient[line + c];
+      }
+    }
+  }
 }
 
 // With an fp32 gradient, which is the only kind that FBGEMM takes.
@@ -57,6 +88,19 @@ struct Step {
     return fastest(settings, [this] { batches.refresh(); });
   }
 
+  Rival loop(const bagjit::TrainedTable& table) {
+    std::vector<Rival> settings;
+    for (const int prefetch : fbgemm::prefetch_distances) {
+      settings.push_back(timed("loop", "", [this, table, prefetch] {
+        for (std::int64_t call = 0; call < batches.calls; ++call) {
+          apply_each_lookup(table, static_cast<const float*>(gradient.view.data),
+                            batches.lookups / batches.bags, batches.indices(call), prefetch);
+        }
+      }));
+    }
+    return fastest(settings, [this] { batches.refresh(); });
+  }
+
   void apply(const fbgemm::Adagrad& kernel, const bagjit::TrainedTable& table,
              std::span<const std::int32_t> indices) const {
     kernel(batches.bags, batches.lookups, table.weight.rows, table.weight.data,
@@ -84,11 +128,17 @@ void check_adagrad(Format format) {
   step.apply(fbgemm::rowwise_adagrad(format, width, fbgemm::default_prefetch, false),
              theirs.table(), distinct);
   require_agreement(ours.table().weight, theirs.table().weight, "FBGEMM's rowwise Adagrad");
+  if (format != Format::fp32) return;
+  Trainee looped(format, step.batches.lookups, width, adagrad.rule);
+  apply_each_lookup(looped.table(), static_cast<const float*>(step.gradient.view.data),
+                    step.batches.lookups / bags, distinct, fbgemm::default_prefetch);
+  require_agreement(ours.table().weight, looped.table().weight, "the loop over lookups");
 }
 
 struct GridMeans {
   GeometricMean fp32;
   GeometricMean bf16;
+  GeometricMean loop;
   GeometricMean bf16_rounding;
   GeometricMean fp16_rounding;
   double worst = INFINITY;
@@ -101,7 +151,7 @@ void compare_adagrad_cell(Session& session, const std::string& name, Step& step,
   const auto samples = interleave(
       {step.ours(fp32, nearest), step.theirs(fp32, nearest), step.ours(bf16, stochastic),
        step.theirs(fp16, stochastic), step.ours(bf16, nearest), step.ours(fp16, stochastic),
-       step.ours(fp16, nearest)},
+       step.ours(fp16, nearest), step.loop(fp32)},
       [&] { step.batches.refresh(); }, Budget{.min_rounds = 21}.times(session.effort));
   const auto add = [&](const char* what, GeometricMean& mean, std::size_t ours) {
     const double speedup = ratio(samples[ours + 1], samples[ours]);
@@ -113,6 +163,9 @@ void compare_adagrad_cell(Session& session, const std::string& name, Step& step,
   };
   add(": fp32", means.fp32, 0);
   add(": bf16", means.bf16, 2);
+  const double over_loop = ratio(samples[7], samples[0]);
+  session.report.add({"adagrad", name + ": fp32 against the loop", over_loop, "x"});
+  means.loop.add(over_loop);
   means.bf16_rounding.add(ratio(samples[2], samples[4]));
   means.fp16_rounding.add(ratio(samples[5], samples[6]));
 }
@@ -133,8 +186,8 @@ void compare_adagrad_grid(Session& session, const std::string& suite) {
     for (const std::int64_t length : {1, 20}) {
       for (const Pattern pattern : {Pattern::uniform, Pattern::zipf}) {
         Step step(columns, 2048, length, pattern);
-        const std::string cell =
-            "w" + std::to_string(columns) + " 2048x" + std::to_string(length) + " " + name(pattern);
+        const std::string cell = std::string("w").append(std::to_string(columns)) + " 2048x" +
+                                 std::to_string(length) + " " + name(pattern);
         compare_adagrad_cell(session, cell, step, tables, means);
       }
     }
@@ -143,6 +196,7 @@ void compare_adagrad_grid(Session& session, const std::string& suite) {
   report.add({suite, "fp32 against FBGEMM's fp32", means.fp32.value(), "x", 1.15});
   report.add({suite, "bf16 against FBGEMM's fp16, both stochastic", means.bf16.value(), "x", 1.4});
   report.add({suite, "the worst cell", means.worst, "x", 0.9});
+  report.add({suite, "fp32 against a loop with FBGEMM's method", means.loop.value(), "x"});
   for (const auto& [format, mean] :
        {std::pair("bf16", means.bf16_rounding), {"fp16", means.fp16_rounding}}) {
     report.add({suite,
