@@ -88,11 +88,13 @@ RowSums::RowSums(Call& call, const Groups& groups, std::span<const RowFinish> fi
   }
   if (!shared_) return;
   // With the long tasks first, the threads end together.
-  const auto size = [&](const Task& task) {
-    return work(*task.part, task.limit - task.position, task.last - task.first);
-  };
-  std::sort(sums_.begin(), sums_.end(),
-            [&](const Task& a, const Task& b) { return size(a) > size(b); });
+  for (Task& task : sums_)
+    task.work = work(*task.part, task.limit - task.position, task.last - task.first);
+  // Classes of about equal work are order enough, and quicker to find than a full sort.
+  const std::int64_t grain = divide_up(total, tasks);
+  auto rest = sums_.begin();
+  for (const std::int64_t least : {grain * 5 / 4, grain * 7 / 8, grain / 2})
+    rest = std::partition(rest, sums_.end(), [&](const Task& task) { return task.work > least; });
 }
 
 // A table's row is likely to come from memory, where a gradient's row is in the cache.

@@ -61,6 +61,7 @@ class RowSums {
     std::int64_t position;
     std::int64_t limit;
     void* run_sums = nullptr;
+    std::int64_t work = 0;
   };
 
   void plan(const Part& part, std::int64_t rows_before, std::int64_t grain);
