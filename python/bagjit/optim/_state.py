@@ -84,12 +84,11 @@ def for_step(
     states: dict[Tensor, Any], group: Group, parameter: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, bool]]:
     """The parameter's state, with zeros for what it lacks, and the arrays that the step uses."""
-    rule, state = group["rule"], states.get(parameter)
+    rule, state = group["rule"], states.get(parameter) or {}
     used = arrays_of(rule, group, parameter.dtype)
-    if not state:
-        state = states[parameter] = zeros(rule, parameter, ["step", *used])
-    elif lacking := [name for name in used if name not in state]:
+    if lacking := [name for name in ("step", *used) if name not in state]:
         state |= zeros(rule, parameter, lacking)
+        states[parameter] = state
     if "low_half" not in used:
         state.pop("low_half", None)  # they would belong to weights that have moved on
     return state, used
