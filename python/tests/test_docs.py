@@ -17,9 +17,9 @@ PAGES = {
 
 @pytest.mark.parametrize("page", PAGES)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
-    if page == "torchrec.md":
-        importlib.import_module("torchrec_cases")  # skips without TorchRec
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for number, block in enumerate(PAGES[page], 1):
+        if "import torchrec" in block:
+            importlib.import_module("torchrec_cases")  # skips without TorchRec
         exec(compile(block, f"{page}, block {number}", "exec"), names)

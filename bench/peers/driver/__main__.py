@@ -15,7 +15,7 @@ from summary import summarize
 
 HERE = Path(__file__).parent
 COMMON = HERE.parents[1] / "common"
-KERNEL_SUITES = "basic,scalar,scaling,latency,quantize,backward,adagrad,parallel"
+KERNEL_SUITES = "basic,scalar,scaling,latency,quantize,backward,adagrad,parallel,fp8"
 
 # Freed outputs and temporaries stay with the process, so that no peer pays for page faults.
 WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}

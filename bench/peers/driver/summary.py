@@ -13,6 +13,7 @@ FIGURES = {
     "Training": ("backward", "adagrad", "dlrm"),
     "Threads": ("sharing", "scaling", "parallel"),
     "Latency and quantizing": ("latency", "quantize"),
+    "FP8": ("fp8",),
 }
 Parts = dict[str, Json]
 
