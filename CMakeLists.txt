@@ -7,12 +7,14 @@ project(bagjit VERSION ${version} LANGUAGES C CXX
 
 # As part of another project or of the Python package, only the library is built.
 set(standalone OFF)
+set(parts OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
   set(standalone ON)
+  set(parts AUTO)
 endif()
-option(BAGJIT_BUILD_TESTS "Build the tests" ${standalone})
-option(BAGJIT_BUILD_BENCH "Build bagjit-bench" ${standalone})
-option(BAGJIT_BUILD_EXAMPLES "Build the examples" ${standalone})
+foreach(part TESTS BENCH EXAMPLES)
+  set(BAGJIT_BUILD_${part} ${parts} CACHE STRING "ON, OFF, or AUTO: where its dependencies are found")
+endforeach()
 option(BAGJIT_BUILD_PEERS "Build the benchmarks against other libraries" OFF)
 option(BAGJIT_BUILD_FUZZERS "Build the libFuzzer programs; needs Clang and the tests" OFF)
 option(BAGJIT_INSTALL "Install the library, its headers and its package files" ${standalone})
@@ -37,6 +39,7 @@ include(GNUInstallDirs)
 
 include(cmake/layers.cmake)
 add_subdirectory(third_party)
+include(cmake/optional_parts.cmake)
 
 add_library(bagjit ${bagjit_objects})
 add_library(bagjit::bagjit ALIAS bagjit)

@@ -13,6 +13,16 @@
 #include "kernel/fail.hpp"
 #include "x86/generate.hpp"
 
+#ifdef BAGJIT_CPUINFO_BUILT_IN
+// The names that third_party/cpuinfo.cmake gives to the copy inside the library.
+extern "C" {
+decltype(cpuinfo_initialize) bagjit_own_cpuinfo_initialize;
+decltype(cpuinfo_get_l1d_cache) bagjit_own_cpuinfo_get_l1d_cache;
+decltype(cpuinfo_get_l2_cache) bagjit_own_cpuinfo_get_l2_cache;
+decltype(cpuinfo_get_package) bagjit_own_cpuinfo_get_package;
+}
+#endif
+
 namespace bagjit {
 namespace {
 
@@ -67,10 +77,10 @@ void read_environment() {
   read_switch("BAGJIT_PERF_MAP", the_host.perf_map);
 }
 
-// cpuinfo is loaded privately, not linked. libtorch exports a newer copy whose cpuinfo_isa has
-// another layout, and whichever came first in the global scope would serve both. Where the process
-// already has a copy, that one is asked. Only its functions, and their results' first fields, are
-// the same in every version.
+// cpuinfo is loaded privately, or built in under other names. libtorch exports a copy whose
+// cpuinfo_isa has another layout, and whichever came first in the global scope would serve both.
+// Where the process already has a copy, that one is asked. Only its functions, and their results'
+// first fields, are the same in every version.
 struct Cpuinfo {
   decltype(&cpuinfo_initialize) initialize = nullptr;
   decltype(&cpuinfo_get_l1d_cache) get_l1 = nullptr;
@@ -84,8 +94,15 @@ constinit thread_local Cpuinfo cpuinfo;
 void find_cpuinfo() {
   void* library = RTLD_DEFAULT;
   if (dlsym(library, "cpuinfo_initialize") == nullptr) {
+#ifdef BAGJIT_CPUINFO_BUILT_IN
+    cpuinfo = {bagjit_own_cpuinfo_initialize, bagjit_own_cpuinfo_get_l1d_cache,
+               bagjit_own_cpuinfo_get_l2_cache, bagjit_own_cpuinfo_get_package};
+    return;
+#else
     library = dlopen("libcpuinfo.so.0", RTLD_NOW | RTLD_LOCAL);
+    if (library == nullptr) library = dlopen(BAGJIT_CPUINFO_FILE, RTLD_NOW | RTLD_LOCAL);
     if (library == nullptr) return;
+#endif
   }
   const auto find = [&]<class Function>(Function& function, const char* symbol) {
     function = reinterpret_cast<Function>(dlsym(library, symbol));
