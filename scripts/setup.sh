@@ -1,87 +1,54 @@
-# The set-up that scripts/demo, scripts/test and .ci/run share. Source it from bash.
+# The set-up that the scripts and .ci/run share. Source it from bash.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
 venv=$build/venv
 
-# Each line is a Debian package, and what it is on any other system.
-demo_packages="\
-g++                 GCC 12 or later
-cmake               CMake 3.25 or later
-ninja-build         Ninja
-ccache              ccache
-pkg-config          pkg-config
-libasmjit-dev       asmjit, from 1.9 and before 1.18, with its CMake package
-libcpuinfo-dev      cpuinfo (PyTorch's), with libcpuinfo.pc
-libcli11-dev        CLI11
-nlohmann-json3-dev  nlohmann-json
-libcsv-dev          libcsv"
-
-test_packages="$demo_packages
-libgtest-dev        GoogleTest
-libgmock-dev        GoogleMock
-libzydis-dev        Zydis 4
-libzycore-dev       Zycore
-git                 git
-ca-certificates     CA certificates
-python3-dev         Python 3.10 or later, with its headers
-python3-venv        Python's venv module"
-
-clang_packages="\
-clang               Clang 14 or later
-libclang-rt-dev     Clang's sanitizer and libFuzzer runtimes
-libomp-dev          LLVM's OpenMP runtime"
-
-lint_packages="\
-clang-format        clang-format 14
-clang-tidy          clang-tidy 14"
-
-# The tests build the library once for each package. With one compiler and ccache, it compiles once.
-export CC=${CC:-gcc} CXX=${CXX:-g++} CMAKE_GENERATOR=Ninja
-export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
+export CC=${CC:-gcc} CXX=${CXX:-g++}
 CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CMAKE_BUILD_PARALLEL_LEVEL
 
 step() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
 
+have() { command -v "$1" >/dev/null; }
+stop() { echo "$*" >&2; exit 1; }
+
 # attempt COMMAND...: runs it, and leaves a failure for `conclude`, so that one run shows them all.
 failures=()
 attempt() { "$@" || failures+=("$*"); }
+
+# conclude VERDICT: ends the run. A script that fills `ran` and `skipped` gets them on the last line.
+ran=()
+skipped=()
 conclude() {
-  ((${#failures[@]})) || { step "$1"; return; }
-  step "FAILED"
-  printf '  %s\n' "${failures[@]}"
+  local account=""
+  ((${#ran[@]} == 0)) || account=". Ran: $(joined "${ran[@]}"). Skipped: $(joined "${skipped[@]}")."
+  ((${#failures[@]})) || { step "$1$account"; return; }
+  printf '\nFailed: %s' "${failures[@]}"
+  step "FAILED$account"
   exit 1
 }
-
-# install_packages LIST: installs those that are missing, or says how to.
-install_packages() {
-  local package what missing=()
-  if ! command -v apt-get >/dev/null; then
-    echo "This system has no apt-get, so nothing is installed for you. The build needs:" >&2
-    while read -r package what; do echo "  $what (Debian's $package)" >&2; done <<<"$1"
-    return
-  fi
-  while read -r package what; do
-    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
-      missing+=("$package")
-  done <<<"$1"
-  ((${#missing[@]})) || return 0
-  if ((EUID != 0)); then
-    echo "Some packages are missing. Install them, and run this again:" >&2
-    echo "  sudo apt-get update && sudo apt-get install ${missing[*]}" >&2
-    exit 1
-  fi
-  step "Installing ${missing[*]}"
-  # A third party's broken repository must not stop packages that come from Debian's.
-  apt-get update -qq || true
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" \
-    >/dev/null
+joined() {
+  local text
+  printf -v text '%s; ' "${@:-nothing}"
+  echo "${text%; }"
 }
+
+source "$root/scripts/packages.sh"
+use_build_tools
 
 # configure DIRECTORY [CMAKE_OPTION]...
 configure() {
   cmake -S "$root" -B "$@" --log-level=WARNING
+}
+
+# Notes the kernels that this processor cannot run, by asking the built bagjit-bench.
+skip_missing_isas() {
+  local isa
+  for isa in avx2 avx512; do
+    "$build/bin/bagjit-bench" forward --isa $isa --rows 16 --repeats 1 &>/dev/null ||
+      skipped+=("the $isa kernels, which cannot run here")
+  done
 }
 
 # run_ctest DIRECTORY [CTEST_OPTION]...
@@ -97,11 +64,18 @@ make_venv() {
   local version=${torch_version:->=2.10}
   if [[ ! -x $venv/bin/pip ]]; then
     local python=${PYTHON:-python3}
-    if [[ -z ${PYTHON:-} ]] && command -v micromamba >/dev/null; then
+    if [[ -z ${PYTHON:-} ]] && have micromamba; then
       micromamba create -qy -p "$build/conda" --override-channels -c conda-forge \
         python=3.13 "pytorch-cpu$version" && python=$build/conda/bin/python
     fi
-    "$python" -m venv --system-site-packages "$venv"
+    # Debian's Python looks for pip only among the installed packages.
+    local pip=("$unpacked"/usr/share/python-wheels/pip-*.whl)
+    if [[ -e $pip ]]; then
+      "$python" -m venv --system-site-packages --without-pip "$venv"
+      "$venv/bin/python" "$pip/pip" install -q --no-index --ignore-installed "$pip"
+    else
+      "$python" -m venv --system-site-packages "$venv"
+    fi
   fi
   "$venv/bin/pip" install -q --no-compile 'scikit-build-core>=1.0' "torch$version"
 }
@@ -109,8 +83,15 @@ make_venv() {
 # install_python_package EXTRA: builds bagjit into $venv, with one of pyproject.toml's extras.
 install_python_package() {
   source "$venv/bin/activate"
-  pip install -q --no-compile --no-build-isolation --config-settings=build-dir=build/python \
-    "${root}[$1]"
+  local settings=(--config-settings=build-dir=build/python) headers
+  headers=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+  headers=$unpacked${headers#"$unpacked"} # the interpreter may be the system's, or unpacked too
+  if [[ -e $headers/Python.h ]]; then
+    # Debian keeps pyconfig.h in a folder beside the other headers.
+    local -x CPLUS_INCLUDE_PATH=${CPLUS_INCLUDE_PATH:+$CPLUS_INCLUDE_PATH:}$unpacked/usr/include
+    settings+=("--config-settings=cmake.define.Python_INCLUDE_DIR=$headers")
+  fi
+  pip install -q --no-compile --no-build-isolation "${settings[@]}" "${root}[$1]"
 }
 
 # Installs TorchRec into $venv, beside the PyTorch that it is built for. With any other, the tests
@@ -119,6 +100,6 @@ install_torchrec() {
   if [[ $("$venv/bin/python" -c 'import torch; print(torch.__version__)') == 2.14.* ]]; then
     "$venv/bin/pip" install -q --no-compile --no-deps -r "$root/scripts/torchrec-requirements.txt"
   else
-    echo "SKIPPED: TorchRec 1.9 is not installed, because it needs PyTorch 2.14."
+    skipped+=("TorchRec, which needs PyTorch 2.14")
   fi
 }
