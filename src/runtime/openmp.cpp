@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -94,7 +95,9 @@ void require_runtime(int threads) {
 
 int team_size(int wanted) {
   if (!runtime.found()) return 1;
-  if ((runtime_saw_a_fork && gettid() == getpid()) || runtime.in_parallel() != 0) return 1;
+  // glibc 2.28 has no gettid().
+  if ((runtime_saw_a_fork && syscall(SYS_gettid) == getpid()) || runtime.in_parallel() != 0)
+    return 1;
   return wanted == 0 ? runtime.max_threads() : wanted;
 }
 
