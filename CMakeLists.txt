@@ -25,6 +25,7 @@ if(PROJECT_IS_TOP_LEVEL)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
   endif()
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 endif()
 set(CMAKE_C_STANDARD 99)
 set(CMAKE_C_EXTENSIONS OFF)
@@ -34,6 +35,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 # multiply-add happens only where the source has one. Otherwise the bits would differ.
 # Clang warns if -fno-fast-math overrides a parent's contraction, so that is switched off first too.
 add_compile_options(-Wall -Wextra "SHELL:-ffp-contract=off -fno-fast-math -ffp-contract=off")
+# GCC takes the sources of a unity build for headers, where a private type would be a fault.
+add_compile_options("$<$<AND:$<BOOL:$<TARGET_PROPERTY:UNITY_BUILD>>,\
+$<COMPILE_LANG_AND_ID:CXX,GNU>>:-Wno-subobject-linkage>")
 
 include(GNUInstallDirs)
 
@@ -62,6 +66,12 @@ if(BAGJIT_INSTALL)
   include(cmake/install.cmake)
 endif()
 
+# What follows spends most of its build on headers, so several sources make one translation
+# unit. The library does that too under -DCMAKE_UNITY_BUILD=ON, so no two sources of any target may
+# share a private name.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
 if(BAGJIT_BUILD_TESTS)
   enable_testing()
 endif()

@@ -126,14 +126,14 @@ Value ftrl(Step& s) {
   return select_less(zero, divisor * f.scalar(inverse_lr), shrunk / divisor, keep_nan(z, s.w));
 }
 
-struct Registration {
+struct RuleRegistration {
   const char* name;
   RuleState state;
   Value (*update)(Step&);
 };
 
 // In the order of Rule.
-constexpr std::array<Registration, 10> rules{{
+constexpr std::array<RuleRegistration, 10> rules{{
     {"sgd", {Moment::none, Moment::none}, sgd},
     {"adagrad", {Moment::none, Moment::per_element}, adagrad},
     {"rowwise_adagrad", {Moment::none, Moment::per_row}, adagrad},
@@ -156,7 +156,7 @@ const char* name(Rule rule) noexcept {
 }
 
 void train_formula::build(Formula& f, const KernelKey& key) {
-  const Registration& rule = rules[key.variant];
+  const RuleRegistration& rule = rules[key.variant];
   Step step{f, key, rule.state.second == Moment::per_row, f.load(weight), f.gathered()};
   if (step.has(split)) step.w = step.w | f.load(low_halves) >> 16;
   if (step.has(divides_by_count)) step.g = step.g / f.count();

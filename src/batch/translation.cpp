@@ -9,7 +9,7 @@ namespace {
 using Block = std::span<const std::int64_t>;
 
 constexpr std::int64_t bad_row = -3;
-constexpr std::int64_t work_per_lookup = 6;
+constexpr std::int64_t work_per_id = 6;
 // A feature with no more lookups than this cannot overlap its own misses.
 constexpr std::int64_t most_fetched_up_front = 8;
 
@@ -104,7 +104,7 @@ void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
   request.replace_arrays(own);
 
   const Team& team = plan.call().team;
-  const std::int64_t tasks = team.tasks_for(lookups * work_per_lookup);
+  const std::int64_t tasks = team.tasks_for(lookups * work_per_id);
   List<Job> jobs(&arena);
   jobs.reserve(tasks + plan.features().size());
   request.for_each_feature([&](const Piece& piece, const Input&) {

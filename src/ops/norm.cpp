@@ -8,8 +8,6 @@
 namespace bagjit {
 namespace {
 
-namespace formula = norm_formula;
-
 constexpr std::size_t max_embeddings = 3;
 constexpr Accepts formats = Accepts::fp32_or_16_bits;
 
@@ -25,7 +23,7 @@ class Block {
     in_place_ = rows;
     set_shape(rows.rows, rows.width);
     key_.variant = 1;
-    use(formula::input, rows);
+    use(norm_formula::input, rows);
   }
 
   Block(Call& call, std::span<const Embedding> embeddings)
@@ -43,10 +41,11 @@ class Block {
            static_cast<int>(norm.kind));
     }
     require_not_negative("norm.eps", norm.eps);
-    args_.scalars[formula::eps] = static_cast<float>(norm.eps);
-    key_.options = formula::normalizes | (norm.kind == NormKind::layer ? formula::centers : 0);
-    use_parameter(formula::weight, formula::has_weight, {"norm.weight"}, norm.weight);
-    use_parameter(formula::bias, formula::has_bias, {"norm.bias"}, norm.bias);
+    args_.scalars[norm_formula::eps] = static_cast<float>(norm.eps);
+    key_.options =
+        norm_formula::normalizes | (norm.kind == NormKind::layer ? norm_formula::centers : 0);
+    use_parameter(norm_formula::weight, norm_formula::has_weight, {"norm.weight"}, norm.weight);
+    use_parameter(norm_formula::bias, norm_formula::has_bias, {"norm.bias"}, norm.bias);
   }
 
   void forward(const MutableMatrix& output) {
@@ -57,7 +56,7 @@ class Block {
         out.format == in_place_.format) {
       views_.erase(views_.begin());
     }
-    use(formula::output, out);
+    use(norm_formula::output, out);
     require_all_apart(views_);
     if (out.bytes() == 0) return;
     key_.formula = FormulaKind::norm;
@@ -70,9 +69,9 @@ class Block {
     require_shape(grad, rows_, key_.width);
     require_shape(grad_input, rows_, key_.width);
     key_.formula = FormulaKind::norm_backward;
-    key_.options &= ~formula::has_bias;
-    use(formula::grad_output, grad);
-    use(formula::output, grad_input);
+    key_.options &= ~norm_formula::has_bias;
+    use(norm_formula::grad_output, grad);
+    use(norm_formula::output, grad_input);
     const std::int64_t block_rows = std::max(least_block_rows, divide_up(rows_, most_blocks));
     const std::int64_t blocks = divide_up(rows_, block_rows);
     want(0, {"gradients.weight"}, gradients.weight, gradients.accumulate, blocks);
@@ -91,7 +90,7 @@ class Block {
           if (!total.kernel) continue;
           float* sums = total.block_sums + block * padded_width();
           std::fill_n(sums, key_.width, 0.0F);
-          mine.streams[formula::grad_weight + which] = {sums, 0};
+          mine.streams[norm_formula::grad_weight + which] = {sums, 0};
         }
         (*kernel)(mine);
       }
@@ -165,15 +164,16 @@ class Block {
     require_size(indices, rows_, "as for the first embedding");
     const std::uint32_t* rows = checked_copy(lookups, table.rows);
 
-    use(formula::input + term, table);
-    key_.streams[formula::input + term] = {table.format, Integer::uint32};
-    args_.streams[formula::input + term].rows = rows;
+    use(norm_formula::input + term, table);
+    key_.streams[norm_formula::input + term] = {table.format, Integer::uint32};
+    args_.streams[norm_formula::input + term].rows = rows;
     // Rows are wide and slow to finish, so the next one is far enough ahead.
     if (call_.prefetch.for_reads(table, table.bytes()).distance != 0)
       key_.stream_prefetch = {1, CacheLevel::l2};
   }
 
-  void use_parameter(int stream, formula::Option option, const Name& name, const Vector& given) {
+  void use_parameter(int stream, norm_formula::Option option, const Name& name,
+                     const Vector& given) {
     if (given.data == nullptr) return;
     Rows row = checked(name, given, formats);
     require_size(row, key_.width, "the width");
@@ -188,7 +188,7 @@ class Block {
     const Rows& target = views_.emplace_back(checked(name, given, formats));
     require_size(target, key_.width, "the width");
     if (key_.width == 0) return;
-    key_.options |= which == 0 ? formula::sums_grad_weight : formula::sums_grad_bias;
+    key_.options |= which == 0 ? norm_formula::sums_grad_weight : norm_formula::sums_grad_bias;
 
     Total& total = totals_[which];
     total.block_sums = call_.arena.array<float>(blocks * padded_width());

@@ -9,8 +9,6 @@
 namespace bagjit::test {
 namespace {
 
-constexpr ErrorCode invalid = ErrorCode::invalid_argument;
-
 // A prepared operation words a fault of the batch as the one-call form does. It meets a fault of
 // the settings when it is made, and names the feature.
 enum class Fault { batch, settings };

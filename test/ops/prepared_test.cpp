@@ -8,8 +8,6 @@
 namespace bagjit::test {
 namespace {
 
-constexpr ErrorCode invalid = ErrorCode::invalid_argument;
-
 class Prepared : public testing::Test {
  protected:
   [[nodiscard]] Values pooled(const PreparedForward& operation, const Request& given) const {

@@ -12,8 +12,6 @@
 namespace bagjit::test {
 namespace {
 
-constexpr ErrorCode invalid = ErrorCode::invalid_argument;
-
 class PreparedSteps : public testing::Test {
  protected:
   static constexpr Optimizer adam{.rule = Rule::adam, .lr = 0.25};

@@ -28,7 +28,7 @@ check_fetched() {
   git -C repository -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false \
     commit -qm bagjit
   copy_project fetched
-  cmake -S project -B build "-DBAGJIT_URL=file://$work/repository"
+  cmake -S project -B build "-DBAGJIT_URL=file://$work/repository" -DCMAKE_UNITY_BUILD=ON
   cmake --build build
   build/server
   build/c_server

@@ -12,6 +12,8 @@
 
 namespace bagjit::test {
 
+inline constexpr ErrorCode invalid = ErrorCode::invalid_argument;
+
 using Ints = std::vector<std::int64_t>;
 using Values = std::vector<double>;
 

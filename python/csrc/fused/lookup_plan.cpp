@@ -10,7 +10,7 @@ constexpr std::int64_t plan_version = 1;
 constexpr std::array output_types{ScalarType::Float, ScalarType::BFloat16, ScalarType::Half,
                                   ScalarType::Double};
 
-void require(bool holds) {
+void require_readable(bool holds) {
   if (!holds) refuse("this bagjit cannot read the plan of the lookups: capture the model again");
 }
 
@@ -23,7 +23,7 @@ class Reader {
     if (rest_.starts_with(' ')) rest_.remove_prefix(1);
     std::int64_t value = 0;
     const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
-    require(error == std::errc{});
+    require_readable(error == std::errc{});
     rest_.remove_prefix(end - rest_.data());
     return value;
   }
@@ -38,12 +38,12 @@ class Reader {
 
 LookupPlan::LookupPlan(std::string_view text) {
   Reader next(text);
-  require(next() == plan_version);
+  require_readable(next() == plan_version);
   for (std::int64_t left = next(); left > 0; --left)
     arrays.push_back({next(), next(), next(), next()});
   while (!next.done()) {
     const std::int64_t type = next();
-    require(type >= 0 && type < std::ssize(output_types));
+    require_readable(type >= 0 && type < std::ssize(output_types));
     Block& block = blocks.emplace_back(Block{output_types[type], next() != 0, {}});
     for (std::int64_t left = next(); left > 0; --left) {
       block.lookups.push_back(
@@ -51,7 +51,7 @@ LookupPlan::LookupPlan(std::string_view text) {
       next();  // `sparse` and `by_freq` are for backward
       next();
     }
-    require(!block.lookups.empty());
+    require_readable(!block.lookups.empty());
   }
 }
 
