@@ -20,8 +20,14 @@ foreach(kind IN ITEMS static shared fetched)
 endforeach()
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/*.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+add_custom_command(OUTPUT manual.cpp DEPENDS manual.py ${pages}
+                   COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/manual.py manual.cpp)
+add_executable(bagjit_manual manual.cpp)
+target_link_libraries(bagjit_manual PRIVATE bagjit::bagjit)
+add_test(NAME docs.cpp COMMAND bagjit_manual)
 if(TARGET bagjit-bench)
   add_test(NAME docs.examples
            COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/check_docs.py
-                   ${CMAKE_CXX_COMPILER} $<TARGET_FILE:bagjit-bench>)
+                   $<TARGET_FILE:bagjit-bench>)
 endif()

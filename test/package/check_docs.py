@@ -1,8 +1,8 @@
-"""Compiles or runs the C, C++, CMake and bagjit-bench examples of README.md and docs/.
+"""Checks the manual's links, its C and CMake excerpts, and its bagjit-bench commands.
 
-    check_docs.py CXX BAGJIT_BENCH
+    check_docs.py BAGJIT_BENCH
 
-The Python examples are run by the Python package's tests.
+manual.py runs the C++ examples, and the Python package's tests run those in Python.
 """
 
 import re
@@ -11,30 +11,19 @@ import subprocess
 import sys
 import tempfile
 import unittest
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-COMPILER, BENCH = sys.argv[1:3]
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
-BUILT_FILES = {
-    "c": ["examples/**/*.c", "test/compat/*.c"],
-    "cpp": [f"{top}/**/*.?pp" for top in ("examples", "include", "src", "codegen", "test")],
-    "cmake": ["test/package/*/CMakeLists.txt"],
-}
+from manual import PAGES, blocks, is_excerpt
+
+BENCH = sys.argv[1]
 
 
-def blocks(page, *languages):
-    fenced = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [text for language, text in fenced if language in languages]
+def prose(page):
+    return re.sub(r"^ *```.*?```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 
 
-def squeezed(text):
-    return "".join(text.split())
-
-
-def is_excerpt(text, language):
-    files = (file for pattern in BUILT_FILES[language] for file in ROOT.glob(pattern))
-    return any(squeezed(text) in squeezed(file.read_text()) for file in files)
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 class Examples(unittest.TestCase):
@@ -50,17 +39,13 @@ class Examples(unittest.TestCase):
                 with self.subTest(page=page.name):
                     assert is_excerpt(text, language), text
 
-    def test_cpp_is_an_excerpt_or_compiles(self):
-        found = [(page, text) for page in PAGES for text in blocks(page, "cpp", "c++")]
-        assert found
-        for page, text in found:
-            if is_excerpt(text, "cpp") or page.name == "aotinductor.md":  # which needs PyTorch
-                continue
-            if "#include" not in text:
-                text = f"#include <bagjit/bagjit.hpp>\n#include <vector>\nvoid f() {{\n{text}}}"
-            with self.subTest(page=page.name, text=text):
-                flags = ["-std=c++20", "-fsyntax-only", f"-I{ROOT}/include", "-xc++", "-"]
-                self.succeeds([COMPILER, *flags], input=text)
+    def test_links_lead_somewhere(self):
+        for page in PAGES:
+            for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)\s]*)\)", prose(page)):
+                with self.subTest(page=page.name, file=file, anchor=anchor):
+                    target = page.parent / file if file else page
+                    assert target.exists()
+                    assert not anchor or anchor in anchors(target)
 
     def test_benchmark_commands_run(self):
         # The CLI's own tests run the commands of its two pages, which need input files.
