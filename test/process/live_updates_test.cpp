@@ -1,0 +1,306 @@
+// Models and id maps that change while other threads read them.
+#include <thread>
+
+#include "models.hpp"
+#include "support/fresh_process.hpp"
+
+namespace bagjit::test {
+namespace {
+
+// Holds one run in its middle. An update must wait for that run, so it stays in its own middle too.
+class Gate : public Executor {
+ public:
+  [[nodiscard]] int workers() const override { return 2; }
+  void parallel_for(std::int64_t count, Task task, void* context) override {
+    if (State armed = State::armed; state_.compare_exchange_strong(armed, State::holding)) {
+      while (state_ != State::open) std::this_thread::yield();
+    }
+    for (std::int64_t i = 0; i < count; ++i) task(context, i);
+  }
+
+  // Calls `meanwhile` once new runs see the update, and before the tables are rewritten.
+  void update(PreparedModel& served, const std::string& path, const std::function<void()>& long_run,
+              const std::function<void()>& meanwhile) {
+    const std::uint64_t before = served.version();
+    std::atomic<bool> finished = false;
+    const auto then_open = [&](const std::function<void()>& body) {
+      const std::shared_ptr<void> opens(nullptr, [&](void*) { state_ = State::open; });
+      body();
+    };
+    const auto wait_while = [&](const auto& waits) {
+      while (state_ != State::open && waits()) std::this_thread::yield();
+      require(state_ != State::open, "the long run or the update ended early");
+    };
+    state_ = State::armed;
+    run_together(3, [&](int thread) {
+      then_open([&] {
+        if (thread == 0) return long_run();
+        wait_while([&] { return state_ == State::armed; });
+        if (thread == 1) {
+          served.update(path);
+          finished = true;
+          return;
+        }
+        wait_while([&] { return served.version() == before; });
+        meanwhile();
+        require(!finished, "the update did not wait for an earlier run");
+      });
+    });
+  }
+
+ private:
+  enum class State : std::uint8_t { open, armed, holding };
+  std::atomic<State> state_ = State::open;
+};
+
+using LiveUpdates = ModelFiles;
+
+TEST_F(LiveUpdates, AnEarlierRunSeesTheOldVersionAndLaterOnesTheNewWithoutWaiting) {
+  for (const bool pools : {true, false}) {
+    for (const Isa isa : supported_isas()) {
+      Trained trained(pools);
+      ModelExporter exporter;
+      exporter.save(folder / "fresh", trained.model);
+      Gate gate;
+      PreparedModel served(folder / "fresh", {}, {}, {.executor = &gate, .isa = isa});
+      const auto checker = [&](std::int64_t bags) {
+        const auto [indices, offsets] = trained.draw_request(bags);
+        const auto request = [pools](const Ints& indices, const Ints& offsets) {
+          return Request{indices, pools ? Bags::offsets(offsets) : Bags{}};
+        };
+        const Array right =
+            output_of(PreparedModel(folder / "fresh"), bags, request(indices, offsets));
+        return [=, &served, indices = indices, offsets = offsets] {
+          output_of(served, bags, request(indices, offsets)).check_same_bits(right);
+        };
+      };
+      for (int round = 0; round < 4; ++round) {
+        const std::function<void()> check_old = checker(300);
+        trained.train();
+        exporter.save_delta(folder / "delta", trained.model);
+        save_model(folder / "fresh", trained.model);
+        const std::array checks{checker(1), checker(9), checker(300)};
+        const auto check_new = [&] {
+          for (const auto& check : checks) check();
+        };
+        gate.update(served, folder / (round == 2 ? "fresh" : "delta"), check_old, check_new);
+        check_new();
+      }
+    }
+  }
+}
+
+// During an update, a changed table's lookups are addresses, and its neighbour's are still rows.
+TEST_F(LiveUpdates, ABadRequestDuringAnUpdateIsRefusedAsAtAnyOtherTime) {
+  const Array changed = powers_of_two();
+  const Array still = powers_of_two();
+  Model model{{{"changed", changed.matrix()}, {"hashed", still.matrix()}}};
+  model.tables[1].table.hashed = true;
+  for (const bool skips : {false, true}) {
+    ModelExporter exporter;
+    exporter.save(folder / "base", model);
+    for (float& value : changed.floats().first(example_width)) value += 2;
+    exporter.save_delta(folder / "delta", model);
+    Gate gate;
+    PreparedModel served(folder / "base", {.skip_bad_indices = skips}, {}, {.executor = &gate});
+    const Ints many(400'000, 1);
+    const auto long_run = [&] { output_of(served, 1000, {many, Bags::fixed(2000, 200)}); };
+    gate.update(served, folder / "delta", long_run, [&] {
+      const Array output(Format::fp32, 2, 2 * example_width);
+      const Ints indices{0, 1, 2, 3}, strays_into_the_next_feature{0, 4, 2, 3, 4};
+      check_refused(ErrorCode::invalid_argument, {"offsets[2] = 2"}, [&] {
+        served.run({indices, Bags::offsets(strays_into_the_next_feature)}, output.matrix());
+      });
+      for (const std::int64_t bad : Ints{5, -1, -2, std::int64_t{1} << 40}) {
+        const Ints with_bad{0, bad, 2, 3};
+        const auto run = [&] { return served.run({with_bad, Bags::fixed(4, 1)}, output.matrix()); };
+        if (!skips) check_refused(ErrorCode::bad_index, {text("indices[1] = ", bad)}, run);
+        if (skips) require(run().skipped == 1 && output.at(1, 0) == 0, bad, " was not skipped");
+      }
+    });
+  }
+}
+
+// Four versions in a ring. In version v, every value of row or id k is 10 k + v + 1. The table with
+// a map has only some of the ids, and each version gives them other rows.
+class Ring {
+ public:
+  static constexpr int versions = 4;
+  static constexpr std::int64_t keys = 48;
+  static constexpr std::int64_t width = 160;
+
+  explicit Ring(const Folder& folder) : folder_(folder) {
+    ModelExporter exporter;
+    for (int v = 0; v <= versions; ++v) {
+      IdMap map(keys / 2);
+      Ints ids;
+      Values by_row, by_id;
+      for (std::int64_t k = 0; k < keys; ++k) {
+        by_row.push_back(value(k, v % versions));
+        if (const std::int64_t id = (k + 7 * v % (7 * versions)) % keys; has_row(id, v % versions))
+          by_id.push_back(value(ids.emplace_back(id), v % versions));
+      }
+      admit(map, ids);
+      const Array tables[]{uniform_rows(Format::fp32, by_row, width),
+                           uniform_rows(Format::fp32, by_id, width)};
+      Model model{{{"rows", tables[0].matrix()}, {"ids", tables[1].matrix()}}};
+      model.tables[1].table.ids = &map;
+      if (v == 0) exporter.save(base(), model);
+      if (v != 0) exporter.save_delta(folder / text(v), model);
+    }
+    for (std::int64_t i = 0; i < 2 * keys; ++i) indices_.push_back(i % keys);
+  }
+
+  [[nodiscard]] std::string base() const { return folder_ / "base"; }
+  // The n-th update, from 1. One in twelve is a whole model.
+  [[nodiscard]] std::string update(int n) const {
+    return n % 12 == 0 ? base() : folder_ / text((n - 1) % versions + 1);
+  }
+
+  // Looks every key up, and returns the version that it saw. Throws if that was not one, whole.
+  template <class Operation>
+  int read(const Operation& operation) const {
+    std::vector<float> output(keys * 2 * width);
+    operation.run({indices_, Bags::fixed(2 * keys, 1)}, {output.data(), keys, 2 * width});
+    const int version = static_cast<int>(output[0]) - 1;
+    for (std::int64_t i = 0; i < 2 * keys; ++i) {
+      const float* const row = &output[i * width];
+      if (std::memcmp(row, row + 1, 4 * (width - 1)) != 0) throw Mismatch("a row is torn");
+      const bool stored = i % 2 == 0 || has_row(i / 2, version);
+      if (row[0] != (stored ? value(i / 2, version) : 0)) throw Mismatch("versions are mixed");
+    }
+    return version;
+  }
+
+ private:
+  static double value(std::int64_t key, int version) { return 10.0 * key + version + 1; }
+  static bool has_row(std::int64_t id, int version) { return (id + 5 * version) % keys < keys / 2; }
+
+  const Folder& folder_;
+  Ints indices_;
+};
+
+// Runs `write` while a thread for each core calls `read`. `write` may wait for one more read.
+void with_readers(const std::function<void()>& read,
+                  const std::function<void(const std::function<void()>& await_read)>& write) {
+  std::atomic<bool> stop = false;
+  std::atomic<std::int64_t> reads = 0;
+  const int readers = static_cast<int>(std::max(2U, std::thread::hardware_concurrency()));
+  run_together(readers + 1, [&](int thread) {
+    const std::shared_ptr<void> stops(nullptr, [&](void*) { stop = true; });
+    if (thread == readers) {
+      return write([&] {
+        for (const std::int64_t before = reads; !stop && reads <= before + readers;)
+          std::this_thread::yield();
+      });
+    }
+    for (; !stop; ++reads) read();
+  });
+}
+
+TEST_F(LiveUpdates, NoRequestSeesATornRowOrHalfOfAnUpdate) {
+  const Ring ring(folder);
+  for (const Loading loading : loadings) {
+    PreparedModel served(ring.base(), {}, loading);
+    std::atomic<int> seen = 0;
+    with_readers([&] { seen |= 1 << ring.read(served); },
+                 [&](const auto& await_read) {
+                   for (int n = 1; n <= case_count(200); ++n) {
+                     served.update(ring.update(n));
+                     require(ring.read(served) == n % Ring::versions, "a later run is behind");
+                     if (n <= Ring::versions) await_read();
+                   }
+                 });
+    EXPECT_EQ(seen, (1 << Ring::versions) - 1);
+  }
+}
+
+// The same readers, under a writer that takes no care: it rewrites a row in place.
+TEST_F(LiveUpdates, ThatCheckNoticesAPlantedTear) {
+  if (thread_sanitized && default_isa() == Isa::portable) GTEST_SKIP() << "the race is on purpose";
+  const Ring ring(folder);
+  for (const auto& [columns, fault] :
+       {std::pair{Ring::width / 2, "a row is torn"}, {Ring::width, "versions are mixed"}}) {
+    const ModelFile file(ring.base());
+    const PreparedForward unguarded = forward_of(file.model());
+    auto* const table =
+        static_cast<float*>(const_cast<void*>(file.model().tables[0].table.weight.data));
+    const std::span rewritten(table + 5 * Ring::width, columns);
+    EXPECT_THROW(with_readers([&] { ring.read(unguarded); },
+                              [&](const auto& await_read) {
+                                await_read();
+                                for (float& value : rewritten) value += 1;
+                                await_read();
+                              }),
+                 Mismatch);
+    try {
+      ring.read(unguarded);
+      ADD_FAILURE() << "it passed";
+    } catch (const Mismatch& mismatch) {
+      EXPECT_STREQ(mismatch.what(), fault);
+    }
+  }
+}
+
+TEST_F(LiveUpdates, MemoryStaysBounded) {
+  if (sanitized) GTEST_SKIP() << "a sanitizer keeps freed memory";
+  const Ring ring(folder);
+  PreparedModel served(ring.base());
+  const auto after_updates = [&](int count) {
+    for (int n = 1; n <= count; ++n) served.update(ring.update(n));
+    return memory("VmSize");
+  };
+  const std::int64_t warm = after_updates(120);
+  EXPECT_LT(after_updates(2400) - warm, 1 << 20);  // their files have over 100 MiB
+}
+
+TEST_F(LiveUpdates, AChildForkedAmongThemHasAWholeModelOfItsOwn) {
+  if (sanitized) GTEST_SKIP() << "a sanitizer's allocator may be locked at the fork";
+  const Ring ring(folder);
+  PreparedModel served(ring.base());
+  std::atomic<bool> stop = false;
+  run_together(3, [&](int thread) {
+    const std::shared_ptr<void> stops(nullptr, [&](void*) { stop = true; });
+    for (int n = 1; thread == 0 && !stop; ++n) served.update(ring.update(n));
+    while (thread == 1 && !stop) ring.read(served);
+    const auto go_on = [&] {
+      const int version = ring.read(served);
+      served.update(ring.update(version + 1));
+      require(ring.read(served) == (version + 1) % Ring::versions, "the child did not update");
+    };
+    for (int forks = 0; thread == 2 && forks < 20; ++forks) check_forked(go_on, [] {});
+  });
+}
+
+// Id k is admitted k-th, and so gets row k modulo the capacity, but for those that every step uses.
+TEST(IdMapAmongThreads, FindsDuringInsertsAndEvictionsGiveAnIdsOwnRowOrNone) {
+  constexpr std::int64_t kept = 40, passing = 24, batch = 8;
+  IdMap map(kept + passing);
+  Ints ids(kept + batch);
+  std::iota(ids.begin(), ids.end(), 0);
+  admit(map, ids);
+  std::atomic<std::int64_t> newest = kept + batch;
+  const auto read = [&] {
+    Ints wanted(kept + 2 * passing), rows(wanted.size());
+    std::iota(wanted.begin(), wanted.begin() + kept, 0);
+    std::iota(wanted.begin() + kept, wanted.end(), std::max(kept, newest - passing));
+    map.find(wanted, rows, {}, one_thread);
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const std::int64_t id = wanted[i];
+      const bool right =
+          id < kept ? rows[i] == id : rows[i] == no_row || rows[i] == kept + (id - kept) % passing;
+      if (!right) throw Mismatch(text("id ", id, " has row ", rows[i]));
+    }
+  };
+  with_readers(read, [&](const auto& await_read) {
+    for (int step = 0; step < case_count(40'000); ++step) {
+      if (step % 4000 == 0) await_read();
+      std::iota(ids.begin() + kept, ids.end(), newest.fetch_add(batch));
+      admit(map, ids);
+    }
+  });
+  EXPECT_EQ(map.counts().evictions, newest - kept - passing);
+}
+
+}  // namespace
+}  // namespace bagjit::test
