@@ -26,8 +26,4 @@ add_custom_command(OUTPUT manual.cpp DEPENDS manual.py ${pages}
 add_executable(bagjit_manual manual.cpp)
 target_link_libraries(bagjit_manual PRIVATE bagjit::bagjit)
 add_test(NAME docs.cpp COMMAND bagjit_manual)
-if(TARGET bagjit-bench)
-  add_test(NAME docs.examples
-           COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/check_docs.py
-                   $<TARGET_FILE:bagjit-bench>)
-endif()
+add_test(NAME docs.examples COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/check_docs.py)

@@ -1,20 +1,12 @@
-"""Checks the manual's links, its C and CMake excerpts, and its bagjit-bench commands.
+"""Checks the manual's links, and its C and CMake excerpts.
 
-    check_docs.py BAGJIT_BENCH
-
-manual.py runs the C++ examples, and the Python package's tests run those in Python.
+manual.py runs its C++, run_shell_blocks.py its commands, and the Python tests its Python.
 """
 
 import re
-import shlex
-import subprocess
-import sys
-import tempfile
 import unittest
 
 from manual import PAGES, blocks, is_excerpt
-
-BENCH = sys.argv[1]
 
 
 def prose(page):
@@ -27,10 +19,6 @@ def anchors(page):
 
 
 class Examples(unittest.TestCase):
-    def succeeds(self, command, **options):
-        done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-        assert done.returncode == 0, done.stderr
-
     def test_c_and_cmake_are_excerpts_of_built_files(self):
         for language in ("c", "cmake"):
             found = [(page, text) for page in PAGES for text in blocks(page, language)]
@@ -47,17 +35,6 @@ class Examples(unittest.TestCase):
                     assert target.exists()
                     assert not anchor or anchor in anchors(target)
 
-    def test_benchmark_commands_run(self):
-        # The CLI's own tests run the commands of its two pages, which need input files.
-        pages = [page for page in PAGES if page.name not in ("cli.md", "quantization.md")]
-        scripts = (text for page in pages for text in blocks(page, "sh", "bash", "console"))
-        lines = "".join(scripts).replace("\\\n", " ")
-        commands = re.findall(r"^(?:\$ )?(?:build/bin/)?bagjit-bench (.*)", lines, re.M)
-        assert commands
-        for arguments in commands:
-            with self.subTest(arguments), tempfile.TemporaryDirectory() as folder:
-                self.succeeds([BENCH, *shlex.split(arguments, comments=True)], cwd=folder)
-
 
 if __name__ == "__main__":
-    unittest.main(argv=sys.argv[:1])
+    unittest.main()
