@@ -109,7 +109,7 @@ inline PreparedForward forward_of(const Model& model, const Signature& signature
   return {tables, features, signature};
 }
 
-Model model_of(const Array& table) { return {{{"table", table.matrix()}}}; }
+inline Model model_of(const Array& table) { return {{{"table", table.matrix()}}}; }
 
 inline double sum_of_all_five(const PreparedModel& served) {
   const Ints indices{0, 1, 2, 3, 4};
