@@ -45,6 +45,8 @@ bagjit_add_layer(codegen/x86 kernel)
 # GCC and Clang both lay out plain base classes in order, and the generator needs their offsets.
 target_compile_options(bagjit_x86 PRIVATE -Wno-invalid-offsetof)
 bagjit_add_layer(src/runtime kernel formulas portable x86)
+# The kernel tests wrap its load(), which the linker does only for calls from another object.
+set_source_files_properties(src/runtime/code_memory.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 bagjit_add_layer(src/ids kernel)
 bagjit_add_layer(src/plan kernel formulas runtime ids)
 bagjit_add_layer(src/batch kernel formulas portable runtime ids plan)
