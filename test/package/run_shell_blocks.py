@@ -46,13 +46,16 @@ def write_servers(folder):
 def main(home):
     write_servers(home)
     os.environ["PATH"] = f"{home}/.local/bin:{os.environ['PATH']}"
+    pages = [page for page in PAGES if page.name not in TESTED_ELSEWHERE]
     # The README is last, since scripts/demo configures the build without its tests.
-    for page in sorted(PAGES, key=lambda page: page.name == "README.md"):
-        for block in blocks(page, "sh") if page.name not in TESTED_ELSEWHERE else ():
-            # `set -e` overlooks a failure before `&&`.
-            script = "\n".join(commands(block)).replace(" && ", "\n").replace("~/", f"{home}/")
-            folder = home if "server.c" in block else ROOT
-            subprocess.run(["bash", "-exc", script], cwd=folder, check=True)
+    pages.sort(key=lambda page: page.name == "README.md")
+    found = [block for page in pages for block in blocks(page, "sh", "bash", "console")]
+    assert any("bagjit-bench " in block for block in found)
+    for block in found:
+        # `set -e` overlooks a failure before `&&`.
+        script = "\n".join(commands(block)).replace(" && ", "\n").replace("~/", f"{home}/")
+        folder = home if "server.c" in block else ROOT
+        subprocess.run(["bash", "-exc", script], cwd=folder, check=True)
 
 
 if __name__ == "__main__":
