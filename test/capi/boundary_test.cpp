@@ -48,6 +48,13 @@ static_assert(same<Decay::l2, Decay::decoupled, Rounding::stochastic, Rounding::
                    NormKind::layer, NormKind::rms, dense, state_version>(
     BAGJIT_DECAY_L2, BAGJIT_DECAY_DECOUPLED, BAGJIT_ROUNDING_STOCHASTIC, BAGJIT_ROUNDING_NEAREST,
     BAGJIT_NORM_LAYER, BAGJIT_NORM_RMS, BAGJIT_DENSE, BAGJIT_STATE_VERSION));
+static_assert(same<ErrorCode::file_system, ErrorCode::bad_file, ErrorCode::wrong_base>(
+    BAGJIT_ERROR_FILE_SYSTEM, BAGJIT_ERROR_BAD_FILE, BAGJIT_ERROR_WRONG_BASE));
+static_assert(same<Format::fp8_e4m3, Format::fp8_e5m2, Format::fp8_tbe>(BAGJIT_FORMAT_FP8_E4M3,
+                                                                        BAGJIT_FORMAT_FP8_E5M2,
+                                                                        BAGJIT_FORMAT_FP8_TBE));
+static_assert(same<Rule::momentum_sgd, Rule::ftrl, Loading::mapped, Loading::huge_pages>(
+    BAGJIT_RULE_MOMENTUM_SGD, BAGJIT_RULE_FTRL, BAGJIT_LOADING_MAPPED, BAGJIT_LOADING_HUGE_PAGES));
 static_assert(BAGJIT_MAX_WIDTH == max_width && BAGJIT_MAX_ROWS == max_rows &&
               BAGJIT_MAX_LOOKUPS == max_lookups && BAGJIT_MAX_TABLES == max_tables);
 
@@ -268,6 +275,38 @@ TEST_F(CBoundary, ReportsTheProcessAsCppDoes) {
             (std::array{cpp.hits, cpp.misses, cpp.evictions, cpp.fallbacks, cpp.kernels, cpp.bytes,
                         limit + 1}));
   set_cache_limit(limit);
+}
+
+TEST(CApiHandles, OfModelsAndIdMapsRefuseNullAndBadArguments) {
+  const auto expect_refused = [](bagjit_status status, const char* start) {
+    EXPECT_TRUE(failed(status, BAGJIT_ERROR_INVALID_ARGUMENT, start)) << start;
+  };
+  const bagjit_signature signature{.struct_size = sizeof signature};
+  bagjit_prepared_model* model = nullptr;
+  expect_refused(bagjit_prepared_model_open(nullptr, &signature, 0, nullptr, &model), "path");
+  expect_refused(bagjit_prepared_model_open("a", nullptr, 0, nullptr, &model), "signature");
+  expect_refused(bagjit_prepared_model_open("a", &signature, 2, nullptr, &model), "a: loading");
+  expect_refused(bagjit_prepared_model_open("a", &signature, 0, nullptr, nullptr), "model");
+  expect_refused(bagjit_prepared_model_update(model, "a"), "model");
+  expect_refused(bagjit_prepared_model_feature(model, 0, nullptr), "model");
+  EXPECT_EQ(bagjit_prepared_model_feature_count(model), 0);
+  bagjit_prepared_model_destroy(model);
+
+  bagjit_id_map* map = nullptr;
+  const bagjit_admission admission{sizeof admission, 256};
+  const std::int64_t id = 3;
+  const bagjit_indices ids{&id, BAGJIT_INDEX_INT64, 1};
+  std::int64_t row = 0;
+  expect_refused(bagjit_id_map_create(4, &admission, &map), "admission.after");
+  expect_refused(bagjit_id_map_load(&id, 1, &map), "the id map's state has a size");
+  expect_refused(bagjit_id_map_find(map, &ids, &row, nullptr, nullptr), "map");
+  ASSERT_EQ(bagjit_id_map_create(4, nullptr, &map), BAGJIT_OK);
+  expect_refused(bagjit_id_map_find(map, &ids, nullptr, nullptr, nullptr),
+                 "the size of ids and rows");
+  expect_refused(bagjit_id_map_admit(map, &ids, &row, nullptr, nullptr, nullptr, &row), "fresh");
+  ASSERT_EQ(bagjit_id_map_find(map, &ids, &row, nullptr, nullptr), BAGJIT_OK);
+  EXPECT_EQ(row, BAGJIT_NO_ROW);
+  bagjit_id_map_destroy(map);
 }
 
 TEST(CTableMemory, IsZeroedOrRefused) {

@@ -543,39 +543,6 @@ TEST_F(CApi, EachRulesOwnSettings) {
   }
 }
 
-TEST(CApiHandles, OfModelsAndIdMapsRefuseNullAndBadArguments) {
-  const auto expect_refused = [](bagjit_status status, const std::string& phrase) {
-    EXPECT_EQ(status, BAGJIT_ERROR_INVALID_ARGUMENT) << phrase;
-    EXPECT_NE(std::string(bagjit_last_error()).find(phrase), std::string::npos)
-        << bagjit_last_error();
-  };
-  const bagjit_signature signature{.struct_size = sizeof signature};
-  bagjit_prepared_model* model = nullptr;
-  expect_refused(bagjit_prepared_model_open(nullptr, &signature, 0, nullptr, &model), "path");
-  expect_refused(bagjit_prepared_model_open("a", nullptr, 0, nullptr, &model), "signature");
-  expect_refused(bagjit_prepared_model_open("a", &signature, 2, nullptr, &model), "loading");
-  expect_refused(bagjit_prepared_model_open("a", &signature, 0, nullptr, nullptr), "model");
-  expect_refused(bagjit_prepared_model_update(model, "a"), "model");
-  expect_refused(bagjit_prepared_model_feature(model, 0, nullptr), "model");
-  EXPECT_EQ(bagjit_prepared_model_feature_count(model), 0);
-  bagjit_prepared_model_destroy(model);
-
-  bagjit_id_map* map = nullptr;
-  const bagjit_admission admission{sizeof admission, 256};
-  const std::int64_t id = 3;
-  const bagjit_indices ids{&id, BAGJIT_INDEX_INT64, 1};
-  std::int64_t row = 0;
-  expect_refused(bagjit_id_map_create(4, &admission, &map), "admission.after");
-  expect_refused(bagjit_id_map_load(&id, 1, &map), "size");
-  expect_refused(bagjit_id_map_find(map, &ids, &row, nullptr, nullptr), "map");
-  ASSERT_OK(bagjit_id_map_create(4, nullptr, &map));
-  expect_refused(bagjit_id_map_find(map, &ids, nullptr, nullptr, nullptr), "rows");
-  expect_refused(bagjit_id_map_admit(map, &ids, &row, nullptr, nullptr, nullptr, &row), "fresh");
-  ASSERT_OK(bagjit_id_map_find(map, &ids, &row, nullptr, nullptr));
-  EXPECT_EQ(row, BAGJIT_NO_ROW);
-  bagjit_id_map_destroy(map);
-}
-
 TEST(CApiDefaults, AreThoseOfCpp) {
   const bagjit_optimizer c = bagjit_default_optimizer();
   const Optimizer cpp;
