@@ -47,12 +47,12 @@ void describe(Key& key, std::span<const Table> tables, std::span<const Feature> 
 
 class Operations {
  public:
-  // Null for tables whose rows overlap, which only the one-call forward takes.
+  // Null for tables that repeat one row, which only the one-call forward takes.
   const PreparedForward* find(std::span<const Table> tables, std::span<const Feature> features,
                               const Signature& signature) {
     describe(key_, tables, features, signature);
     if (const auto found = by_key_.find(key_); found != by_key_.end()) return &found->second;
-    if (std::ranges::any_of(tables, overlaps)) return nullptr;
+    if (std::ranges::any_of(tables, repeats_a_row)) return nullptr;
     const PreparedForward made(tables, features, signature, {.executor = execution().executor});
     if (kept_ > most_kept) {
       by_key_.clear();
@@ -63,7 +63,7 @@ class Operations {
   }
 
  private:
-  static bool overlaps(const Table& table) {
+  static bool repeats_a_row(const Table& table) {
     return table.weight.stride_bytes < row_bytes(table.weight.format, table.weight.width);
   }
 

@@ -40,7 +40,9 @@ void refuse::packing(Name name, Format format, std::int64_t width) {
 
 void refuse::stride(Name name, std::int64_t stride, std::int64_t least, std::int64_t rows) {
   if (stride < least) {
-    fail(ErrorCode::invalid_argument, "%s.stride_bytes = %ld: must be at least %ld",
+    fail(ErrorCode::invalid_argument,
+         "%s.stride_bytes = %ld: must be at least %ld, the size of a row. It counts bytes, not "
+         "values",
          name.text().data(), stride, least);
   }
   fail(ErrorCode::too_large, "%s.stride_bytes = %ld: %ld such rows must fit in 2^56 bytes",

@@ -91,9 +91,9 @@ template <class Void>
   const Layout& parts = layout(matrix.format);
   if (matrix.width * parts.bits % 8 != 0) refuse::packing(name, matrix.format, matrix.width);
   const std::int64_t bytes = parts.row_bytes(matrix.width);
-  const std::int64_t least = written ? bytes : 0;
   std::int64_t stride = matrix.stride_bytes;
   if (stride == dense || (matrix.rows <= 1 && stride >= 0)) stride = bytes;
+  const std::int64_t least = !written && stride == 0 ? 0 : bytes;  // an input may repeat one row
   std::int64_t span = 0;
   if (stride < least || __builtin_mul_overflow(stride, matrix.rows, &span) || span > max_bytes) {
     refuse::stride(name, stride, least, matrix.rows);

@@ -28,7 +28,10 @@ KeptPlan::KeptPlan(std::span<const Table> tables, std::span<const Feature> featu
       tables(call.arena, tables, overlays),
       plan(with_policy(call, policy), this->tables, given_features, checked(signature),
            ForwardPlan::Source::prepared) {
-  for (const Rows& table : this->tables.weights()) require_whole_rows(table);
+  for (const Rows& table : this->tables.weights()) {
+    // No served table is one row repeated.
+    if (table.stride < table.row_bytes) refuse::stride(table.name, 0, table.row_bytes, table.rows);
+  }
   this->tables.sort_extents();
   plan.make_every_kernel();
 }

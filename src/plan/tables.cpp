@@ -94,14 +94,6 @@ std::vector<Feature> features_for(std::int64_t tables, std::span<const Feature> 
   return features;
 }
 
-void require_whole_rows(const Rows& table) {
-  if (table.stride >= table.row_bytes) return;
-  fail(
-      ErrorCode::invalid_argument,
-      "%s.stride_bytes = %ld: must be at least %ld, the size of a row. It counts bytes, not values",
-      table.name.text().data(), table.stride, table.row_bytes);
-}
-
 CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables,
                              std::span<const Overlay* const> overlays)
     : extents_(&arena) {

@@ -87,8 +87,6 @@ void require_one_description(const Lookups& lookups, const Name& owner);
 const Signature& checked(const Signature& signature);
 // The features of a prepared operation: those given, or else a sum for each of so many tables.
 std::vector<Feature> features_for(std::int64_t tables, std::span<const Feature> given);
-// Refuses rows that overlap each other, which is what a stride in values gives.
-void require_whole_rows(const Rows& table);
 
 // The tables that forward reads.
 class CheckedTables {

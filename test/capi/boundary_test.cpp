@@ -189,6 +189,11 @@ TEST_F(CBoundary, AStrideOfZeroMustBeAskedFor) {
   EXPECT_EQ(sum, 2);
 }
 
+TEST_F(CBoundary, RowsThatOverlapAreRefused) {
+  table.weight.stride_bytes = 1;
+  EXPECT_TRUE(invalid(pool(), "stride_bytes = 1: must be at least 4"));
+}
+
 TEST_F(CBoundary, EachThreadHasItsOwnLastError) {
   indices[1] = 5;
   const bagjit_status status = pool();

@@ -46,18 +46,14 @@ TEST_F(Prepared, SumsEachTableByDefaultAndKeepsItsOwnDescription) {
   EXPECT_EQ(pooled(copy, request)[0], 103);
 }
 
-TEST_F(Prepared, RefusesAStrideInValuesWhichOneCallAccepts) {
-  const std::array<float, 32> values{1, 0, 2, 0, 4, 0, 8};
-  const Ints last{3};
+TEST_F(Prepared, RefusesAStrideOfLessThanARow) {
+  const std::array<float, 32> values{};
   for (const std::int64_t stride : {0, 8, 31}) {
     const Table table = Matrix(values.data(), 4, 8, stride);
     check_refused(invalid, {text("stride_bytes = ", stride), "32", " bytes"}, [&] {
       PreparedForward({&table, 1}, {}, {});
     });
   }
-  std::array<float, 8> row{};
-  forward(Matrix(values.data(), 4, 8, 8), {last, Bags::fixed(1, 1)}, {row.data(), 1, 8});
-  EXPECT_EQ(row[0], 8);
 }
 
 TEST_F(Prepared, RefusesBadSettingsWhenItIsMade) {
