@@ -60,6 +60,7 @@ void advise(const Tensor& tensor, int advice) {
   constexpr std::size_t huge_page = 2 << 20;
   std::size_t bytes = tensor.numel() * tensor.element_size();
   if (bytes < 2 * huge_page || !tensor.is_contiguous()) return;
+  require_resolved(tensor, "weight");
   void* start = tensor.mutable_data_ptr();
   std::align(huge_page, huge_page, start, bytes);
   madvise(start, bytes - bytes % huge_page, advice);  // only advice: failure is harmless
@@ -105,11 +106,13 @@ std::optional<std::int64_t> row_stride(Shape sizes, Shape strides) {
 }
 
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims) {
+  resolve(tensor, name);
   return rows_of(tensor, format_of(tensor, name), name, row_dims);
 }
 
 Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width) {
   if (tensor.scalar_type() != ScalarType::Byte) refuse_type(tensor, "weight", "uint8");
+  resolve(tensor, "weight");
   Matrix matrix = rows_of(tensor, packing.format, "weight", 1);
   const std::int64_t needed = row_bytes(matrix.format, width);
   if (matrix.width < needed) {
@@ -122,12 +125,14 @@ Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width) {
 
 Vector vector_of(OptionalTensor& tensor, const char* name) {
   if (!tensor) return {};
+  resolve(*tensor, name);
   make_contiguous(*tensor);
   return {tensor->const_data_ptr(), format_of(*tensor, name), tensor->numel()};
 }
 
 Indices indices_of(Tensor& tensor, const char* name) {
   require_within_limit(tensor.numel(), name);
+  resolve(tensor, name);
   IndexType type = IndexType::int64;
   switch (tensor.scalar_type()) {
     case ScalarType::Long:
@@ -151,6 +156,7 @@ Indices indices_of(Tensor& tensor, const char* name) {
 
 std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name) {
   if (tensor.scalar_type() != ScalarType::Int) refuse_type(tensor, name, "int32");
+  resolve(tensor, name);
   make_contiguous(tensor);
   return {static_cast<const std::int32_t*>(tensor.const_data_ptr()),
           static_cast<std::size_t>(tensor.numel())};
@@ -194,7 +200,7 @@ void move_to_huge_pages(const Tensor& tensor) {
 
 MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims) {
   Tensor handle = tensor;
-  return writable(tensor, matrix_of(handle, "output", row_dims));
+  return writable(tensor, rows_of(handle, format_of(handle, "output"), "output", row_dims));
 }
 
 MutableVector output_vector(const Tensor& tensor) {
@@ -202,7 +208,8 @@ MutableVector output_vector(const Tensor& tensor) {
 }
 
 WritableTable::WritableTable(const Tensor& table) : table_(table), rows_(table) {
-  const Matrix view = matrix_of(rows_, "weight");
+  require_resolved(table, "weight");
+  const Matrix view = rows_of(rows_, format_of(rows_, "weight"), "weight", 1);
   matrix_ = writable(rows_, view);
 }
 

@@ -1,8 +1,7 @@
 // PyTorch's tensors as bagjit's views. A function that takes `Tensor&` replaces it with a copy when
-// its strides have no view, so the view lives as long as that handle.
+// its strides have no view or its memory is not its value, so the view lives as long as that
+// handle.
 #pragma once
-
-#include <torch/csrc/stable/tensor.h>
 
 #include <bit>
 #include <cstdint>
@@ -12,22 +11,11 @@
 #include <vector>
 
 #include "bagjit/forward.hpp"
+#include "values.hpp"
 
 namespace bagjit::python {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 using Integers = std::vector<std::int64_t>;
-using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
-
-// The shapes point into the tensor, and hold until Python next runs.
-struct TensorMemory {
-  const void* data = nullptr;
-  ScalarType type = ScalarType::Undefined;
-  Shape sizes;
-  Shape strides;
-};
 
 // A quantized table's format and scale, in one integer: see bagjit/nn/_quantized_layout.py.
 struct Packing {
@@ -89,6 +77,7 @@ class WritableTable {
 // The elements of a tensor that must already be contiguous and of this type.
 template <class Element>
 std::span<Element> elements_of(const Tensor& tensor, ScalarType type, const char* name) {
+  require_resolved(tensor, name);
   if (tensor.scalar_type() != type || !tensor.is_contiguous()) {
     refuse(std::string(name) + ": must be a contiguous tensor of " + toString(type));
   }

@@ -5,7 +5,7 @@ from torch.compiler import is_compiling
 
 from bagjit._C import connect as _connect
 from bagjit._C import copy, lookup, lookup_packed, pool_collection, table_gradient
-from bagjit._extension._ops import ops
+from bagjit._extension._ops import library, ops
 from bagjit._pytorch._torch_private import (
     bound_function,
     has_dispatch_mode,
@@ -45,4 +45,6 @@ def connect(direct: bool = True) -> None:
     _connect(torch.Tensor, torch.nn.Parameter, *floats, put, take, direct)
 
 
+for _key in ("Negative", "ZeroTensor"):  # or `put` would get a copy, which nothing keeps alive
+    library.impl("put", torch.library.fallthrough_kernel, _key)
 connect()

@@ -3,11 +3,12 @@
 #include <torch/csrc/stable/library.h>
 
 #include <array>
+#include <memory>
 #include <utility>
 
-#include "dlpack.hpp"
-
 // In the stable ABI from PyTorch 2.14, and null before.
+extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_tensor_from_pyobject(
+    void* object, AtenTensorHandle* tensor);
 extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_tensor_to_pyobject(
     AtenTensorHandle tensor, void* type, void** object);
 
@@ -23,10 +24,8 @@ struct Connection {
   std::array<PyObject*, float_types.size()> dtypes;
   PyObject* put;
   PyObject* take;
-  std::optional<DlpackReader> reader;
-  bool wraps;
+  bool is_direct;
   PyObject* is_nested = interned("is_nested");
-  PyObject* is_neg = interned("is_neg");
   PyObject* requires_grad = interned("requires_grad");
 };
 std::optional<Connection> connection;
@@ -51,21 +50,10 @@ bool has_flag(PyObject* tensor, PyObject* name) {
   return owned(PyObject_GetAttr(tensor, name)).get() == Py_True;
 }
 
-bool is_strided(const Tensor& tensor) {
-  std::int32_t layout = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
-  return layout == aoti_torch_layout_strided();
-}
-
-std::optional<TensorMemory> memory_by_operator(PyObject* object) {
+std::optional<Values> values_by_operator(PyObject* object, const char* name) {
+  if (has_flag(object, pytorch().is_nested)) return std::nullopt;  // the stable ABI would log it
   call(pytorch().put, object);
-  const Tensor tensor = take();
-  if (!tensor.is_cpu() || !is_strided(tensor) || has_flag(object, pytorch().is_nested) ||
-      is_negated(object)) {  // which the dispatcher has replaced by a copy
-    return std::nullopt;
-  }
-  return TensorMemory{tensor.const_data_ptr(), tensor.scalar_type(), tensor.sizes(),
-                      tensor.strides()};
+  return values_of(take().get(), name);
 }
 
 }  // namespace
@@ -78,24 +66,27 @@ Object connect(Arguments arguments) {
                           .dtypes = {fp32, bf16, fp16, fp64},
                           .put = put,
                           .take = take,
-                          .reader = is_true(direct) ? DlpackReader::of(tensor) : std::nullopt,
-                          .wraps = is_true(direct) && torch_tensor_to_pyobject != nullptr};
+                          .is_direct = is_true(direct) && torch_tensor_from_pyobject != nullptr &&
+                                       torch_tensor_to_pyobject != nullptr};
+  allow_private_symbol(is_true(direct));
   return shared(Py_None);
 }
 
-std::optional<TensorMemory> memory_of(PyObject* object) {
+std::optional<Values> values_of(PyObject* object, const char* name) {
   const Connection& known = pytorch();
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
   if (type != known.tensor_class && type != known.parameter_class) return std::nullopt;
-  return known.reader ? (*known.reader)(object) : memory_by_operator(object);
-}
-
-bool is_negated(PyObject* tensor) {
-  return owned(PyObject_CallMethodObjArgs(tensor, pytorch().is_neg, nullptr)).get() == Py_True;
+  if (!known.is_direct) return values_by_operator(object, name);
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_tensor_from_pyobject(object, &handle));
+  // Not a Tensor, which would allocate once more.
+  const std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)> tensor(
+      handle, aoti_torch_delete_tensor_object);
+  return values_of(tensor.get(), name);
 }
 
 Object to_python(const Tensor& tensor) {
-  if (!pytorch().wraps) {
+  if (!pytorch().is_direct) {
     put(tensor);
     return call(pytorch().take);
   }

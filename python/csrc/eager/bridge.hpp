@@ -9,9 +9,8 @@ namespace bagjit::python {
 // Keeps what bagjit._extension._native.connect passes.
 Object connect(Arguments arguments);
 
-// Empty unless it is a strided Tensor or Parameter on the CPU, of a type that the library takes.
-std::optional<TensorMemory> memory_of(PyObject* object);
-bool is_negated(PyObject* tensor);
+// Empty unless it is a strided Tensor or Parameter on the CPU.
+std::optional<Values> values_of(PyObject* object, const char* name);
 Object to_python(const Tensor& tensor);
 
 // Whether autograd would record an operation on this tensor. None is allowed.

@@ -37,7 +37,8 @@ PyObject* entry(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t cou
   } catch (const PythonError&) {
     return nullptr;
   } catch (const std::exception& error) {
-    if constexpr (on_error == OnError::raises) {
+    // On its way to the operators, Python might pass lost values to one of PyTorch's.
+    if (on_error == OnError::raises || dynamic_cast<const LostValues*>(&error) != nullptr) {
       // It may hold a path, which need not be UTF-8.
       if (const Object message{PyUnicode_DecodeFSDefault(error.what())})
         PyErr_SetObject(exception_for(error), message.get());

@@ -43,16 +43,13 @@ Element* gather(Element* target, const Element* source, Shape sizes, Shape strid
 
 }  // namespace
 
-bool Operand::read(PyObject* object) {
-  const std::optional<TensorMemory> memory = memory_of(object);
-  if (!memory || bytes_of(memory->type) == 0) return false;
-  memory_ = *memory;
+bool Operand::read(PyObject* object, const char* name) {
+  std::optional<Values> values = values_of(object, name);
+  if (!values || bytes_of(values->memory.type) == 0) return false;
+  memory_ = values->memory;
+  resolved_ = std::move(values->copy);
   count_ = 1;
   for (const std::int64_t size : memory_.sizes) count_ *= size;
-  if (count_ != 0 && memory_.data == nullptr) return false;
-  // Only `imag` makes a lazily negated view, and that skips every other float.
-  const bool skips = memory_.strides.empty() || memory_.strides.back() != 1;
-  if (skips && float_format(type()) && is_negated(object)) return false;
   owner_ = shared(object);
   return true;
 }
@@ -128,6 +125,16 @@ Matrix Operand::matrix() {
   const std::optional<Format> format = float_format(type());
   if (!format) refuse("not a float type");
   return rows(*format);
+}
+
+MutableMatrix Operand::writable_matrix() {
+  const Matrix view = matrix();
+  if (resolved_ || copy_) {
+    refuse("weight: must have contiguous rows, and be no lazily negated or zero tensor");
+  }
+  // A tensor that shares its memory until it is written gets its own here.
+  const Object address = owned(PyObject_CallMethod(owner_.get(), "data_ptr", nullptr));
+  return {PyLong_AsVoidPtr(address.get()), view.format, view.rows, view.width, view.stride_bytes};
 }
 
 Table Operand::packed_table(Packing packing, std::int64_t width) {

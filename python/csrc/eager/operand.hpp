@@ -9,8 +9,8 @@ namespace bagjit::python {
 
 class Operand {
  public:
-  // False unless it is a tensor that `memory_of` takes, and whose memory holds its values.
-  [[nodiscard]] bool read(PyObject* object);
+  // False unless it is a tensor that `values_of` takes, of a type that the library takes.
+  [[nodiscard]] bool read(PyObject* object, const char* name = "a tensor");
   // None leaves the operand empty.
   [[nodiscard]] bool read_optional(PyObject* object) { return object == Py_None || read(object); }
 
@@ -31,6 +31,8 @@ class Operand {
   Vector vector();  // empty for an empty operand
   Matrix matrix();
   Table packed_table(Packing packing, std::int64_t width);
+  // Refuses a tensor that `matrix` would copy.
+  MutableMatrix writable_matrix();
 
  private:
   [[nodiscard]] bool is_contiguous() const;
@@ -41,6 +43,7 @@ class Operand {
   TensorMemory memory_;
   std::int64_t count_ = 0;
   bool transposed_ = false;
+  OptionalTensor resolved_;  // its values, if its own memory does not hold them
   OptionalTensor copy_;
 };
 

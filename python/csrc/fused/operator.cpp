@@ -7,7 +7,10 @@ namespace {
 
 class OperatorTensors final : public TensorList {
  public:
-  explicit OperatorTensors(const std::vector<Tensor>& given) : given_(given), viewed_(given) {}
+  explicit OperatorTensors(std::vector<Tensor> given) : given_(std::move(given)) {
+    for (Tensor& tensor : given_) resolve(tensor, "a tensor");
+    viewed_ = given_;
+  }
 
   TensorMemory memory(std::int64_t at) override {
     const Tensor& tensor = given_.at(at);
@@ -29,7 +32,7 @@ class OperatorTensors final : public TensorList {
   }
 
  private:
-  const std::vector<Tensor>& given_;
+  std::vector<Tensor> given_;
   std::vector<Tensor> viewed_;
 };
 

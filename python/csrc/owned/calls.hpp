@@ -53,7 +53,7 @@ inline std::optional<std::int64_t> optional_integer(PyObject* object) {
 }
 
 inline Operand& read_required(Operand& operand, PyObject* tensor, const std::string& name) {
-  if (!operand.read(tensor)) refuse(name + ": must be a plain tensor on the CPU");
+  if (!operand.read(tensor, name.c_str())) refuse(name + ": must be a plain tensor on the CPU");
   return operand;
 }
 

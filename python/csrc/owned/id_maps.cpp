@@ -29,11 +29,9 @@ class MappedTable {
     options_.padding_id = optional_integer(padding);
     for (PyObject* feature : items_of(features)) features_.push_back(required_integer(feature));
     if (weight != Py_None) {
-      const Matrix view = read_required(weight_, weight, "weight").matrix();
-      if (view.data != weight_.memory().data || view.rows != map_->capacity())
+      table_.weight = read_required(weight_, weight, "weight").writable_matrix();
+      if (table_.weight.rows != map_->capacity())
         refuse("weight: must have contiguous rows, as many as the capacity");
-      table_.weight = {const_cast<void*>(view.data), view.format, view.rows, view.width,
-                       view.stride_bytes};
       start_ = {PyLong_AsUnsignedLongLongMask(seed), PyFloat_AsDouble(deviation)};
       if (PyErr_Occurred() != nullptr) throw PythonError{};
       start_rows(table_, *map_, {}, start_);  // checks the table before any id is admitted

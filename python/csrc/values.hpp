@@ -1,0 +1,48 @@
+// Where a tensor's values are. Its memory need not hold them: PyTorch negates lazily, gives a
+// tensor of zeros no memory, and lets a storage shrink under its views. Every reader of tensors
+// asks here.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <stdexcept>
+
+namespace bagjit::python {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// The shapes point into the tensor, and hold until Python next runs.
+struct TensorMemory {
+  const void* data = nullptr;
+  ScalarType type = ScalarType::Undefined;  // also for a type that the library does not take
+  Shape sizes;
+  Shape strides;
+};
+
+struct Values {
+  TensorMemory memory;
+  OptionalTensor copy =
+      std::nullopt;  // what `memory` describes, if the tensor's own does not hold its values
+};
+
+// A tensor's values are nowhere. PyTorch's own operators may crash on it.
+struct LostValues : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Empty unless it is a strided tensor on the CPU. Throws LostValues.
+std::optional<Values> values_of(AtenTensorHandle tensor, const char* name);
+
+// For reading: replaces the tensor with a copy, if its memory does not hold its values.
+void resolve(Tensor& tensor, const char* name);
+// For writing: refuses such a tensor.
+void require_resolved(const Tensor& tensor, const char* name);
+
+// Without it, each tensor's negative bit is read through the dispatcher, which is slower.
+void allow_private_symbol(bool allowed);
+
+}  // namespace bagjit::python
