@@ -1,4 +1,5 @@
 set(BAGJIT_PEERS_PYTHON "" CACHE FILEPATH "A Python that has torch and perhaps fbgemm-gpu-cpu")
+set(BAGJIT_PEERS_RELEASE "" CACHE PATH "A folder with libbagjit.a of 0.2.0, and its source in src/")
 
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
@@ -11,8 +12,9 @@ target_link_libraries(bagjit_peers_method PUBLIC bagjit::bagjit bagjit_bench_com
 
 # A shared library, so that the Python driver can time its own peers in the same process. FBGEMM
 # is loaded at run time, so the build needs nothing of it.
-add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp fp8.cpp report.cpp
-                                request_report.cpp serving.cpp single.cpp training.cpp)
+add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp fp8.cpp race.cpp
+                                ragged.cpp report.cpp request_report.cpp serving.cpp single.cpp
+                                training.cpp version.cpp)
 target_link_libraries(bagjit_peers PRIVATE bagjit_peers_method CLI11::CLI11
                                            nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 set_target_properties(bagjit_peers bagjit_peers_method PROPERTIES CXX_VISIBILITY_PRESET hidden)
@@ -37,6 +39,20 @@ if(BAGJIT_PEERS_PYTHON)
 endif()
 set_source_files_properties(fbgemm.cpp PROPERTIES COMPILE_DEFINITIONS
                             "PEERS_LIBTORCH=\"${libtorch}\";PEERS_FBGEMM_WHEEL=\"${fbgemm_wheel}\"")
+
+# The release has the present code's symbol names, so its module hides them and binds to its own.
+if(BAGJIT_PEERS_RELEASE)
+  add_library(bagjit_peers_release MODULE version.cpp)
+  target_include_directories(bagjit_peers_release PRIVATE ${BAGJIT_PEERS_RELEASE}/src/include)
+  target_link_libraries(bagjit_peers_release PRIVATE ${BAGJIT_PEERS_RELEASE}/libbagjit.a
+                                                     ${bagjit_link_items})
+  target_link_options(bagjit_peers_release PRIVATE LINKER:--exclude-libs,ALL,-Bsymbolic,-z,defs)
+  set_target_properties(bagjit_peers_release PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  add_dependencies(bagjit_peers bagjit_peers_release)
+  set(release_module $<TARGET_FILE:bagjit_peers_release>)
+endif()
+set_source_files_properties(race.cpp PROPERTIES COMPILE_DEFINITIONS
+                            "PEERS_RELEASE=\"${release_module}\"")
 
 if(BAGJIT_BUILD_TESTS)
   find_package(GTest CONFIG REQUIRED)

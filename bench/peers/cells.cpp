@@ -98,6 +98,24 @@ std::vector<Cell> scalar() {
   return cells;
 }
 
+// Every third cell has sample weights, along each of the four factors.
+std::vector<Cell> ragged() {
+  constexpr std::array means{0.5, 1.0, 2.0, 5.0, 15.0};
+  const auto shapes = product({{Format::fp32, Format::bf16, Format::int8}},
+                              {256 * kib, 2 * mib, 16 * mib}, {1, 4, 8, 16, 32, 64});
+  std::vector<Cell> cells;
+  for (std::size_t shape = 0; shape < shapes.size(); ++shape) {
+    for (std::size_t mean = 0; mean < means.size(); ++mean) {
+      Cell& cell = cells.emplace_back(shapes[shape]);
+      cell.bags = 1024;
+      cell.mean_length = means[mean];
+      cell.pattern = Pattern::zipf;
+      cell.weighted = (shape / 18 + shape / 6 + shape + mean) % 3 == 0;
+    }
+  }
+  return cells;
+}
+
 std::vector<Cell> unnumbered(const std::string& suite, std::uint64_t seed) {
   if (suite == "grid") {
     return grid(2 * seed + 1, {4, 8, 13, 16, 24, 32, 50, 64, 96, 128, 200, 256, 333, 512, 1024});
@@ -106,6 +124,7 @@ std::vector<Cell> unnumbered(const std::string& suite, std::uint64_t seed) {
     return grid(2 * seed + 2, {5, 12, 20, 27, 40, 48, 72, 80, 112, 160, 192, 255, 384, 768, 1000});
   }
   if (suite == "scalar") return scalar();
+  if (suite == "ragged") return ragged();
   if (suite == "scaling") {
     return product({{Format::fp32, Format::bf16, Format::int4}}, {16 * mib, gib}, {32, 128});
   }

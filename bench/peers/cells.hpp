@@ -31,6 +31,7 @@ struct Cell {
   bool weighted = false;
   int threads = 1;
   bagjit::Pooling pooling = bagjit::Pooling::sum;
+  double mean_length = 0;  // if not 0, lengths are geometric with this mean, and `length` is unused
 };
 
 bool is_quantized(bagjit::Format format);
@@ -41,8 +42,8 @@ bagjit::Format output_for(bagjit::Format format);
 // The bits of one code of a quantized format.
 int code_bits(bagjit::Format format);
 
-// The cells of "basic", "grid", "confirm", "scalar" or "scaling". A seed other than 0 draws other
-// cells for "grid" and "confirm".
+// The cells of "basic", "grid", "confirm", "scalar", "scaling" or "ragged". A seed other than 0
+// draws other cells for "grid" and "confirm".
 std::vector<Cell> cells_of(const std::string& suite, std::uint64_t seed = 0);
 
 }  // namespace bench::peers

@@ -13,19 +13,14 @@ namespace {
 
 using Suite = void (*)(Session&, const std::string&);
 
-const std::map<std::string, Suite> suites{{"basic", compare_cells},
-                                          {"grid", compare_cells},
-                                          {"confirm", compare_cells},
-                                          {"scalar", compare_cells},
-                                          {"scaling", measure_scaling},
-                                          {"latency", measure_latency},
-                                          {"quantize", compare_quantize},
-                                          {"backward", measure_backward},
-                                          {"adagrad", compare_adagrad},
-                                          {"parallel", measure_parallelism},
-                                          {"requests", compare_requests},
-                                          {"sharing", measure_sharing},
-                                          {"fp8", compare_fp8}};
+const std::map<std::string, Suite> suites{
+    {"basic", compare_cells},       {"grid", compare_cells},
+    {"confirm", compare_cells},     {"scalar", compare_cells},
+    {"scaling", measure_scaling},   {"latency", measure_latency},
+    {"quantize", compare_quantize}, {"backward", measure_backward},
+    {"adagrad", compare_adagrad},   {"parallel", measure_parallelism},
+    {"requests", compare_requests}, {"ragged", compare_ragged},
+    {"sharing", measure_sharing},   {"fp8", compare_fp8}};
 
 void add_filters(CLI::App& app, Filter& filter) {
   const auto add = [&](const char* flag, auto& values, const char* help) {
@@ -42,7 +37,7 @@ void add_filters(CLI::App& app, Filter& filter) {
   add("--tables", filter.tables, "Of a request")->check(CLI::IsMember({8, 26, 200}));
   add("--batch", filter.batches, "Samples of a request, or bags of one table");
   add("--lengths", filter.lengths, "Of a request's bags")
-      ->check(CLI::IsMember({"one-hot", "dlrm"}));
+      ->check(CLI::IsMember({"one-hot", "dlrm", "ragged"}));
   add("--every", filter.every, "Keep one cell in so many")->check(CLI::PositiveNumber);
 }
 

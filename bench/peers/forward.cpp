@@ -191,6 +191,8 @@ CellResult compare(Session& session, const std::string& suite, const Cell& plann
   return result;
 }
 
+}  // namespace
+
 std::vector<Cell> selected_cells(Session& session, const std::string& suite) {
   auto cells = cells_of(suite, session.seed);
   std::erase_if(cells, [&](const Cell& cell) { return !session.filter.allows(cell); });
@@ -204,14 +206,13 @@ std::vector<Cell> selected_cells(Session& session, const std::string& suite) {
   return cells;
 }
 
-}  // namespace
-
 bool Filter::allows(const Cell& cell) const {
   const auto bytes = cell.pattern == Pattern::trace ? 0 : cell.table_bytes;
   return cell.id % every == 0 && among(ids, cell.id) && among(formats, bagjit::name(cell.format)) &&
          among(widths, cell.width) && among(table_bytes, bytes) &&
          among(patterns, name(cell.pattern)) && among(threads, cell.threads) &&
-         among(batches, cell.bags) && tables.empty() && lengths.empty();
+         among(batches, cell.bags) && tables.empty() &&
+         (cell.mean_length > 0 ? among(lengths, name(Lengths::ragged)) : lengths.empty());
 }
 
 void compare_cells(Session& session, const std::string& suite) {

@@ -43,7 +43,9 @@ TEST(Grid, IsTheOneFixedBeforeTuning) {
 
 TEST(Requests, AreTheOnesFixedBeforeTuning) {
   std::uint64_t hash = 0;
-  for (const RequestCell& cell : request_cells()) {
+  const auto cells = request_cells();
+  ASSERT_EQ(cells.size(), 720U);
+  for (const RequestCell& cell : std::span(cells).first(480)) {
     std::int64_t bytes = 0;
     for (const FeatureShape& shape : shapes_of(cell)) {
       for (const auto field : {shape.rows, shape.width, shape.length, cell.batch}) {
@@ -53,12 +55,83 @@ TEST(Requests, AreTheOnesFixedBeforeTuning) {
     }
     EXPECT_LT(bytes, 4 * gib);
   }
-  EXPECT_EQ(request_cells().size(), 480U);
   EXPECT_EQ(hash, 10714225316289836737U);
 }
 
+std::uint64_t fingerprint_of_inputs(std::span<const RequestCell> cells) {
+  std::uint64_t hash = 0;
+  for (const RequestCell& cell : cells) {
+    RequestArrays arrays(cell, 0);
+    arrays.refresh();
+    hash += static_cast<int>(cell.format) + shapes_of(cell).back().width;
+    for (const auto offset : arrays.offsets) hash = hash * 31 + offset;
+    for (const auto index : std::span(arrays.indices).first(arrays.offsets.back())) {
+      hash = hash * 31 + index;
+    }
+  }
+  return hash;
+}
+
+TEST(Requests, HaveTheInputsFixedBeforeTuning) {
+  const auto cells = request_cells();
+  EXPECT_EQ(fingerprint_of_inputs(std::span(cells).first(480)), 7315382156945865449U);
+  EXPECT_EQ(fingerprint_of_inputs(std::span(cells).subspan(480)), 4819751334744458555U);
+}
+
+// Geometric lengths are empty with a chance of 1 / (1 + mean).
+void expect_geometric(std::span<const std::int32_t> offsets, double mean) {
+  const auto bags = static_cast<double>(offsets.size() - 1);
+  double empty = 0;
+  for (std::size_t bag = 1; bag < offsets.size(); ++bag) empty += offsets[bag] == offsets[bag - 1];
+  EXPECT_TRUE(std::ranges::is_sorted(offsets));
+  EXPECT_NEAR((offsets.back() - offsets.front()) / bags, mean, 0.05 * mean);
+  EXPECT_NEAR(empty / bags, 1 / (1 + mean), 0.02);
+}
+
+TEST(Requests, HaveFreshGeometricLengthsWhenRagged) {
+  const RequestCell cell{.tables = 8, .lengths = Lengths::ragged, .batch = 16'384};
+  RequestArrays arrays(cell, 0);
+  const auto before = arrays.offsets;
+  arrays.refresh();
+  EXPECT_NE(arrays.offsets, before);
+  EXPECT_EQ(arrays.flat().indices.size, arrays.offsets.back());
+  for (std::size_t f = 0; const double mean : {0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 0.5, 1.0}) {
+    expect_geometric(std::span(arrays.offsets).subspan(f++ * cell.batch, cell.batch + 1), mean);
+  }
+}
+
+TEST(Ragged, IsTheSuiteFixedBeforeTuning) {
+  const auto cells = cells_of("ragged");
+  ASSERT_EQ(cells.size(), 270U);
+  EXPECT_EQ(fingerprint(cells), 4668354782390317905U);
+  EXPECT_EQ(std::ranges::count(cells, true, &Cell::weighted), 90);
+  for (const Cell& cell : cells) {
+    EXPECT_EQ(cell.mean_length, (std::array{0.5, 1.0, 2.0, 5.0, 15.0}[cell.id % 5]));
+  }
+}
+
+TEST(Ragged, HasFreshGeometricLengthsInEverySample) {
+  for (const double mean : {0.5, 15.0}) {
+    Batches batches({.bags = 16'384, .weighted = true, .mean_length = mean}, {});
+    const auto before = batches.total_lookups();
+    batches.refresh();
+    EXPECT_NE(batches.total_lookups(), before);
+    for (std::int64_t call = 0; call < batches.calls; ++call) {
+      expect_geometric(batches.offsets(call), mean);
+      EXPECT_EQ(batches.describe(call).sample_weights.size, std::ssize(batches.indices(call)));
+    }
+  }
+}
+
+TEST(Ragged, StaysWithinItsRoom) {
+  std::vector<std::int32_t> offsets(100);
+  Random random(0);
+  draw_offsets(15, 40, offsets, random);
+  EXPECT_EQ(std::ranges::max(offsets), 40);
+}
+
 TEST(Requests, AreFreshValidAndSkewed) {
-  const RequestCell cell{.one_hot = false, .batch = 256};
+  const RequestCell cell{.lengths = Lengths::dlrm, .batch = 256};
   RequestArrays arrays(cell, 0);
   const auto before = arrays.indices;
   arrays.refresh();

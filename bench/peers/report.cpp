@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <sstream>
 #include <stdexcept>
 
 #include "bagjit/runtime.hpp"
@@ -30,6 +31,7 @@ Json json_of(const Cell& cell) {
           {"bags", cell.bags},
           {"length", cell.length},
           {"ragged", cell.ragged},
+          {"mean_length", cell.mean_length},
           {"pattern", name(cell.pattern)},
           {"weighted", cell.weighted},
           {"pooled", cell.pooling != bagjit::Pooling::none},
@@ -55,6 +57,21 @@ Json json_of(const CellResult& result) {
   return json;
 }
 
+Json json_of(const RaceResult& result) {
+  Json json = json_of(result.cell);
+  json["suite"] = result.suite;
+  json["ns"] = result.ns;
+  for (const Timing& peer : result.peers) json["peers"].push_back(json_of(peer));
+  if (result.over_release) json["over_release"] = *result.over_release;
+  return json;
+}
+
+Json json_of(const RequestResult::Speed& speed) {
+  Json json{{"fbgemm", speed.over_fbgemm}};
+  if (speed.over_release) json["release"] = *speed.over_release;
+  return json;
+}
+
 Json json_of(const Latency& latency) {
   return {{"p50_ns", 1e9 * latency.p50}, {"p99_ns", 1e9 * latency.p99}, {"timed", latency.count}};
 }
@@ -66,11 +83,13 @@ Json json_of(const RequestResult& result) {
             {"format", bagjit::name(cell.format)},
             {"width", cell.width == mixed_widths ? Json("mixed") : Json(cell.width)},
             {"tables", cell.tables},
-            {"lengths", cell.lengths()},
+            {"lengths", name(cell.lengths)},
             {"batch", cell.batch},
             {"fbgemm", json_of(result.fbgemm)}};
   json["fbgemm"]["prefetch"] = result.fbgemm_prefetch;
   for (const auto& form : result.forms) json["forms"][form.name] = json_of(form.latency);
+  if (result.release) json["release"] = json_of(*result.release);
+  if (result.recheck) json["recheck"] = json_of(*result.recheck);
   return json;
 }
 
@@ -93,9 +112,14 @@ std::string label(const Cell& cell) {
   if (!is_quantized(cell.format) && cell.output != cell.format) {
     text += std::string(">") + bagjit::name(cell.output);
   }
+  std::ostringstream lengths;
+  if (cell.mean_length > 0) {
+    lengths << "xg" << cell.mean_length;
+  } else {
+    lengths << (cell.ragged ? "x~" : "x") << cell.length;
+  }
   text += " w" + std::to_string(cell.width) + " " + size_text(cell.table_bytes) + " " +
-          std::to_string(cell.bags) + (cell.ragged ? "x~" : "x") + std::to_string(cell.length) +
-          " " + name(cell.pattern);
+          std::to_string(cell.bags) + lengths.str() + " " + name(cell.pattern);
   if (cell.weighted) text += " weighted";
   if (cell.pooling == bagjit::Pooling::none) text += " unpooled";
   return text + " t" + std::to_string(cell.threads);
@@ -131,6 +155,21 @@ void Report::add(const CellResult& result) {
   std::puts("");
   std::fflush(stdout);
   cells_.push_back(result);
+}
+
+void Report::add(const RaceResult& result) {
+  erase_progress();
+  if (races_.empty() || races_.back().suite != result.suite) {
+    std::printf("\n%-48s %8s %7s  %s\n", result.suite.c_str(), "ns", "0.2.0", "peers");
+  }
+  std::printf("%3d %-44s %8.2f", result.cell.id, label(result.cell).c_str(), result.ns);
+  result.over_release ? std::printf(" %6.2fx", *result.over_release) : std::printf(" %7s", "-");
+  for (const Timing& peer : result.peers) {
+    std::printf(" %5.2fx %s %s", peer.ratio, peer.peer.c_str(), peer.setting.c_str());
+  }
+  std::puts("");
+  std::fflush(stdout);
+  races_.push_back(result);
 }
 
 void Report::add(const Figure& figure) {
@@ -186,10 +225,12 @@ void Report::save(const std::string& path) const {
             {"cpu", bagjit::cpu_name()},
             {"isa", bagjit::name(bagjit::default_isa())},
             {"cells", Json::array()},
+            {"races", Json::array()},
             {"requests", Json::array()},
             {"figures", Json::array()},
             {"skipped", skipped_}};
   for (const auto& result : cells_) json["cells"].push_back(json_of(result));
+  for (const auto& result : races_) json["races"].push_back(json_of(result));
   for (const auto& result : requests_) json["requests"].push_back(json_of(result));
   for (const auto& figure : figures_) json["figures"].push_back(json_of(figure));
   bagjit::files::replace_file(path, {json.dump(1), "\n"});

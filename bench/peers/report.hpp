@@ -41,16 +41,39 @@ struct CellResult {
   }
 };
 
+// A cell of the `ragged` or `adagrad` suite.
+struct RaceResult {
+  std::string suite;
+  Cell cell;
+  double ns = 0;
+  std::vector<Timing> peers{};  // the fastest first
+  std::optional<double> over_release{};
+};
+
+// A prepared request under this ratio is measured again with three times the rounds.
+inline constexpr double clear_loss = 0.95;
+
 struct RequestResult {
   struct Form {
     std::string name;
     Latency latency{};
   };
 
+  // The speed of the first form, at p50.
+  struct Speed {
+    double over_fbgemm = 0;
+    std::optional<double> over_release{};
+  };
+
   RequestCell cell;
   std::string fbgemm_prefetch;
   Latency fbgemm{};
-  std::vector<Form> forms{};  // bagjit's
+  std::vector<Form> forms{};  // bagjit's; ragged cells lack the last
+  std::optional<Latency> release{};
+  Speed speed{};
+  std::optional<Speed> recheck{};
+
+  [[nodiscard]] Speed settled() const { return recheck.value_or(speed); }
 
   [[nodiscard]] double speedup(std::size_t form, double Latency::*at = &Latency::p50) const {
     return fbgemm.*at / forms[form].latency.*at;
@@ -76,6 +99,7 @@ class Report {
   static void progress(const std::string& suite, std::size_t done, std::size_t total);
 
   void add(const CellResult& result);
+  void add(const RaceResult& result);
   void add(const RequestResult& result);
   void add(const Figure& figure);
   // Records something that could not be measured, and why.
@@ -89,6 +113,7 @@ class Report {
   static void erase_progress();
 
   std::vector<CellResult> cells_;
+  std::vector<RaceResult> races_;
   std::vector<RequestResult> requests_;
   std::vector<Figure> figures_;
   std::vector<std::string> skipped_;

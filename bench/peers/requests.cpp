@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "dlrm_v2.hpp"
+#include "workload.hpp"
 
 namespace bench::peers {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 using bagjit::Format;
 
 constexpr int dlrm_tables = dlrm_v2::rows.size();
+constexpr std::array ragged_means{0.5, 1.0, 2.0, 4.0, 8.0, 15.0};
 
 // Rank k comes with probability about 1/k. Floats' bits are evenly spread over each doubling, so
 // uniform bits give that without a logarithm, at a fraction of a lookup's cost.
@@ -25,29 +27,39 @@ void draw_skewed(std::int64_t rows, std::span<std::int32_t> indices, Random& ran
   }
 }
 
-}  // namespace
-
-std::vector<RequestCell> request_cells() {
-  std::vector<RequestCell> cells;
+void add_cells(std::vector<RequestCell>& cells, std::initializer_list<Lengths> kinds) {
   for (const Format format : {Format::fp32, Format::bf16, Format::int8, Format::int4}) {
     for (const std::int64_t width : {16L, 32L, 64L, 128L, mixed_widths}) {
       for (const int tables : {8, 26, 200}) {
-        for (const bool one_hot : {true, false}) {
+        for (const Lengths lengths : kinds) {
           for (const std::int64_t batch : {1, 16, 64, 256}) {
             cells.push_back(
-                {static_cast<int>(cells.size()), format, width, tables, one_hot, batch});
+                {static_cast<int>(cells.size()), format, width, tables, lengths, batch});
           }
         }
       }
     }
   }
+}
+
+}  // namespace
+
+const char* name(Lengths lengths) {
+  return std::array{"one-hot", "dlrm", "ragged"}[static_cast<int>(lengths)];
+}
+
+std::vector<RequestCell> request_cells() {
+  std::vector<RequestCell> cells;
+  // A cell's id seeds its inputs, so the order is as fixed as the cells.
+  add_cells(cells, {Lengths::one_hot, Lengths::dlrm});
+  add_cells(cells, {Lengths::ragged});
   return cells;
 }
 
 std::string label(const RequestCell& cell) {
   const auto width = cell.width == mixed_widths ? "mixed" : 'w' + std::to_string(cell.width);
   return bagjit::name(cell.format) + (' ' + width) + ' ' + std::to_string(cell.tables) +
-         " tables " + cell.lengths() + " b" + std::to_string(cell.batch);
+         " tables " + name(cell.lengths) + " b" + std::to_string(cell.batch);
 }
 
 std::vector<FeatureShape> shapes_of(const RequestCell& cell) {
@@ -58,8 +70,12 @@ std::vector<FeatureShape> shapes_of(const RequestCell& cell) {
   for (int table = 0; table < cell.tables; ++table) {
     const int original = table * step % dlrm_tables;
     shapes[table] = {.rows = std::min(dlrm_v2::rows[original], row_cap),
-                     .width = cell.width == mixed_widths ? 16 << table % 4 : cell.width,
-                     .length = cell.one_hot ? 1 : dlrm_v2::bag_lengths[original]};
+                     .width = cell.width == mixed_widths ? 16 << table % 4 : cell.width};
+    if (cell.lengths == Lengths::ragged) {
+      shapes[table].mean_length = ragged_means[table % ragged_means.size()];
+    } else {
+      shapes[table].length = cell.lengths == Lengths::dlrm ? dlrm_v2::bag_lengths[original] : 1;
+    }
   }
   return shapes;
 }
@@ -69,26 +85,38 @@ RequestArrays::RequestArrays(const RequestCell& cell, std::uint64_t seed)
       shapes_(shapes_of(cell)),
       batch_(cell.batch),
       random_(Random(seed << 16 | cell.id).next()) {
-  std::int64_t lookups = 0;
-  for (const FeatureShape& shape : shapes_) lookups += batch_ * shape.length;
-  indices.resize(lookups);
+  std::int64_t length = 0;
+  double mean_length = 0;
+  for (const FeatureShape& shape : shapes_) {
+    length += shape.length;
+    mean_length += shape.mean_length;
+  }
+  const bool ragged = cell.lengths == Lengths::ragged;
+  indices.resize(ragged ? room_for(static_cast<double>(batch_) * mean_length) : batch_ * length);
+  flat_ = {.indices = indices, .bags = bagjit::Bags::offsets(offsets)};
   refresh();
+  if (ragged) return;
   for (std::size_t f = 0; f < shapes_.size(); ++f) {
-    const auto length = shapes_[f].length;
+    length = shapes_[f].length;
     by_feature_.push_back({.indices = std::span(&indices[offsets[f * batch_]], batch_ * length),
                            .bags = bagjit::Bags::fixed(batch_, length)});
   }
+  fixed_lengths_.by_feature = by_feature_;
 }
 
 void RequestArrays::refresh() {
-  std::int64_t position = 0;
-  auto end = offsets.begin();
-  for (const FeatureShape& shape : shapes_) {
-    draw_skewed(shape.rows, std::span(indices).subspan(position, batch_ * shape.length), random_);
-    for (std::int64_t bag = 0; bag < batch_; ++bag) {
-      *++end = static_cast<std::int32_t>(position += shape.length);
+  for (std::size_t f = 0; const FeatureShape& shape : shapes_) {
+    const auto own = std::span(offsets).subspan(f++ * batch_, batch_ + 1);
+    if (shape.mean_length > 0) {
+      draw_offsets(shape.mean_length, std::ssize(indices), own, random_);
+    } else {
+      for (std::int64_t bag = 1; bag <= batch_; ++bag) {
+        own[bag] = static_cast<std::int32_t>(own[0] + bag * shape.length);
+      }
     }
+    draw_skewed(shape.rows, std::span(indices).subspan(own[0], own.back() - own[0]), random_);
   }
+  flat_.indices.size = offsets.back();
 }
 
 }  // namespace bench::peers

@@ -2,6 +2,7 @@
 // them.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -13,15 +14,19 @@ namespace bench::peers {
 
 inline constexpr std::int64_t mixed_widths = 0;  // 16, 32, 64 and 128 in turn
 
+enum class Lengths { one_hot, dlrm, ragged };
+
+inline constexpr std::array all_lengths{Lengths::one_hot, Lengths::dlrm, Lengths::ragged};
+
+const char* name(Lengths lengths);
+
 struct RequestCell {
   int id = 0;  // its position in the suite
   bagjit::Format format = bagjit::Format::fp32;
   std::int64_t width = 64;
   int tables = 26;
-  bool one_hot = true;  // or else DLRM-v2's lengths
+  Lengths lengths = Lengths::one_hot;
   std::int64_t batch = 1;
-
-  [[nodiscard]] const char* lengths() const { return one_hot ? "one-hot" : "dlrm"; }
 };
 
 std::vector<RequestCell> request_cells();
@@ -33,7 +38,8 @@ std::string label(const RequestCell& cell);
 struct FeatureShape {
   std::int64_t rows = 0;
   std::int64_t width = 0;
-  std::int64_t length = 0;  // of every bag
+  std::int64_t length = 0;  // of every bag, unless they are ragged
+  double mean_length = 0;   // of ragged bags, which are geometric
 
   auto operator<=>(const FeatureShape&) const = default;
 };
@@ -47,21 +53,23 @@ class RequestArrays {
   RequestArrays(const RequestArrays&) = delete;
   RequestArrays& operator=(const RequestArrays&) = delete;
 
-  // Draws new skewed indices and writes the offsets again, which leaves both in the cache.
+  // Draws new skewed indices and ragged lengths, and writes the offsets again, which leaves both
+  // arrays in the cache.
   void refresh();
 
-  [[nodiscard]] bagjit::Request flat() const {
-    return {.indices = indices, .bags = bagjit::Bags::offsets(offsets)};
-  }
-  [[nodiscard]] bagjit::Request fixed_lengths() const { return {.by_feature = by_feature_}; }
+  // Both follow each refresh. Ragged bags have no fixed lengths.
+  [[nodiscard]] const bagjit::Request& flat() const { return flat_; }
+  [[nodiscard]] const bagjit::Request& fixed_lengths() const { return fixed_lengths_; }
 
-  std::vector<std::int32_t> indices;
+  std::vector<std::int32_t> indices;  // with room to spare for ragged bags
   std::vector<std::int32_t> offsets;
 
  private:
   std::vector<FeatureShape> shapes_;
   std::int64_t batch_;
   std::vector<bagjit::FeatureInput> by_feature_;
+  bagjit::Request flat_;
+  bagjit::Request fixed_lengths_;
   Random random_;
 };
 

@@ -1,12 +1,12 @@
-// Request cells: bagjit's forms beside a loop over FBGEMM's kernels.
+// Request cells: bagjit's forms beside a loop over FBGEMM's kernels and the release.
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <deque>
 #include <map>
 #include <stdexcept>
 
 #include "fbgemm.hpp"
+#include "race.hpp"
 #include "suites.hpp"
 #include "threads.hpp"
 
@@ -48,7 +48,14 @@ struct Client {
         output(output_for(model.cell.format), model.cell.batch, model.width) {}
 
   Action run(const bagjit::PreparedForward& operation, const bagjit::Request& request) const {
-    return [operation, request, view = output.view] { operation.run(request, view); };
+    return [operation, &request, view = output.view] { operation.run(request, view); };
+  }
+
+  Action run(const Version& version, const Model& model) const {
+    std::vector<Rows> tables;
+    for (const bagjit::Table& table : model.tables) tables.emplace_back(table.weight);
+    return version.forward(tables, std::array{Arrays{arrays.indices.data(), arrays.offsets}},
+                           output.view);
   }
 
   // How many requests a rival serves in a row.
@@ -171,55 +178,69 @@ bagjit::PreparedForward tune(const bagjit::PreparedForward& operation, const Mod
   return operation.tuned(sample);
 }
 
-// Our forms must give the same bits, and FBGEMM the same values.
-void check(const RequestResult& names, const std::vector<Action>& rivals, const Client& client) {
-  const auto& view = client.output.view;
-  const auto result = [&](const Action& rival) {
-    auto* const bytes = static_cast<char*>(view.data);
-    std::memset(bytes, 0xff, client.output.memory.bytes());
-    rival();
-    return std::string(bytes, client.output.memory.bytes());
-  };
-  const auto expected = result(rivals[1]);
-  require_agreement({expected.data(), view.format, view.rows, view.width},
-                    {result(rivals[0]).data(), view.format, view.rows, view.width},
-                    label(names.cell) + ": FBGEMM");
-  for (std::size_t form = 1; form < names.forms.size(); ++form) {
-    if (result(rivals[form + 1]) == expected) continue;
-    throw std::runtime_error(label(names.cell) + ": " + names.forms[form].name +
-                             " and prepared give different bits");
-  }
+// `rivals` starts with FBGEMM, the prepared form and then the release, if there is one.
+RequestResult::Speed speed_of(const std::vector<Latency>& rivals, bool has_release) {
+  RequestResult::Speed speed{rivals[0].p50 / rivals[1].p50};
+  if (has_release) speed.over_release = rivals[2].p50 / rivals[1].p50;
+  return speed;
 }
 
-RequestResult compare(Session& session, const RequestCell& cell) {
+RequestResult compare(Session& session, const RequestCell& cell, const Version* release) {
   const Model model(session.table, cell);
   const Client client(model, session.seed);
   const auto [prefetch, loop] = fastest_loop(model, client, session.effort);
-  RequestResult result{.cell = cell, .fbgemm_prefetch = prefetch};
-  std::vector<Action> rivals{loop};
-  const auto add = [&](const char* name, Action action) {
+  RequestResult result{.cell = cell, .fbgemm_prefetch = prefetch, .forms = {{"prepared"}}};
+  std::vector<Action> rivals{loop, client.run(present, model)};
+
+  // Our forms and the release must give the same bits, and FBGEMM the same values.
+  const auto& output = client.output;
+  const auto& view = output.view;
+  const auto expected = output.written_by(rivals[1]);
+  require_agreement({expected.data(), view.format, view.rows, view.width},
+                    {output.written_by(loop).data(), view.format, view.rows, view.width},
+                    label(cell) + ": FBGEMM");
+  const auto enter = [&](const char* name, const Action& rival) {
+    require_same_bits(expected, output.written_by(rival), label(cell) + ": " + name);
+    rivals.push_back(rival);
+  };
+  if (release != nullptr) enter("0.2.0", client.run(*release, model));
+  const std::size_t judged = rivals.size();
+  const auto add_form = [&](const char* name, const Action& rival) {
     result.forms.push_back({name});
-    rivals.push_back(std::move(action));
+    enter(name, rival);
   };
   const auto prepared = model.prepare();
-  const auto flat = client.arrays.flat();
-  add("prepared", client.run(prepared, flat));
-  add("fixed", client.run(prepared, client.arrays.fixed_lengths()));
-  const bagjit::Lookups lookups{
-      .indices = flat.indices, .bags = flat.bags, .features = model.features};
-  add("one call",
-      [&] { bagjit::forward(model.tables, lookups, client.output.view, {}, {.threads = 1}); });
-  if (session.tuned) add("tuned", client.run(tune(prepared, model, client, session.seed), flat));
-  check(result, rivals, client);
+  const auto& flat = client.arrays.flat();
+  bagjit::Lookups lookups{.bags = flat.bags, .features = model.features};
+  add_form("one call", [&] {
+    lookups.indices = flat.indices;
+    bagjit::forward(model.tables, lookups, view, {}, {.threads = 1});
+  });
+  if (session.tuned) {
+    add_form("tuned", client.run(tune(prepared, model, client, session.seed), flat));
+  }
+  if (cell.lengths != Lengths::ragged) {
+    add_form("fixed", client.run(prepared, client.arrays.fixed_lengths()));
+  }
 
   // At least 100 requests each, so that there is a 99th percentile.
-  const Budget budget{.min_rounds = std::max(11, (99 + client.turn()) / client.turn()),
-                      .max_rounds = 400,
-                      .seconds = 0.12};
-  const auto latencies =
-      time_requests(rivals, client.refresh, client.turn(), budget.times(session.effort));
-  result.fbgemm = latencies.front();
-  for (std::size_t i = 1; auto& form : result.forms) form.latency = latencies[i++];
+  const auto budget = Budget{.min_rounds = std::max(11, (99 + client.turn()) / client.turn()),
+                             .max_rounds = 400,
+                             .seconds = 0.12}
+                          .times(session.effort);
+  const auto latencies = time_requests(rivals, client.refresh, client.turn(), budget);
+  result.fbgemm = latencies[0];
+  result.forms[0].latency = latencies[1];
+  if (release != nullptr) result.release = latencies[2];
+  for (std::size_t form = 1; form < result.forms.size(); ++form) {
+    result.forms[form].latency = latencies[judged + form - 1];
+  }
+  result.speed = speed_of(latencies, release != nullptr);
+  if (std::min(result.speed.over_fbgemm, result.speed.over_release.value_or(1)) < clear_loss) {
+    rivals.resize(judged);
+    result.recheck = speed_of(time_requests(rivals, client.refresh, client.turn(), budget.times(3)),
+                              release != nullptr);
+  }
   return result;
 }
 
@@ -228,7 +249,7 @@ RequestResult compare(Session& session, const RequestCell& cell) {
 bool Filter::allows(const RequestCell& cell) const {
   return among(ids, cell.id) && among(formats, bagjit::name(cell.format)) &&
          among(widths, cell.width) && among(tables, cell.tables) && among(batches, cell.batch) &&
-         among(lengths, cell.lengths()) && among(patterns, "zipf") && among(threads, 1) &&
+         among(lengths, name(cell.lengths)) && among(patterns, "zipf") && among(threads, 1) &&
          table_bytes.empty();
 }
 
@@ -240,17 +261,18 @@ void compare_requests(Session& session, const std::string& suite) {
   Random(session.seed).shuffle(std::span(cells));
   cells.resize((cells.size() + session.filter.every - 1) / session.filter.every);
   std::ranges::sort(cells, {}, &RequestCell::id);
+  const Version* const release = load_release(session.report);
   for (std::size_t done = 0; const RequestCell& cell : cells) {
     Report::progress(suite, done++, cells.size());
-    session.report.add(compare(session, cell));
+    session.report.add(compare(session, cell, release));
   }
   session.report.summarize_requests();
 }
 
 void measure_sharing(Session& session, const std::string& suite) {
   for (const RequestCell& cell : request_cells()) {
-    if (cell.format != bagjit::Format::fp32 || cell.width != 16 || !cell.one_hot) continue;
-    if (!session.filter.allows(cell)) continue;
+    if (cell.format != bagjit::Format::fp32 || cell.width != 16) continue;
+    if (cell.lengths != Lengths::one_hot || !session.filter.allows(cell)) continue;
     const Model model(session.table, cell);
     // Each thread allocates its own arrays, so that the two share no cache line by accident.
     std::array<std::optional<Client>, 2> clients;

@@ -49,10 +49,13 @@ struct Session {
 };
 
 // forward.cpp
+std::vector<Cell> selected_cells(Session& session, const std::string& suite);
 void compare_cells(Session& session, const std::string& suite);
 void measure_scaling(Session& session, const std::string& suite);
 // fp8.cpp
 void compare_fp8(Session& session, const std::string& suite);
+// ragged.cpp
+void compare_ragged(Session& session, const std::string& suite);
 // serving.cpp
 void compare_requests(Session& session, const std::string& suite);
 void measure_sharing(Session& session, const std::string& suite);

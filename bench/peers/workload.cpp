@@ -85,6 +85,12 @@ OwnedMatrix::OwnedMatrix(bagjit::Format format, std::int64_t rows, std::int64_t 
   fill_with_numbers({static_cast<std::byte*>(memory.data()), memory.bytes()});
 }
 
+std::string OwnedMatrix::written_by(const std::function<void()>& work) const {
+  std::memset(view.data, 0xff, memory.bytes());
+  work();
+  return {static_cast<const char*>(view.data), memory.bytes()};
+}
+
 Trainee::Trainee(bagjit::Format format, std::int64_t rows, std::int64_t width, bagjit::Rule rule)
     : weight_(format, rows, width),
       size_(bagjit::state_size(rule, rows, width)),
@@ -120,6 +126,17 @@ void draw_indices(Pattern pattern, std::int64_t rows, std::span<std::int32_t> in
   for (auto& index : indices) index = static_cast<std::int32_t>(random.below(rows));
 }
 
+std::int64_t room_for(double lookups) { return static_cast<std::int64_t>(1.5 * lookups) + 512; }
+
+void draw_offsets(double mean, std::int64_t room, std::span<std::int32_t> offsets, Random& random) {
+  const double scale = 1 / std::log(mean / (mean + 1));
+  for (std::size_t bag = 1; bag < offsets.size(); ++bag) {
+    const double uniform = static_cast<double>((random.next() >> 11) + 1) * 0x1p-53;
+    const auto length = static_cast<std::int64_t>(std::log(uniform) * scale);
+    offsets[bag] = static_cast<std::int32_t>(std::min(offsets[bag - 1] + length, room));
+  }
+}
+
 Batches::Batches(const Cell& cell, const Trace& trace) : cell_(cell), random_(cell.id) {
   if (cell.pattern == Pattern::trace) {
     indices_ = trace.indices;
@@ -130,8 +147,11 @@ Batches::Batches(const Cell& cell, const Trace& trace) : cell_(cell), random_(ce
   } else {
     rows = cell.table_bytes / bagjit::row_bytes(cell.format, cell.width);
     bags = cell.bags;
-    lookups = bags * cell.length;
+    const bool geometric = cell.mean_length > 0;
+    lookups =
+        geometric ? std::llround(static_cast<double>(bags) * cell.mean_length) : bags * cell.length;
     calls = std::clamp<std::int64_t>(lookups_per_sample / lookups, 1, max_calls_per_sample);
+    if (geometric) lookups = room_for(static_cast<double>(lookups));
     lengths_.assign(bags, static_cast<std::int32_t>(cell.length));
     for (std::int64_t bag = 0; cell.ragged && bag + 1 < bags; bag += 2) {
       const auto shift = static_cast<std::int32_t>(random_.below(cell.length));
@@ -148,6 +168,14 @@ Batches::Batches(const Cell& cell, const Trace& trace) : cell_(cell), random_(ce
 
 void Batches::refresh() {
   if (cell_.pattern == Pattern::trace) return;
+  if (cell_.mean_length > 0) {
+    for (std::int64_t call = 0; call < calls; ++call) {
+      const std::span own(&offsets_[call * (bags + 1)], bags + 1);
+      draw_offsets(cell_.mean_length, lookups, own, random_);
+      draw_indices(cell_.pattern, rows, std::span(&indices_[call * lookups], own.back()), random_);
+    }
+    return;
+  }
   draw_indices(cell_.pattern, rows, indices_, random_);
   for (std::int64_t call = 0; call < calls; ++call) {
     if (cell_.ragged) random_.shuffle(std::span(lengths_));
@@ -159,7 +187,22 @@ bagjit::Lookups Batches::describe(std::int64_t call) const {
   return {.indices = indices(call),
           .bags = bagjit::Bags::offsets(offsets(call)),
           .pooling = cell_.pooling,
-          .sample_weights = {weights(), bagjit::Format::fp32, std::ssize(weights_)}};
+          .sample_weights = {weights(), bagjit::Format::fp32,
+                             cell_.weighted ? offsets(call).back() : 0}};
+}
+
+std::vector<Arrays> Batches::arrays() const {
+  std::vector<Arrays> all(calls);
+  for (std::int64_t call = 0; call < calls; ++call) {
+    all[call] = {indices(call).data(), offsets(call), weights()};
+  }
+  return all;
+}
+
+std::int64_t Batches::total_lookups() const {
+  std::int64_t total = 0;
+  for (std::int64_t call = 0; call < calls; ++call) total += offsets(call).back();
+  return total;
 }
 
 std::vector<float> to_floats(const bagjit::Matrix& matrix) {
@@ -187,6 +230,10 @@ void require_agreement(const bagjit::Matrix& ours, const bagjit::Matrix& theirs,
                                std::to_string(expected[i]));
     }
   }
+}
+
+void require_same_bits(const std::string& ours, const std::string& theirs, const std::string& who) {
+  if (ours != theirs) throw std::runtime_error(who + " gives other bits");
 }
 
 }  // namespace bench::peers

@@ -30,16 +30,19 @@ AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2", "BA
 # Each part is a process of its own, since these variables are read once.
 PARTS = {
     "requests": ("bagjit-peers", ["--suite", "requests,sharing"], TUNED),
+    "ragged": ("bagjit-peers", ["--suite", "ragged"], TUNED),
     "grid": ("native.py", ["--suite", "grid"], TUNED),
     "confirm": ("native.py", ["--suite", "confirm"], TUNED),
     "kernels": ("native.py", ["--suite", KERNEL_SUITES], TUNED),
     "requests-avx2": ("bagjit-peers", ["--suite", "requests"], TUNED | AVX2),
+    "ragged-avx2": ("bagjit-peers", ["--suite", "ragged"], TUNED | AVX2),
+    "adagrad-avx2": ("bagjit-peers", ["--suite", "adagrad"], TUNED | AVX2),
     "avx2": ("native.py", ["--suite", "basic,grid"], TUNED | AVX2),
     "python": ("functional.py", [], PINNED),
     "dlrm": ("dlrm_step.py", [], TUNED),
 }
 # These choose among the cells of a suite, and go to bagjit-peers as they are.
-CELL_PARTS = ("requests", "grid", "confirm", "requests-avx2", "avx2")
+CELL_PARTS = ("requests", "ragged", "grid", "confirm", "requests-avx2", "ragged-avx2", "avx2")
 CELL_FLAGS = (
     *("seed", "every", "cell", "format", "width", "table", "pattern"),
     *("threads", "tables", "batch", "lengths"),

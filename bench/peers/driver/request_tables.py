@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from formatting import mean, table, times
-from results import ISA_NAMES, Json
+from results import CLEAR_LOSS, ISA_NAMES, Json
 
 FORMS = {
     "prepared": "Prepared, with offsets",
@@ -12,11 +12,12 @@ FORMS = {
     "one call": "One call, nothing prepared",
 }
 BATCHES = {"Batch 1": (1,), "16": (16,), "64": (64,), "256": (256,), "64 and 256": (64, 256)}
+RIVALS = {"fbgemm": "FBGEMM", "release": "0.2.0"}
 EXAMPLE = {"format": "fp32", "width": 64, "tables": 26}
 
 
-def speedup(cell: Json, form: str, at: str = "p50_ns") -> float:
-    return cell["fbgemm"][at] / cell["forms"][form][at]
+def speedup(cell: Json, form: str, at: str = "p50_ns", rival: str = "fbgemm") -> float:
+    return cell[rival][at] / cell["forms"][form][at]
 
 
 def row(title: str, cells: list[Json], form: str) -> list[str]:
@@ -28,6 +29,29 @@ def row(title: str, cells: list[Json], form: str) -> list[str]:
     tail = mean([speedup(cell, form, "p99_ns") for cell in cells])
     lost = f"{sum(ratio < 1 for ratio in ratios)} of {len(cells)}"
     return [title, *by_batch, mean(ratios), tail, times(min(ratios)), lost]
+
+
+def by_form(cells: list[Json]) -> Iterator[list[str]]:
+    for form, title in FORMS.items():
+        if own := [cell for cell in cells if form in cell["forms"]]:
+            yield row(title, own, form)
+
+
+def losses(cells: list[Json]) -> Iterator[list[str]]:
+    """Means keep the first measurement. The count and the worst cell use the second."""
+    kinds = {"all": cells}
+    for cell in cells:
+        kinds.setdefault(cell["lengths"], []).append(cell)
+    for rival in (rival for rival in RIVALS if rival in cells[0]):
+        for kind, own in kinds.items():
+            first = [speedup(cell, "prepared", rival=rival) for cell in own]
+            settled = [
+                (cell.get("recheck", {}).get(rival, ratio), cell["label"])
+                for cell, ratio in zip(own, first, strict=True)
+            ]
+            worst, label = min(settled)
+            lost = f"{sum(ratio < CLEAR_LOSS for ratio, _ in settled)} of {len(own)}"
+            yield [RIVALS[rival], kind, mean(first), lost, f"{times(worst)}, `{label}`"]
 
 
 def by_kind(cells: list[Json]) -> Iterator[list[str]]:
@@ -52,7 +76,12 @@ def request_tables(parts: dict[str, Json]) -> Iterator[str]:
         yield table(
             f"Requests against a loop over FBGEMM's kernels, on {ISA_NAMES[parts[name]['isa']]}",
             ["Form", *header],
-            (row(title, cells, form) for form, title in FORMS.items() if form in cells[0]["forms"]),
+            by_form(cells),
+        )
+        yield table(
+            f"Prepared requests with losses measured again, on {ISA_NAMES[parts[name]['isa']]}",
+            ["Against", "Lengths", "Mean", f"Under {times(CLEAR_LOSS)}", "Worst cell"],
+            losses(cells),
         )
         if name == "requests":
             yield table("Prepared requests by kind", ["Cells", *header], by_kind(cells))

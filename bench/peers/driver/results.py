@@ -11,6 +11,7 @@ FAMILIES = {
     "fp32": ("fp32",),
 }
 ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2"}
+CLEAR_LOSS = 0.95  # as in report.hpp
 
 
 def host(parts: dict[str, Json]) -> Json:

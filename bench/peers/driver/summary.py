@@ -5,11 +5,21 @@ from statistics import geometric_mean
 
 from formatting import amount, mean, table, times
 from request_tables import request_tables
-from results import FAMILIES, Json, cells_of, grids, host, settled, speedup, with_formats
+from results import (
+    CLEAR_LOSS,
+    FAMILIES,
+    Json,
+    cells_of,
+    grids,
+    host,
+    settled,
+    speedup,
+    with_formats,
+)
 
 GIB = 1 << 30
-CLEAR_LOSS = 0.95
 FIGURES = {
+    "Ragged bags on one table": ("ragged",),
     "Training": ("backward", "adagrad", "dlrm"),
     "Threads": ("sharing", "scaling", "parallel"),
     "Latency and quantizing": ("latency", "quantize"),
@@ -83,9 +93,12 @@ def scalar(parts: Parts) -> Iterator[list[str]]:
 
 
 def figures(parts: Parts, suites: tuple[str, ...]) -> Iterator[list[str]]:
-    for figure in (figure for part in parts.values() for figure in part["figures"]):
-        if figure["suite"] in suites:
-            yield [figure["suite"], figure["name"], amount(figure["value"], figure["unit"])]
+    for name, part in parts.items():
+        isa = ", AVX2" if name.endswith("avx2") else ""
+        for figure in part["figures"]:
+            if figure["suite"] in suites:
+                value = amount(figure["value"], figure["unit"])
+                yield [figure["suite"] + isa, figure["name"].strip(), value]
 
 
 def lost(parts: Parts) -> Iterator[list[str]]:
