@@ -49,18 +49,8 @@ std::int64_t read_width(const Source& source, Format format, std::int64_t stored
   return std::clamp<std::int64_t>(stored_bytes - scale_and_bias, 0, max_width + 1) * 8 / bits;
 }
 
-}  // namespace
-
-std::map<std::string, std::string> packed_metadata(const Array& table) {
-  return {{version_key, version},
-          {format_key, name(table.format())},
-          {width_key, std::to_string(table.width())}};
-}
-
-bool has_packed_table(const Source& source) {
-  return source.has("weight") && source.tensor("weight").dtype == "U8";
-}
-
+// Without metadata, as PyTorch saves it, --format names the layout and the rows' size gives the
+// width.
 Array read_packed_table(const Source& source) {
   if (metadata(source, version_key).value_or(version) != version) {
     source.fail(std::string("the metadata's ") + version_key + " is not " + version +
@@ -81,6 +71,29 @@ Array read_packed_table(const Source& source) {
                 " at width " + std::to_string(width) + " takes " + std::to_string(needed));
   }
   return source.bytes_as("weight", format, width);
+}
+
+}  // namespace
+
+std::map<std::string, std::string> packed_metadata(const Array& table) {
+  return {{version_key, version},
+          {format_key, name(table.format())},
+          {width_key, std::to_string(table.width())}};
+}
+
+bool has_packed_table(const Source& source) {
+  return source.has("weight") && source.tensor("weight").dtype == "U8";
+}
+
+Array read_pooled_table(const Source& source) {
+  if (has_packed_table(source)) return read_packed_table(source);
+  const Settings& settings = source.settings();
+  const safetensors::Tensor& weight = source.tensor("weight");
+  const std::optional<Format> fp8 = fp8_format(weight);
+  if (!fp8 || weight.shape.size() != 2 || settings.dtype || settings.format.value_or(*fp8) != *fp8)
+    return source.table("weight");
+  source.require_width("weight");
+  return source.bytes_as("weight", *fp8, weight.shape[1]);
 }
 
 }  // namespace bagjit::cli

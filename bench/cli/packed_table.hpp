@@ -12,8 +12,7 @@ std::map<std::string, std::string> packed_metadata(const Array& table);
 
 bool has_packed_table(const Source& source);
 
-// Without metadata, as PyTorch saves it, --format names the layout and the rows' size gives the
-// width.
-Array read_packed_table(const Source& source);
+// The file's `weight`, which stays quantized if it is and no flag asks for another type.
+Array read_pooled_table(const Source& source);
 
 }  // namespace bagjit::cli

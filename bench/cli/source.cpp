@@ -4,10 +4,12 @@
 #include <cstring>
 #include <iostream>
 #include <map>
+#include <numeric>
 #include <set>
 #include <stdexcept>
 #include <utility>
 
+#include "bagjit/forward.hpp"
 #include "random.hpp"
 
 namespace bagjit::cli {
@@ -49,7 +51,23 @@ Integers widen(const Source& source, const std::string& name) {
   return wide;
 }
 
+// The library reads FP8 only in lookups, so this looks up every row.
+Array decoded(const Array& fp8, const Execution& execution) {
+  const Integers rows = Integers::zeros({fp8.rows()});
+  std::iota(rows.values.begin(), rows.values.end(), std::int64_t{0});
+  Array values(Format::fp32, fp8.shape());
+  forward(fp8.matrix(), {.indices = rows.view, .pooling = Pooling::none}, values.mutable_matrix(),
+          {}, execution);
+  return values;
+}
+
 }  // namespace
+
+std::optional<Format> fp8_format(const Tensor& tensor) {
+  if (tensor.dtype == "F8_E4M3") return Format::fp8_e4m3;
+  if (tensor.dtype == "F8_E5M2") return Format::fp8_e5m2;
+  return std::nullopt;
+}
 
 Source::Source(Settings settings, const Execution& execution)
     : settings_(std::move(settings)), execution_(execution) {
@@ -93,7 +111,14 @@ Array Source::stored_floats(const std::string& name) const {
       return {format, found.shape, found.data.data(), stride, file_.pages};
     }
   }
-  fail(name + " has dtype " + printable(found.dtype) + ": must be F32, BF16, F16 or F64");
+  if (const auto format = fp8_format(found)) {
+    require_width(name);
+    note(name + " is FP8, and is read as fp32");
+    return decoded({*format, found.shape, found.data.data(), found.shape.back(), file_.pages},
+                   execution_);
+  }
+  fail(name + " has dtype " + printable(found.dtype) +
+       ": must be F32, BF16, F16, F64, F8_E4M3 or F8_E5M2");
 }
 
 // NumPy saves fp64 by default, which only forward and backward compute in.

@@ -11,6 +11,9 @@
 
 namespace bagjit::cli {
 
+// Nothing unless its dtype is one of FP8's.
+std::optional<Format> fp8_format(const safetensors::Tensor& tensor);
+
 class Source {
  public:
   // Conversions run under `execution`.

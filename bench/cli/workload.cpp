@@ -179,8 +179,7 @@ void Workload::read_lengths() {
 
 void Workload::read_table_shape() {
   if (source_->has("weight")) {
-    const bool packed = has_packed_table(*source_) && settings_->pools();
-    stored_table_ = packed ? read_packed_table(*source_) : source_->table("weight");
+    stored_table_ = settings_->pools() ? read_pooled_table(*source_) : source_->table("weight");
     source_->check_flags("weight", stored_table_);
     rows_ = {stored_table_.rows()};
     width_ = stored_table_.width();

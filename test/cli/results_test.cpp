@@ -214,6 +214,28 @@ TEST_F(Results, QuantizingGivesPyTorchsBytesAndPackedTablesPoolAsTheyAre) {
   }
 }
 
+TEST_F(Results, EveryCommandTakesATableOfFp8) {
+  const std::map<std::string, std::vector<std::uint8_t>> powers_of_two{
+      {"F8_E4M3", {0x38, 0x40, 0x48, 0x50}}, {"F8_E5M2", {0x3c, 0x40, 0x44, 0x48}}};
+  for (const auto& [dtype, bytes] : powers_of_two) {
+    save("in", {.tensors = {{"indices", tensor<int>("I32", {1, 2}, {1, 0})},
+                            {"weight", tensor(dtype, {2, 2}, bytes)},
+                            {"grad_output", tensor<float>("F32", {1, 2}, {1, 3})}}});
+    const auto gives = [&](const std::string& arguments, const char* name,
+                           const std::vector<float>& values) {
+      EXPECT_TRUE(same(result(arguments + " --input in --check").tensors.at(name),
+                       tensor("F32", {std::ssize(values) / 2, 2}, values), 1e-6))
+          << dtype << ": " << arguments;
+    };
+    for (const char* pooling : {"forward", "request", "forward --dtype fp32",
+                                "forward --format int8", "forward --format fp8-e5m2"})
+      gives(pooling, "output", {5, 10});
+    gives("backward --mode max", "grad_weight", {0, 0, 1, 3});
+    gives("train --optimizer sgd --lr 1", "weight", {0, -1, 3, 5});
+    EXPECT_NE(succeed("bagjit-bench forward --input in --json").find("fp8_e"), std::string::npos);
+  }
+}
+
 TEST_F(Results, APaddedTableBatchedRowNeedsItsWidth) {
   // fp16 scale 2 and bias 1, the codes 1 to 4, and two bytes of padding.
   save("in", {.tensors = {{"indices", tensor<int>("I32", {1, 1}, {0})},
