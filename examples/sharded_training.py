@@ -196,6 +196,8 @@ def main() -> None:
     args = parser.parse_args()
     if (args.input is None) != (args.output is None):
         parser.error("--input and --output go together")
+    if args.input and os.path.realpath(args.input) == os.path.realpath(args.output):
+        parser.error("--output must not be the input")
     if "RANK" not in os.environ:
         parser.error("start this with torchrun")
 

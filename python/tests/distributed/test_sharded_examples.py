@@ -85,6 +85,14 @@ def test_a_bad_file_is_refused(tmp_path, offsets, message):
         call("read_workload", str(tmp_path / "in"))
 
 
+def test_the_sums_do_not_replace_their_input(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [EXAMPLE, "--input", "trace", "--output", "./trace"])
+    with pytest.raises(SystemExit):
+        call("main")
+    assert "--output must not be the input" in capsys.readouterr().err
+
+
 def printed_by_training(steps, checkpoint):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         call("train", steps, 64, checkpoint)
