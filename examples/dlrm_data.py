@@ -1,8 +1,13 @@
 """Turns ratings into the batches that dlrm.py trains on."""
 
+import csv
+import itertools
+import math
+import re
 from collections.abc import Iterator
+from datetime import datetime, timezone
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import numpy as np
 import pandas as pd
@@ -10,6 +15,7 @@ import torch
 from torch import Tensor
 
 COLUMNS = ["userId", "movieId", "rating", "timestamp"]
+LAST_HEADER_LINE = 100
 HISTORY = 64  # how many of a user's earlier films make up a bag
 
 
@@ -24,19 +30,82 @@ class Batch(NamedTuple):
 
 def read_ratings(path: Path) -> pd.DataFrame:
     """A MovieLens ratings.csv. Raises ValueError with the cause if it is something else."""
-    ratings = pd.read_csv(path, skipinitialspace=True, index_col=False, dtype=str)
-    ratings = ratings.rename(columns=str.strip).dropna(how="all")
-    if missing := [name for name in COLUMNS if name not in ratings.columns]:
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        delimiter, header_line, header = find_header(file)
+        columns = [header.index(name.lower()) for name in COLUMNS]
+        rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            parsed = [parse_row(row, columns, len(header)) for row in rows if "".join(row).strip()]
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"line {header_line + rows.line_num}: {error}") from None
+    if len(parsed) < 10:
+        raise ValueError(f"has {len(parsed)} ratings: must have 10 or more")
+    ratings = pd.DataFrame(parsed, columns=COLUMNS)
+    for name in "userId", "movieId":  # ids are labels of any length, which sort as numbers do
+        labels = sorted(set(ratings[name]), key=lambda label: (len(label), label))
+        ratings[name] = pd.Categorical(ratings[name], labels, ordered=True)
+    return ratings
+
+
+def find_header(file: TextIO) -> tuple[str, int, list[str]]:
+    """Passes over any title. Returns the delimiter, and the header's line and names."""
+    for number, line in enumerate(itertools.islice(file, LAST_HEADER_LINE), 1):
+        if "\0" in line:
+            raise ValueError("is not UTF-8 text: save the file as CSV in UTF-8")
+        # Spreadsheets save with any of these. The right one is the one that splits the header.
+        for delimiter in ",;\t|":
+            fields = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
+            names = [re.sub(r"[\W_]", "", field).lower() for field in fields]  # as in "User ID"
+            counts = {name: names.count(name.lower()) for name in COLUMNS}
+            if all(counts.values()):
+                if twice := [name for name in COLUMNS if counts[name] > 1]:
+                    raise ValueError(f"line {number}: two columns are named {twice[0]}")
+                return delimiter, number, names
+    raise ValueError(f"has no header row that names the columns {', '.join(COLUMNS)}")
+
+
+def parse_row(row: list[str], columns: list[int], width: int) -> tuple[str, str, float, float]:
+    if "".join(row[width:]).strip():
+        raise ValueError(f"the row has {len(row)} fields, but the header has {width}")
+    fields = [row[column].strip() if column < len(row) else "" for column in columns]
+    if "" in fields:
+        raise ValueError(f"the {COLUMNS[fields.index('')]} is missing")
+    user, film, stars, time = fields
+    return parse_id(user), parse_id(film), parse_stars(stars), parse_time(time)
+
+
+def parse_id(text: str) -> str:
+    if "\ufffd" in text:
+        raise ValueError(f"the id {text!r} is not UTF-8 text: save the file as CSV in UTF-8")
+    if re.fullmatch(r"\d([.,]\d+)?E\+\d+", text, re.IGNORECASE):
+        raise ValueError(f"the id {text!r} has lost digits: save its column as text")
+    return text
+
+
+def parse_stars(text: str) -> float:
+    stars = as_number(text.replace(",", "."))  # no rating is large enough to group thousands
+    if not 0 <= stars <= 5:
+        raise ValueError(f"the rating {text!r} must be a number from 0 to 5")
+    return stars
+
+
+def parse_time(text: str) -> float:
+    if math.isfinite(seconds := as_number(text)):
+        return seconds
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
         raise ValueError(
-            f"has no column {missing[0]}: its first line must name {','.join(COLUMNS)}, with commas"
-        )
-    numbers = ratings[COLUMNS].apply(pd.to_numeric, errors="coerce").astype(float)
-    for row, column in zip(*np.nonzero(~np.isfinite(numbers.to_numpy())), strict=True):
-        value = ratings[COLUMNS].fillna("").iat[row, column]
-        raise ValueError(f"rating {row + 1} has {COLUMNS[column]} = {value!r}: must be a number")
-    if len(numbers) < 10:
-        raise ValueError(f"has {len(numbers)} ratings: must have 10 or more")
-    return numbers
+            f"the timestamp {text!r} must be a plain number, or like 2024-01-31 18:00:00"
+        ) from None
+    return time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()
+
+
+def as_number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def generate_ratings(count: int = 100_000, users: int = 1_000, films: int = 20_000) -> pd.DataFrame:
@@ -58,7 +127,7 @@ class Examples:
         self.users = torch.tensor(pd.factorize(ratings.userId, sort=True)[0])
         self.films = torch.tensor(pd.factorize(ratings.movieId, sort=True)[0])
         self.liked = torch.tensor((ratings.rating >= 4).to_numpy()).float()
-        self.earlier = torch.tensor(ratings.groupby("userId").cumcount().to_numpy())
+        self.earlier = torch.tensor(ratings.groupby("userId", observed=True).cumcount().to_numpy())
         popularity = self.films.bincount()[self.films]
         self.numbers = torch.stack([self.earlier, popularity], dim=1).log1p() / 5
 
