@@ -1,8 +1,10 @@
 """Checkpoints that load at any world size, and that no failure destroys."""
 
-import math
+import contextlib
 import os
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,14 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from bagjit.distributed import _folders, _optimizer_state, _storage
-from bagjit.distributed._chunks import whole_in_chunks
+from bagjit.distributed import _folders, _model_state, _optimizer_state, _storage
+from bagjit.distributed._chunks import has_plain_values
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._optimizer_state import describe, settings_of
 from bagjit.distributed._storage import Draft, Pickled, Stored, plain_errors
-from bagjit.distributed._table import TableShard
-from bagjit.nn._quantized import QuantizedTable
-from bagjit.nn._quantized_layout import require_layout
+
+# A load reads this much of the matrices into new memory. It could not hold large tables twice.
+STAGED_BYTES = 64 << 20
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -36,46 +38,60 @@ def save(
 ) -> None:
     """Saves a model, sharded or plain, with its optimizers. Every rank must call it.
 
-    The checkpoint is a new folder in the directory `path`. Earlier ones there are removed once it
-    is complete, and stay if it fails. `extra` is any object that pickles, such as a step number, or
-    one whose `state_dict()` is to be saved, such as a scheduler. Rank 0's is kept.
+    The checkpoint is a new folder in the directory `path`. What earlier saves wrote there is
+    removed once it is complete, and stays if it fails. `extra` is any object that pickles, such as
+    a step number, or one whose `state_dict()` is to be saved, such as a scheduler. Rank 0's is
+    kept.
     """
     exchange = Exchange(group)
     with exchange.together():
         root = Path(path)
         model, optimizers = _unwrap(model, optimizers)
         settings = [settings_of(each) for each in optimizers]
-        entries = _model_entries(model.state_dict())
+        entries = _model_state.entries_of(model.state_dict())
         entries |= _optimizer_state.state_entries(model, optimizers)
-        entries = {k: v if isinstance(v, Tensor) else Pickled(k, v) for k, v in entries.items()}
-        earlier = {}
+        entries = {k: v if has_plain_values(v) else Pickled(k, v) for k, v in entries.items()}
         if exchange.rank == 0:
             header = {"version": _storage.VERSION, "optimizers": settings}
             extra = extra.state_dict() if isinstance(extra, Stateful) else extra
             entries["bagjit"] = Pickled("the optimizers' settings", header)
             entries["extra"] = Pickled("extra", extra)
-            root.mkdir(parents=True, exist_ok=True)
-            earlier = _folders.numbered_folders(root)
-            # What killed saves left may hold the space that this one needs.
-            _folders.remove(each for each in earlier.values() if not _folders.is_complete(each))
     if rank := exchange.first_to_differ(repr(describe(settings))):
         raise ValueError(f"ranks 0 and {rank} have different optimizers or parameter groups")
-    folder = root / exchange.gather_text(_folders.folder_name(max(earlier, default=0) + 1))[0]
 
-    try:
+    with _new_folder(root, exchange) as (folder, earlier):
         draft = Draft(folder, exchange)
         metadata = draft.write(entries)
         with exchange.together(), plain_errors(f"cannot save {folder}"):
-            _check_model(entries, metadata)
+            _model_state.check(entries, metadata)
         with exchange.together():
             if exchange.rank == 0:
                 draft.commit()
-    except BaseException:
-        if exchange.rank == 0:
-            _folders.remove([folder])
-        raise
     with exchange.together():
-        _folders.remove(each for each in earlier.values() if _folders.is_complete(each))
+        _folders.remove(filter(_folders.is_own, earlier))
+
+
+@contextlib.contextmanager
+def _new_folder(root: Path, exchange: Exchange) -> Iterator[tuple[Path, list[Path]]]:
+    """A folder that all ranks see, and on rank 0 the others. It is gone if the block fails."""
+    with contextlib.ExitStack() as undone_on_error:
+        name, earlier = "", []
+        with exchange.together():
+            if exchange.rank == 0:
+                undone_on_error.enter_context(_folders.new_directories(root))
+                name = _folders.next_folder(root).name
+                earlier = list(_folders.numbered_folders(root).values())
+                # What killed saves left cannot be loaded, and may hold the space that this needs.
+                own = filter(_folders.is_own, earlier)
+                _folders.remove(each for each in own if not _folders.is_complete(each))
+                undone_on_error.enter_context(_folders.new_folder(root / name))
+        folder = root / exchange.gather_text(name)[0]
+        with exchange.together():
+            # Trying to make it also tells an NFS client to forget that it was missing.
+            undone_on_error.enter_context(_folders.new_directories(root))
+        if rank := exchange.first_to_differ(repr(_folders.receipt_of(folder))):
+            raise RuntimeError(f"rank {rank} does not see {name}: the ranks must share the path")
+        yield folder, earlier
 
 
 def load(
@@ -89,44 +105,79 @@ def load(
 
     Every rank must call it. The world size and the plan may differ from those that saved it, and
     the model may be a plain one in a process without torch.distributed. Raises FileNotFoundError
-    if there is no complete checkpoint. One that is damaged or does not fit changes nothing.
+    if there is no complete checkpoint. One that is damaged, or that a module, an optimizer or a
+    hook refuses, changes nothing.
     """
     exchange = Exchange(group)
-    with exchange.together():
-        model, optimizers = _unwrap(model, optimizers)
-        folder = _folders.last_complete(Path(path))
-        stored = Stored(folder)
-        settings = stored.header["optimizers"]
-        theirs, ours = describe(settings), describe([settings_of(each) for each in optimizers])
-        if ours and ours != theirs:
-            raise ValueError(f"the checkpoint's optimizers are {theirs}, not {ours}")
-        model_state = model.state_dict()
-        entries = _model_entries(model_state)
-        _check_model(entries, stored.metadata)
-        _check_layouts(stored, model)
+    with contextlib.ExitStack() as open_files:
+        with exchange.together():
+            model, optimizers = _unwrap(model, optimizers)
+            stored = Stored(_folders.last_complete(Path(path)), open_files)
+            settings = stored.header["optimizers"]
+            theirs, ours = describe(settings), describe([settings_of(each) for each in optimizers])
+            if ours and ours != theirs:
+                raise ValueError(f"the checkpoint's optimizers are {theirs}, not {ours}")
+            state = model.state_dict()
+            rooms = _optimizer_state.rooms_for_state(model, optimizers, stored.metadata)
+            read, large = _rooms_to_read(state, rooms, stored.metadata)
+            stored.check(large)
+            stored.read(read)
+        if exchange.first_to_differ(stored.identity):
+            raise RuntimeError(f"the ranks see different checkpoints in {path}: they must share it")
 
-        rooms = _optimizer_state.rooms_for_state(model, optimizers, stored.metadata)
-        for key, (_, param, _, tensor) in rooms.items():
-            entries[key] = None if tensor is None else _optimizer_state.state_entry(tensor, param)
-        in_place = {k: v for k, v in entries.items() if _is_read_in_place(k, v, stored.metadata)}
-        stored.check(in_place)
-        # These come first, because an object may fail to unpickle.
-        keys = ["extra", *(entries.keys() - in_place.keys())]
-        objects = stored.read({key: _new_room(key, stored.metadata) for key in keys})
-    if exchange.first_to_differ(stored.identity):
-        raise RuntimeError(f"the ranks see different checkpoints in {path}: they must share it")
+        # Whatever can refuse the checkpoint does so here, while all can still be undone.
+        with contextlib.ExitStack() as undone_on_error, exchange.together():
+            undone_on_error.enter_context(_optimizer_state.restored_on_error(optimizers))
+            undone_on_error.enter_context(_model_state.restored_on_error(model, state, read))
+            _model_state.load(model, state, read)
+            for optimizer, saved in zip(optimizers, settings, strict=False):
+                _optimizer_state.load_settings(optimizer, saved)
+            for key, room in rooms.items():
+                room.optimizer.state[room.param][room.name] = room.holding(read.get(key))
 
-    with _optimizer_state.restored_on_error(optimizers), exchange.together():
-        for optimizer, saved in zip(optimizers, settings, strict=False):
-            _optimizer_state.load_settings(optimizer, saved)
-    with exchange.together(), plain_errors("the model is partly loaded, and must be loaded again"):
-        stored.fill(in_place)
-        for key, room in rooms.items():
-            room.optimizer.state[room.param][room.name] = objects.get(key, room.tensor)
-        for key, value in model_state.items():
-            model_state[key] = objects.get(f"model.{key}", value)
-        model.load_state_dict(model_state)  # for hooks and extra state: the tensors are in place
-    return objects["extra"]
+        partly = "the model is partly loaded, and must be loaded again"
+        with exchange.together(), _without_interruption(), plain_errors(partly):
+            if large:
+                stored.fill(large)
+                _model_state.load(model, state, read)  # for hooks that read the tables
+    return read["extra"]
+
+
+def _rooms_to_read(
+    state: dict[str, Any], rooms: dict[str, _optimizer_state.Room], metadata: Metadata
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Rooms in new memory, and the large matrices that are read in place."""
+    entries = _model_state.entries_of(state)
+    _model_state.check(entries, metadata)
+    for key, (_, param, _, tensor) in rooms.items():
+        entries[key] = None if tensor is None else _optimizer_state.state_entry(tensor, param)
+    staged, large = {"extra": _new_room("extra", metadata)}, {}
+    bytes_left = STAGED_BYTES
+    for key, value in entries.items():
+        if not _model_state.fixes_its_shape(key, value, metadata):
+            staged[key] = _new_room(key, metadata)
+        elif type(value) is not Tensor or (value.ndim > 1 and value.nbytes > bytes_left):
+            large[key] = value
+        else:
+            staged[key] = value if key in rooms else _model_state.room_like(value)
+            bytes_left -= value.nbytes if value.ndim > 1 else 0
+    return staged, large
+
+
+@contextlib.contextmanager
+def _without_interruption() -> Iterator[None]:
+    """Ctrl-C takes effect at the end of the block."""
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 def _unwrap(model: nn.Module, optimizers: Optimizers) -> tuple[nn.Module, list[Optimizer]]:
@@ -137,52 +188,8 @@ def _unwrap(model: nn.Module, optimizers: Optimizers) -> tuple[nn.Module, list[O
     return model, [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
 
 
-def _model_entries(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        f"model.{key}": whole_in_chunks(value) if isinstance(value, Tensor) else value
-        for key, value in state.items()
-    }
-
-
-def _is_read_in_place(key: str, value: Any, metadata: Metadata) -> bool:
-    """A module's extra state is not: it may have had any type and shape when it was saved."""
-    is_tensor = isinstance(metadata.state_dict_metadata[key], TensorStorageMetadata)
-    return is_tensor and isinstance(value, Tensor) and not key.endswith("._extra_state")
-
-
 def _new_room(key: str, metadata: Metadata) -> Tensor | None:
     stored = metadata.state_dict_metadata[key]
     if isinstance(stored, TensorStorageMetadata):
         return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
     return None
-
-
-def _check_model(entries: dict[str, Any], metadata: Metadata) -> None:
-    saved = metadata.state_dict_metadata
-    for key in sorted(key for key in entries.keys() | saved.keys() if key.startswith("model.")):
-        if key not in saved or key not in entries:
-            has, lacks = ("checkpoint", "model") if key in saved else ("model", "checkpoint")
-            raise ValueError(f"the {has} has {key}, and the {lacks} does not")
-        stored, value = saved[key], entries[key]
-        if isinstance(stored, TensorStorageMetadata) and _is_read_in_place(key, value, metadata):
-            shape = list(getattr(value, "global_shape", value.shape))
-            if shape != list(stored.size):
-                raise ValueError(f"{key} is {shape}, but {list(stored.size)} in the checkpoint")
-            if value.is_meta:
-                raise ValueError(f"{key} is on the meta device: shard it or call to_empty first")
-            if sum(math.prod(chunk.sizes) for chunk in stored.chunks) != math.prod(shape):
-                raise ValueError(f"{key} lacks rows: `group` must hold every rank that has some")
-
-
-def _check_layouts(stored: Stored, model: nn.Module) -> None:
-    """Two quantized formats can share a shape, and the tables are about to be read in place."""
-    own = {
-        f"model.{name}." if name else "model.": module.layout
-        for name, module in model.named_modules()
-        if isinstance(module, QuantizedTable | TableShard) and hasattr(module, "layout")
-    }
-    if not own:
-        return
-    saved = stored.read({p + "layout": torch.empty_like(layout) for p, layout in own.items()})
-    for prefix, layout in own.items():
-        require_layout(saved, prefix, layout.tolist())

@@ -36,10 +36,18 @@ def in_chunks(rows: Tensor, first_row: int, table_rows: int) -> Tensor:
     return alias
 
 
+def has_plain_values(value: object) -> bool:
+    """Whether it is a tensor that can be read into another piece by piece."""
+    if not isinstance(value, Tensor):
+        return False
+    is_special = value.layout != torch.strided or value.is_quantized or value.is_nested
+    return not is_special
+
+
 def whole_in_chunks(tensor: Tensor) -> Tensor:
     """A plain table is stored in chunks too: a rank that loads part of it reads only that part."""
     plain = type(tensor) is Tensor and not isinstance(tensor, CheckpointableTensor)
-    if plain and tensor.dim() > 0 and tensor.numel() > 0:
+    if plain and has_plain_values(tensor) and tensor.dim() > 0 and tensor.numel() > 0:
         return in_chunks(tensor, 0, len(tensor))
     return tensor
 

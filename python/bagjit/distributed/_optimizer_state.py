@@ -23,6 +23,9 @@ class Room(NamedTuple):
     name: str
     tensor: Tensor | None  # None for an object
 
+    def holding(self, read: object) -> object:
+        return read if self.tensor is None else self.tensor
+
 
 def settings_of(optimizer: Optimizer) -> dict[str, Any]:
     """All of its state_dict but the state of its parameters."""
@@ -83,6 +86,8 @@ def state_entries(model: nn.Module, optimizers: list[Optimizer]) -> dict[str, An
 
 def state_entry(value: Tensor, param: Tensor) -> Tensor:
     shard = shard_of(param)
+    if value.is_sparse:  # such as SGD's momentum, which could not be divided by rows
+        value = value.to_dense()
     if isinstance(shard, RowsOfTable) and value.shape[:1] == param.shape[:1]:
         return in_chunks(value, shard.first_row, shard.table_rows)
     return whole_in_chunks(value)

@@ -71,9 +71,6 @@ class Draft:
         """On rank 0."""
         folder, draft = self._folder, self._files.draft_metadata
         with self._errors():
-            for name in self._sums:
-                if not (folder / name).exists():
-                    raise ValueError(f"{name} was written elsewhere: the ranks must share the path")
             _checksums.check_sizes(folder, {name: s["size"] for name, s in self._sums.items()})
             self._sums[METADATA] = self._sums.pop(draft.name)
             (folder / MANIFEST).write_text(_checksums.manifest_text(VERSION, self._sums))
@@ -87,8 +84,9 @@ class Draft:
 class Stored:
     """A complete checkpoint, whose files have their sizes. Reading needs no other rank."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, open_files: contextlib.ExitStack) -> None:
         self._folder = folder
+        self._files = _KeptFiles(open_files)
         self._errors = lambda: plain_errors(f"cannot load {folder}")
         self._manifest: dict[str, Any] | None = None
         if (folder / MANIFEST).exists():
@@ -114,6 +112,8 @@ class Stored:
         with self._errors():
             plan = create_default_local_load_plan(rooms, self.metadata)
             extents = {self._extent(item.storage_index) for item in plan.items}
+            for extent in extents:
+                self._files.keep(self._folder / extent.file)
             if self._manifest is None:
                 _checksums.check_archives(self._folder, sorted(extents))
             else:
@@ -123,6 +123,7 @@ class Stored:
         """Reads tensors in place, and puts an object in the place of each None."""
         planner = _LoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         reader = _Reader(self._folder, self.metadata)
+        reader.fs = self._files
         with self._errors():
             dcp.load(rooms, storage_reader=reader, planner=planner, no_dist=True)
 
@@ -215,6 +216,22 @@ class _Files(FileSystem):
         self.draft_metadata = path
 
 
+class _KeptFiles(FileSystem):
+    """A file that was checked stays open, so that another program's save cannot take it away."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._files: dict[str, io.IOBase] = {}
+
+    def keep(self, path: Path) -> None:
+        if path.name not in self._files:
+            self._files[path.name] = self._stack.enter_context(path.open("rb"))
+
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:
+        yield self._files[path.name]
+
+
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """By default this holds a pickled Path, which other versions of Python cannot load."""
@@ -242,11 +259,13 @@ class _SavePlanner(dcp.DefaultSavePlanner):
     def transform_object(self, write_item: dcp.WriteItem, object: Any) -> Any:
         if isinstance(object, Pickled):
             return object.stream
-        if not object.is_contiguous():
-            return object.detach().as_subclass(Tensor)  # the reader unpickles no subclass
+        # The reader unpickles no subclass, and DLPack knows no lazy sign.
+        values = object.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
+        if not values.is_contiguous():
+            return values
         # The writer clones a tensor that is only part of its storage, and keeps all clones to the
         # end. Through DLPack a chunk gets a storage of its own size, over the same memory.
-        return torch.from_dlpack(object.detach())
+        return torch.from_dlpack(values)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

@@ -340,25 +340,6 @@ def test_on_two_ranks(tmp_path):
     ranks.run_each(2, {check: [tmp_path / check.__name__] for check in ON_TWO_RANKS})
 
 
-def test_the_remains_of_killed_saves_go_before_a_save_needs_their_space(tmp_path, monkeypatch):
-    save(tmp_path, *trained(0))
-    remains = tmp_path / "checkpoint-00000002"
-    remains.mkdir()
-    (remains / "__0_0.distcp").write_bytes(b"half")
-    seen, fsync = [], os.fsync
-    monkeypatch.setattr(os, "fsync", lambda file: (seen.append(remains.exists()), fsync(file)))
-    save(tmp_path, *trained(0))
-    assert set(seen) == {False}
-    assert os.listdir(tmp_path) == ["checkpoint-00000003"]
-
-
-def test_what_cannot_be_removed_fails_no_save(tmp_path):
-    (tmp_path / "checkpoint-00000001").write_text("a file of the user's")
-    with pytest.warns(UserWarning, match="cannot remove"):
-        save(tmp_path, *trained(0), extra="saved")
-    assert load(tmp_path, *trained(1)) == "saved"
-
-
 def test_the_work_for_a_chunk_does_not_grow_with_their_number(tmp_path, monkeypatch):
     def calls_for(chunks):
         count, model = 0, single(torch.nn.EmbeddingBag(chunks, 4))

@@ -1,0 +1,82 @@
+"""A model in a checkpoint: its entries, and loading them so that a failure changes nothing."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from bagjit.distributed._chunks import whole_in_chunks
+
+_PREFIX = "model."
+
+
+def entries_of(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        _PREFIX + key: whole_in_chunks(value) if isinstance(value, Tensor) else value
+        for key, value in state.items()
+    }
+
+
+def fixes_its_shape(key: str, value: object, metadata: Metadata) -> bool:
+    """A module's extra state does not: it may have had any type and shape when it was saved."""
+    is_tensor = isinstance(metadata.state_dict_metadata[key], TensorStorageMetadata)
+    return is_tensor and isinstance(value, Tensor) and not key.endswith("._extra_state")
+
+
+def check(entries: dict[str, Any], metadata: Metadata) -> None:
+    saved = metadata.state_dict_metadata
+    for key in sorted(key for key in entries.keys() | saved.keys() if key.startswith(_PREFIX)):
+        if key not in saved or key not in entries:
+            has, lacks = ("checkpoint", "model") if key in saved else ("model", "checkpoint")
+            raise ValueError(f"the {has} has {key}, and the {lacks} does not")
+        stored, value = saved[key], entries[key]
+        if isinstance(stored, TensorStorageMetadata) and fixes_its_shape(key, value, metadata):
+            shape = list(getattr(value, "global_shape", value.shape))
+            if shape != list(stored.size):
+                raise ValueError(f"{key} is {shape}, but {list(stored.size)} in the checkpoint")
+            if value.is_meta:
+                raise ValueError(f"{key} is on the meta device: shard it or call to_empty first")
+            if sum(math.prod(chunk.sizes) for chunk in stored.chunks) != math.prod(shape):
+                raise ValueError(f"{key} lacks rows: `group` must hold every rank that has some")
+
+
+def room_like(entry: Tensor) -> Tensor:
+    """For the same rows of the same table."""
+    room = torch.empty_like(entry)
+    vars(room).update(vars(entry))
+    return room
+
+
+def load(model: nn.Module, state: dict[str, Any], read: dict[str, Any]) -> None:
+    """Loads `state`, which is the model's own, with what was read in the place of its entries."""
+    state = copy.copy(state)  # which keeps the modules' versions
+    state.update({key: read[_PREFIX + key] for key in state if _PREFIX + key in read})
+    model.load_state_dict(state)
+
+
+@contextlib.contextmanager
+def restored_on_error(
+    model: nn.Module, state: dict[str, Any], read: dict[str, Any]
+) -> Iterator[None]:
+    """Undoes `load` with the same arguments."""
+    own = {_PREFIX + key: value for key, value in state.items() if _PREFIX + key in read}
+    before = {
+        key: value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in own.items()
+    }
+    try:
+        yield
+    except BaseException:
+        # A hook that refuses again does so at the same module, and none beyond it has changed.
+        with contextlib.suppress(Exception):
+            load(model, state, before)
+        for key, value in own.items():  # in case a hook writes to them
+            if isinstance(value, Tensor):
+                with contextlib.suppress(RuntimeError):  # then no load could write it either
+                    value.detach().copy_(before[key])
+        raise

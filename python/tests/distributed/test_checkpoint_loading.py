@@ -1,0 +1,187 @@
+"""A load gives the model all of the checkpoint or none of it, whatever its tensors are."""
+
+import shutil
+import signal
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from test_checkpoint_safety import Remembers, assert_same, contents, trained, unchanged
+from workloads import shard, single
+
+import bagjit
+from bagjit.distributed import _checkpoint, _storage, load, save
+
+
+@pytest.fixture(params=["staged", "in place"])
+def either_way(request, monkeypatch):
+    if request.param == "in place":
+        monkeypatch.setattr(_checkpoint, "STAGED_BYTES", 0, raising=False)
+
+
+def with_ids(seed, sharded=False, **options):
+    torch.manual_seed(seed)
+    dynamic = bagjit.nn.DynamicEmbeddingBag(8, 4, mode="sum", **options)
+    model = single(torch.nn.EmbeddingBag(5, 4, mode="sum"), dynamic)
+    model = shard(model, ["row_wise", "table_wise"]) if sharded else model
+    optimizer = bagjit.optim.Adagrad(model.parameters(), lr=0.1 + seed)
+    model(torch.tensor([0, 4, *[seed + 100] * 3]), torch.tensor([0, 2, 5])).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def refuse_another_admit_after(path, sharded):
+    save(path, *with_ids(0, sharded, admit_after=2))
+    parts = with_ids(1, sharded, admit_after=3)
+    with unchanged(*parts), pytest.raises(RuntimeError, match="admit_after=2"):
+        load(path, *parts)
+    parts = with_ids(1, sharded, admit_after=2)
+    load(path, *parts)
+    assert_same(contents(*parts), contents(*with_ids(0, sharded, admit_after=2)))
+
+
+def test_another_admit_after(tmp_path, either_way):
+    refuse_another_admit_after(tmp_path, sharded=False)
+
+
+def refuse_on_one_rank(path):
+    save(path, *with_ids(0, sharded=True))
+    parts = with_ids(1, sharded=True)
+    if dist.get_rank() == 1:
+        parts[0].register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    with unchanged(*parts), pytest.raises(RuntimeError, match="rank 1: division by zero"):
+        load(path, *parts)
+
+
+def refuse_on_ranks(path):
+    for staged_bytes in 1 << 20, 0:
+        _checkpoint.STAGED_BYTES = staged_bytes
+        refuse_another_admit_after(path, sharded=True)
+        refuse_on_one_rank(path)
+
+
+def test_on_two_ranks(tmp_path):
+    ranks.run(2, refuse_on_ranks, tmp_path)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("refuser", ["", "0", "1.tables.1", "2", "optimizer"])
+def test_a_hook_that_raises(tmp_path, either_way, refuser, when, error):
+    def build(seed):
+        bags, optimizer = with_ids(seed)
+        return torch.nn.Sequential(Remembers([seed]), bags, torch.nn.Linear(2, 2)), optimizer
+
+    def refuse(*_):
+        raise error("refused")
+
+    save(tmp_path, *build(0))
+    model, optimizer = build(1)
+    target = optimizer if refuser == "optimizer" else model.get_submodule(refuser)
+    getattr(target, f"register_load_state_dict_{when}_hook")(refuse)
+    with unchanged(model, optimizer), pytest.raises(error, match="refused"):
+        load(tmp_path, model, optimizer)
+
+
+def test_a_hook_sees_the_loaded_tables(tmp_path, either_way):
+    saved, (model, _), seen = trained(0)[0], trained(1), []
+    save(tmp_path, saved)
+    model.register_load_state_dict_post_hook(lambda *_: seen.append(model.tables[0].weight.clone()))
+    load(tmp_path, model)
+    assert torch.equal(seen[-1], saved.tables[0].weight)
+
+
+def before_each_read(monkeypatch, action):
+    fill = _storage.Stored.fill
+
+    def after_action(stored, rooms):
+        if "model.tables.0.weight" in rooms:
+            action()
+        fill(stored, rooms)
+
+    monkeypatch.setattr(_storage.Stored, "fill", after_action)
+
+
+def test_a_checkpoint_that_is_removed_while_it_is_read(tmp_path, either_way, monkeypatch):
+    save(tmp_path / "run", *trained(0))
+    before_each_read(monkeypatch, lambda: shutil.rmtree(tmp_path / "run"))
+    parts = trained(1)
+    load(tmp_path / "run", *parts)
+    assert_same(contents(*parts), contents(*trained(0)))
+
+
+@pytest.mark.parametrize(("staged_bytes", "seed_after"), [(1 << 20, 1), (0, 0)])
+def test_ctrl_c_leaves_one_model_or_the_other(tmp_path, monkeypatch, staged_bytes, seed_after):
+    save(tmp_path, *trained(0))
+    monkeypatch.setattr(_checkpoint, "STAGED_BYTES", staged_bytes, raising=False)
+    before_each_read(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    parts = trained(1)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            load(tmp_path, *parts)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_same(contents(*parts), contents(*trained(seed_after)))
+
+
+def with_sparse_momentum(sharding):
+    torch.manual_seed(0)
+    model = single(torch.nn.EmbeddingBag(5, 4, sparse=True))
+    model = shard(model, sharding) if sharding else model
+    return model, torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+
+
+def step(model, optimizer, row):
+    optimizer.zero_grad()
+    model(torch.tensor([row, 4]), torch.tensor([0, 2])).sum().backward()
+    optimizer.step()
+
+
+def save_sparse_momentum(path):
+    parts = with_sparse_momentum("row_wise")
+    step(*parts, 0)
+    save(path, *parts)
+
+
+def test_sparse_optimizer_state(tmp_path):
+    ranks.run(2, save_sparse_momentum, tmp_path)
+    resumed, whole = with_sparse_momentum(None), with_sparse_momentum(None)
+    load(tmp_path, *resumed)
+    step(*whole, 0)
+    for parts in resumed, whole:
+        step(*parts, 1)
+    torch.testing.assert_close(resumed[0].state_dict(), whole[0].state_dict(), rtol=0, atol=0)
+
+
+BUFFERS = {
+    "conjugate": lambda values: torch.complex(values, values + 1).conj(),
+    "negative": lambda values: torch.complex(values, values + 1).conj().imag,
+    "one negative": lambda values: torch.complex(values, values + 1)[0, 1].conj().imag,
+    "qint8": lambda values: torch.quantize_per_tensor(values, float(values.max()), 1, torch.qint8),
+    "quint8 by row": lambda values: torch.quantize_per_channel(
+        values, values[:, 1], torch.tensor([1, 2]), 0, torch.quint8
+    ),
+    "sparse": torch.Tensor.to_sparse,
+    "compressed rows": torch.Tensor.to_sparse_csr,
+    "FP8": lambda values: values.to(torch.float8_e4m3fn),
+    "truths": lambda values: values > 4,
+    "transposed": torch.t,
+    "empty": lambda values: values[:0],
+}
+
+
+def values_of(tensor):
+    return (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).tolist()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's, about its rarer tensors
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_any_buffer_comes_back(tmp_path, either_way, kind):
+    saved, loaded = torch.nn.Module(), torch.nn.Module()
+    for module, factor in (saved, 1), (loaded, 3):
+        module.register_buffer("buffer", BUFFERS[kind](factor * torch.arange(1.0, 7).view(2, 3)))
+    save(tmp_path, saved)
+    load(tmp_path, loaded)
+    assert values_of(loaded.buffer) == values_of(saved.buffer)
