@@ -232,8 +232,8 @@ def test_sharding_refuses_or_names_what_it_cannot_run():
             shard(powers(PlusFour))
         with pytest.raises(ValueError, match="parametrized or pruned"):
             shard(pruned)
-        with pytest.warns(UserWarning, match="hooks, which its shards do not run"):
-            assert shard(hooked)(*BAG).item() == 3
+        with pytest.raises(ValueError, match="hooks, which its shards cannot run"):
+            shard(hooked)
         collection = EmbeddingBagCollection([powers()])
         collection.register_forward_hook(lambda _, __, output: -output)
         assert bagjit.distributed.ShardedEmbeddingBagCollection(collection)(*BAG).item() == -3

@@ -31,6 +31,7 @@ class Shard:
     # Combines a fp64 scalar in place across the table's shards, by "sum" or "max".
     all_reduce: Callable[[Tensor, str], object] | None = None
     clamped: bool = False  # `clip` was applied before the gradient got here
+    clamps_in_backward: bool = False  # to the bags at least, so before any later scaling
 
 
 _WHOLE_TABLE = Shard()
@@ -72,6 +73,13 @@ class Record:
             self.dense.zero_()
 
     def multiply(self, factor: float) -> None:
+        group = group_by_id(self.table_id) if self.shard.clamps_in_backward else None
+        if group and group["clip"] is not None:
+            raise RuntimeError(
+                f"clip = {group['clip']} has already been applied to the gradient of a replicated "
+                "table or a row-wise mean, so GradScaler or clip_grad_norm_ cannot scale it first: "
+                "shard the table table-wise"
+            )
         if self.dense is None:
             self.scale *= factor
         else:

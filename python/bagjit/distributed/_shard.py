@@ -147,7 +147,7 @@ def _from_torchrec(prefix: str, module: Any) -> _Found:
         [prefix + name for name in by_name],
         [name for config in configs for name in config.feature_names],
         (lambda number, block: configs[number].init_fn(block))
-        if any(table.weight.is_meta for table in tables)
+        if any(table.weight.is_meta and table.weight.is_floating_point() for table in tables)
         else None,
     )
 

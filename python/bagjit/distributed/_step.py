@@ -18,6 +18,7 @@ from bagjit._ids._maps import IdMap, keys_of
 from bagjit._operations._lookups import Batch
 from bagjit.distributed._asking import Bags, Route, divisors, join_maxima, join_sums, route
 from bagjit.distributed._exchange import Exchange, Slot
+from bagjit.distributed._gradient import mark_after_backward
 from bagjit.distributed._serving import Service, gradient_of, sum_over_replicas
 from bagjit.distributed._table import TableShard
 
@@ -170,6 +171,8 @@ class Step:
         for number, table in enumerate(self._tables):
             used = needed[number] and number in looked_up
             gradients.append(gradient_of(table, batches.pop(number, None)) if used else None)
+        if self._exchange.size > 1:
+            mark_after_backward(self._tables)
         return gradients
 
     def _route(self, batch: list[Bags]) -> None:

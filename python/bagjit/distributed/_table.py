@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,11 +15,16 @@ from bagjit._gradients._terms import Shard
 from bagjit._ids._maps import IdMap, SavesKeys, keys_of
 from bagjit._operations._lookups import NO_PADDING, POOLINGS, TRANSLATED, Feature
 from bagjit._pytorch._arguments import padding_of
-from bagjit._pytorch._torch_private import has_hooks
+from bagjit._pytorch._torch_private import (
+    forward_hooks,
+    forward_pre_hooks,
+    has_gradient_hooks,
+    has_hooks,
+)
 from bagjit.distributed._chunks import in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
-from bagjit.nn._plain import has_own_forward, has_weight_hooks
+from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward, has_weight_hooks
 from bagjit.nn._quantized import QuantizedEmbeddingBag, keeping_types
 from bagjit.nn._quantized_layout import packing_in, require_layout
 
@@ -106,6 +110,7 @@ class TableShard(SavesKeys):
             first_row=self.rows.start,
             all_reduce=None if replicated else self._exchange.all_reduce,
             clamped=replicated,
+            clamps_in_backward=replicated or (self._layout.split and self.mode == "mean"),
             table_rows=self.num_embeddings,
         )
 
@@ -193,5 +198,14 @@ def require_plain(table: Any) -> None:
             f"a {name} is parametrized or pruned, which training its shards would ignore: "
             "make that permanent, or freeze the table"
         )
-    if has_hooks(table):
-        warnings.warn(f"a {name} has hooks, which its shards do not run", stacklevel=1)
+    hooks = [hook for hook, _ in (*forward_pre_hooks(table), *forward_hooks(table))]
+    only_computes_weight = hooks and all(isinstance(hook, WEIGHT_HOOKS) for hook in hooks)
+    if has_hooks(table) and not only_computes_weight:
+        raise ValueError(
+            f"a {name} has hooks, which its shards cannot run: put them on the collection"
+        )
+    if any(map(has_gradient_hooks, table.parameters())):
+        raise ValueError(
+            f"a {name}'s weight has gradient hooks, which its shards would lose: "
+            "register them after sharding"
+        )

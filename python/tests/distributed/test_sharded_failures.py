@@ -159,10 +159,36 @@ def test_misuse():
     ranks.run_each(2, dict.fromkeys(MISUSES, ()))
 
 
-def test_an_unused_init_is_named():
+def test_an_unused_init_is_refused():
     plain = collection()
-    with pytest.warns(UserWarning, match="init is unused"):
+    with pytest.raises(ValueError, match="init would be unused"):
         ShardedEmbeddingBagCollection(plain, init=lambda table, block: block.zero_())
+
+
+def test_a_weights_gradient_hook_is_not_dropped():
+    plain = collection()
+    plain.tables[1].weight.register_hook(torch.zeros_like)
+    with pytest.raises(ValueError, match="has gradient hooks"):
+        ShardedEmbeddingBagCollection(plain)
+
+
+def test_tables_that_share_a_weight_do_not_train_apart():
+    first, second = torch.nn.EmbeddingBag(5, 2), torch.nn.EmbeddingBag(5, 2)
+    second.weight = first.weight
+    with pytest.raises(ValueError, match="tables 0 and 1 share a weight"):
+        ShardedEmbeddingBagCollection(workloads.single(first, second))
+
+
+def tie_a_table_to_a_layer():
+    table, head = torch.nn.EmbeddingBag(5, 2), torch.nn.Linear(2, 5)
+    head.weight = table.weight
+    bags = ShardedEmbeddingBagCollection(workloads.single(table))
+    with pytest.raises(ValueError, match=r"bags\.tables\.0 was tied to head\.weight"):
+        bagjit.distributed.data_parallel(torch.nn.ModuleDict({"bags": bags, "head": head}))
+
+
+def test_a_table_and_a_layer_that_share_a_weight_do_not_train_apart():
+    ranks.run(2, tie_a_table_to_a_layer)
 
 
 def test_a_row_wider_than_a_block_is_drawn():
