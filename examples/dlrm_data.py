@@ -49,6 +49,7 @@ def read_ratings(path: Path) -> pd.DataFrame:
 
 def find_header(file: TextIO) -> tuple[str, int, list[str]]:
     """Passes over any title. Returns the delimiter, and the header's line and names."""
+    missing = COLUMNS  # from the line that is most like a header
     for number, line in enumerate(itertools.islice(file, LAST_HEADER_LINE), 1):
         if "\0" in line:
             raise ValueError("is not UTF-8 text: save the file as CSV in UTF-8")
@@ -57,11 +58,12 @@ def find_header(file: TextIO) -> tuple[str, int, list[str]]:
             fields = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
             names = [re.sub(r"[\W_]", "", field).lower() for field in fields]  # as in "User ID"
             counts = {name: names.count(name.lower()) for name in COLUMNS}
-            if all(counts.values()):
+            missing = min(missing, [name for name in COLUMNS if not counts[name]], key=len)
+            if not missing:
                 if twice := [name for name in COLUMNS if counts[name] > 1]:
                     raise ValueError(f"line {number}: two columns are named {twice[0]}")
                 return delimiter, number, names
-    raise ValueError(f"has no header row that names the columns {', '.join(COLUMNS)}")
+    raise ValueError(f"has no column {missing[0]}: its header must name {', '.join(COLUMNS)}")
 
 
 def parse_row(row: list[str], columns: list[int], width: int) -> tuple[str, str, float, float]:
@@ -79,7 +81,7 @@ def parse_id(text: str) -> str:
         raise ValueError(f"the id {text!r} is not UTF-8 text: save the file as CSV in UTF-8")
     if re.fullmatch(r"\d([.,]\d+)?E\+\d+", text, re.IGNORECASE):
         raise ValueError(f"the id {text!r} has lost digits: save its column as text")
-    return text
+    return re.sub(r"^(\d+)[.,]0$", r"\1", text)
 
 
 def parse_stars(text: str) -> float:
@@ -90,6 +92,8 @@ def parse_stars(text: str) -> float:
 
 
 def parse_time(text: str) -> float:
+    if grouped := re.fullmatch(r"\d{1,3}(\D)\d{3}(\1\d{3})+", text):  # as in 964,982,703
+        text = text.replace(grouped[1], "")
     if math.isfinite(seconds := as_number(text)):
         return seconds
     try:

@@ -69,7 +69,7 @@ def test_dlrm_reads_ratings_as_people_save_them(example, capsys, tmp_path, text)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (RATINGS, "has no header row that names the columns userId"),
+        (RATINGS, "has no column userId"),
         (HEADER + RATINGS + "1,2,good,3\n", "line 22: the rating 'good' must be a number"),
         (HEADER, "has 0 ratings"),
     ],

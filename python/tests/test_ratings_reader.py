@@ -28,6 +28,8 @@ SAVED = {
     "another header": "User ID,movie_id,RATING,Timestamp\n" + BODY,
     "a title": 'Ratings; "2024\n\n' + CLEAN,
     "a column in Latin-1": CLEAN.replace("\n", ",é\n").encode("latin-1"),
+    "whole numbers with a point": HEADER
+    + "".join(f"{u}.0,{f}.0,{s},{t}.0\n" for u, f, s, t in ROWS),
     "dates": HEADER
     + "".join(f"{u},{f},{s},1970-01-{day + 1:02}\n" for day, (u, f, s, _) in enumerate(ROWS)),
 }
@@ -37,6 +39,11 @@ SAVED = {
 def test_each_form_gives_the_same_ratings(tmp_path, form):
     rows = read(tmp_path, SAVED[form]).itertuples(index=False)
     assert [(int(user), int(film), *rest) for user, film, *rest in rows] == ROWS
+
+
+@pytest.mark.parametrize("time", ["964,982,703", "964.982.703", "964\xa0982\xa0703"])
+def test_a_timestamp_may_group_its_thousands(tmp_path, time):
+    assert read(tmp_path, CLEAN + f'1,2,3,"{time}"\n').timestamp.iloc[-1] == 964_982_703
 
 
 def test_long_ids_stay_apart_and_in_order(tmp_path):
@@ -55,9 +62,10 @@ def test_long_ids_stay_apart_and_in_order(tmp_path):
         (CLEAN + "1,2,3,01/02/2024\n", "line 14: the timestamp '01/02/2024' must be"),
         (CLEAN + '1,2,3,"100\n', "line 14: unexpected end of data"),
         (CLEAN.replace("\n", ",Rating\n", 1), "line 1: two columns are named rating"),
+        (CLEAN.replace("timestamp", "time"), "has no column timestamp"),
         (CLEAN.encode("utf-16"), "save the file as CSV in UTF-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_is_ambiguous_is_named(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
