@@ -1,7 +1,6 @@
 """The sharded collection, and DistributedDataParallel around a model that has one."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from bagjit._operations._forward import pool
 from bagjit._operations._lookups import TRANSLATED, Form, Lookups
 from bagjit._pytorch._captured import is_capturing
 from bagjit._pytorch._torch_private import never_compiled
-from bagjit.distributed import _planner
+from bagjit.distributed import _planner, _sources
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout, Plan
@@ -27,9 +26,6 @@ from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
 from bagjit.nn._layouts import NO_LIMIT, lookups_of
 from bagjit.nn._plain import copy_hooks, has_own_forward
-
-# The weight that each shard was cut from. No other module of its model may go on using that.
-_sources: weakref.WeakKeyDictionary[TableShard, weakref.ref[Tensor]] = weakref.WeakKeyDictionary()
 
 
 class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
@@ -63,7 +59,6 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             tables: list[Any] = list(collection.tables)
             if init and not any(t.weight.is_meta and t.weight.is_floating_point() for t in tables):
                 raise ValueError("init would be unused: no float table is on the meta device")
-            _check_not_shared(tables)
             super().__init__(
                 tables,
                 collection.features,
@@ -135,6 +130,8 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                     f"rank {built.rank} of {built.size}: use bagjit.distributed.save and load"
                 )
             self._check_not_averaged()
+            if torch.is_grad_enabled():
+                _sources.watch_earlier_optimizers(self._shards)
             return split_batch()
 
         dtypes = (shard._output_dtype for shard in self._shards)
@@ -167,7 +164,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                     table.weight.detach()[shard.rows.start : shard.rows.stop]
                 )
             seed += shard._seeds_needed()
-            _sources[shard] = weakref.ref(table.weight)
+            _sources.note_source(shard, table.weight)
             shards.append(shard)
         return shards
 
@@ -207,7 +204,7 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     """DistributedDataParallel(model, **options), for all of the model but its sharded tables."""
     modules = model.named_modules(remove_duplicate=False)
     shards = {name: module for name, module in modules if isinstance(module, TableShard)}
-    _check_not_tied(model, shards)
+    _sources.require_untied(model, shards)
     own = [f"{name}.{part}" for name in shards for part in ("weight", "layout")]
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *own]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
@@ -234,25 +231,6 @@ def refuse_capture(input: Any) -> None:
 
 def _standard_normal(table: int, block: Tensor) -> None:
     block.normal_()
-
-
-def _check_not_shared(tables: Sequence[Any]) -> None:
-    weights = [table.weight for table in tables]
-    numbers: dict[int, int] = {}
-    for number, weight in enumerate(weights):
-        if (first := numbers.setdefault(id(weight), number)) != number and weight.requires_grad:
-            raise ValueError(
-                f"tables {first} and {number} share a weight: list it once, with both features"
-            )
-
-
-def _check_not_tied(model: nn.Module, shards: dict[str, TableShard]) -> None:
-    trained = {id(each): path for path, each in model.named_parameters() if each.requires_grad}
-    for name, shard in shards.items():
-        if shard in _sources and (path := trained.get(id(_sources[shard]()))):
-            raise ValueError(
-                f"{name} was tied to {path}, which stays whole, so the two would train apart"
-            )
 
 
 def _check_plan(plan: Plan, collection: EmbeddingBagCollection, world_size: int) -> None:

@@ -73,6 +73,7 @@ def shard(
         ShardedEmbeddingBagCollection(each.collection, plan, group=group, init=each.init)
         for each, plan in zip(found, _plans_apart(whole, found), strict=True)
     ]
+    kept = _real_values(others, found)
     for each, sharded in zip(found, built, strict=True):
         for table, own in zip(each.tables, sharded._shards, strict=True):
             apply_optimizers_in_backward(optimizers_in_backward(table.weight), own.weight)
@@ -85,6 +86,8 @@ def shard(
             _torchrec.convert(each.module, sharded)
     for module in others:
         _materialize(module)
+    for tensor, values in kept.items():
+        tensor.detach().copy_(values)
     return model
 
 
@@ -223,6 +226,13 @@ def _others_on_meta(model: nn.Module, found: Sequence[_Found]) -> list[nn.Module
                 )
             others += [module] if owner is module else [module, owner]
     return others
+
+
+def _real_values(modules: Sequence[nn.Module], found: Sequence[_Found]) -> dict[Tensor, Tensor]:
+    """`reset_parameters` also resets the tensors that were not on the meta device."""
+    tables = {id(table.weight) for each in found for table in each.tables}
+    tensors = (each for module in modules for each in (*module.parameters(), *module.buffers()))
+    return {t: t.detach().clone() for t in tensors if not t.is_meta and id(t) not in tables}
 
 
 def _materialize(module: Any) -> None:

@@ -172,11 +172,34 @@ def test_a_weights_gradient_hook_is_not_dropped():
         ShardedEmbeddingBagCollection(plain)
 
 
-def test_tables_that_share_a_weight_do_not_train_apart():
-    first, second = torch.nn.EmbeddingBag(5, 2), torch.nn.EmbeddingBag(5, 2)
-    second.weight = first.weight
-    with pytest.raises(ValueError, match="tables 0 and 1 share a weight"):
-        ShardedEmbeddingBagCollection(workloads.single(first, second))
+@pytest.mark.parametrize("make_optimizer", [torch.optim.SGD, bagjit.optim.SGD])
+def test_an_optimizer_from_before_sharding_refuses_its_step(make_optimizer):
+    model = torch.nn.ModuleList([collection()])
+    early = make_optimizer(model.parameters(), lr=1)
+    bagjit.distributed.shard(model)
+    model[0](**GOOD).sum().backward()
+    with pytest.raises(RuntimeError, match="build optimizers after sharding"):
+        early.step()
+
+
+def test_a_plain_twin_may_go_on_training():
+    plain = collection()
+    optimizer = torch.optim.SGD(plain.parameters(), lr=1)
+    sharded = ShardedEmbeddingBagCollection(plain)
+    for model in sharded, plain:
+        model(**GOOD).sum().backward()
+    optimizer.step()
+    torch.optim.SGD(sharded.parameters(), lr=1).step()
+    workloads.compare_tables(sharded, plain)
+
+
+def test_sharding_resets_only_what_was_on_the_meta_device():
+    layer = torch.nn.Linear(2, 2)
+    layer.bias = torch.nn.Parameter(torch.empty(2, device="meta"))
+    pretrained = layer.weight.detach().clone()
+    bagjit.distributed.shard(torch.nn.ModuleList([collection(), layer]))
+    assert layer.bias.is_cpu
+    assert torch.equal(layer.weight, pretrained)
 
 
 def tie_a_table_to_a_layer():

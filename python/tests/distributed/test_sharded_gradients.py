@@ -92,6 +92,19 @@ def train_as_one_process():
     train_with_dense_layers(MIXED, momentum, 3, scaling_loop)
 
 
+def clip_and_step_in_compiled_code():
+    models = with_gradients(MIXED)
+    for model in models:
+        optimizer = torch.optim.Adam(model.parameters(), eps=1)
+
+        def step(model=model, optimizer=optimizer):
+            clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+
+        torch.compile(step, backend="eager")()
+    workloads.compare_tables(*models, compare=close)
+
+
 def count_each_row_once_in_a_fused_optimizer_that_came_late():
     models = with_gradients(MIXED)
     for model in models:
@@ -122,6 +135,7 @@ CHECKS = (
     find_a_nan_on_one_rank,
     skip_a_step_together,
     train_as_one_process,
+    clip_and_step_in_compiled_code,
     count_each_row_once_in_a_fused_optimizer_that_came_late,
     refuse_statistics_of_columns,
     refuse_to_unscale_what_was_clamped,
