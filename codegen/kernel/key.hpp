@@ -25,7 +25,8 @@ struct PrefetchKey {
   bool straddles = false;  // a row may touch one more cache line than its size needs
 };
 
-enum class Reduce : std::uint8_t { nothing, sum, max, copy };
+// `sum` adds the biases of quantized rows apart from their codes, and `sum_of_values` does not.
+enum class Reduce : std::uint8_t { nothing, sum, max, copy, sum_of_values };
 
 // How forward's lookups fall into bags. A kernel with a shape pools a run of features.
 enum class BagShape : std::uint8_t {

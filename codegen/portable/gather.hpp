@@ -89,22 +89,30 @@ class Gather {
       if (layout_.has_header())
         each([&](Real q, int) { return std::fma(q, header[0], header[1]); });
       if (key_.reduce == Reduce::max) keep_larger(index);
+      if (key_.reduce == Reduce::sum_of_values) add_values(weight_at(position));
       if (key_.reduce == Reduce::copy) std::copy_n(row_.begin(), columns_, totals_.begin());
     }
     ++count_;
   }
 
+  [[nodiscard]] Real weight_at(std::int64_t position) const {
+    if (!key_.weighted()) return 1;
+    return load_one<Real>(key_.weight_format, args_.weights, position - first_weighted_);
+  }
+
+  void add_values(Real factor) {
+    for (int c = 0; c < columns_; ++c) totals_[c] = std::fma(row_[c], factor, totals_[c]);
+  }
+
   void add(std::int64_t position, Real scale, Real bias) {
     prepare_gradient(position);
-    Real factor = key_.weighted() ? load_one<Real>(key_.weight_format, args_.weights,
-                                                   position - first_weighted_)
-                                  : 1;
+    Real factor = weight_at(position);
     if (layout_.has_header()) {
       biases_ += key_.weighted() ? bias * factor : bias;
       factor = key_.weighted() ? scale * factor : scale;
     }
     if (key_.weighted() || layout_.has_header()) {
-      for (int c = 0; c < columns_; ++c) totals_[c] = std::fma(row_[c], factor, totals_[c]);
+      add_values(factor);
     } else {
       for (int c = 0; c < columns_; ++c) totals_[c] += row_[c];
     }

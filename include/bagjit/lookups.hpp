@@ -44,8 +44,9 @@ struct Feature {
   std::int64_t table = 0;          // its position in the call's tables
   Pooling pooling = Pooling::sum;  // sum, mean or max
   std::optional<std::int64_t> padding_idx{};
-  bool weighted = true;     // false leaves the call's sample weights out of this feature
-  bool translated = false;  // its indices may be `no_row` or `padding_row`; it has no padding_idx
+  bool weighted = true;       // false leaves the call's sample weights out of this feature
+  bool translated = false;    // its indices may be `no_row` or `padding_row`; it has no padding_idx
+  bool whole_values = false;  // in forward, a sum of one quantized row has the bits of no pooling
 };
 
 struct Lookups {

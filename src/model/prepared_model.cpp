@@ -36,6 +36,7 @@ std::vector<Feature> served_features(const Model& model) {
     if (pools && is_unpooled(named)) {
       const Table& table = model.tables[feature.table].table;
       feature.pooling = Pooling::sum;
+      feature.whole_values = true;
       if (table.ids == nullptr && !table.hashed) feature.padding_idx.reset();  // read as stored
     }
     feature.weighted &= feature.pooling == Pooling::sum;

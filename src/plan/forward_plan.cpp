@@ -23,6 +23,11 @@ void take_translated(TableArgs& args, const Keys* keys) {
   args.rows = args.stored_rows = every_address;
 }
 
+// A code times an fp16 scale is exact, so in the other formats every sum of one row is its values.
+bool sums_values(const Feature& feature, const Rows& table) {
+  return feature.whole_values && feature.pooling == Pooling::sum && table.format == Format::int8;
+}
+
 }  // namespace
 
 ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<const Feature> features,
@@ -50,7 +55,7 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
         .row_bytes = static_cast<std::int32_t>(table.row_bytes),
         .prefetch = call.prefetch.up_front(table, pressure_on(table)),
         .feature = {feature.table, feature.pooling, feature.padding, feature.weighted,
-                    feature.translated}};
+                    feature.translated, sums_values(features[i], table)}};
     if (feature.translated || shape.keys != nullptr) [[unlikely]]
       take_translated(planned.args, shape.keys);
     if (table.width != 0) planned.kernels[0] = kernels_for(planned, {});
@@ -72,11 +77,12 @@ inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
     kind = kind << bits | static_cast<std::uint64_t>(value);
   };
   add(table.width, std::bit_width(std::uint64_t{max_width}));
-  add(table.format, 8);
+  add(table.format, 7);
   add(planned.feature.pooling, 2);
   add(planned.feature.padding >= 0, 1);
   add(planned.args.row_map != nullptr, 1);
   add(planned.feature.weighted, 1);
+  add(planned.feature.whole_values, 1);
   add(planned.is_translated(), 1);
   // Features of one kind share a call, in which a bad offset can lead one into the next's lookups.
   // Those must then be addresses too.
@@ -116,6 +122,7 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
 
   GatherKey& gather = key.gather;
   gather.reduce = reductions[static_cast<int>(feature.pooling)];
+  if (feature.whole_values) gather.reduce = Reduce::sum_of_values;
   gather.format = table.format;
   gather.indices = integer(index_type());
   if (feature.weighted) {

@@ -39,6 +39,7 @@ struct CheckedFeature {
   std::int64_t padding = -1;
   bool weighted = false;
   bool translated = false;
+  bool whole_values = false;
 };
 
 // What the call around a feature allows.

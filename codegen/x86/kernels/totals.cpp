@@ -95,7 +95,9 @@ void Totals::read_header(Lookup& lookup, const RowAddress& row) {
   const Vec both = xmm(header);
   load_part(e_, header, at, 2, layout_.header_bytes * 4);
   if (halves) e_.op(kIdVcvtph2ps, both, both);
-  if (key_.weighted()) e_.op(kIdVmulps, both, both, xmm(lookup.factor));
+  if (key_.reduce == Reduce::sum_of_values) lookup.weight = std::move(lookup.factor);
+  const bool weighted = key_.weighted() && key_.reduce == Reduce::sum;
+  if (weighted) e_.op(kIdVmulps, both, both, xmm(lookup.factor));
   if (key_.reduce == Reduce::sum) {
     e_.op(kIdVaddps, xmm(biases_), xmm(biases_), both);
   } else {
@@ -103,7 +105,7 @@ void Totals::read_header(Lookup& lookup, const RowAddress& row) {
     e_.op(kIdVmovshdup, xmm(lookup.bias), both);
     e_.op(kIdVbroadcastss, lookup.bias, xmm(lookup.bias));
   }
-  if (halves || key_.weighted()) {
+  if (halves || weighted) {
     e_.op(kIdVbroadcastss, header, both);
   } else {
     load_broadcast(e_, Format::fp32, header, at);
@@ -124,7 +126,9 @@ void Totals::take_vector(int vector, const Vec& x, const Lookup& lookup) {
   }
   if (layout_.has_header()) multiply_add(e_, x, x, lookup.factor, lookup.bias);
   if (key_.reduce == Reduce::max) return keep_larger(vector, x);
-  copy(e_, total, x);
+  if (key_.reduce == Reduce::copy) return copy(e_, total, x);
+  if (lookup.weight.owned()) return multiply_add(e_, total, x, lookup.weight, total);
+  e_.op(kIdVaddps, total, total, x);
 }
 
 void Totals::prepare_gradient(int vector, const Vec& x, const Lookup& lookup) {

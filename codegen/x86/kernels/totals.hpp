@@ -32,6 +32,7 @@ class Totals {
   struct Lookup {
     HeldVec factor;  // the weight, the scale, or their product
     HeldVec bias;
+    HeldVec weight;  // only in a sum of values, whose factor is the scale alone
     HeldVec divisor;
     HeldVec winner_key;
     HeldGp winner_row;
