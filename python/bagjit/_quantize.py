@@ -7,12 +7,22 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from bagjit import _torchrec
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import keys_of
-from bagjit._tables import Formats, formats_of, naming, place_of, shared_format, tables_in
+from bagjit._pytorch._packed_rows import table_of
+from bagjit._tables import (
+    Formats,
+    formats_of,
+    modules_in,
+    naming,
+    place_of,
+    shared_format,
+    tables_among,
+)
 from bagjit.nn._float_source import served_weight
 from bagjit.nn._members import has_bags
 from bagjit.nn._plain import has_own_forward
@@ -30,13 +40,14 @@ class TableReport:
     bytes_after: int
     relative_error: float  # the norm of the change, over the norm of the table
     max_error: float
+    rows_lost: int  # those whose change is as large as they were, as if they had become zeros
 
     def __str__(self) -> str:
         return (
             f"{self.name or 'the table'}: {self.format}, {self.bytes_before:,} to "
             f"{self.bytes_after:,} bytes, relative error {self.relative_error:.3g}, "
             f"largest {self.max_error:.3g}"
-        )
+        ) + f", rows lost: {self.rows_lost:,}" * (self.rows_lost > 0)
 
 
 def quantize(
@@ -45,10 +56,11 @@ def quantize(
     """Replaces each Embedding and EmbeddingBag in `model` with a quantized one, and returns it.
 
     `format` may map tables' paths, or the ends of them, to formats, or be a function of a path and
-    its table. A table with no format stays. `report`, which may be `print`, gets each table's size
+    its table. A table with no format stays, and so does one that a format for all would not shrink.
+    `report`, which may be `print`, gets each table's size
     and error. After an error nothing has changed.
     """
-    tables = tables_in(model, "quantize")
+    tables = tables_among(modules_in(model), "quantize")
     formats = formats_of(tables, format)
     owners = _owners(model)
     replacements: dict[Module, QuantizedTable] = {}
@@ -101,10 +113,16 @@ def _owners(model: Module) -> dict[int, dict[Module, str]]:
     return owners
 
 
+def _stored_weight(table: Module) -> Tensor | None:
+    """None for one that is computed, since reading that may change the table."""
+    own = dict(table.named_parameters(recurse=False)) | dict(table.named_buffers(recurse=False))
+    return None if isinstance(table, QuantizedTable) else own.get("weight")
+
+
 def _by_weight(tables: Mapping[Any, object]) -> list[list[Any]]:
     groups: dict[object, list[Any]] = {}
     for table in tables:
-        stored = dict(table.named_parameters(recurse=False)).get("weight")
+        stored = _stored_weight(table)
         groups.setdefault(table if stored is None else place_of(stored), []).append(table)
     return list(groups.values())
 
@@ -118,7 +136,7 @@ def _reason_to_leave(
     if any(map(has_own_forward, tied)):
         return "has its own forward, which a quantized table would not run"
     for table in tied:
-        for module, path in owners.get(id(table.weight), {}).items():
+        for module, path in owners.get(id(_stored_weight(table)), {}).items():
             if module not in tied:
                 return f"shares its weight with {path or 'the model'}, which needs floats"
     if len({(table.max_norm, table.max_norm and table.norm_type) for table in tied}) > 1:
@@ -143,14 +161,14 @@ def _quantized(tied: list[Any], format: str) -> dict[Module, QuantizedTable]:
 def _report(name: str, table: Any, quantized: QuantizedTable) -> TableReport:
     weight, width = served_weight(table, packs=False), quantized.embedding_dim
     step = max(1, _VALUES_COMPARED_AT_ONCE // max(1, width))
-    change = size = largest = 0.0
-    for rows, packed in zip(weight.split(step), quantized.weight.split(step), strict=True):
+    packing, change, size, largest, lost = quantized._packing(), 0.0, 0.0, 0.0, 0
+    for rows, packed in zip(weight.split(step), table_of(quantized).split(step), strict=True):
         if rows.numel():
-            errors = (
-                ops.dequantize(packed, quantized._packing, width, torch.float32).double() - rows
-            )
-            change = math.hypot(change, errors.norm().item())
-            size = math.hypot(size, rows.double().norm().item())
+            errors = ops.dequantize(packed, packing, width, torch.float32).double() - rows
+            changes, sizes = errors.norm(dim=1), rows.double().norm(dim=1)
+            change = math.hypot(change, changes.norm().item())
+            size = math.hypot(size, sizes.norm().item())
             largest = max(largest, errors.abs().max().item())
-    sizes = weight.nbytes, quantized.weight.nbytes
-    return TableReport(name, quantized.format, *sizes, change / size if size else 0.0, largest)
+            lost += int(((changes >= sizes) & (sizes > 0)).sum())
+    nbytes, relative = (weight.nbytes, quantized.weight.nbytes), change / size if size else 0.0
+    return TableReport(name, quantized.format, *nbytes, relative, largest, lost)

@@ -116,7 +116,7 @@ void set_feature(Lookups& lookups, const FeatureCode& code) {
 
 std::vector<Feature> set_features(Lookups& lookups, std::span<const FeatureCode> codes) {
   std::vector<Feature> features;
-  if (codes.size() == 1) {
+  if (codes.size() == 1 && !codes[0].whole_values) {
     set_feature(lookups, codes[0]);
     return features;
   }
@@ -126,7 +126,8 @@ std::vector<Feature> set_features(Lookups& lookups, std::span<const FeatureCode>
                         .pooling = pooling,
                         .padding_idx = padding_of(code.padding_idx),
                         .weighted = pooling == Pooling::sum,
-                        .translated = code.padding_idx == translated_code});
+                        .translated = code.padding_idx == translated_code,
+                        .whole_values = code.whole_values});
   }
   lookups.features = features;
   return features;

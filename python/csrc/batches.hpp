@@ -19,6 +19,7 @@ struct FeatureCode {
   std::int64_t pooling;
   std::int64_t padding_idx;  // negative for none, or `translated_code`
   std::int64_t width;
+  bool whole_values = false;  // not one of the integers: its table's layout tells
 };
 
 // Those of a lookup in one table. PyTorch spends about 100 ns on each argument, so they share one.

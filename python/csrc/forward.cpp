@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "batches.hpp"
+#include "module_layout.hpp"
 #include "runtime.hpp"
 
 namespace bagjit::python {
@@ -43,18 +44,24 @@ auto pool_one(Tensor& weight, Tensor& indices, std::int64_t packed, OptionalTens
   }
 }
 
-// `packing` is empty, or holds each table's Packing (-1 for a float table) and width.
-// `row_maps` is empty, or holds each table's map, if it has one.
+// `packing` is empty, or holds each table's code (-1 for a float table) and width. `companions`
+// then holds each table's row map and layout, where it has them.
 std::vector<Table> tables_of(std::vector<Tensor>& weights, const Integers& packing,
-                             std::vector<OptionalTensor>& row_maps) {
+                             std::vector<OptionalTensor>& companions) {
   std::vector<Table> tables;
   for (std::size_t t = 0; t < weights.size(); ++t) {
-    const bool packed = !packing.empty() && packing.at(2 * t) >= 0;
+    if (packing.empty() || packing.at(2 * t) < 0) {
+      tables.emplace_back(matrix_of(weights[t], "weight"));
+      continue;
+    }
+    const OptionalTensor given =
+        companions.size() == packing.size() ? companions[2 * t + 1] : std::nullopt;
+    const std::optional<Values> layout = given ? values_of(given->get(), "layout") : std::nullopt;
+    if (!layout) refuse("a quantized table's lookup lacks its layout: capture the model again");
+    const std::int64_t width = packing[2 * t + 1];
     Table& table = tables.emplace_back(
-        packed ? packed_table_of(weights[t], Packing(packing[2 * t]), packing.at(2 * t + 1))
-               : Table(matrix_of(weights[t], "weight")));
-    if (row_maps.empty()) continue;
-    if (OptionalTensor& map = row_maps.at(t)) table.row_map = int32s_of(*map, "row_map");
+        packed_table_of(weights[t], packing_in(layout->memory, packing[2 * t], width), width));
+    if (OptionalTensor& map = companions[2 * t]) table.row_map = int32s_of(*map, "row_map");
   }
   return tables;
 }
@@ -63,15 +70,19 @@ std::vector<Table> tables_of(std::vector<Tensor>& weights, const Integers& packi
 std::tuple<Tensor, Tensor> pool(std::vector<Tensor>& weights, Tensor& indices, OptionalTensor& bags,
                                 OptionalTensor& sample_weights, std::int64_t form,
                                 const Integers& feature_integers, const Integers& packing,
-                                std::vector<OptionalTensor>& row_maps, ScalarType type,
+                                std::vector<OptionalTensor>& companions, ScalarType type,
                                 bool keep_winners, const Integers& /*routes*/,
                                 bool /*scale_grad_by_freq*/, const OptionalTensor& /*anchor*/) {
-  const std::vector<FeatureCode> codes = feature_codes(feature_integers);
+  std::vector<FeatureCode> codes = feature_codes(feature_integers);
+  for (FeatureCode& code : codes) {
+    code.whole_values = !packing.empty() && static_cast<Pooling>(code.pooling) == Pooling::sum &&
+                        is_unpooled(packing.at(2 * code.table));
+  }
   Lookups lookups = lookups_of(indices, bags, sample_weights, form);
   const std::vector<Feature> features = set_features(lookups, codes);
   std::int64_t width = 0;
   for (const FeatureCode& code : codes) width += code.width;
-  return forward_with_winners(tables_of(weights, packing, row_maps), lookups,
+  return forward_with_winners(tables_of(weights, packing, companions), lookups,
                               allocate_output(indices.sizes(), lookups, width, type), keep_winners);
 }
 
@@ -96,7 +107,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
       "sample_weights=None) -> (Tensor, Tensor)");
   library.def(
       "pool(Tensor[] weights, Tensor indices, Tensor? bags, Tensor? sample_weights, int form, "
-      "SymInt[] features, int[] packing, Tensor?[] row_maps, ScalarType dtype, bool keep_winners, "
+      "SymInt[] features, int[] packing, Tensor?[] companions, ScalarType dtype, bool "
+      "keep_winners, "
       "int[] routes, bool scale_grad_by_freq, Tensor? anchor) -> (Tensor, Tensor)");
   library.def(
       "renorm_(Tensor(a!) weight, Tensor indices, Tensor? bags, int form, float max_norm, "

@@ -26,7 +26,7 @@ struct KeyHash {
 void describe(Key& key, std::span<const Table> tables, std::span<const Feature> features,
               const Signature& signature) {
   const auto word = [](auto value) { return static_cast<std::int64_t>(value); };
-  key.resize(7 + 8 * tables.size() + 4 * features.size());
+  key.resize(7 + 8 * tables.size() + 5 * features.size());
   auto next = key.begin();
   const auto add = [&](auto... values) { ((*next++ = word(values)), ...); };
   add(tables.size(), signature.output, signature.index_type,
@@ -41,7 +41,8 @@ void describe(Key& key, std::span<const Table> tables, std::span<const Feature> 
         map ? std::ssize(*map) : -1, std::bit_cast<std::int32_t>(table.scale));
   }
   for (const Feature& feature : features) {
-    add(feature.table, feature.pooling, feature.padding_idx.value_or(-1), feature.weighted);
+    add(feature.table, feature.pooling, feature.padding_idx.value_or(-1), feature.weighted,
+        feature.whole_values);
   }
 }
 

@@ -42,7 +42,8 @@ def test_fp8_rounds_as_pytorch_does_under_the_least_scale(format):
     table = QuantizedEmbeddingBag.from_float(source, format)
     largest = torch.finfo(FLOAT8[format]).max
     assert largest / 2 < source.weight.abs().max() / table.scale <= largest
-    assert_same(table.weight, (source.weight / table.scale).to(FLOAT8[format]).view(torch.uint8))
+    codes = (source.weight / table.scale).to(FLOAT8[format]).view(torch.uint8)
+    assert_same(table.weight, codes[..., None])
     with pytest.raises(RuntimeError, match="row 0"):
         QuantizedEmbeddingBag.from_float(source, format, scale=2.0**-40)
 

@@ -128,7 +128,7 @@ def test_saved_state_and_bare_bytes_load(state):
 
 
 @pytest.mark.parametrize(
-    ("width", "format", "version"), [(6, "int4_tbe", 1), (12, "int2", 1), (6, "int4", 3)]
+    ("width", "format", "version"), [(6, "int4_tbe", 1), (12, "int2", 1), (6, "int4", 5)]
 )
 def test_state_of_another_layout_with_the_same_row_size_is_refused(width, format, version):
     module = QuantizedEmbeddingBag(1, width, format)
@@ -146,7 +146,3 @@ def test_bad_arguments():
         QuantizedEmbeddingBag.from_packed(torch.ones(5, 12))
     with pytest.raises(ValueError, match="rows of 7 bytes: int8 needs 8"):
         QuantizedEmbeddingBag.from_packed(torch.zeros(5, 7, dtype=torch.uint8))
-    with pytest.raises(NotImplementedError, match="no gradient over a quantized table"):
-        QuantizedEmbeddingBag(5, 4, mode="sum")(
-            torch.tensor([[0]]), None, torch.ones(1, 1, requires_grad=True)
-        )

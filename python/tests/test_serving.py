@@ -209,7 +209,7 @@ def test_what_no_server_would_run_is_named():
     with pytest.raises(ValueError, match="quantized to int8"):
         serving.save("model", bagjit.quantize(table), "int4")
     table.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="has hooks"):
+    with pytest.raises(ValueError, match="has hooks"):
         serving.save("model", table)
     table.forward = print
     with pytest.raises(ValueError, match="own forward"):

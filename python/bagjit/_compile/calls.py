@@ -27,9 +27,11 @@ def is_lookup(node: Node) -> bool:
         return False
     packing: Any = node.args[6]
     keeps_winners = node.args[9] and codes[1] == MAX
-    return all(isinstance(code, int) for code in packing) and bool(
-        keeps_winners or not any(user.users for user in _results(node, 1))
-    )
+    if not all(isinstance(code, int) for code in packing):
+        return False
+    if codes[1] == SUM and packing and packing[2 * codes[0]] >> 8 & 15 == NO_POOLING:
+        return False  # a collection's QuantizedEmbedding, which sums whole values
+    return bool(keeps_winners or not any(user.users for user in _results(node, 1)))
 
 
 def _results(node: Node, position: int) -> list[Node]:
@@ -41,6 +43,7 @@ class Call:
     node: Node
     table: Node
     row_map: Node | None
+    layout: Node | None
     packing: tuple[int, int]
     indices: Node
     bags: Node | None
@@ -55,15 +58,18 @@ class Call:
     @staticmethod
     def of(node: Node, with_gradients: bool = False) -> "Call":
         arguments: Any = node.args
-        tables, indices, bags, weights, form, codes, packing, row_maps, dtype = arguments[:9]
+        tables, indices, bags, weights, form, codes, packing, companions, dtype = arguments[:9]
         keeps_winners, routes, by_freq = arguments[9:12]
         feature = Feature(*codes)
         at = feature.table
+        is_packed = packing and packing[2 * at] != UNPACKED
+        row_map, layout = companions[2 * at : 2 * at + 2] if is_packed else (None, None)
         needs_winners = with_gradients or any(user.users for user in _results(node, 1))
         return Call(
             node,
             tables[at],
-            row_maps[at] if row_maps else None,
+            row_map,
+            layout,
             (packing[2 * at], packing[2 * at + 1]) if packing else (UNPACKED, 0),
             indices,
             bags,

@@ -64,6 +64,7 @@ def _arguments(blocks: list[list[Call]], stretch: Container[Node]) -> tuple[list
             call.number,
             tensor(call.table),
             tensor(call.row_map),
+            tensor(call.layout),
             *call.packing,
             array(call.indices),
             array(call.bags),

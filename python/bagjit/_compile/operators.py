@@ -15,6 +15,7 @@ from bagjit._gradients._holders import note_data_parallel
 from bagjit._operations._backward import sample_weights_gradient
 from bagjit._operations._gradient_kinds import leave_for_anchor, redeem
 from bagjit._operations._lookups import NO_POOLING, Batch, Feature, Form, Lookups
+from bagjit._operations._packed_backward import packed_weights_gradient
 from bagjit._pytorch._handback import can_run_backward
 from bagjit._pytorch._torch_private import bound_function, rebind
 
@@ -73,11 +74,7 @@ def _setup(ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> 
             continue
         read.add(lookup.sample_weights)
         if tensors[lookup.sample_weights].requires_grad:
-            if lookup.format != ABSENT:
-                raise NotImplementedError(
-                    "per_sample_weights has no gradient over a quantized table"
-                )
-            read.add(lookup.table)  # which may otherwise change before backward
+            read |= {lookup.table, lookup.row_map, lookup.layout}  # which may otherwise change
     winners = [result for result in output if not result.is_floating_point()]
     ctx.save_for_backward(*(t if at in read else None for at, t in enumerate(tensors)), *winners)
     ctx.call = plan, {lookup.table: tensors[lookup.table] for lookup in lookups}
@@ -97,6 +94,14 @@ def _batches(ctx: Any, grad_results: Sequence[Tensor | None]) -> Iterator[tuple[
         own_grads = grad.flatten(0, -2) if grad.ndim > 1 else grad[None]
         for lookup, own in zip(block.lookups, own_grads.split(widths, 1), strict=True):
             yield lookup, Batch(_lookups_of(lookup, plan, saved, own.shape[1]), own, winners)
+
+
+def _weights_gradient(lookup: Lookup, tensors: Sequence[Tensor], batch: Batch) -> Tensor:
+    tables = [tensors[lookup.table]]
+    if lookup.format == ABSENT:
+        return sample_weights_gradient(tables, batch)
+    companions = [None if at == ABSENT else tensors[at] for at in (lookup.row_map, lookup.layout)]
+    return packed_weights_gradient(tables, batch, [lookup.format, lookup.width], companions)
 
 
 def _backward(ctx: Any, grad_results: Sequence[Tensor | None]) -> tuple[list[Any], None]:
@@ -121,7 +126,7 @@ def _backward(ctx: Any, grad_results: Sequence[Tensor | None]) -> tuple[list[Any
         terms += [(one.number, one.table, g) for (one, _), g in zip(own, gradients, strict=True)]
     for lookup, batch in batches:
         if lookup.sample_weights != ABSENT and needed[lookup.sample_weights]:
-            gradient = sample_weights_gradient([tables[lookup.table]], batch)
+            gradient = _weights_gradient(lookup, ctx.saved_tensors, batch)
             terms.append((lookup.number, lookup.sample_weights, gradient))
 
     sums: list[Any] = [None] * len(needed)

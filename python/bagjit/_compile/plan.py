@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 ABSENT = -1
-_VERSION = 1
+_VERSION = 2
 _OUTPUT_TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
@@ -37,7 +37,8 @@ class Lookup(NamedTuple):
     number: int  # among the graph's lookups, for errors
     table: int
     row_map: int
-    format: int  # these two are for a quantized table
+    layout: int  # these three are for a quantized table
+    format: int
     width: int
     indices: int
     bags: int

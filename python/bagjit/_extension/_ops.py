@@ -26,7 +26,7 @@ def _pool(
     form: int,
     feature_codes: Sequence[int],
     packing: object,
-    row_maps: object,
+    companions: object,
     dtype: torch.dtype,
     keep_winners: bool,
     *for_backward: object,

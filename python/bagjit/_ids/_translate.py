@@ -18,6 +18,7 @@ from bagjit._operations._lookups import Form, Lookups
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._captured import is_capturing
 from bagjit._pytorch._handback import FLOATS, can_run
+from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import (
     current_backward_pass,
     never_compiled,
@@ -53,7 +54,7 @@ def translated(
     """
     ids, bags, weights, form, features = lookups
     require_eager_or_compiled(ids)
-    if not can_run(ids, bags, weights, *(table.weight for table in tables)):
+    if not can_run(ids, bags, weights, *map(table_of, tables)):
         raise NotImplementedError(
             "a table keyed by raw ids takes plain tensors on the CPU, outside torch.func"
         )

@@ -26,6 +26,7 @@ from bagjit._operations._lookups import (
     features_of,
     gradient_padding,
 )
+from bagjit._operations._packed_backward import packed_weights_gradient
 from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import bound_function, call_backward_directly, is_batched
@@ -163,23 +164,27 @@ def _padded(batch: Batch) -> Batch:
 
 
 def _setup_pool(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    tables, indices, bags, weights, form, codes, packing, _, _, keep_winners, *rest = inputs
+    tables, indices, bags, weights, form, codes, packing, companions, _, keep_winners, *rest = (
+        inputs
+    )
     trains_weights = weights is not None and weights.requires_grad
-    if trains_weights and any(format != UNPACKED for format in packing[::2]):
-        raise NotImplementedError("per_sample_weights has no gradient over a quantized table")
+    ctx.packing = packing if trains_weights and any(c != UNPACKED for c in packing[::2]) else []
+    read = [*tables, *(companions if ctx.packing else ())] if trains_weights else []
     winners = output[1] if keep_winners else None
-    ctx.save_for_backward(indices, bags, weights, winners, *(tables if trains_weights else ()))
+    ctx.save_for_backward(indices, bags, weights, winners, *read)
     ctx.call = tables, form, features_of(codes), *rest[:2]
 
 
 def _pool_backward(ctx: Any, grad_output: Tensor, grad_winners: object) -> tuple[Any, ...]:
     tables, form, features, routes, by_freq = ctx.call
-    indices, bags, weights, winners, *saved_tables = ctx.saved_tensors
+    indices, bags, weights, winners, *read = ctx.saved_tensors
+    tables, companions = read[: len(tables)] or tables, read[len(tables) :]
     batch = Batch(Lookups(indices, bags, weights, form, features), grad_output, winners)
-    needed = [*ctx.needs_input_grad[0], ctx.needs_input_grad[3]]
-    *grad_tables, grad_weights, grad_anchor = gradients_of(
-        saved_tables or tables, batch, needed, routes, by_freq
-    )
+    needed = [*ctx.needs_input_grad[0], ctx.needs_input_grad[3] and not ctx.packing]
+    packed = ctx.packing and packed_weights_gradient(tables, batch, ctx.packing, companions)
+    *grad_tables, grad_weights, grad_anchor = gradients_of(tables, batch, needed, routes, by_freq)
+    if ctx.packing:
+        grad_weights = packed
     result = no_gradients(ctx)
     result[0], result[3], result[-1] = grad_tables, grad_weights, grad_anchor
     return tuple(result)

@@ -20,25 +20,26 @@ def pool(
     sparse: Sequence[bool] = (),
     by_freq: bool = False,
     packing: Sequence[int] = (),
-    row_maps: Sequence[Tensor | None] = (),
+    companions: Sequence[Tensor | None] = (),
 ) -> tuple[Tensor, Tensor]:
     """The output, which has gradients, and max's winners: by default, only if backward needs them.
 
-    `packing` holds each table's `packing_of` (UNPACKED for a float table) and width.
+    `packing` holds each table's code (UNPACKED for a float table) and width, and `companions` its
+    row map and its layout.
     """
     if keep_winners is None:
         keep_winners = torch.is_grad_enabled() or is_exporting()
         keep_winners &= any(feature.pooling == MAX for feature in lookups.features)
     inputs, routes, anchor = plan_routes(tables, sparse or [False] * len(tables))
     if not packing and torch.compiler.is_compiling():  # AOTInductor passes an empty list as None
-        packing, row_maps = [UNPACKED, 0] * len(tables), [None] * len(tables)
+        packing, companions = [UNPACKED, 0] * len(tables), [None, None] * len(tables)
     try:
         output, winners = ops.pool.default(
             inputs,
             *lookups[:4],
             codes_of(lookups.features),
             list(packing),
-            list(row_maps),
+            list(companions),
             dtype,
             keep_winners,
             routes,

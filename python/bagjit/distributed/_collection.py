@@ -15,6 +15,7 @@ from bagjit._ids._maps import hash_settings, keys_of
 from bagjit._operations._forward import pool
 from bagjit._operations._lookups import TRANSLATED, Form, Lookups
 from bagjit._pytorch._captured import is_capturing
+from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import never_compiled
 from bagjit.distributed import _planner, _sources
 from bagjit.distributed._asking import Bags
@@ -161,7 +162,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                 shard._draw(seed, functools.partial(init, number))
             else:
                 shard.weight.detach().copy_(
-                    table.weight.detach()[shard.rows.start : shard.rows.stop]
+                    table_of(table).detach()[shard.rows.start : shard.rows.stop]
                 )
             seed += shard._seeds_needed()
             _sources.note_source(shard, table.weight)

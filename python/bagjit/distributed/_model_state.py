@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from bagjit._pytorch._packed_rows import as_rows
 from bagjit.distributed._chunks import whole_in_chunks
 
 _PREFIX = "model."
@@ -17,9 +18,15 @@ _PREFIX = "model."
 
 def entries_of(state: dict[str, Any]) -> dict[str, Any]:
     return {
-        _PREFIX + key: whole_in_chunks(value) if isinstance(value, Tensor) else value
+        _PREFIX + key: _entry(key, value, state) if isinstance(value, Tensor) else value
         for key, value in state.items()
     }
+
+
+def _entry(key: str, value: Tensor, state: dict[str, Any]) -> Tensor:
+    """Packed rows are a matrix, as in a shard. `check` keeps them from a model with no `layout`."""
+    is_packed = value.dtype == torch.uint8 and key.removesuffix("weight") + "layout" in state
+    return whole_in_chunks(as_rows(value) if is_packed else value)
 
 
 def fixes_its_shape(key: str, value: object, metadata: Metadata) -> bool:

@@ -11,6 +11,7 @@ from bagjit._operations._backward import sample_weights_gradient, sparse_gradien
 from bagjit._operations._forward import pool, renorm
 from bagjit._operations._gradient_kinds import group_of, table_gradients
 from bagjit._operations._lookups import SUM, Batch, Form, Lookups, batch_of_rows
+from bagjit._operations._packed_backward import packed_weights_gradient
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._table import TableShard
@@ -52,7 +53,14 @@ class Service:
         elif table.max_norm is not None:
             renorm(table.weight, *call[:2], call.form, table.max_norm, table.norm_type)
         is_max = table.mode == "max"
-        output, winners = pool([table.weight.detach()], call, dtype, is_max, packing=table._packing)
+        output, winners = pool(
+            [table.weight.detach()],
+            call,
+            dtype,
+            is_max,
+            packing=table._packing,
+            companions=table._companions,
+        )
         self._winners = winners if is_max else None
         results = [output, winners] if is_max and table._layout.split else [output]
         return [list(reply) for reply in zip(*(r.split(self._bags) for r in results), strict=True)]
@@ -80,7 +88,11 @@ class Service:
         if call.sample_weights is None:
             return [torch.zeros(count, dtype=dtype) for count in self._lookups]
         batch = Batch(call, torch.cat(list(grads)))
-        gradient = sample_weights_gradient([self.table.weight.detach()], batch)
+        table, rows = self.table, [self.table.weight.detach()]
+        if table._packing:
+            gradient = packed_weights_gradient(rows, batch, table._packing, table._companions)
+        else:
+            gradient = sample_weights_gradient(rows, batch)
         return list(gradient.split(self._lookups))
 
 

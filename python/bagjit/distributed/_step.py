@@ -370,10 +370,6 @@ def _flags_of(tables: Sequence[Tensor], sample_weights: Tensor | None) -> _Flag:
     flags = _Flag(0) if sample_weights is None else _Flag.WEIGHTED
     if torch.is_grad_enabled():
         if sample_weights is not None and sample_weights.requires_grad:
-            if not all(table.is_floating_point() for table in tables):
-                raise NotImplementedError(
-                    "per_sample_weights has no gradient over a quantized table"
-                )
             flags |= _Flag.TRAINS_WEIGHTS | _Flag.HAS_BACKWARD
         if any(table.requires_grad for table in tables):
             flags |= _Flag.HAS_BACKWARD

@@ -15,6 +15,7 @@ from bagjit._gradients._terms import Shard
 from bagjit._ids._maps import IdMap, SavesKeys, keys_of
 from bagjit._operations._lookups import NO_PADDING, POOLINGS, TRANSLATED, Feature
 from bagjit._pytorch._arguments import padding_of
+from bagjit._pytorch._packed_rows import as_rows
 from bagjit._pytorch._torch_private import (
     forward_hooks,
     forward_pre_hooks,
@@ -26,7 +27,7 @@ from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
 from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward, has_weight_hooks
 from bagjit.nn._quantized import QuantizedEmbeddingBag, keeping_types
-from bagjit.nn._quantized_layout import packing_in, require_layout
+from bagjit.nn._quantized_layout import require_layout
 
 _VALUES_PER_SEED = 1 << 20
 
@@ -69,10 +70,12 @@ class TableShard(SavesKeys):
         weight = torch.empty(shape, dtype=table.weight.dtype, device="cpu")
         ops.advise_huge_pages(weight)
         if isinstance(table, QuantizedEmbeddingBag):
-            self._packing = table._packing, table.embedding_dim
+            self._packing = table._code, table.embedding_dim
             self._quantized_output = table.output_dtype
             self._follows_casts = "output_dtype" not in table._given
-            self._own_layout = table._layout()  # a loader may read into the buffer
+            self._own_layout = table._layout(
+                table._fp8_scale()
+            )  # a loader may read into the buffer
             self.register_buffer("weight", weight)
             self.register_buffer("layout", torch.tensor(self._own_layout, device="cpu"))
         else:
@@ -92,6 +95,10 @@ class TableShard(SavesKeys):
     @property
     def _output_dtype(self) -> torch.dtype:
         return self._quantized_output or self.weight.dtype
+
+    @property
+    def _companions(self) -> tuple[Tensor | None, ...]:
+        return (None, self.layout) if self._packing else ()
 
     @property
     def _feature(self) -> Feature:
@@ -153,6 +160,8 @@ class TableShard(SavesKeys):
         if self._packing and "_own_layout" not in state:  # pickled by 0.1.0
             self._own_layout = self.layout.tolist()
             self._follows_casts = self._quantized_output == torch.float32
+        if self._packing:  # up to 0.2.0 it held the scale, and none of the settings
+            self._packing = self._own_layout[1], self.embedding_dim
         self._mark()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -168,7 +177,8 @@ class TableShard(SavesKeys):
         """Takes this rank's rows, or the whole table."""
         if self._packing:
             self._own_layout = require_layout(state, prefix, self._own_layout)
-            self._packing = packing_in(self._own_layout), self.embedding_dim
+            if isinstance(rows := state.get(prefix + "weight"), Tensor):
+                state[prefix + "weight"] = as_rows(rows)
         if (
             isinstance(keys := keys_of(self), IdMap)
             and prefix + "id_map" in state

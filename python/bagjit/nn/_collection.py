@@ -18,6 +18,7 @@ from bagjit._operations._autograd import Pooled
 from bagjit._operations._forward import check_lookups, pool, renorm
 from bagjit._operations._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
 from bagjit._pytorch._handback import FLOATS, can_run, features_apart
+from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import forward_pre_hooks, has_global_hooks
 from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
 from bagjit.nn._members import (
@@ -128,7 +129,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
         if not _can_pool(modules):
             return self._one_by_one(*flat)
-        tables = [module.weight for module in modules]
+        tables = [table_of(module) for module in modules]
         if not can_run(*flat, *tables):
             return self._one_by_one(*flat)
         features = tuple(_with_width(f, modules, tables) for f in self._features())
@@ -151,7 +152,7 @@ class EmbeddingBagCollection(torch.nn.Module):
 
     def _with_gradient(self, output: Tensor, saved: object) -> Tensor:
         modules: list[Any] = list(self.tables)
-        tables = [module.weight for module in modules]
+        tables = [table_of(module) for module in modules]
         features = tuple(_with_width(f, modules, tables) for f in self._features())
         done = output, saved, features, [is_sparse(module) for module in modules]
         result: Tensor = Pooled.apply(done, *tables)
@@ -193,14 +194,14 @@ class EmbeddingBagCollection(torch.nn.Module):
         # A table's own forward may take indices beyond its rows, and hash them.
         rows = [rows_of(module) if are_plain([module]) else None for module in modules]
         calls = _split(indices, offsets, lengths, weights, codes_of(features), rows)
-        dtype = self.output_dtype or _promoted([dtype_of(m, m.weight) for m in modules])
+        dtype = self.output_dtype or _promoted([dtype_of(m, table_of(m)) for m in modules])
         if on_kernels and any(isinstance(keys_of(module), IdMap) for module in modules):
             _require_room(modules, lookups_of(indices, offsets, lengths, weights, features))
         outputs = []
         for position, feature in enumerate(features):
             module, call = modules[feature.table], calls[position]
             own_weights = call[2] if weights is not None and feature.pooling == SUM else None
-            if on_kernels and _can_pool([module]) and can_run(table := module.weight):
+            if on_kernels and _can_pool([module]) and can_run(table := table_of(module)):
                 own = call[0], call[1], own_weights, Form.OFFSETS, (feature._replace(table=0),)
                 outputs.append(_pool([module], [table], Lookups(*own), dtype))
                 continue
@@ -208,7 +209,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             if is_bag := has_bags(module):
                 arguments.append(call[1] if module.include_last_offset else call[1][:-1])
                 if own_weights is not None:
-                    arguments.append(_sample_weights_for(module.weight, own_weights))
+                    arguments.append(_sample_weights_for(table_of(module), own_weights))
             with _OurFunction() if on_kernels or torch.jit.is_tracing() else nullcontext():
                 output = module(*arguments)
             outputs.append(output if is_bag else _summed(output, call[1], own_weights))
@@ -251,19 +252,19 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
                 renorm(table, indices, offsets, form, module.max_norm, module.norm_type)
 
     packing: list[int] = []
-    row_maps: list[Tensor | None] = []
+    companions: list[Tensor | None] = []
     if any(quantized):
         for module, is_quantized in zip(modules, quantized, strict=True):
-            packing += [module._packing if is_quantized else UNPACKED, module.embedding_dim]
-            row_maps.append(module.row_map if is_quantized else None)
-    return pool(tables, lookups, dtype, sparse=sparse, packing=packing, row_maps=row_maps)[0]
+            packing += [module._code if is_quantized else UNPACKED, module.embedding_dim]
+            companions += [module.row_map, module.layout] if is_quantized else [None, None]
+    return pool(tables, lookups, dtype, sparse=sparse, packing=packing, companions=companions)[0]
 
 
 def _require_room(modules: list[Any], lookups: Lookups) -> None:
     """So that no table admits ids before a later one refuses its own, where those are known."""
     if any(has_own_forward(module) or forward_pre_hooks(module) for module in modules):
         return
-    if can_run(*(module.weight for module in modules)):
+    if can_run(*map(table_of, modules)):
         translated(modules, [rows_of(module) for module in modules], lookups, only_checks=True)
 
 

@@ -4,19 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from bagjit._operations._forward import renorm
 from bagjit._operations._lookups import Form
+from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import forward_pre_hooks
 from bagjit.nn._plain import WEIGHT_HOOKS
 
 
-def served_weight(module: Any, packs: bool) -> Tensor:
-    """What the module's next call would read. It is a copy only where the stored weight is not."""
-    for hook, _ in forward_pre_hooks(module):
+def evaluated_weight(module: Module) -> Tensor:
+    """As a call in eval mode would compute it. In training mode, a spectral norm would advance."""
+    twin = _in_eval_mode(module)
+    for hook, _ in forward_pre_hooks(twin):
         if isinstance(hook, WEIGHT_HOOKS):
-            hook(module, ())
-    weight: Tensor = module.weight.detach()
+            hook(twin, ())
+    return table_of(twin).detach()
+
+
+def served_weight(module: Any, packs: bool) -> Tensor:
+    """What a call in eval mode would read. It is a copy only where the stored weight is not."""
+    weight = evaluated_weight(module)
     if weight.is_meta:
         raise ValueError("the table is on the meta device, and has no values")
     weight = weight.cpu()
@@ -25,3 +33,11 @@ def served_weight(module: Any, packs: bool) -> Tensor:
         every_row = torch.arange(len(weight), device="cpu")
         renorm(weight, every_row, None, Form.FIXED, module.max_norm, module.norm_type)
     return weight.float() if packs and weight.dtype == torch.float64 else weight
+
+
+def _in_eval_mode(module: Module) -> Module:
+    """A twin over the same tensors, since another thread may be training the module."""
+    twin = object.__new__(type(module))
+    children = {name: c if c is None else _in_eval_mode(c) for name, c in module._modules.items()}
+    vars(twin).update(vars(module), training=False, _modules=children)
+    return twin

@@ -8,6 +8,7 @@ from torch import Tensor
 from bagjit._ids._maps import keys_of
 from bagjit._operations._lookups import NO_PADDING, SUM, TRANSLATED, Feature, read_padding
 from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit._pytorch._packed_rows import table_of
 from bagjit.nn import _drop_in
 from bagjit.nn._dynamic import DynamicTable
 from bagjit.nn._plain import is_plain_class
@@ -23,7 +24,7 @@ _KINDS: dict[type, int] = {
 }
 _READ = (
     *torch.nn.EmbeddingBag.__constants__,
-    *("weight", "row_map", "format", "output_dtype"),
+    *("weight", "row_map", "layout", "format", "output_dtype"),
 )
 MEMBERS = tuple(_KINDS)
 _UNPOOLED = torch.nn.Embedding, QuantizedEmbedding
@@ -35,7 +36,8 @@ def kind_of(cls: Any) -> int:
         return 0
     if cls in _KINDS:
         return _KINDS[cls]
-    if cls.__getattr__ is not torch.nn.Module.__getattr__ or any(hasattr(cls, n) for n in _READ):
+    known = torch.nn.Module.__getattr__, QuantizedTable.__getattr__
+    if cls.__getattr__ not in known or any(hasattr(cls, name) for name in _READ):
         return 0
     return next((kind for base, kind in _KINDS.items() if issubclass(cls, base)), 0)
 
@@ -76,5 +78,5 @@ def dtype_of(module: Any, table: Tensor) -> torch.dtype:
 
 def rows_of(module: Any) -> int:
     row_map = getattr(module, "row_map", None)
-    rows: int = (module.weight if row_map is None else row_map).shape[0]
+    rows: int = (table_of(module) if row_map is None else row_map).shape[0]
     return rows

@@ -12,6 +12,7 @@ from bagjit._operations._lookups import NO_PADDING
 from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._captured import in_onnx_export
 from bagjit._pytorch._handback import can_run
+from bagjit._pytorch._packed_rows import PackedRows, as_rows, unguarded
 from bagjit.nn._calls import UNPOOLED, lookups_in, over_values
 
 
@@ -25,8 +26,11 @@ def padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None) 
 
 
 def pool_or_record(*arguments: Any) -> Tensor:
-    if not _native.is_watched() and (output := _native.lookup_packed(*arguments)) is not None:
-        return output
+    if not _native.is_watched():
+        if type(arguments[3]) is PackedRows:  # fx took the weight from its module
+            arguments = unguarded(arguments)
+        if (output := _native.lookup_packed(*arguments)) is not None:
+            return output
     if not can_run(arguments[0]):
         if in_onnx_export():
             raise NotImplementedError(
@@ -44,20 +48,23 @@ def _pool_packed(
     sample_weights: Tensor | None,
     weight: Tensor,
     row_map: Tensor | None,
-    packing: int,
+    layout: Tensor,
+    code: int,
     width: int,
     mode: str,
     include_last_offset: bool,
     padding_idx: int | None,
     dtype: torch.dtype,
 ) -> Tensor:
+    weight = as_rows(unguarded(weight))
     padding = padding_in(padding_idx, weight, row_map)
 
     def look_up(indices: Tensor) -> Tensor:
         call = lookups_in(
             indices, offsets, sample_weights, mode, include_last_offset, padding, width
         )
-        return pool([weight], call, dtype, False, packing=[packing, width], row_maps=[row_map])[0]
+        companions = row_map, layout
+        return pool([weight], call, dtype, False, packing=(code, width), companions=companions)[0]
 
     return over_values(look_up, input) if mode == UNPOOLED else look_up(input)
 
@@ -65,7 +72,7 @@ def _pool_packed(
 # For TorchScript, whose tracer cannot record the lists that `bagjit::pool` takes.
 library.define(
     "pool_packed(Tensor input, Tensor? offsets, Tensor? sample_weights, Tensor weight, "
-    "Tensor? row_map, int packing, int width, str mode, bool include_last_offset, "
+    "Tensor? row_map, Tensor layout, int code, int width, str mode, bool include_last_offset, "
     "int? padding_idx, ScalarType dtype) -> Tensor"
 )
 library.impl("pool_packed", _pool_packed, "CompositeImplicitAutograd")

@@ -14,19 +14,28 @@ from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, transl
 from bagjit._operations._forward import pool
 from bagjit._operations._lookups import NO_PADDING, NO_POOLING, TRANSLATED
 from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit._pytorch._packed_rows import (
+    HoldsPackedRows,
+    as_rows,
+    stored_form,
+    table_of,
+    unguarded,
+)
 from bagjit._pytorch._torch_private import has_hooks
 from bagjit.nn._calls import UNPOOLED, call_of, over_values
-from bagjit.nn._float_source import served_weight
+from bagjit.nn._float_source import evaluated_weight, served_weight
 from bagjit.nn._packed_lookup import padding_in, pool_or_record
 from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
 from bagjit.nn._quantized_layout import (
     FORMATS,
+    code_of,
+    codes_per_byte,
     is_fp8,
     layout_of,
     packing_of,
     require_settings,
-    saved_scale,
     saved_settings,
+    scale_in,
     settings_of,
 )
 
@@ -42,9 +51,10 @@ _DEFAULTS = {
     "padding_idx": None,
     "output_dtype": torch.float32,
 }
+_IN_LAYOUT = frozenset((*_DEFAULTS, "format", "embedding_dim", "row_map", "id_map", "weight"))
 
 
-class QuantizedTable(SavesKeys):
+class QuantizedTable(SavesKeys, HoldsPackedRows):
     """What the pooled and the unpooled module share."""
 
     _float_class: ClassVar[type[torch.nn.Module]]
@@ -54,7 +64,7 @@ class QuantizedTable(SavesKeys):
     layout: Tensor
     format: str
     scale: float  # only in FP8, since a subclass or a hook may use the name for its own ends
-    _packing: int
+    _code: int  # the layout's, against which each lookup checks it
     mode: str
     include_last_offset: bool
     padding_idx: int | None
@@ -76,7 +86,7 @@ class QuantizedTable(SavesKeys):
         _id_map: Keys | None = None,
     ) -> None:
         super().__init__()
-        self._set_packing(format, scale)
+        packing_of(format, scale)
         row_bytes = ops.row_bytes(FORMATS[format], embedding_dim)
         if _weight is None:
             _weight = torch.zeros(num_embeddings, row_bytes, dtype=torch.uint8)
@@ -93,21 +103,24 @@ class QuantizedTable(SavesKeys):
             padding_idx = padding_of(padding_idx, rows)
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
-        self.id_map = _id_map
+        self.format = format
+        if _id_map is not None:
+            self.id_map = _id_map
         values = mode, include_last_offset, padding_idx, output_dtype
         given = {n: value for n, value in zip(_DEFAULTS, values, strict=True) if value is not None}
         vars(self).update(_DEFAULTS | given)
         self._given = tuple(given)  # the settings that no load or cast may change
-        self.register_buffer("weight", _weight)
+        self.register_buffer("weight", stored_form(_weight, embedding_dim))
         self.register_buffer("row_map", row_map)
-        # The bytes alone do not tell their format. A tensor, so that safetensors can save it.
-        self.register_buffer("layout", torch.tensor(self._layout()))
+        # The bytes alone tell neither their format nor their scale. It is never on the meta device.
+        self.register_buffer("layout", torch.zeros(3, dtype=torch.int64, device="cpu"))
+        self._write_layout(scale)
 
     @classmethod
     def from_float(
         cls: type[Self], module: torch.nn.Module, format: str = "int8", **options: Any
     ) -> Self:
-        """Quantizes the table that the module's next call would use.
+        """Quantizes the table that a call of the module in eval mode would use.
 
         The result has the module's mode, padding, offsets, ids, output type and forward hooks. An
         FP8 table's `scale` is by default the least power of two under which its values fit.
@@ -129,10 +142,15 @@ class QuantizedTable(SavesKeys):
         names = ("mode", "include_last_offset", "padding_idx") if is_bag else ("padding_idx",)
         options = {name: getattr(module, name) for name in names} | options
         quantized = cls.from_packed(packed, format, **options)
-        quantized._take({"output_dtype": module.weight.dtype})
+        quantized._take({"output_dtype": evaluated_weight(module).dtype})
+        taken = [n for n in ("format", "layout", "row_map", "scale") if hasattr(quantized, n)]
         copy_hooks(module, quantized)
-        if has_hooks(quantized) and not (keys_of(module) or keys_of(quantized)):
-            quantized.id_map = vars(module).get("id_map")  # a user's own, which a hook may read
+        for name in taken:
+            if has_hooks(quantized) and hasattr(module, name):
+                raise ValueError(
+                    f"the module's hooks may read its attribute {name!r}, a name that a quantized "
+                    "table needs for itself: rename it"
+                )
         return quantized
 
     @classmethod
@@ -163,34 +181,32 @@ class QuantizedTable(SavesKeys):
 
         Give `embedding_dim` if the rows end in padding. View a float8 tensor as uint8.
         """
-        if weight.dtype != torch.uint8 or weight.ndim != 2:
+        weight = unguarded(weight)
+        if weight.dtype != torch.uint8 or weight.ndim < 2 or weight.shape[2:] not in ((), (1,)):
             raise ValueError(
                 f"weight is a {weight.ndim}-D tensor of {weight.dtype}: must be 2-D and uint8"
             )
         code = packing_of(format)
         code_bytes = weight.shape[1] - ops.row_bytes(code, 0)
-        room = max(code_bytes, 0) * 8 // (8 if is_fp8(format) else int(format[len("int")]))
+        room = max(code_bytes, 0) * codes_per_byte(format)
         width = room if embedding_dim is None else embedding_dim
         if weight.shape[1] < ops.row_bytes(code, width):
             raise ValueError(
                 f"weight has rows of {weight.shape[1]} bytes: "
                 f"{format} needs {ops.row_bytes(code, width)} for a width of {width}"
             )
+        if weight.shape[1] != width:
+            weight = as_rows(weight)
         return cls(len(weight), width, format, _weight=weight, **options)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The stored rows as floats."""
-        table: Tensor = ops.dequantize(self.weight, self._packing, self.embedding_dim, dtype)
+        table: Tensor = ops.dequantize(table_of(self), self._packing(), self.embedding_dim, dtype)
         return table
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        arguments = (
-            input,
-            offsets,
-            weights,
-            self.weight,
-            self.row_map,
-            self._packing,
+        settings = (
+            self._code,
             self.embedding_dim,
             self.mode,
             self.include_last_offset,
@@ -198,9 +214,14 @@ class QuantizedTable(SavesKeys):
             self.output_dtype,
         )
         if torch.jit.is_scripting():
-            return torch.ops.bagjit.pool_packed(*arguments)  # type: ignore[no-any-return]
+            return torch.ops.bagjit.pool_packed(  # type: ignore[no-any-return]
+                input, offsets, weights, self.weight, self.row_map, self.layout, *settings
+            )
         if keys_of(self) is None:
-            return pool_or_record(*arguments)
+            own = self._buffers
+            return pool_or_record(
+                input, offsets, weights, own["weight"], own["row_map"], own["layout"], *settings
+            )
         if self.mode == UNPOOLED:
             return over_values(self._look_up_ids, input)
         return self._look_up_ids(input, offsets, weights)
@@ -211,10 +232,9 @@ class QuantizedTable(SavesKeys):
         require_eager_or_compiled(ids)
         call = call_of(self, ids, offsets, weights, TRANSLATED)
         call = translated([self], [self.num_embeddings], call)
-        packing = self._packing, self.embedding_dim
-        return pool(
-            [self.weight], call, self.output_dtype, False, packing=packing, row_maps=[None]
-        )[0]
+        packing, companions = (self._code, self.embedding_dim), (None, self.layout)
+        tables, dtype = [table_of(self)], self.output_dtype
+        return pool(tables, call, dtype, False, packing=packing, companions=companions)[0]
 
     def extra_repr(self) -> str:
         text = f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}"
@@ -226,65 +246,100 @@ class QuantizedTable(SavesKeys):
             raise NotImplementedError(NO_CAPTURE)
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "scale" and self._has_scale():
+            return self._fp8_scale()
+        return super().__getattr__(name)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "format" or (name == "scale" and is_fp8(self.format)):
-            packed: dict[str, Any] = {
-                "format": self.format,
-                "scale": self._fp8_scale(),
-                name: value,
-            }
-            self._set_packing(**packed)
-            self._write_layout()
+        if name == "scale" and self._has_scale():
+            self._write_layout(value)
             return
-        super().__setattr__(name, value)
-        if name in _DEFAULTS and hasattr(self, "layout"):
+        if name not in _IN_LAYOUT or "_code" not in vars(self):
+            super().__setattr__(name, value)
+            return
+        scale = self._fp8_scale()
+        if name == "format":
+            packing_of(value, scale)
+        elif name == "weight":
+            value = unguarded(value)
+            if value.dtype != torch.uint8:
+                raise TypeError(f"weight has type {value.dtype}: must be packed rows of uint8")
+            value = stored_form(value, self.embedding_dim)
+        elif name in _DEFAULTS:
             self._given = (*(given for given in self._given if given != name), name)
-            self._write_layout()
+        super().__setattr__(name, value)
+        self._write_layout(scale)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_packing": FORMATS[state["format"]], "id_map": None} | state)
-        if "_given" not in state:  # pickled by 0.1.0
-            self._given = tuple(name for name in _DEFAULTS if state[name] != _DEFAULTS[name])
-            self._write_layout()
+        super().__setstate__(state)
+        if "_code" in state:
+            return
+        own = vars(self)  # as 0.1.0 or 0.2.0 pickled it, when the layout only described these
+        own.pop("_packing", None)
+        if own.get("id_map") is None:
+            own.pop("id_map", None)
+        own.setdefault("_given", tuple(n for n in _DEFAULTS if own[n] != _DEFAULTS[n]))
+        self._buffers["weight"] = stored_form(table_of(self), self.embedding_dim)
+        self._buffers["layout"] = torch.zeros(3, dtype=torch.int64, device="cpu")
+        self._write_layout(own.pop("scale") if self._has_scale() else 1.0)
+
+    def _has_scale(self) -> bool:
+        return is_fp8(vars(self).get("format", ""))
 
     def _fp8_scale(self) -> float:
-        return self.scale if is_fp8(self.format) else 1.0
+        is_known = self._has_scale() and not self.layout.is_meta
+        return scale_in(self.layout.tolist()) if is_known else 1.0
 
-    def _set_packing(self, format: str, scale: float) -> None:
-        vars(self).update(format=format, _packing=packing_of(format, scale))
-        if is_fp8(format):
-            vars(self)["scale"] = float(scale)
+    def _packing(self) -> int:
+        """For reading the rows without the layout, which this checks as a lookup does."""
+        own = self._layout(self._fp8_scale())
+        if not self.layout.is_meta:
+            require_settings(saved_settings({"layout": self.layout}, "", own), settings_of(own), "")
+        return packing_of(self.format, scale_in(own))
 
     def _take(self, settings: dict[str, Any]) -> None:
         """Changes those of the settings that the user has not given."""
         vars(self).update({name: settings[name] for name in settings if name not in self._given})
 
-    def _layout(self) -> list[int]:
+    def _layout(self, scale: float) -> list[int]:
         padding = NO_PADDING  # a raw id would not fit
         if not keys_of(self):
-            padding = padding_in(self.padding_idx, self.weight, self.row_map)
+            padding = padding_in(self.padding_idx, table_of(self), self.row_map)
         pooling = NO_POOLING if self._float_class is torch.nn.Embedding else pooling_of(self.mode)
-        settings = pooling, self.include_last_offset, padding
-        return layout_of(self._packing, self.embedding_dim, *settings)
+        packing, pruned = packing_of(self.format, scale), self.row_map is not None
+        code = code_of(self.format, pooling, self.include_last_offset, padding, pruned)
+        return layout_of(code, self.embedding_dim, packing, self._stored().ndim)
 
-    def _write_layout(self) -> None:
-        self.layout = torch.tensor(self._layout(), device=self.layout.device)
+    def _write_layout(self, scale: float) -> None:
+        """In place, since a captured program or a state may share it, as it shares the weight."""
+        values = self._layout(scale)
+        self._code, layout = values[1], torch.tensor(values, device="cpu")
+        if self.layout.is_meta:
+            self.layout = layout
+        else:
+            with torch.inference_mode(self.layout.is_inference()):
+                self.layout.copy_(layout)
+
+    def _stored(self) -> Tensor:
+        return self._buffers["weight"]  # type: ignore[return-value]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A cast sets the output's type, and never reaches the buffers, as `type` would."""
-        dtype = fn(torch.empty(0, dtype=self.output_dtype, device=self.weight.device)).dtype
+        dtype = fn(torch.empty(0, dtype=self.output_dtype, device=self._stored().device)).dtype
         if dtype.is_floating_point:
             self._take({"output_dtype": dtype})
-        own = self.weight, self.row_map, self.layout
-        super()._apply(keeping_types(fn, own), recurse)
-        if self.layout is not own[-1]:  # `to_empty` keeps no values
-            self._write_layout()
+        layout = self.layout
+        super()._apply(keeping_types(fn, (self._stored(), self.row_map, layout)), recurse)
+        self.layout = layout  # whose values neither `to_empty` nor the meta device would keep
+        if layout.is_meta:
+            self._write_layout(1.0)
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes the state of `torch.ao.nn.quantized.EmbeddingBag`."""
-        own = self._layout()
-        self._write_layout()  # a loader that reads in place has overwritten it
+        scale = self._fp8_scale()
+        own = self._layout(scale)
         saved = saved_settings(state, prefix, own)
         given = {name: value for name, value in settings_of(own).items() if name in self._given}
         require_settings(saved, given, prefix)
@@ -293,36 +348,32 @@ class QuantizedTable(SavesKeys):
         if keys_of(self):
             saved.pop("padding_idx", None)
 
-        theirs = prefix + "_packed_params._packed_weight"
+        key, theirs = prefix + "weight", prefix + "_packed_params._packed_weight"
         if theirs in state and _PYTORCH_FORMATS.get(str(state[theirs].dtype)) == self.format:
             del state[prefix + "_packed_params.dtype"]
-            state[prefix + "weight"] = _pack_like_pytorch(state.pop(theirs))
+            state[key] = _pack_like_pytorch(state.pop(theirs))
             saved = {"mode": "sum"}
-        if prefix + "weight" in state and not saved and "mode" not in self._given:
-            warnings.warn(
-                f"{prefix}weight was saved without its mode, and the module was given none: "
-                f"it pools with mode={self.mode!r}",
-                stacklevel=1,
-            )
-        row_map, scale = self.row_map, self._fp8_scale()
-        settings = {name: getattr(self, name) for name in saved}
-        if self.row_map is None and prefix + "row_map" in state:
-            self.row_map = state[prefix + "row_map"].to(self.weight.device, copy=True)
-        self._take(saved)
-        self._set_packing(self.format, saved_scale(state, prefix, scale))
-        self._write_layout()
-        state[prefix + "layout"] = torch.tensor(self._layout(), device="cpu")
-        fits = False
-        try:
-            super()._load_from_state_dict(state, prefix, *rest)
-            weight = state.get(prefix + "weight", self.weight)
-            fits = isinstance(weight, Tensor) and weight.shape == self.weight.shape
-        finally:
-            if not fits:  # the rows have stayed, so what tells their meaning stays too
-                self._take(settings)
-                self.row_map = row_map
-                self._set_packing(self.format, scale)
-                self._write_layout()
+        fits = key not in state
+        if isinstance(state.get(key), Tensor):
+            state[key] = stored_form(unguarded(state[key]), self.embedding_dim)
+            fits = state[key].shape == self._stored().shape
+            if prefix + "layout" in state:  # the scale goes with the bytes
+                scale = scale_in(state[prefix + "layout"].tolist())
+            if not saved and "mode" not in self._given:
+                warnings.warn(
+                    f"{key} was saved without its mode, and the module was given none: "
+                    f"it pools with mode={self.mode!r}",
+                    stacklevel=1,
+                )
+        packing_of(self.format, scale)
+        row_map = state.pop(prefix + "row_map", None) if self.row_map is None else None
+        state[prefix + "layout"] = torch.tensor(own, device="cpu")
+        super()._load_from_state_dict(state, prefix, *rest)
+        if fits:  # otherwise the rows have stayed, so what tells their meaning stays too
+            if row_map is not None:
+                self.row_map = row_map.to(self._stored().device, copy=True)
+            self._take(saved)
+            self._write_layout(scale)
 
 
 class QuantizedEmbeddingBag(QuantizedTable):

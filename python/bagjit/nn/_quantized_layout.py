@@ -3,6 +3,8 @@
 They are the version, the format and the width. From version 2 the format's upper bits hold the
 settings, because loaders that read in place, such as torch.distributed.checkpoint, need the same
 keys and shapes in every version. Version 3 is for FP8, and has the scale above the width.
+Version 4 is for a pruned table, and one whose weight has three dimensions. Each lookup reads the
+layout, in csrc/module_layout.cpp, so it follows whatever copies a state in place.
 """
 
 import struct
@@ -17,7 +19,8 @@ from bagjit.nn._calls import UNPOOLED
 # The values of bagjit::Format.
 FORMATS = {"int8": 4, "int4": 5, "int2": 6, "int8_tbe": 7, "int4_tbe": 8, "int2_tbe": 9}
 FORMATS |= {"fp8_e4m3": 10, "fp8_e5m2": 11, "fp8_tbe": 12}
-_FP8_VERSION = 3
+_NEWEST = 4
+_PRUNED = 1 << 13
 _MODES = {pooling: mode for mode, pooling in POOLINGS.items()} | {NO_POOLING: UNPOOLED}
 
 
@@ -25,8 +28,12 @@ def is_fp8(format: str) -> bool:
     return format.startswith("fp8")
 
 
+def codes_per_byte(format: str) -> int:
+    return 1 if is_fp8(format) else 8 // int(format[len("int")])
+
+
 def packing_of(format: str, scale: float = 1.0) -> int:
-    """The format and the scale as the operators take them: see Packing in csrc/tensors.hpp."""
+    """The format and the scale, for rows with no layout: see Packing in csrc/tensors.hpp."""
     if format not in FORMATS:
         raise ValueError(f"format = {format!r}: must be one of {', '.join(FORMATS)}")
     if scale == 1:
@@ -38,16 +45,19 @@ def packing_of(format: str, scale: float = 1.0) -> int:
     return FORMATS[format] | int.from_bytes(struct.pack("<f", scale), "little") << 8
 
 
-def layout_of(packing: int, width: int, pooling: int, last_offset: bool, padding: int) -> list[int]:
-    code = packing & 255 | pooling << 8 | bool(last_offset) << 12 | (padding + 1) << 16
-    return [_version_for(code), code, width | packing >> 8 << 32]
+def code_of(format: str, pooling: int, last_offset: bool, padding: int, pruned: bool) -> int:
+    settings = pooling << 8 | bool(last_offset) << 12 | _PRUNED * pruned | (padding + 1) << 16
+    return FORMATS[format] | settings
 
 
-def saved_scale(state: Mapping[str, Any], prefix: str, own: float) -> float:
-    """The scale goes with the bytes, so it is always the saved one."""
-    if prefix + "layout" not in state or prefix + "weight" not in state:
-        return own
-    bits = int(state[prefix + "layout"][-1]) >> 32 & 0xFFFFFFFF
+def layout_of(code: int, width: int, packing: int, dimensions: int) -> list[int]:
+    """With the earliest version that can say it. `dimensions` are the weight's."""
+    version = 3 if code & 255 >= FORMATS["fp8_e4m3"] else 2
+    return [4 if dimensions == 3 or code & _PRUNED else version, code, width | packing >> 8 << 32]
+
+
+def scale_in(layout: list[int]) -> float:
+    bits = layout[-1] >> 32 & 0xFFFFFFFF
     return struct.unpack("<f", bits.to_bytes(4, "little"))[0] if bits else 1.0
 
 
@@ -65,9 +75,8 @@ def settings_of(layout: list[int]) -> dict[str, Any]:
 
 def saved_settings(state: Mapping[str, Any], prefix: str, own: list[int]) -> dict[str, Any]:
     """Refuses rows of another format or width. A state with no layout is taken to have `own`'s."""
-    newest = _version_for(own[1])
     dtype = getattr(state.get(prefix + "weight"), "dtype", torch.uint8)
-    if newest == _FP8_VERSION and dtype != torch.uint8:  # only there would floats have the shape
+    if dtype != torch.uint8:
         raise RuntimeError(
             f"{prefix}weight was saved as {dtype}: must be packed rows of uint8, so load a float "
             "model before you quantize it"
@@ -75,10 +84,12 @@ def saved_settings(state: Mapping[str, Any], prefix: str, own: list[int]) -> dic
     if prefix + "layout" not in state:
         return {}
     saved = state[prefix + "layout"].tolist()
-    if len(saved) != len(own) or not 1 <= saved[0] <= newest or _rows(saved) != _rows(own):
+    if len(saved) != len(own) or not 1 <= saved[0] <= _NEWEST or _rows(saved) != _rows(own):
         raise RuntimeError(
             f"{prefix}weight was saved as {_describe(saved)}: must be {_describe(own)} or earlier"
         )
+    if saved[1] & _PRUNED and not own[1] & _PRUNED and prefix + "row_map" not in state:
+        raise RuntimeError(f"{prefix}weight was saved pruned, and the state lacks its row_map")
     return settings_of(saved)
 
 
@@ -98,14 +109,6 @@ def require_layout(state: dict[str, Any], prefix: str, own: list[int]) -> list[i
         own = [*own[:2], int(state[prefix + "layout"][2])]
     state[prefix + "layout"] = torch.tensor(own, device="cpu")
     return own
-
-
-def packing_in(layout: list[int]) -> int:
-    return layout[1] & 255 | layout[2] >> 32 << 8
-
-
-def _version_for(code: int) -> int:
-    return _FP8_VERSION if code & 255 >= FORMATS["fp8_e4m3"] else 2
 
 
 def _rows(layout: list[int]) -> tuple[int, int]:

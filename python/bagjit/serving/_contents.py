@@ -1,8 +1,7 @@
 """A model's tables and features, as csrc/owned/model_files.cpp takes them."""
 
-import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,15 +13,23 @@ from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
 from bagjit._operations._lookups import NO_POOLING, SUM, UNPACKED
 from bagjit._pytorch._arguments import padding_of, pooling_of
 from bagjit._pytorch._handback import FLOATS
-from bagjit._pytorch._torch_private import forward_hooks, forward_pre_hooks
-from bagjit._tables import Formats, formats_of, naming, place_of, shared_format, tables_in
+from bagjit._tables import (
+    Formats,
+    formats_of,
+    modules_in,
+    named_by,
+    naming,
+    place_of,
+    shared_format,
+    tables_among,
+)
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._float_source import served_weight
-from bagjit.nn._members import MEMBERS, has_bags, rows_of
-from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward
+from bagjit.nn._members import MEMBERS, has_bags
 from bagjit.nn._quantized import QuantizedTable
 from bagjit.nn._quantized_layout import FORMATS
 from bagjit.serving._load import LoadedModel
+from bagjit.serving._refusals import require_servable
 
 # The values of bagjit::Format.
 _CODES = {"fp32": 0, "bf16": 1, "fp16": 2} | FORMATS
@@ -47,17 +54,21 @@ class Feature(NamedTuple):
     weighted: bool
 
 
-def contents_of(model: Module, format: Formats) -> tuple[tuple[Table, ...], tuple[Feature, ...]]:
+def contents_of(
+    model: Module, format: Formats, leave_out: Iterable[str]
+) -> tuple[tuple[Table, ...], tuple[Feature, ...]]:
     model = _unwrapped(model)
-    paths = tables_in(model, "save")
+    everything = _paths_in(model, ())
+    left_out = {module for key in leave_out for module in named_by(key, everything, "leave_out")}
+    modules = _paths_in(model, left_out) if left_out else everything
+    paths = tables_among(modules, "save")
+    for module, (path, *_) in modules.items():
+        require_servable(module, path)
     if not paths:
         raise ValueError("the model has no Embedding or EmbeddingBag to save")
-    if isinstance(model, LoadedModel):
-        paths = {table: [name] for table, name in zip(model.tables, model.table_names, strict=True)}
     formats = formats_of(paths, format)
     groups: dict[object, list[Any]] = {}
-    for module, (path, *_) in paths.items():
-        _require_servable(module, path or "the table")
+    for module in paths:
         groups.setdefault(_identity(module), []).append(module)
 
     tables = []
@@ -69,26 +80,32 @@ def contents_of(model: Module, format: Formats) -> tuple[tuple[Table, ...], tupl
         with naming(name):
             tables.append(_table(name, tied[0], own_format))
 
-    found = list(_features(model, ""))
-    uses = Counter(name for name, _, _ in found)
-    return tuple(tables), tuple(
-        _feature(name if uses[name] == 1 else full_name, positions[module], module)
-        for name, full_name, module in found
-    )
+    found = [each for each in _features(model, "", left_out) if each[2] not in left_out]
+    uses, features = Counter(name for name, _, _ in found), []
+    for name, full_name, module in found:
+        if module not in positions:
+            raise ValueError(
+                f"feature {full_name} reads a {type(module).__name__}, which is no table that "
+                "bagjit can save: name it in leave_out"
+            )
+        position = positions[module]
+        name = name if uses[name] == 1 else full_name
+        features.append(_feature(name, position, tables[position], module))
+    return tuple(tables), tuple(features)
+
+
+def _paths_in(model: Module, left_out: Container[Module]) -> dict[Any, list[str]]:
+    paths = modules_in(model, left_out)
+    if isinstance(model, LoadedModel):
+        names = zip(model.tables, model.table_names, strict=True)
+        paths |= {table: [name] for table, name in names if table in paths}
+    return paths
 
 
 def _unwrapped(model: Any) -> Any:
     """So that the names are those of the plain model."""
     model = getattr(model, "_orig_mod", model)  # from torch.compile
     return _unwrapped(model.module) if isinstance(model, DistributedDataParallel) else model
-
-
-def _require_servable(module: Module, name: str) -> None:
-    if has_own_forward(module):
-        raise ValueError(f"{name} has its own forward, which no server would run")
-    hooks = *forward_pre_hooks(module), *forward_hooks(module)
-    if not all(isinstance(hook, WEIGHT_HOOKS) for hook, _ in hooks):
-        warnings.warn(f"{name} has hooks, which no server will run", stacklevel=1)
 
 
 def _identity(module: Any) -> object:
@@ -100,8 +117,9 @@ def _identity(module: Any) -> object:
         return module
     keys = keys_of(module)
     place, row_map = place_of(stored["weight"]), stored.get("row_map")
-    settings = map(vars(module).get, ("_packing", "embedding_dim", "max_norm", "norm_type"))
-    return place, id(row_map), Hashing if isinstance(keys, Hashing) else keys, *settings
+    packing = module._packing() if isinstance(module, QuantizedTable) else UNPACKED
+    settings = map(vars(module).get, ("embedding_dim", "max_norm", "norm_type"))
+    return place, id(row_map), packing, Hashing if isinstance(keys, Hashing) else keys, *settings
 
 
 def _table(name: str, module: Any, format: str | None) -> Table:
@@ -111,7 +129,7 @@ def _table(name: str, module: Any, format: str | None) -> Table:
     if isinstance(module, QuantizedTable):
         if format not in (None, module.format):
             raise ValueError(f"it is quantized to {module.format}, so cannot be saved as {format}")
-        packing, row_map = module._packing, module.row_map
+        packing, row_map = module._packing(), module.row_map
     elif weight.dtype not in FLOATS:
         raise ValueError(f"its weight has type {weight.dtype}: must be a float type")
     keys = keys_of(module)
@@ -127,37 +145,40 @@ def _table(name: str, module: Any, format: str | None) -> Table:
     )
 
 
-def _features(module: Any, path: str) -> Iterator[tuple[str, str, Any]]:
+def _features(
+    module: Any, path: str, left_out: Container[Module]
+) -> Iterator[tuple[str, str, Any]]:
     """Each one's name, a longer one in case that is taken, and its table; in the model's order."""
     module = getattr(module, "_orig_mod", module)
     prefix = f"{path}." if path else ""
+    if module in left_out:
+        return
     if isinstance(module, EmbeddingBagCollection):
         for number, position in enumerate(module.features):
             name = f"{prefix}features.{number}"
             if isinstance(module, LoadedModel):
                 name = module.feature_names[number]
-            yield name, prefix + name, module.tables[position]
+            yield name, prefix + name, _unwrapped(module.tables[position])
     elif _torchrec.class_of(module) is not None:
         configs, tables = _torchrec.configs_of(module), _torchrec.tables_of(module)
         uses = Counter(name for config in configs for name in config.feature_names)
         for config in configs:
             for name in config.feature_names:
                 name = name if uses[name] == 1 else f"{name}@{config.name}"  # as TorchRec has it
-                yield name, prefix + name, tables[config.name]
+                yield name, prefix + name, _unwrapped(tables[config.name])
     elif isinstance(module, MEMBERS):
         yield path, path, module
     else:
         for name, child in module._modules.items():  # `named_children` lists a tied one once
             if child is not None:
-                yield from _features(child, prefix + name)
+                yield from _features(child, prefix + name, left_out)
 
 
-def _feature(name: str, table: int, module: Any) -> Feature:
+def _feature(name: str, position: int, table: Table, module: Any) -> Feature:
     pooling = pooling_of(module.mode) if has_bags(module) else NO_POOLING
     padding = module.padding_idx
     if padding is not None:
         is_raw = keys_of(module) is not None
-        padding = (
-            as_int64(padding, "padding_idx") if is_raw else padding_of(padding, rows_of(module))
-        )
-    return Feature(name.encode(), table, pooling, padding, pooling in (SUM, NO_POOLING))
+        rows = len(table.weight if table.row_map is None else table.row_map)
+        padding = as_int64(padding, "padding_idx") if is_raw else padding_of(padding, rows)
+    return Feature(name.encode(), position, pooling, padding, pooling in (SUM, NO_POOLING))

@@ -61,8 +61,8 @@ Object lookup(Arguments arguments) {
 }
 
 Object lookup_packed(Arguments arguments) {
-  const auto [indices, offsets, weights, weight, row_map, packing, width, mode, include_last_offset,
-              padding_idx, dtype] = unpack<11>(arguments);
+  const auto [indices, offsets, weights, weight, row_map, layout, code, width, mode,
+              include_last_offset, padding_idx, dtype] = unpack<12>(arguments);
   Operand stored;
   Operand map;
   Arrays arrays;
@@ -70,7 +70,7 @@ Object lookup_packed(Arguments arguments) {
       !arrays.read(indices, offsets, weights) || needs_gradient(weights)) {
     return nullptr;
   }
-  const std::optional<Table> table = packed_table_of(stored, map, packing, width);
+  const std::optional<Table> table = packed_table_of(stored, map, layout, code, width);
   const std::optional<Pooling> pooling = is_text(mode, "none") ? Pooling::none : pooling_of(mode);
   const std::optional<ScalarType> type = float_type_of(dtype);
   if (!table || !pooling || !type) return nullptr;

@@ -18,7 +18,8 @@ struct Names {
   PyObject* include_last_offset = interned("include_last_offset");
   PyObject* max_norm = interned("max_norm");
   PyObject* by_freq = interned("scale_grad_by_freq");
-  PyObject* packing = interned("_packing");
+  PyObject* layout = interned("layout");
+  PyObject* code = interned("_code");
   PyObject* id_map = interned("id_map");
   PyObject* width = interned("embedding_dim");
   PyObject* output_dtype = interned("output_dtype");
@@ -77,7 +78,7 @@ bool Members::add(PyObject* module, Kind kind) {
   }
 
   const bool is_packed = kind == Kind::packed_bags || kind == Kind::packed_rows;
-  if (is_packed && !is(names.id_map, Py_None)) return false;
+  if (is_packed && !is(names.id_map, Py_NotImplemented)) return false;
   const Object tensors = shared(item(own, is_packed ? names.buffers : names.parameters));
   if (!PyDict_Check(tensors.get())) return false;
   const Object weight = shared(item(tensors.get(), names.weight));
@@ -88,7 +89,8 @@ bool Members::add(PyObject* module, Kind kind) {
   if (is_packed) {
     Operand map;
     if (!map.read_optional(shared(item(tensors.get(), names.row_map)).get())) return false;
-    table = packed_table_of(stored, map, item(own, names.packing), item(own, names.width));
+    table = packed_table_of(stored, map, shared(item(tensors.get(), names.layout)).get(),
+                            item(own, names.code), item(own, names.width));
     type = float_type_of(item(own, names.output_dtype));
     if (map) alive_.push_back(std::move(map));
   } else if (is(names.max_norm, Py_None) && is(names.by_freq, Py_False)) {
@@ -98,7 +100,7 @@ bool Members::add(PyObject* module, Kind kind) {
   }
   if (!table || !type) return false;
 
-  Feature feature{.table = std::ssize(tables)};
+  Feature feature{.table = std::ssize(tables), .whole_values = kind == Kind::packed_rows};
   Bags::Form form = Bags::Form::starts;
   if (kind == Kind::bags || kind == Kind::packed_bags) {  // the others read their padding row
     const std::optional<Pooling> pooling = pooling_of(item(own, names.mode));

@@ -56,6 +56,12 @@ bool Operand::read(PyObject* object, const char* name) {
 
 void Operand::transpose() { transposed_ = sizes()[0] != 1 && sizes()[1] != 1; }
 
+void Operand::squeeze_last() {
+  if (sizes().back() != 1) return;
+  memory_.sizes = memory_.sizes.slice(0, memory_.sizes.size() - 1);
+  memory_.strides = memory_.strides.slice(0, memory_.sizes.size());
+}
+
 bool Operand::is_contiguous() const {
   std::int64_t expected = 1;
   for (std::int64_t i = 0; i < dims(); ++i) {

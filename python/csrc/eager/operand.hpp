@@ -23,6 +23,8 @@ class Operand {
 
   // Of a matrix. It changes the order in which the views below list the elements.
   void transpose();
+  // Drops the last dimension if its size is 1.
+  void squeeze_last();
   void copy_to(void* target) const;
 
   // These copy a tensor whose strides have no view, and refuse one of another type.

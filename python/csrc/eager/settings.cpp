@@ -1,5 +1,7 @@
 #include "settings.hpp"
 
+#include "../module_layout.hpp"
+
 namespace bagjit::python {
 
 std::optional<Pooling> pooling_of(PyObject* mode) {
@@ -25,12 +27,14 @@ std::optional<Table> float_table_of(Operand& weight) {
   return weight.matrix();
 }
 
-std::optional<Table> packed_table_of(Operand& weight, Operand& row_map, PyObject* packing,
-                                     PyObject* width) {
+std::optional<Table> packed_table_of(Operand& weight, Operand& row_map, PyObject* layout,
+                                     PyObject* code, PyObject* width) {
   const std::optional<std::int64_t> columns = integer_of(width);
-  const std::optional<std::int64_t> code = integer_of(packing);
-  if (!columns || !code || weight.dims() != 2) return std::nullopt;
-  Table table = weight.packed_table(Packing(*code), *columns);
+  const std::optional<std::int64_t> settings = integer_of(code);
+  if (weight.dims() == 3) weight.squeeze_last();  // see bagjit/_pytorch/_packed_rows.py
+  Operand described;
+  if (!columns || !settings || weight.dims() != 2 || !described.read(layout)) return std::nullopt;
+  Table table = weight.packed_table(packing_in(described.memory(), *settings, *columns), *columns);
   if (row_map) table.row_map = row_map.int32s();
   return table;
 }

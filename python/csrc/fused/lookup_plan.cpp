@@ -6,7 +6,7 @@
 namespace bagjit::python {
 namespace {
 
-constexpr std::int64_t plan_version = 1;
+constexpr std::int64_t plan_version = 2;
 constexpr std::array output_types{ScalarType::Float, ScalarType::BFloat16, ScalarType::Half,
                                   ScalarType::Double};
 
@@ -46,8 +46,8 @@ LookupPlan::LookupPlan(std::string_view text) {
     require_readable(type >= 0 && type < std::ssize(output_types));
     Block& block = blocks.emplace_back(Block{output_types[type], next() != 0, {}});
     for (std::int64_t left = next(); left > 0; --left) {
-      block.lookups.push_back(
-          {next(), next(), next(), next(), next(), next(), next(), next(), next(), next(), next()});
+      block.lookups.push_back({next(), next(), next(), next(), next(), next(), next(), next(),
+                               next(), next(), next(), next()});
       next();  // `sparse` and `by_freq` are for backward
       next();
     }

@@ -23,7 +23,8 @@ struct LookupPlan {
     std::int64_t number;
     std::int64_t table;
     std::int64_t row_map;
-    std::int64_t format;  // a Packing; absent for a float table, whose own width counts
+    std::int64_t layout;
+    std::int64_t format;  // the layout's code; absent for a float table, whose own width counts
     std::int64_t width;
     std::int64_t indices;  // an array, like `bags`
     std::int64_t bags;

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "../batches.hpp"
+#include "../module_layout.hpp"
 #include "../prepared.hpp"
 #include "../runtime.hpp"
 #include "index_arrays.hpp"
@@ -31,9 +32,9 @@ const LookupPlan& decoded(std::string_view text) {
 }
 
 Table table_of(const Lookup& lookup, TensorList& tensors) {
-  Table table = lookup.format == absent
-                    ? Table(tensors.table(lookup.table))
-                    : tensors.packed_table(lookup.table, Packing(lookup.format), lookup.width);
+  if (lookup.format == absent) return tensors.table(lookup.table);
+  const Packing packing = packing_in(tensors.memory(lookup.layout), lookup.format, lookup.width);
+  Table table = tensors.packed_table(lookup.table, packing, lookup.width);
   if (lookup.row_map != absent) table.row_map = tensors.row_map(lookup.row_map);
   return table;
 }

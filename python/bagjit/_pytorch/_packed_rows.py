@@ -1,0 +1,118 @@
+"""Keeps a quantized table's bytes from passing for floats, in a state and in a model's code."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+_READERS_OF_PACKED_ROWS = "bagjit.", "fbgemm.", "quantized."  # namespaces of operators
+_TO_NUMBERS = frozenset(("numpy", "tolist", "item", "__array__", "__dlpack__", "__float__"))
+
+
+def stored_form(rows: Tensor, width: int) -> Tensor:
+    """Rows with the float table's shape get a third dimension, so that no loader casts them."""
+    return rows.unsqueeze(2) if rows.shape[1:] == (width,) else rows
+
+
+def as_rows(stored: Tensor) -> Tensor:
+    return stored.squeeze(2) if stored.ndim == 3 else stored
+
+
+def unguarded(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(unguarded, value))
+    return value.stored if type(value) is PackedRows else value
+
+
+class PackedRows(Tensor):
+    """Stands for the bytes `stored`, in every operation that takes and gives no floats."""
+
+    stored: Tensor
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        args = unguarded(args)
+        kwargs = {key: unguarded(value) for key, value in (kwargs or {}).items()}
+        is_explicit = name == "view" and isinstance(kwargs.get("dtype", args[-1]), torch.dtype)
+        reads_no_bytes = name.startswith("new_") or name.endswith("_like")
+        if is_explicit or reads_no_bytes or str(func).startswith(_READERS_OF_PACKED_ROWS):
+            return func(*args, **kwargs)
+        if name in _TO_NUMBERS or _has_floats([args, list(kwargs.values())]):
+            _refuse(name)
+        result = func(*args, **kwargs)
+        if _has_floats(result):
+            _refuse(name)
+        return result if name == "__reduce_ex__" else _guarded(result)
+
+
+class _Described:
+    """What a capture sees of the bytes: compilers cannot follow a PackedRows."""
+
+    def __init__(self, stored: Tensor) -> None:
+        self.shape, self.dtype, self.device = stored.shape, stored.dtype, stored.device
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _refuse("indexing")
+
+
+class HoldsPackedRows(Module):
+    """Its buffer `weight` is a plain tensor, which reading the attribute wraps."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name != "weight" or not isinstance(value, Tensor):
+            return value
+        if torch.compiler.is_compiling():
+            return _Described(value)
+        guard = _kept[self] = _guarded(value)
+        return guard
+
+
+def table_of(module: Any) -> Tensor:
+    """The matrix that the kernels read, of a table of any kind."""
+    if isinstance(module, HoldsPackedRows):
+        return as_rows(module._buffers["weight"])  # type: ignore[arg-type]
+    return module.weight  # type: ignore[no-any-return]
+
+
+# A weight is always the same object, also in the modules that share it.
+_by_id: weakref.WeakValueDictionary[int, PackedRows] = weakref.WeakValueDictionary()
+_kept: weakref.WeakKeyDictionary[Module, PackedRows] = weakref.WeakKeyDictionary()
+
+
+def _guarded(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_guarded, value))
+    if type(value) is not Tensor or value.dtype == torch.bool:
+        return value
+    if (guard := _by_id.get(id(value))) is None:
+        guard = _by_id[id(value)] = value.as_subclass(PackedRows)
+        guard.stored = value
+    return guard
+
+
+def _has_floats(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_floats, value))
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _refuse(operation: str) -> NoReturn:
+    raise RuntimeError(  # an arithmetic operator would replace a TypeError with its own
+        f"{operation} would take the packed bytes of a quantized table's weight for its values: "
+        "call the table or its dequantize(), or leave it out of bagjit.quantize. "
+        "weight.view(torch.uint8) gives the bytes"
+    )
