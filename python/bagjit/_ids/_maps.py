@@ -10,6 +10,7 @@ from torch import Tensor
 from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._ids import _optimizers
+from bagjit._ids._torchrec_tools import refuse_rebuilding
 from bagjit._operations._lookups import Form
 from bagjit._pytorch._torch_private import version_of
 
@@ -228,6 +229,7 @@ class SavesKeys(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keys := keys_of(self):
+            refuse_rebuilding(prefix)
             keys._save(destination, prefix, self.weight)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn import Module, Parameter
 
-from bagjit._extension._ops import ops
+from bagjit._torchrec._pages import prefer_huge_pages
 
 
 def class_of(module: Module) -> Any:
@@ -61,7 +61,7 @@ def convert(module: Module, sharded: Module | None = None) -> None:
     module.forward = forward_v1(plain, sharded).forward
     for weight in module.parameters():
         if type(weight) is Parameter and weight.is_cpu:
-            ops.move_to_huge_pages(weight.detach())
+            prefer_huge_pages(weight)
 
 
 def revert(module: Module) -> None:

@@ -22,10 +22,10 @@ from bagjit._ids._maps import keys_of
 from bagjit._operations._forward import pool
 from bagjit._operations._lookups import NO_PADDING, SUM, Feature, Form, Lookups
 from bagjit._pytorch._handback import can_run
-from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, select
+from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, select, without_padding
 from bagjit._torchrec._sequences import can_look_up, look_up
 from bagjit.nn import EmbeddingBagCollection
-from bagjit.nn._members import rows_of
+from bagjit.nn._members import MEMBERS, rows_of, takes_last_offset
 
 
 def _in_place_of(cls: Any) -> Any:
@@ -61,6 +61,7 @@ class Forward:
             output = self._in_one_call(features)
             if output is not None:
                 return output
+        self._require_callable_tables()
         return plain.forward(features)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,6 +78,9 @@ class Forward:
     def _in_one_call(self, features: Any) -> Any:
         """None if a table has to be called."""
         raise NotImplementedError
+
+    def _require_callable_tables(self) -> None:
+        """Raises if TorchRec's own `forward` would misread what a table returns."""
 
     def _check_values(self, inputs: Inputs) -> None:
         if any(map(keys_of, self.tables().values())):
@@ -107,6 +111,14 @@ class PooledForward(Forward):
             return False
         return super()._takes(features)
 
+    def _require_callable_tables(self) -> None:
+        for name, table in self.tables().items():
+            if not _takes_torchrecs_offsets(table):
+                raise NotImplementedError(
+                    f"table {name!r} must be an EmbeddingBag with include_last_offset=True: "
+                    "TorchRec's own forward has to call it here, with B + 1 offsets"
+                )
+
     def _read(self, features: Any) -> tuple[Inputs, Tensor | None]:
         if weighted := self.plain._is_weighted:
             for name, table in self.tables().items():
@@ -114,12 +126,12 @@ class PooledForward(Forward):
                     raise NotImplementedError(
                         f"table {name!r} has mode={table.mode!r}: a weighted collection only sums"
                     )
-        inputs = select(features, self.names, weighted)
+        inputs = without_padding(select(features, self.names, weighted))
         return inputs, inverse_indices(features, self.names, inputs.batch_sizes)
 
     def _in_one_call(self, features: Any) -> Any:
         inputs, inverse = self._read(features)
-        indices, lengths, weights, batch_sizes = inputs
+        indices, lengths, weights, batch_sizes, _ = inputs
         if inverse is not None:  # empty bags give all the features one batch size
             lengths = pad_sequence(list(lengths.split(batch_sizes)), batch_first=True).view(-1)
         try:
@@ -187,8 +199,14 @@ class _Collection(EmbeddingBagCollection):
         return self.plain.embedding_bags.values()
 
     def _one_by_one(self, *flat: Any) -> Any:
-        """Left to TorchRec, so that hooks get the arguments that they know."""
-        return None
+        """Left to TorchRec where it can be, so that hooks get the arguments that they know."""
+        if all(map(_takes_torchrecs_offsets, self.tables)):
+            return None
+        return super()._one_by_one(*flat)
+
+
+def _takes_torchrecs_offsets(table: Any) -> bool:
+    return not isinstance(table, MEMBERS) or takes_last_offset(table)
 
 
 def expanded(blocks: Sequence[Tensor], inverse: Tensor) -> Tensor:

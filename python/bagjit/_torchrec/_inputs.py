@@ -19,23 +19,27 @@ class Inputs(NamedTuple):
     lengths: Tensor
     weights: Tensor | None
     batch_sizes: list[int]
+    spans: list[int] | None = None  # each feature's indices, if padding may follow its last bag
 
     def lookups(self) -> list[int]:
-        """How many each feature has."""
-        return _sums(self.lengths, self.batch_sizes)
+        """How many indices each feature has."""
+        return self.spans or _sums(self.lengths, self.batch_sizes)
 
 
 def select(features: Any, names: list[str], weighted: bool) -> Inputs:
+    """As in TorchRec, a key that comes twice has its last values."""
     keys, indices, lengths = features.keys(), features.values(), features.lengths()
     weights = features.weights_or_none() if weighted else None
-    order = None if keys == names else positions(keys, names, "the input")
+    in_order = keys == names and len(set(keys)) == len(keys)
+    order = None if in_order else positions(keys, names, "the input")
     if weighted and weights is None:
         raise ValueError(f"feature {names[0]!r} has no weights, and the collection is weighted")
     if lengths.ndim != 1:
         lengths = lengths.reshape(-1)
-    whole = Inputs(indices, lengths, weights, features.stride_per_key())
+    given = features.length_per_key_or_none()
+    whole = Inputs(indices, lengths, weights, features.stride_per_key(), given)
     if not is_compiling():
-        _check_sizes(whole, keys)
+        whole = _with_checked_sizes(whole, keys)
     if order is None:
         return whole
 
@@ -49,7 +53,22 @@ def select(features: Any, names: list[str], weighted: bool) -> Inputs:
         _reordered(lengths, whole.batch_sizes, order),
         None if weights is None else _reordered(weights, lookups, order),
         [whole.batch_sizes[position] for position in order],
+        None if whole.spans is None else [lookups[position] for position in order],
     )
+
+
+def without_padding(inputs: Inputs) -> Inputs:
+    """A compiled graph keeps its sizes, and has some index in each place past the last bag."""
+    indices, lengths, weights, batch_sizes, spans = inputs
+    if spans is None:
+        return inputs
+    counts = torch.stack([own.sum() for own in lengths.split_with_sizes(batch_sizes)])
+    padding = torch.tensor(spans, device="cpu") - counts
+    places = torch.arange(indices.shape[0] if is_compiling() else int(counts.sum()), device="cpu")
+    owners = torch.searchsorted(counts.cumsum(0), places, right=True)
+    before = torch.nn.functional.pad(padding.cumsum(0), (1, 0))
+    kept = (places + before[owners]).clamp(max=indices.shape[0] - 1)
+    return Inputs(indices[kept], lengths, None if weights is None else weights[kept], batch_sizes)
 
 
 def inverse_indices(features: Any, names: list[str], batch_sizes: list[int]) -> Tensor | None:
@@ -100,8 +119,9 @@ def check_values(inputs: Inputs, names: Sequence[str], rows: Sequence[int]) -> N
             ) from None
 
 
-def _check_sizes(inputs: Inputs, keys: Sequence[str]) -> None:
-    indices, lengths, weights, batch_sizes = inputs
+def _with_checked_sizes(inputs: Inputs, keys: Sequence[str]) -> Inputs:
+    """It keeps its spans only if it is padded."""
+    indices, lengths, weights, batch_sizes, spans = inputs
     if len(batch_sizes) != len(keys):
         raise ValueError(f"the input has {len(batch_sizes)} strides for the features {list(keys)}")
     if sum(batch_sizes) != lengths.shape[0]:
@@ -109,9 +129,20 @@ def _check_sizes(inputs: Inputs, keys: Sequence[str]) -> None:
     count = indices.shape[0]
     if lengths.sum().item() != count:
         _check_lengths(inputs, keys)
-        raise _does_not_add_up("lengths", inputs.lookups(), "values", count, keys)
+        counts = _sums(lengths, batch_sizes)
+        if not spans or len(spans) != len(keys) or sum(spans) != count:
+            raise _does_not_add_up("lengths", counts, "values", count, keys)
+        for key, own, span in zip(keys, counts, spans, strict=True):
+            if own > span:
+                raise RuntimeError(
+                    f"the lengths of feature {key!r} add up to {own}, "
+                    f"past its length_per_key, {span}"
+                )
+    elif spans is not None:
+        inputs = Inputs(indices, lengths, weights, batch_sizes)
     if weights is not None and weights.shape[0] != count:
         raise _does_not_add_up("lengths", inputs.lookups(), "weights", len(weights), keys)
+    return inputs
 
 
 def _does_not_add_up(
