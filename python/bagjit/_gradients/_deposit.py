@@ -15,7 +15,7 @@ from bagjit._pytorch._torch_private import (
     current_backward_pass,
     has_gradient_hooks,
     has_node_hooks,
-    reaches_every_leaf,
+    may_write_grad,
     running_node,
 )
 
@@ -58,7 +58,7 @@ def deposit(table: Tensor, gradient: Tensor | None, is_first_input: bool = False
     holding.looked_up = True
     if has_gradient_hooks(table) or not table.requires_grad:
         return gradient
-    if not reaches_every_leaf() or current_backward_pass() < 0:
+    if not may_write_grad():
         return gradient
     if holding.watched is None:
         holding.watched = _is_watched(table)

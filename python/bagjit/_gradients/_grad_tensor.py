@@ -207,7 +207,7 @@ def _norm_each(gradients: Sequence[Tensor], order: float = 2, dtype: Any = None)
     return [torch.linalg.vector_norm(gradient, order, dtype=dtype) for gradient in gradients]
 
 
-@_rule(private.foreach_mul.Tensor, private.foreach_mul.Scalar)
+@_rule(*private.foreach_mul)
 def _scale_each(gradients: Sequence[Tensor], factor: Any) -> None:
     for gradient in gradients:
         gradient.mul_(factor)

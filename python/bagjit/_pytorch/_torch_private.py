@@ -1,12 +1,14 @@
-"""Every private name of PyTorch that the package uses.
+"""Every private name of PyTorch that the package uses, and what happens in a PyTorch that lacks it.
 
-Each goes through `_find`, so that tests/test_torch_private.py can name all that a PyTorch lacks.
-This file imports nothing of bagjit's.
+A name that only saves time, or that has a public form, falls back. Any other becomes a function
+that raises an error with the name, so only the features that call it are refused. This file imports
+nothing of bagjit's.
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,31 +18,73 @@ from torch.nn.modules import module as _every_module
 from torch.nn.parallel import DistributedDataParallel
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_ABSENT = object()
 
 missing: list[str] = []
 
 
-def _find(name: str) -> Any:
-    """Takes "module:attribute". Call it also for an attribute that a function below reads later."""
+def _resolve(name: str) -> object:
+    """Takes "module:attribute", or "module:Class().attribute" for one that each instance has."""
+    owner, of_instance, attribute = name.partition("().")
     try:
-        return pkgutil.resolve_name(name)
+        found = pkgutil.resolve_name(owner)
+        return getattr(found(), attribute) if of_instance else found
     except (ImportError, AttributeError):
         missing.append(name)
-        return None
+        return _ABSENT
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: object, **options: object) -> NoReturn:
+        raise RuntimeError(
+            f"this feature of bagjit needs {name.replace(':', '.')}, which PyTorch "
+            f"{torch.__version__} lacks: install versions of the two that go together"
+        )
+
+    return refuse
+
+
+def _find(name: str, otherwise: object = None) -> Any:
+    found = _resolve(name)
+    return (otherwise or _refusal(name)) if found is _ABSENT else found
+
+
+def _needs(*names: str, otherwise: object = None) -> Callable[[_Function], _Function]:
+    """For a function that reads these names when it is called."""
+    lacking = [name for name in names if _resolve(name) is _ABSENT]
+    replacement: Any = (otherwise or _refusal(lacking[0])) if lacking else None
+    return lambda function: replacement or function
+
+
+def _yes(*arguments: object) -> bool:
+    return True
+
+
+def _no(*arguments: object) -> bool:
+    return False
+
+
+def _nothing(*arguments: object) -> None:
+    pass
+
+
+class _NoTensor:
+    """In place of a tensor subclass, whose instances then go back to PyTorch."""
 
 
 # Transforms and tracers
 
-FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor")
-is_tracing: Callable[[], bool] = _find("torch._C:_is_tracing")
-is_batched = _find("torch._C:_functorch.is_legacy_batchedtensor")
+FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", _NoTensor)
+is_tracing: Callable[[], bool] = _find("torch._C:_is_tracing", torch.jit.is_tracing)
+# Such a tensor has no storage, so the operators refuse one that this does not reveal.
+is_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _no)
 _is_functorch_active = _find("torch._C:_are_functorch_transforms_active")
-_find("torch.autograd.forward_ad:_current_level")
-has_dispatch_mode: Callable[[], bool] = _find("torch._C:_len_torch_dispatch_stack")
-has_function_mode: Callable[[], bool] = _find("torch._C:_is_torch_function_mode_enabled")
-is_profiling: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled")
+has_dispatch_mode: Callable[[], bool] = _find("torch._C:_len_torch_dispatch_stack", _yes)
+has_function_mode: Callable[[], bool] = _find("torch._C:_is_torch_function_mode_enabled", _yes)
+is_profiling: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled", _yes)
 
 
+@_needs("torch.autograd.forward_ad:_current_level")
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return _is_functorch_active() or forward_ad._current_level >= 0
@@ -48,7 +92,7 @@ def is_transformed() -> bool:
 
 # The compiler, without the slow import that its public decorators make
 
-never_compiled = _find("torch:_disable_dynamo")
+never_compiled = _find("torch:_disable_dynamo", torch.compiler.disable)
 tell_compiler: Callable[[bool], None] = _find("torch:_check")
 
 
@@ -68,17 +112,22 @@ INDUCTOR_NAMES = (
 
 
 def inductor_device_passes() -> tuple[Any, dict[str, Any]]:
-    """The base of a pass, and the pass that runs on each device's graphs after all the others."""
-    base, passes, register_devices = map(_find, INDUCTOR_NAMES)
+    """The base of a pass, and the pass that runs on each device's graphs after all the others.
+
+    Without these names no pass is run, and each lookup stays a call of its own.
+    """
+    found: list[Any] = list(map(_resolve, INDUCTOR_NAMES))
+    if any(each is _ABSENT for each in found):
+        return object, {}
+    base, passes, register_devices = found
     register_devices()  # which would otherwise empty the CPU's place later
     return base, passes
 
 
 # Graphs
 
-_find("torch:ops.aten.add.Tensor._schema.is_mutable")
 
-
+@_needs("torch:ops.aten.add.Tensor._schema.is_mutable", otherwise=_yes)
 def may_write(target: Any) -> bool:
     """Whether the target of a graph's call may change a tensor or a mode."""
     if hasattr(target, "_schema"):
@@ -89,15 +138,15 @@ def may_write(target: Any) -> bool:
 
 # Jagged tensors
 
-NestedTensor = _find("torch.nested._internal.nested_tensor:NestedTensor")
-_find("torch.nested._internal.nested_tensor:NestedTensor._maybe_min_seqlen")
-_find("torch.nested._internal.nested_tensor:NestedTensor._maybe_max_seqlen")
+_JAGGED = "torch.nested._internal.nested_tensor:NestedTensor"
+NestedTensor = _find(_JAGGED, _NoTensor)
 
 
 def jagged_dimension(jagged: Any) -> int:
     return jagged._ragged_idx  # type: ignore[no-any-return]
 
 
+@_needs(f"{_JAGGED}._maybe_min_seqlen", f"{_JAGGED}._maybe_max_seqlen", otherwise=lambda _: {})
 def known_lengths(jagged: Any) -> dict[str, Any]:
     """The shortest and the longest, for a new jagged tensor, where they need not be computed."""
     return {"min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen}
@@ -105,15 +154,16 @@ def known_lengths(jagged: Any) -> dict[str, Any]:
 
 # Operators
 
-_find("torch:ops.aten.add.Tensor._op")
-_find("torch:ops.aten._sparse_coo_tensor_with_dims_and_tensors")  # for csrc/eager/gradient.cpp
+_resolve("torch:ops.aten._sparse_coo_tensor_with_dims_and_tensors")  # eager/gradient.cpp gives up
 
 
+@_needs("torch:ops.aten.add.Tensor._op", otherwise=lambda operator: operator)
 def bound_function(operator: Any) -> Callable[..., Any]:
     """What an overload calls: a one-bag call can feel each layer of Python."""
     return operator._op  # type: ignore[no-any-return]
 
 
+@_needs("torch:ops.aten.add.Tensor._op", otherwise=_nothing)
 def rebind(operator: Any, function: Callable[..., Any]) -> None:
     """Changes what an overload calls. Its hash may change, so nothing must hold it as a key yet."""
     operator._op = function
@@ -121,25 +171,12 @@ def rebind(operator: Any, function: Callable[..., Any]) -> None:
 
 # A module's hooks
 
-for _kind in ("forward", "forward_pre", "backward", "backward_pre"):
-    _find(f"torch.nn.modules.module:_global_{_kind}_hooks")
-missing += [
-    f"torch.nn:Module().{name}"
-    for name in (
-        "_forward_hooks",
-        "_forward_hooks_with_kwargs",
-        "_forward_hooks_always_called",
-        "_forward_pre_hooks",
-        "_forward_pre_hooks_with_kwargs",
-        "_backward_hooks",
-        "_backward_pre_hooks",
-        "_parameters",  # csrc/eager/members.cpp reads these two
-        "_buffers",
-    )
-    if not hasattr(Module(), name)
-]
+_HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+_resolve("torch.nn:Module()._parameters")  # csrc/eager/members.cpp gives up without these two
+_resolve("torch.nn:Module()._buffers")
 
 
+@_needs(*(f"torch.nn:Module()._{kind}" for kind in _HOOKS), otherwise=_yes)
 def has_hooks(module: Module) -> bool:
     return bool(
         module._forward_hooks
@@ -149,6 +186,7 @@ def has_hooks(module: Module) -> bool:
     )
 
 
+@_needs(*(f"torch.nn.modules.module:_global_{kind}" for kind in _HOOKS), otherwise=_yes)
 def has_global_hooks() -> bool:
     return bool(
         _every_module._global_forward_hooks
@@ -158,6 +196,7 @@ def has_global_hooks() -> bool:
     )
 
 
+@_needs(*(f"torch.nn:Module()._forward_pre_hooks{kind}" for kind in ("", "_with_kwargs")))
 def forward_pre_hooks(module: Module) -> list[tuple[Any, dict[str, bool]]]:
     """Each hook, and the options that would register it again."""
     return [
@@ -166,6 +205,7 @@ def forward_pre_hooks(module: Module) -> list[tuple[Any, dict[str, bool]]]:
     ]
 
 
+@_needs(*(f"torch.nn:Module()._forward_hooks{k}" for k in ("", "_with_kwargs", "_always_called")))
 def forward_hooks(module: Module) -> list[tuple[Any, dict[str, bool]]]:
     """Each hook, and the options that would register it again."""
     with_kwargs, always = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
@@ -177,24 +217,36 @@ def forward_hooks(module: Module) -> list[tuple[Any, dict[str, bool]]]:
 
 # Autograd
 
-current_backward_pass: Callable[[], int] = _find("torch._C:_current_graph_task_id")
-after_backward_pass = _find("torch.autograd:Variable._execution_engine.queue_callback")
-running_node = _find("torch._C:_current_autograd_node")
-# False under `autograd.grad` and `backward(inputs=...)`.
-reaches_every_leaf: Callable[[], bool] = _find(
-    "torch.autograd:Variable._execution_engine.is_checkpoint_valid"
-)
-_find("torch.autograd:Function._backward_cls")
-_find("torch:Tensor._backward_hooks")
-_find("torch:Tensor._post_accumulate_grad_hooks")
-_find("torch:Tensor._version")
+_PASS, _NODE = "torch._C:_current_graph_task_id", "torch._C:_current_autograd_node"
+_ENGINE = "torch.autograd:Variable._execution_engine"
+current_backward_pass: Callable[[], int] = _find(_PASS)
+after_backward_pass = _find(f"{_ENGINE}.queue_callback")
+running_node = _find(_NODE)
+_reaches_every_leaf = _find(f"{_ENGINE}.is_checkpoint_valid", _no)
 
 
+def in_compiled_autograd() -> bool:
+    """Its graph reads each `.grad` first and assigns it last, which undoes any write between."""
+    loaded = sys.modules.get("torch._dynamo.compiled_autograd")
+    return loaded is not None and getattr(loaded, "in_compiled_autograd_region", True)
+
+
+@_needs(_PASS, _NODE, otherwise=_no)
+def may_write_grad() -> bool:
+    """Whether a backward function may add to `.grad` by itself, in place of autograd.
+
+    Not under `autograd.grad` or `backward(inputs=...)`, which reach only some leaves.
+    """
+    return _reaches_every_leaf() and current_backward_pass() >= 0 and not in_compiled_autograd()
+
+
+@_needs("torch.autograd:Function._backward_cls", otherwise=_nothing)
 def call_backward_directly(function: Any) -> None:
     """Spares each backward of an `autograd.Function` two calls of Python that only find it."""
     function._backward_cls.apply = function.backward
 
 
+@_needs("torch:Tensor._backward_hooks", "torch:Tensor._post_accumulate_grad_hooks", otherwise=_yes)
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
@@ -205,6 +257,7 @@ def has_node_hooks(register: Callable[..., Any]) -> bool:
         return len(handle.hooks_dict_ref()) > 1
 
 
+@_needs("torch:Tensor._version")
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 
@@ -216,14 +269,12 @@ _storage_address = _find("torch._C:_storage_address")
 _forbid_writing = _find("torch._C:_set_throw_on_mutable_data_ptr")
 # Older builds for the CPU lack it.
 _forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
-_find("torch:ops.aten.add.Tensor._schema")
-_find("torch:Tensor._indices")
-_find("torch:Tensor._values")
+# An operator that PyTorch lacks never arrives, so its rule is not missed.
 to_copy = _find("torch:ops.aten._to_copy.default")
 is_any_true = _find("torch:ops.aten._is_any_true.default")
 foreach_zero = _find("torch:ops.aten._foreach_zero_.default")
 foreach_norm = _find("torch:ops.aten._foreach_norm.Scalar")
-foreach_mul = _find("torch:ops.aten._foreach_mul_")
+foreach_mul = [_find(f"torch:ops.aten._foreach_mul_.{kind}") for kind in ("Tensor", "Scalar")]
 unscale = _find("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default")
 _CPU = torch.device("cpu")
 _NO_MEMORY = "a recorded gradient has no memory of its own: use its to_dense()"
@@ -241,10 +292,12 @@ def tensor_without_memory(
     return tensor
 
 
+@_needs("torch:ops.aten.add.Tensor._schema")
 def arguments_of(operator: Any) -> Any:
     return operator._schema.arguments
 
 
+@_needs("torch:Tensor._indices", "torch:Tensor._values")
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Its indices and values, coalesced or not."""
     return tensor._indices(), tensor._values()
@@ -252,9 +305,19 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 # DistributedDataParallel
 
-_find("torch.nn.parallel:DistributedDataParallel._active_ddp_module")
+_ACTIVE_WRAPPER = "torch.nn.parallel:DistributedDataParallel._active_ddp_module"
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _refuse_if_distributed() -> None:
+    if is_distributed():
+        _refusal(_ACTIVE_WRAPPER)()
+
+
+@_needs(_ACTIVE_WRAPPER, otherwise=_refuse_if_distributed)
 def running_data_parallel() -> DistributedDataParallel | None:
     """The wrapper whose forward is under way."""
     return DistributedDataParallel._active_ddp_module
