@@ -4,24 +4,34 @@ A table's rows of zeros count as not looked up. Ranks may use different tables, 
 what a table is without seeing a lookup: they go by the model's structure.
 """
 
+import gc
+import sys
 import weakref
 from collections.abc import Iterator
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from bagjit._pytorch._torch_private import running_data_parallel
+from bagjit._pytorch._torch_private import is_distributed, running_data_parallel
 
 _wrappers = weakref.WeakSet[DistributedDataParallel]()
+_unexplained_references = 0  # to the wrappers' classes, at the last search
 
 
-def _note_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _wrappers.add(parent)
+def _find_wrappers() -> None:
+    """Finds those under which this rank has looked nothing up. PyTorch keeps no list of them.
 
-
-register_module_module_registration_hook(_note_wrapper)
+    The search reads every object. Each instance refers to its class, so it is repeated only when
+    the classes have gained or lost a reference that no known wrapper explains.
+    """
+    global _unexplained_references
+    classes = [DistributedDataParallel]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    references = sum(map(sys.getrefcount, classes))
+    if references - len(_wrappers) != _unexplained_references:
+        _wrappers.update(each for each in gc.get_referrers(*classes) if type(each) in classes)
+        _unexplained_references = references - len(_wrappers)
 
 
 def has_wrappers() -> bool:
@@ -33,12 +43,14 @@ def is_being_averaged(table: Tensor) -> bool:
     wrapper = running_data_parallel()
     if wrapper is None:
         return False
-    _wrappers.add(wrapper)  # it may be unpickled, or older than our import
+    _wrappers.add(wrapper)
     return id(table) in _averaged(wrapper)
 
 
 def agreed_tables() -> dict[int, bool]:
     """Whether an averaged parameter is a table, by id. Left out if every rank's lookups tell."""
+    if is_distributed():
+        _find_wrappers()
     agreed: dict[int, bool] = {}
     for wrapper in _wrappers:
         if not hasattr(wrapper, "reducer"):  # its constructor failed

@@ -23,6 +23,7 @@ from bagjit._pytorch._torch_private import (
     after_backward_pass,
     constant_when_compiled,
     current_backward_pass,
+    in_compiled_autograd,
     never_compiled,
 )
 
@@ -143,12 +144,28 @@ def leave_for_anchor(tables: Sequence[Tensor], gradients: Sequence[Tensor | None
 @never_compiled  # a `backward()` inside a compiled function would trace it anew for each pass
 def _deliver(grad_anchor: Tensor) -> None:
     waiting = _deferred.pop(current_backward_pass(), [])
+    exposed = {t for t, _ in waiting if t.grad is None} if in_compiled_autograd() else ()
     waiting[:] = [(t, g) for t, g in waiting if deposit(t, g) is not None]
     if waiting:
         with torch.enable_grad():
             root = _Delivery.apply(waiting, *(table for table, _ in waiting))
         if root.requires_grad:
             root.backward(grad_anchor)
+    if exposed:
+        # Compiled autograd calls no callback, but it drops them when its pass ends.
+        def marker() -> None:
+            pass
+
+        weakref.finalize(marker, _restore, [(table, table.grad) for table in exposed])
+        after_backward_pass(marker)
+
+
+@never_compiled
+def _restore(delivered: list[tuple[Tensor, Tensor | None]]) -> None:
+    """Brings back each gradient that compiled autograd has replaced with that of other uses."""
+    for table, gradient in delivered:
+        if gradient is not None and table.grad is not gradient:
+            table.grad = gradient if table.grad is None else table.grad + gradient
 
 
 class _Delivery(torch.autograd.Function):
