@@ -16,6 +16,7 @@ from bagjit._operations._backward import sample_weights_gradient
 from bagjit._operations._gradient_kinds import leave_for_anchor, redeem
 from bagjit._operations._lookups import NO_POOLING, Batch, Feature, Form, Lookups
 from bagjit._operations._packed_backward import packed_weights_gradient
+from bagjit._operations._saving import save_for_backward
 from bagjit._pytorch._handback import can_run_backward
 from bagjit._pytorch._torch_private import bound_function, rebind
 
@@ -76,7 +77,7 @@ def _setup(ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> 
         if tensors[lookup.sample_weights].requires_grad:
             read |= {lookup.table, lookup.row_map, lookup.layout}  # which may otherwise change
     winners = [result for result in output if not result.is_floating_point()]
-    ctx.save_for_backward(*(t if at in read else None for at, t in enumerate(tensors)), *winners)
+    save_for_backward(ctx, *(t if at in read else None for at, t in enumerate(tensors)), *winners)
     ctx.call = plan, {lookup.table: tensors[lookup.table] for lookup in lookups}
     ctx.set_materialize_grads(False)
 

@@ -27,6 +27,7 @@ from bagjit._operations._lookups import (
     gradient_padding,
 )
 from bagjit._operations._packed_backward import packed_weights_gradient
+from bagjit._operations._saving import save_for_backward
 from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import bound_function, call_backward_directly, is_batched
@@ -78,7 +79,7 @@ class _Lookup(torch.autograd.Function):
             note_data_parallel(table)
         # Only the sample weights' gradient reads the table, which may otherwise change meanwhile.
         read = table if weights is not None and weights.requires_grad else None
-        ctx.save_for_backward(indices, bags, weights, winners, read)
+        save_for_backward(ctx, indices, bags, weights, winners, read)
         ctx.call = table, settings, sparse, by_freq
         return output
 
@@ -171,7 +172,7 @@ def _setup_pool(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) 
     ctx.packing = packing if trains_weights and any(c != UNPACKED for c in packing[::2]) else []
     read = [*tables, *(companions if ctx.packing else ())] if trains_weights else []
     winners = output[1] if keep_winners else None
-    ctx.save_for_backward(indices, bags, weights, winners, *read)
+    save_for_backward(ctx, indices, bags, weights, winners, *read)
     ctx.call = tables, form, features_of(codes), *rest[:2]
 
 

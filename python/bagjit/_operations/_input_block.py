@@ -12,6 +12,7 @@ from bagjit._operations import _norm
 from bagjit._operations._autograd import no_gradients
 from bagjit._operations._gradient_kinds import SPARSE, routed_gradients
 from bagjit._operations._lookups import NO_PADDING, batch_of_rows
+from bagjit._operations._saving import save_for_backward
 from bagjit._pytorch import _handback
 
 NO_NORM = -1
@@ -21,7 +22,7 @@ input_block = ops.input_block.default
 def _setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     tables, indices, kind, weight, bias, eps, _, paddings, routes, by_freq, _ = inputs
     # Only a norm's backward reads the tables, which may otherwise change meanwhile.
-    ctx.save_for_backward(weight, bias, *indices, *(() if kind == NO_NORM else tables))
+    save_for_backward(ctx, weight, bias, *indices, *(() if kind == NO_NORM else tables))
     ctx.call = tables, kind, eps, list(zip(paddings, routes, by_freq, strict=True))
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as pytorch
 
 from bagjit._extension._ops import ops
 from bagjit._operations._lookups import MAX_WIDTH
+from bagjit._operations._saving import save_for_backward
 from bagjit._pytorch import _handback
 from bagjit._pytorch._torch_private import bound_function
 
@@ -72,7 +73,7 @@ def in_pytorch(
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
     input, row_dims, kind, weight, bias, eps = inputs
-    ctx.save_for_backward(input, weight, bias)
+    save_for_backward(ctx, input, weight, bias)
     ctx.settings = row_dims, kind, eps
 
 
