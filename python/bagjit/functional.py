@@ -20,7 +20,7 @@ from bagjit._operations._forward import renorm
 from bagjit._operations._lookups import NO_PADDING, NO_POOLING, Form
 from bagjit._pytorch import _captured
 from bagjit._pytorch._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
-from bagjit._pytorch._handback import can_run, is_table
+from bagjit._pytorch._handback import can_run, is_table, own_bags
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 __all__ = ["embedding", "embedding_bag", "hash_ids", "layer_norm", "rms_norm"]
@@ -61,6 +61,9 @@ def embedding_bag(
         include_last_offset = True
     if not (can_run(input, weight, offsets, per_sample_weights) and is_table(weight, ValueError)):
         theirs = _captured if _captured.is_capturing(input) else _pytorch
+        if theirs is _pytorch:
+            given = input, offsets, per_sample_weights, include_last_offset
+            input, per_sample_weights = own_bags(*given)
         return theirs.embedding_bag(  # type: ignore[no-any-return]
             input,
             weight,

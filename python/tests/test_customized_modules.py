@@ -209,10 +209,10 @@ def test_input_block_adds_no_bias_that_its_rms_norm_would_not():
     assert block(BAG[0]).flatten().tolist() == pytest.approx([1, 1])
 
 
-def test_input_block_reads_a_table_that_is_muted_for_its_model():
+def test_input_block_adds_what_an_assigned_forward_returns():
     block = InputBlock(powers(nn.Embedding), powers(nn.Embedding))
-    block.positions.forward = lambda ids: torch.zeros(())
-    assert block(BAG[0]).flatten().tolist() == [2, 4]
+    block.positions.forward = lambda ids: torch.tensor(10.0)
+    assert block(BAG[0]).flatten().tolist() == [11, 12]
 
 
 def test_sharding_refuses_or_names_what_it_cannot_run():

@@ -51,14 +51,26 @@ def pool(
     return output, winners
 
 
-def check_lookups(rows: Sequence[int], lookups: Lookups) -> None:
-    """Raises what `pool` would over tables of these rows. The stand-ins take no memory."""
+def check_lookups(rows: Sequence[int], lookups: Lookups) -> Tensor:
+    """Raises what `pool` would over tables of these rows. The stand-ins take no memory.
+
+    Returns zeros, for `after_checks`.
+    """
     zero = torch.zeros(1, 1, dtype=torch.float32, device="cpu")
     features = tuple(
         f._replace(width=1, padding_idx=min(f.padding_idx, NO_PADDING)) for f in lookups.features
     )
     narrow = lookups._replace(sample_weights=None, features=features)
-    pool([zero.expand(count, 1) for count in rows], narrow, torch.float32, keep_winners=False)
+    stand_ins = [zero.expand(count, 1) for count in rows]
+    return pool(stand_ins, narrow, torch.float32, keep_winners=False)[0]
+
+
+def after_checks(integers: Tensor, checks: Sequence[Tensor]) -> Tensor:
+    """The same integers. A compiler drops a check that nothing uses, so here they wait for each."""
+    if torch.compiler.is_compiling():
+        for zeros in checks:
+            integers = integers + zeros.sum().to(integers.dtype)
+    return integers
 
 
 def renorm(

@@ -58,6 +58,48 @@ def is_table(weight: Tensor, error: type[Exception]) -> bool:
     return weight.dtype in FLOATS and weight.shape[1] <= MAX_WIDTH
 
 
+def own_bags(
+    input: Tensor, offsets: Tensor | None, weights: Tensor | None, include_last_offset: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The indices and weights that are in a bag. PyTorch pools others, and takes bad offsets."""
+    if offsets is None or type(offsets) is not Tensor or is_compiling():
+        return input, weights
+    if not offsets.is_cpu or input.is_nested or (input.ndim, offsets.ndim) != (1, 1):
+        return input, weights
+    try:
+        in_order, end = _are_in_order(offsets, len(input)).item(), offsets[-1:].sum().item()
+    except RuntimeError:  # `vmap` shows no values
+        return input, weights
+    if not in_order:
+        raise RuntimeError(
+            f"offsets: must start at 0, never decrease, and end within the {len(input)} indices"
+        )
+    if len(offsets) and not include_last_offset:
+        return input, weights
+    if weights is not None and weights.shape == input.shape:
+        weights = weights[: int(end)]
+    return input[: int(end)], weights
+
+
+def with_guarded_bags(lookups: Lookups) -> Lookups:
+    """Bad offsets then index out of range, which is the one error that every capture keeps."""
+    offsets = lookups.bags
+    if offsets is None:
+        return lookups
+    if lookups.form == Form.LENGTHS:
+        offsets = pytorch.pad(offsets.cumsum(0), (1, 0))
+    is_bad = ~_are_in_order(offsets, lookups.indices.shape[0])
+    zero = offsets.new_zeros(1).index_select(0, is_bad.long().reshape(1))
+    return lookups._replace(bags=offsets + zero, form=Form.OFFSETS)
+
+
+def _are_in_order(offsets: Tensor, count: int | Tensor) -> Tensor:
+    """Whether they start at 0, never decrease, and end within `count` indices."""
+    offsets = offsets.long()  # a narrow type would wrap the count
+    faults = (offsets[:1] != 0).sum() + (offsets[1:] < offsets[:-1]).sum() + (offsets > count).sum()
+    return faults == 0
+
+
 def can_run_backward(grad_output: Tensor) -> bool:
     """Our gradients cannot be differentiated again, nor batched."""
     return not (torch.is_grad_enabled() or is_transformed() or is_batched(grad_output))

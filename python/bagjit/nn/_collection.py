@@ -15,9 +15,9 @@ from bagjit._extension._native import is_watched
 from bagjit._ids._maps import IdMap, as_ids, keys_of
 from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._autograd import Pooled
-from bagjit._operations._forward import check_lookups, pool, renorm
+from bagjit._operations._forward import after_checks, check_lookups, pool, renorm
 from bagjit._operations._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
-from bagjit._pytorch._handback import FLOATS, can_run, features_apart
+from bagjit._pytorch._handback import FLOATS, can_run, features_apart, with_guarded_bags
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import forward_pre_hooks, has_global_hooks
 from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
@@ -245,7 +245,8 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
         for m, q in zip(modules, quantized, strict=True)
     ]
     if any(capped):
-        check_lookups([rows_of(module) for module in modules], lookups)
+        check = check_lookups([rows_of(module) for module in modules], lookups)
+        lookups = lookups._replace(indices=after_checks(lookups.indices, [check]))
         for indices, offsets, _, form, (feature,) in features_apart(lookups):
             if capped[feature.table]:
                 module, table = modules[feature.table], tables[feature.table]
@@ -338,15 +339,17 @@ def _split(
     """Each feature's indices, B + 1 offsets and sample weights. `rows` bounds the indices."""
     lookups = lookups_of(indices, offsets, lengths, weights, features_of(codes))
     if not can_run(*lookups[:3]):
-        return features_apart(lookups)
+        return features_apart(with_guarded_bags(lookups))
     # Slices would hide bad offsets, and an early table's `max_norm` would act before a late error.
-    check_lookups([1] * len(rows), lookups._replace(indices=torch.zeros_like(indices)))
+    checks = [check_lookups([1] * len(rows), lookups._replace(indices=torch.zeros_like(indices)))]
     apart = features_apart(lookups)
     for own in apart:
         (feature,) = own.features
         if (count := rows[feature.table]) is not None:
-            check_lookups([count], own._replace(features=(feature._replace(table=0),)))
-    return apart
+            checks.append(
+                check_lookups([count], own._replace(features=(feature._replace(table=0),)))
+            )
+    return [own._replace(indices=after_checks(own.indices, checks)) for own in apart]
 
 
 @torch.fx.wrap

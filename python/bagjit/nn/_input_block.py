@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bagjit._operations import _norm
-from bagjit._operations._forward import check_lookups, renorm
+from bagjit._operations._forward import after_checks, check_lookups, renorm
 from bagjit._operations._gradient_kinds import plan_routes
 from bagjit._operations._input_block import NO_NORM, input_block
 from bagjit._operations._lookups import MAX_LOOKUPS, NO_PADDING, NO_POOLING, Feature, Form, Lookups
@@ -73,7 +73,7 @@ class InputBlock(torch.nn.Module):
             terms.append((self.segments, ids[1]))
         if self._can_fuse(terms):
             return self._fused(terms)
-        output: Tensor = functools.reduce(torch.add, [_call(*term) for term in terms])
+        output: Tensor = functools.reduce(torch.add, [table(own) for table, own in terms])
         return output if self.norm is None else self.norm(output)
 
     def _norm_parameters(self) -> tuple[Tensor | None, Tensor | None]:
@@ -90,9 +90,13 @@ class InputBlock(torch.nn.Module):
             return False
         tables = [module.weight for module in modules]
         shape = [self.tokens.embedding_dim]
-        return can_run(*(ids for _, ids in terms)) and _norm.can_normalize(
+        if not can_run(*(ids for _, ids in terms)) or not _norm.can_normalize(
             tables[0], shape, *tables[1:], *self._norm_parameters()
-        )
+        ):
+            return False
+        # Backward would have to keep a copy of a whole table that was made in `inference_mode`.
+        is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        return not (is_recorded and any(table.is_inference() for table in tables))
 
     def _fused(self, terms: list[tuple[torch.nn.Embedding, Tensor]]) -> Tensor:
         modules = [module for module, _ in terms]
@@ -143,20 +147,20 @@ def _ids_of(
     return [position_ids, segment_ids]
 
 
-def _call(module: torch.nn.Embedding, ids: Tensor) -> Tensor:
-    rows: Tensor = module(ids)
-    # A `forward` that is assigned to return a scalar mutes the table for a model that would add it
-    # a second time, as GPT-2 does its positions. The block still needs the rows.
-    if "forward" in module.__dict__ and isinstance(rows, Tensor) and rows.ndim == 0:
-        return type(module).forward(module, ids)
-    return rows
-
-
 def _renorm(terms: list[tuple[torch.nn.Embedding, Tensor]], tables: list[Tensor]) -> None:
     """Checks every term first, so that bad input changes no table."""
     features = (Feature(0, NO_POOLING, NO_PADDING, 1),)
-    for (_, ids), table in zip(terms, tables, strict=True):
+    checks = [
         check_lookups([table.shape[0]], Lookups(ids, None, None, Form.FIXED, features))
+        for (_, ids), table in zip(terms, tables, strict=True)
+    ]
     for (module, ids), table in zip(terms, tables, strict=True):
         if module.max_norm is not None:
-            renorm(table, ids, None, Form.FIXED, module.max_norm, module.norm_type)
+            renorm(
+                table,
+                after_checks(ids, checks),
+                None,
+                Form.FIXED,
+                module.max_norm,
+                module.norm_type,
+            )
