@@ -5,12 +5,14 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "kernel/fail.hpp"
 
@@ -42,6 +44,29 @@ constinit Runtime runtime;
 // GNU libgomp waits for ever in a forked child, on threads that only the parent has. Each thread
 // has its own pool there, so just the one that forked must keep away: the child's first.
 constinit bool runtime_saw_a_fork = false;
+
+// Under OMP_PROC_BIND, a runtime pins the thread that loads it, and any other at its first use.
+// A program that has no OpenMP of its own did not ask for that, so its threads get their cores
+// back.
+constinit bool runtime_is_private = false;
+
+template <class Body>
+void keeping_cores(Body body) {
+  std::array<cpu_set_t, 8> before{};  // Linux has up to 8,192 cores
+  std::array<cpu_set_t, 8> after{};
+  const bool known = sched_getaffinity(0, sizeof before, before.data()) == 0;
+  body();
+  if (known && sched_getaffinity(0, sizeof after, after.data()) == 0 &&
+      !CPU_EQUAL_S(sizeof before, before.data(), after.data()))
+    sched_setaffinity(0, sizeof before, before.data());
+}
+
+// Each place that calls this has its own flag, since each has its own type of `body`.
+template <class Body>
+void in_runtime(Body body) {
+  static thread_local bool was_here = false;
+  runtime_is_private && !std::exchange(was_here, true) ? keeping_cores(body) : body();
+}
 
 // Privately, so that it takes no call of a runtime that the program loads later.
 bool open_runtime(int flags) {
@@ -79,7 +104,7 @@ bool forked_without_exec() {
   if (runtime.found() || open_runtime(RTLD_NOLOAD)) {
     runtime_saw_a_fork = forked_without_exec();
   } else {
-    open_runtime(0);
+    keeping_cores([] { runtime_is_private = open_runtime(0); });
   }
   dlerror();  // the program's next look must not find our failed attempts
   pthread_atfork(nullptr, nullptr, [] { runtime_saw_a_fork = true; });
@@ -98,11 +123,12 @@ int team_size(int wanted) {
   // glibc 2.28 has no gettid().
   if ((runtime_saw_a_fork && syscall(SYS_gettid) == getpid()) || runtime.in_parallel() != 0)
     return 1;
-  return wanted == 0 ? runtime.max_threads() : wanted;
+  if (wanted == 0) in_runtime([&] { wanted = runtime.max_threads(); });
+  return wanted;
 }
 
 void parallel(int threads, void (*body)(void*), void* context) {
-  runtime.parallel(body, context, threads, 0);
+  in_runtime([&] { runtime.parallel(body, context, threads, 0); });
 }
 
 }  // namespace bagjit::openmp

@@ -2,11 +2,11 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <sys/mman.h>
 
 #include <chrono>
-#include <new>
+#include <memory>
 #include <thread>
+#include <utility>
 
 namespace bagjit {
 namespace {
@@ -15,25 +15,50 @@ namespace {
 constexpr std::chrono::microseconds longest_spin(50);
 
 constinit pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
-void lock() { pthread_mutex_lock(&changing); }
-void unlock() { pthread_mutex_unlock(&changing); }
+constinit std::mutex listing;
+constinit Readers* first_readers = nullptr;
+
+void lock_for_fork() {
+  pthread_mutex_lock(&changing);
+  listing.lock();
+}
+
+void unlock_after_fork() {
+  listing.unlock();
+  pthread_mutex_unlock(&changing);
+}
 
 }  // namespace
 
-Readers::Readers() {
-  void* const pages =
-      mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc();
-  constexpr int wipe_on_fork = 18;  // MADV_WIPEONFORK, of Linux 4.14
-  madvise(pages, sizeof(Shared), wipe_on_fork);
-  shared_ = new (pages) Shared{};
+// Not by MADV_WIPEONFORK, which some sandboxes refuse.
+void Readers::watch_forks() {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] {
+    pthread_atfork(lock_for_fork, unlock_after_fork, [] {
+      for (Readers* each = first_readers; each != nullptr; each = each->next_)
+        std::construct_at(&each->shared_);
+      unlock_after_fork();
+    });
+  });
 }
 
-Readers::~Readers() { munmap(shared_, sizeof(Shared)); }
+Readers::Readers() {
+  watch_forks();
+  const std::scoped_lock lock(listing);
+  next_ = std::exchange(first_readers, this);
+  if (next_ != nullptr) next_->link_ = &next_;
+  link_ = &first_readers;
+}
+
+Readers::~Readers() {
+  const std::scoped_lock lock(listing);
+  *link_ = next_;
+  if (next_ != nullptr) next_->link_ = link_;
+}
 
 Readers::Inside::Inside(const Readers& readers)
-    : count_(readers.shared_->cores[static_cast<std::uint8_t>(sched_getcpu())]
-                 .inside[readers.shared_->phase % 2]) {
+    : count_(readers.shared_.cores[static_cast<std::uint8_t>(sched_getcpu())]
+                 .inside[readers.shared_.phase % 2]) {
   ++count_;
 }
 
@@ -42,8 +67,8 @@ Readers::Inside::Inside(const Readers& readers)
 void Readers::wait_for_earlier() {
   const auto start = std::chrono::steady_clock::now();
   for (int turn = 0; turn < 2; ++turn) {
-    const unsigned phase = shared_->phase++ % 2;
-    for (const Core& core : shared_->cores) {
+    const unsigned phase = shared_.phase++ % 2;
+    for (const Core& core : shared_.cores) {
       while (core.inside[phase] != 0) {
         if (std::chrono::steady_clock::now() - start > longest_spin)
           std::this_thread::sleep_for(longest_spin);
@@ -52,12 +77,7 @@ void Readers::wait_for_earlier() {
   }
 }
 
-NoFork::NoFork() {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] { pthread_atfork(lock, unlock, unlock); });
-  lock();
-}
-
-NoFork::~NoFork() { unlock(); }
+NoFork::NoFork() { pthread_mutex_lock(&changing); }
+NoFork::~NoFork() { pthread_mutex_unlock(&changing); }
 
 }  // namespace bagjit

@@ -29,23 +29,28 @@ class Readers {
 
   // For the holder of `writer()`.
   void wait_for_earlier();
-  [[nodiscard]] std::mutex& writer() const { return shared_->writer; }
+  [[nodiscard]] std::mutex& writer() const { return shared_.writer; }
 
  private:
   struct alignas(cache_line) Core {
     std::array<std::atomic<std::int64_t>, 2> inside;  // by the phase in which they entered
   };
-  // A child of fork finds this all zeros, since the threads that it counts are not there.
+  // A child of fork starts this anew, since the threads that it counts are not there.
   struct Shared {
     std::array<Core, 256> cores;
     alignas(cache_line) std::atomic<unsigned> phase;
     alignas(cache_line) std::mutex writer;
   };
 
-  Shared* shared_;
+  static void watch_forks();
+
+  mutable Shared shared_{};
+  Readers* next_ = nullptr;   // in the list of all that exist
+  Readers** link_ = nullptr;  // that points here
 };
 
-// While one lives, fork waits, so that no child is left with half of a change.
+// For the writer of a Readers. While one lives, fork waits, so that no child is left with half of a
+// change.
 class NoFork {
  public:
   NoFork();

@@ -1,7 +1,5 @@
 // What the operating system does to a process: fork, refusing code memory, and the environment.
 #include <gtest/gtest.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -10,6 +8,7 @@
 #include <fstream>
 #include <thread>
 
+#include "refused_calls.hpp"
 #include "support/examples.hpp"
 #include "support/families.hpp"
 #include "support/fresh_process.hpp"
@@ -20,20 +19,7 @@ namespace {
 
 // From here on, this process gets `error` when it maps or protects with all of `protection`.
 void refuse_mappings(std::uint32_t protection, std::uint32_t error) {
-  std::array<sock_filter, 8> program{{
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mmap, 1, 0),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mprotect, 0, 4),
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
-      BPF_STMT(BPF_ALU | BPF_AND | BPF_K, protection),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, protection, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  }};
-  const sock_fprog filter{program.size(), program.data()};
-  require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-              prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0,
-          "cannot install a seccomp filter");
+  for (const auto call : {SYS_mmap, SYS_mprotect}) refuse_call(call, error, protection);
 }
 
 class CodeMemory : public testing::Test {
