@@ -113,9 +113,9 @@ def serve(data: Ratings, program: Path, format: str, epochs: int) -> None:
                 )
 
             show_scores()
-            for _ in range(epochs - 1):
+            for number in range(1, epochs):
                 print(f"held-out error {train(model, optimizer, data, 1):.4f}")
-                rows = exporter.save_delta(delta := Path(folder, "delta.safetensors"))
+                rows = exporter.save_delta(delta := Path(folder, f"delta-{number}.safetensors"))
                 print(f"  {rows} rows changed: {ask('update', delta)}")
                 show_scores()
 

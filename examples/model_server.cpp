@@ -44,8 +44,7 @@ void answer_commands(bagjit::PreparedModel& model, const std::atomic<std::int64_
 
 int main(int argc, char** argv) try {
   if (argc != 2) throw std::runtime_error("usage: model_server MODEL");
-  // In a mapped file, the first update of each page would copy it, and delay some requests.
-  bagjit::PreparedModel model(argv[1], {}, bagjit::Loading::huge_pages);
+  bagjit::PreparedModel model(argv[1]);
   const auto features = model.features();
   if (features.size() != 2 || features[0].width != features[1].width)
     throw std::runtime_error("the model must have two features of one width");

@@ -45,6 +45,8 @@ endfunction()
 bagjit_add_suite(bagjit_tests ops LABEL ops LIBRARIES bagjit::bagjit)
 bagjit_add_suite(bagjit_process_tests process LABEL stress
                  LIBRARIES bagjit::bagjit OpenMP::OpenMP_CXX)
+target_compile_definitions(bagjit_process_tests PRIVATE
+  BAGJIT_TEST_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 # It replaces operator new, which ThreadSanitizer needs for itself.
 if(NOT thread_sanitized)
   bagjit_add_suite(bagjit_allocation_tests allocation LABEL allocation LIBRARIES bagjit::bagjit)
@@ -63,13 +65,14 @@ target_compile_definitions(bagjit_kernel_tests PRIVATE BAGJIT_TEST_LOAD_SYMBOL="
 target_link_options(bagjit_kernel_tests PRIVATE LINKER:--wrap=${load_symbol})
 
 # Programs that start or end in an unusual way.
-foreach(program global_lifetime without_cpuinfo)
+foreach(program global_lifetime without_cpuinfo without_openmp)
   add_executable(bagjit_${program} startup/${program}.cpp)
   target_compile_options(bagjit_${program} PRIVATE -O0)
   target_link_libraries(bagjit_${program} PRIVATE bagjit_test_support bagjit::bagjit)
   add_test(NAME Startup.${program} COMMAND bagjit_${program})
   set_tests_properties(Startup.${program} PROPERTIES LABELS stress)
 endforeach()
+set_tests_properties(Startup.without_openmp PROPERTIES ENVIRONMENT OMP_PROC_BIND=true)
 # The library looks cpuinfo's functions up by name.
 set_target_properties(bagjit_without_cpuinfo PROPERTIES ENABLE_EXPORTS ON)
 

@@ -219,7 +219,8 @@ void add_model_flags(const Flags& flags) {
   app.add_option("--update", flags.base().updates,
                  "Deltas or whole versions to take first, in order")
       ->type_name("FILE");
-  app.add_flag("--huge-pages", flags.base().huge_pages, "Read and check the file, not map it");
+  app.add_flag("--huge-pages,!--mapped", flags.base().huge_pages,
+               "Read the file into memory (the default), or map it");
   flags.list(flags.count<std::int64_t>("--bags", &Settings::bags, 0, max_lookups,
                                        "Bags for each feature (16)"));
   flags.list(flags.count<std::int64_t>("--bag-length", &Settings::bag_length, 0, max_lookups,

@@ -10,25 +10,46 @@
 namespace bagjit::cli {
 namespace {
 
-// What a feature's generated indices are drawn from.
+// What a table's generated indices are drawn from.
 struct Range {
   std::int64_t rows;
-  std::span<const std::int64_t> ids;  // of those rows, if the table has a map of them
+  std::vector<std::int64_t> ids;  // of those rows, if the table has a map of them
 };
 
 Range range_of(const Table& table) {
-  if (table.ids != nullptr)
-    return {std::max<std::int64_t>(std::ssize(table.ids->ids()), 1), table.ids->ids()};
-  return {table.row_map ? std::ssize(*table.row_map) : table.weight.rows, {}};
+  if (table.ids == nullptr)
+    return {table.row_map ? std::ssize(*table.row_map) : table.weight.rows, {}};
+  const std::span ids = table.ids->ids();
+  return {std::max<std::int64_t>(std::ssize(ids), 1), {ids.begin(), ids.end()}};
 }
+
+// All that making requests needs, so that the model is not held twice.
+struct Outline {
+  explicit Outline(const Model& model) {
+    for (const ModelTable& each : model.tables) {
+      ranges.push_back(range_of(each.table));
+      has_fp64 |= each.table.weight.format == Format::fp64;
+    }
+    for (const ModelFeature& each : model.features) {
+      tables_read.push_back(each.feature.table);
+      pools |= each.feature.pooling != Pooling::none;
+    }
+  }
+
+  std::vector<Range> ranges;
+  std::vector<std::int64_t> tables_read;  // by feature
+  bool has_fp64 = false;
+  bool pools = false;
+};
 
 class ModelJob final : public Job {
  public:
   explicit ModelJob(const Source& source)
       : source_(source),
         settings_(source.settings()),
-        file_(settings_.model),
-        features_(std::ssize(file_.model().features)),
+        loading_(settings_.huge_pages ? Loading::huge_pages : Loading::mapped),
+        outline_(ModelFile(settings_.model, loading_).model()),
+        features_(std::ssize(outline_.tables_read)),
         random_(settings_.seed, "indices") {
     source.has_file() ? read_request() : generate_request();
   }
@@ -42,8 +63,7 @@ class ModelJob final : public Job {
                         .index_type = indices_.view.type,
                         .bags_type = bags_.view.type};
     if (weights_) signature.sample_weights = weights_.format();
-    model_.emplace(settings_.model, signature,
-                   settings_.huge_pages ? Loading::huge_pages : Loading::mapped,
+    model_.emplace(settings_.model, signature, loading_,
                    Execution{.threads = execution.threads, .isa = execution.isa});
     for (const std::string& path : settings_.updates) model_->update(path);
     output_ = Array(signature.output, {samples_, model_->output_width()});
@@ -54,8 +74,7 @@ class ModelJob final : public Job {
   void redraw() override {
     const std::int64_t each = std::ssize(indices_.values) / features_;
     for (std::int64_t f = 0; each != 0 && f < features_; ++f) {
-      const Model& model = file_.model();
-      const Range range = range_of(model.tables[model.features[f].feature.table].table);
+      const Range& range = outline_.ranges[outline_.tables_read[f]];
       if (range.rows == 0) source_.fail("a table has no rows to look up");
       const std::span own = indices_.values.subspan(f * each, each);
       random_.draw_indices(own, range.rows, settings_.distribution);
@@ -65,7 +84,7 @@ class ModelJob final : public Job {
 
   [[nodiscard]] Record describe() const override {
     return {{"model", files::hexadecimal(model_.value().version())},
-            {"tables", std::ssize(file_.model().tables)},
+            {"tables", std::ssize(outline_.ranges)},
             {"features", features_},
             {"bags", samples_},
             {"lookups", lookups()},
@@ -73,8 +92,7 @@ class ModelJob final : public Job {
   }
   [[nodiscard]] std::int64_t lookups() const override { return indices_.view.size; }
   [[nodiscard]] bool has_fp64() const override {
-    const auto is_fp64 = [](const auto& each) { return each.table.weight.format == Format::fp64; };
-    return output_.format() == Format::fp64 || std::ranges::any_of(file_.model().tables, is_fp64);
+    return output_.format() == Format::fp64 || outline_.has_fp64;
   }
 
  private:
@@ -83,7 +101,7 @@ class ModelJob final : public Job {
     const std::int64_t length = settings_.bag_length.value_or(1);
     source_.require_at_most("the count of bags", features_ * samples_, max_lookups);
     source_.require_at_most("the count of lookups", features_ * samples_ * length, max_lookups);
-    if (is_unpooled() && length != 1) source_.fail("--bag-length must be 1: no feature pools");
+    if (!outline_.pools && length != 1) source_.fail("--bag-length must be 1: no feature pools");
     indices_ = Integers::zeros({features_ * samples_ * length});
     request_ = {indices_.view, Bags::fixed(features_ * samples_, length)};
     redraw();
@@ -94,7 +112,7 @@ class ModelJob final : public Job {
     if (source_.has("per_sample_weights")) weights_ = source_.floats("per_sample_weights");
     request_ = {indices_.view, {}, weights_.vector()};
     const bool has_offsets = source_.has("offsets");
-    if (is_unpooled()) {
+    if (!outline_.pools) {
       if (has_offsets || source_.has("lengths")) source_.fail("it has bags, but no feature pools");
       samples_ = indices_.view.size / features_;
       return;
@@ -104,14 +122,10 @@ class ModelJob final : public Job {
     samples_ = std::max<std::int64_t>(bags_.view.size - (has_offsets ? 1 : 0), 0) / features_;
   }
 
-  [[nodiscard]] bool is_unpooled() const {
-    const auto pools = [](const auto& each) { return each.feature.pooling != Pooling::none; };
-    return std::ranges::none_of(file_.model().features, pools);
-  }
-
   const Source& source_;
   const Settings& settings_;
-  ModelFile file_;
+  Loading loading_;
+  Outline outline_;
   std::int64_t features_;
   Random random_;
   std::int64_t samples_ = 0;

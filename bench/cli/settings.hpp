@@ -67,7 +67,7 @@ struct Settings {
 
   std::string model;
   std::vector<std::string> updates;
-  bool huge_pages = false;
+  bool huge_pages = true;
 
   std::optional<Format> dtype;
   std::optional<Format> out_dtype;

@@ -1,8 +1,8 @@
 // What opening a model file costs, and what live updates cost the requests that run meanwhile.
 //
-//   bagjit-updates FOLDER
+//   bagjit-updates FOLDER [--only-updates]
 //
-// It needs two cores, 9 GiB of memory and 5 GiB in FOLDER.
+// It needs two cores. Timing the opening also needs 9 GiB of memory and 5 GiB in FOLDER.
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/wait.h>
@@ -71,20 +71,21 @@ void measure_opening(const fs::path& path) {
     for (std::ifstream file(path); file.read(buffer.data(), std::ssize(buffer));) {
     }
   };
-  const auto times =
-      bench::interleave({bench::timed("open", "", [&] { bagjit::PreparedModel{path}; }),
-                         bench::timed("read", "", read_all)},
-                        [] {}, {.min_rounds = 3, .max_rounds = 3});
-  std::printf("opening: %.0f us, %.4f%% of reading it from the page cache\n",
-              1e6 * bench::median(times[0]), 100 * bench::ratio(times[0], times[1]));
+  const auto mapped = [&] { return bagjit::PreparedModel(path, {}, bagjit::Loading::mapped); };
+  const auto times = bench::interleave(
+      {bench::timed("open", "", [&] { bagjit::PreparedModel{path}; }),
+       bench::timed("map", "", [&] { mapped(); }), bench::timed("read", "", read_all)},
+      [] {}, {.min_rounds = 3, .max_rounds = 3});
+  std::printf("opening: %.2f s, or %.2f s mapped; reading it from the page cache takes %.2f s\n",
+              bench::median(times[0]), bench::median(times[1]), bench::median(times[2]));
 
-  const bagjit::PreparedModel model(path);
+  const bagjit::PreparedModel model = mapped();
   touch_every_page(model, rows);
   std::fflush(stdout);
   if (fork() == 0) {
-    const bagjit::PreparedModel own(path);
+    const bagjit::PreparedModel own = mapped();
     touch_every_page(own, rows);
-    std::printf("a second process: %.0f MiB shared, %.1f MiB of its own\n",
+    std::printf("a second process that maps it: %.0f MiB shared, %.1f MiB of its own\n",
                 mebibytes("Shared_Clean:"),
                 mebibytes("Private_Clean:") + mebibytes("Private_Dirty:"));
     std::fflush(stdout);
@@ -183,7 +184,7 @@ void measure_updates(const fs::path& folder, Traffic& traffic, bagjit::Loading l
   }
   std::printf(
       "%s, %d deltas a second: p50 %.0f us %+.1f%%, p99 %.0f us %+.1f%%, memory %+.0f MiB\n",
-      loading == bagjit::Loading::mapped ? "mapped" : "huge pages", 2 * deltas,
+      loading == bagjit::Loading::mapped ? "mapped" : "default", 2 * deltas,
       1e6 * bench::median(p50[0]), 100 * (bench::ratio(p50[1], p50[0]) - 1),
       1e6 * bench::median(p99[0]), 100 * (bench::ratio(p99[1], p99[0]) - 1),
       mebibytes("Anonymous:") - memory);
@@ -199,7 +200,7 @@ void measure_updates(const fs::path& folder) {
       trainer.change_rows(rows_a_second / 2 / deltas);
       exporter.save_delta(folder / std::to_string(i), trainer.model);
     }
-    for (const auto loading : {bagjit::Loading::huge_pages, bagjit::Loading::mapped})
+    for (const auto loading : {bagjit::Loading::automatic, bagjit::Loading::mapped})
       measure_updates(folder, traffic, loading, deltas);
   }
   std::printf("The model has %ju MiB.\n", fs::file_size(folder / "base") >> 20);
@@ -208,11 +209,13 @@ void measure_updates(const fs::path& folder) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 2) throw std::runtime_error("usage: bagjit-updates FOLDER");
+  const bool only_updates = argc == 3 && argv[2] == std::string_view("--only-updates");
+  if (argc != 2 && !only_updates)
+    throw std::runtime_error("usage: bagjit-updates FOLDER [--only-updates]");
   const fs::path folder = fs::path(argv[1]) / ("bagjit-updates-" + std::to_string(getpid()));
   fs::create_directory(folder);
   std::printf("%s, %s\n", bagjit::cpu_name(), name(bagjit::default_isa()));
-  measure_opening(folder / "large");
+  if (!only_updates) measure_opening(folder / "large");
   measure_updates(folder);
   fs::remove_all(folder);
 } catch (const std::exception& error) {

@@ -464,7 +464,7 @@ BAGJIT_API bagjit_status bagjit_prepared_training_step(bagjit_prepared_training*
 /* Model files (model.hpp) */
 
 typedef int32_t bagjit_loading;
-enum { BAGJIT_LOADING_MAPPED = 0, BAGJIT_LOADING_HUGE_PAGES = 1 };
+enum { BAGJIT_LOADING_AUTOMATIC = 0, BAGJIT_LOADING_HUGE_PAGES = 1, BAGJIT_LOADING_MAPPED = 2 };
 
 typedef struct bagjit_prepared_model bagjit_prepared_model;
 

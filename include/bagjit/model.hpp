@@ -26,6 +26,7 @@ struct ModelTable {
 struct ModelFeature {
   std::string name;
   Feature feature{};
+  bool include_last_offset = false;  // for PyTorch's modules: here a Request tells its own form
 };
 
 // It refers to its tables' memory.
@@ -34,7 +35,8 @@ struct Model {
   std::vector<ModelFeature> features{};  // without any, each table has one of its name, summed
 };
 
-// Replaces the file in one step, or leaves it as it was. Returns the version.
+// Replaces the file in one step, or leaves it as it was. Returns the version. It refuses a row that
+// is not finite, a table that changes meanwhile, and a path that holds a delta.
 BAGJIT_API std::uint64_t save_model(const std::string& path, const Model& model,
                                     const Execution& execution = {});
 
@@ -49,6 +51,7 @@ class BAGJIT_API ModelExporter {
 
   void save(const std::string& path, const Model& model, const Execution& execution = {});
   // Saves the rows that differ from the last file that either function saved. Returns their count.
+  // It refuses a path that holds a whole model, or a delta that this one builds on.
   std::int64_t save_delta(const std::string& path, const Model& model,
                           const Execution& execution = {});
   [[nodiscard]] std::uint64_t version() const noexcept;  // of that last file, or 0
@@ -58,9 +61,11 @@ class BAGJIT_API ModelExporter {
   std::unique_ptr<State> state_;
 };
 
+// Each reads the whole file, and checks every hash.
 enum class Loading : std::uint8_t {
-  mapped = 0,      // reads a page when it is first used, and shares it with other processes
-  huge_pages = 1,  // reads the whole file into TableMemory, and checks every row's hash
+  automatic = 0,   // as huge_pages
+  huge_pages = 1,  // into memory of its own, so that nothing done to the file can reach the model
+  mapped = 2,      // shares the file's pages with other processes; nobody may write into the file
 };
 
 class StoredModel;
@@ -68,7 +73,7 @@ class StoredModel;
 // An open model file. Nothing ever writes to the file itself.
 class BAGJIT_API ModelFile {
  public:
-  explicit ModelFile(const std::string& path, Loading loading = Loading::mapped);
+  explicit ModelFile(const std::string& path, Loading loading = Loading::automatic);
   ModelFile(ModelFile&& other) noexcept;
   ModelFile& operator=(ModelFile&& other) noexcept;
   ~ModelFile();
@@ -96,7 +101,7 @@ struct FeatureColumns {
 class BAGJIT_API PreparedModel {
  public:
   explicit PreparedModel(const std::string& path, const Signature& signature = {},
-                         Loading loading = Loading::mapped,
+                         Loading loading = Loading::automatic,
                          const Execution& execution = {.threads = 1});
   PreparedModel(PreparedModel&& other) noexcept;
   PreparedModel& operator=(PreparedModel&& other) noexcept;
@@ -105,8 +110,8 @@ class BAGJIT_API PreparedModel {
   // It sees one version, whole, and never waits for an update.
   Report run(const Request& request, const MutableMatrix& output) const;
 
-  // Takes a delta, or a whole model with the same features. It waits for the runs that are under
-  // way, and later runs see the new version. After an error nothing has changed.
+  // Takes a delta, or a whole model to which a request means the same. It waits for the runs that
+  // are under way, and later runs see the new version. After an error nothing has changed.
   void update(const std::string& path);
 
   [[nodiscard]] std::uint64_t version() const noexcept;

@@ -120,7 +120,7 @@ def test_deltas_out_of_order_and_damaged_files_are_named():
         with open("copy", "wb") as file:
             file.write(damaged)
         with pytest.raises(ValueError, match=cause):
-            serving.load("copy", huge_pages=True)
+            serving.load("copy")
 
 
 def test_a_failed_save_leaves_the_file_and_the_exporter():

@@ -11,7 +11,7 @@ namespace bagjit::files {
 namespace {
 
 constexpr const char* model_key = "bagjit.model";
-constexpr std::int64_t format_version = 1;
+constexpr std::int64_t latest_format_version = 2;
 constexpr std::int64_t most_items = 64 * max_tables;
 // Each in its enumerators' order.
 constexpr std::array pooling_names{"sum", "mean", "max", "none"};
@@ -151,6 +151,7 @@ void fill(Json& json, const ModelFeature& named) {
   json["pooling"] = pooling_names[static_cast<int>(feature.pooling)];
   json["weighted"] = feature.weighted;
   if (feature.padding_idx) json["padding_idx"] = *feature.padding_idx;
+  if (named.include_last_offset) json["include_last_offset"] = true;
 }
 
 template <class Item>
@@ -166,7 +167,14 @@ ModelFeature read_feature(Fields& fields) {
                       .weighted = fields.flag("weighted")}};
   if (fields.has("padding_idx"))
     named.feature.padding_idx = fields.integer("padding_idx", INT64_MIN, INT64_MAX);
+  if (fields.has("include_last_offset"))
+    named.include_last_offset = fields.flag("include_last_offset");
   return named;
+}
+
+// The earliest that can hold it, so that a model keeps its bytes from one release to the next.
+std::int64_t format_version_of(const Description& description) {
+  return std::ranges::any_of(description.features, &ModelFeature::include_last_offset) ? 2 : 1;
 }
 
 // Stops at a tree that is deeper or larger than any description, before it takes much memory.
@@ -190,6 +198,7 @@ std::optional<std::string> fault_in(const Feature& feature, std::span<const Stor
   if (feature.table < 0 || feature.table >= std::ssize(tables)) return "there is no such table";
   if (feature.pooling > Pooling::none) return "its pooling is not a Pooling";
   if (feature.translated) return "it is translated: give its table the ids instead";
+  if (feature.whole_values) return "no file holds whole_values: give it no pooling instead";
   const StoredTable& table = tables[feature.table];
   if (!feature.padding_idx || table.keying > Keying::row_map) return std::nullopt;
   const std::int64_t rows = table.keying == Keying::row_map ? table.map_size : table.rows;
@@ -221,7 +230,7 @@ std::string hexadecimal(std::uint64_t number) {
 Metadata to_metadata(const Description& description) try {
   JsonTree tree;
   Json& json = tree.root;
-  json["format_version"] = format_version;
+  json["format_version"] = format_version_of(description);
   json["version"] = hexadecimal(description.version);
   if (description.base) json["base"] = hexadecimal(*description.base);
   fill(json["tables"], description.tables);
@@ -240,14 +249,17 @@ Description from_metadata(const Metadata& metadata) {
   JsonTree tree;
   parse(found->second, tree);
   Fields fields(tree.root, model_key);
-  if (const auto given = fields.integer("format_version", 1, INT64_MAX); given > format_version) {
+  const std::int64_t given = fields.integer("format_version", 1, INT64_MAX);
+  if (given > latest_format_version) {
     throw FormatError("its format_version is " + std::to_string(given) +
-                      ", and this bagjit reads up to " + std::to_string(format_version));
+                      ", and this bagjit reads up to " + std::to_string(latest_format_version));
   }
   Description description{fields.list("tables", read_table), fields.list("features", read_feature),
                           fields.hash("version")};
   if (fields.has("base")) description.base = fields.hash("base");
   fields.finish();
+  if (given < format_version_of(description))
+    throw FormatError("it has a field that its format_version lacks");
   return description;
 }
 

@@ -1,16 +1,26 @@
 // An open file.
 #pragma once
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <system_error>
 #include <utility>
 
+#include "files/file_errors.hpp"
+
 namespace bagjit::files {
 
 inline void require_success(bool succeeded) {
   if (!succeeded) throw std::system_error(errno, std::generic_category());
+}
+
+// `obstacle` says which step failed.
+inline void require_success(bool succeeded, const char* obstacle) {
+  if (succeeded) return;
+  const std::error_code cause(errno, std::generic_category());
+  throw Error(code_of(cause), obstacle + (": " + cause.message()));
 }
 
 // Calls again while a signal interrupts.
@@ -37,6 +47,11 @@ class Descriptor {
   }
 
   operator int() const { return number_; }
+  [[nodiscard]] struct stat status() const {
+    struct stat status {};
+    require_success(fstat(number_, &status) == 0);
+    return status;
+  }
 
  private:
   int number_ = -1;

@@ -14,6 +14,10 @@ class FormatError : public Error {
   explicit FormatError(const std::string& problem) : Error(ErrorCode::bad_file, problem) {}
 };
 
+inline ErrorCode code_of(const std::error_code& cause) {
+  return cause == std::errc::not_enough_memory ? ErrorCode::out_of_memory : ErrorCode::file_system;
+}
+
 // The end of a long path, so that an Error has room for the cause.
 inline std::string shown_path(const std::string& path) {
   constexpr std::size_t longest = 100;
@@ -32,7 +36,7 @@ auto about_file(const char* action, const std::string& path, Body body) {
       throw Error(ErrorCode::invalid_argument, "a path must not hold a zero byte");
     return body();
   } catch (const std::system_error& error) {
-    throw Error(ErrorCode::file_system, at() + error.code().message());
+    throw Error(code_of(error.code()), at() + error.code().message());
   } catch (const Error& error) {
     throw Error(error.code(), at() + error.what());
   }

@@ -10,7 +10,14 @@
 namespace bagjit::safetensors {
 
 struct MappedFile : Contents {
+  // A mapping is read-only until this is called. A page that is then written becomes the process's
+  // own, and the file stays as it is.
+  void allow_writes();
+  // Gives back the memory of bytes that will not be read again.
+  static void discard(const void* start, std::size_t bytes);
+
   std::shared_ptr<const void> pages;  // the tensors point into them
+  std::size_t read_only_bytes = 0;
 };
 
 // These throw Error or std::system_error, which do not name the path.
@@ -18,14 +25,15 @@ class OpenFile {
  public:
   explicit OpenFile(const std::string& path);
 
-  // A page that is written becomes the process's own, and the file stays as it is.
-  [[nodiscard]] MappedFile map(bool writable) const;
+  [[nodiscard]] MappedFile map() const;
   // A copy, on huge pages if it is large.
   [[nodiscard]] MappedFile read() const;
-  // Reads in the pages of a mapping of this file.
-  void fetch(const MappedFile& mapping) const;
+  [[nodiscard]] std::map<std::string, std::string> read_metadata() const;
 
  private:
+  [[nodiscard]] std::size_t read_header_length() const;
+  void read_into(void* memory, std::size_t offset, std::size_t size) const;
+
   files::Descriptor file_;
   std::size_t size_ = 0;
 };

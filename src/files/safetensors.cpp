@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -16,7 +17,6 @@ using Event = Json::parse_event_t;
 using std::to_string;
 
 constexpr const char* metadata_key = "__metadata__";
-constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 constexpr int max_entry_items = 256;
 
 [[noreturn]] void fail(const std::string& name, const std::string& problem) {
@@ -73,7 +73,8 @@ Tensor read_tensor(const std::string& name, const Json& entry, std::span<const s
 // cannot build a deep or a large tree.
 class HeaderReader {
  public:
-  HeaderReader(std::span<const std::byte> data, Json& root, Contents& contents)
+  // Without the data, it takes only the metadata.
+  HeaderReader(std::optional<std::span<const std::byte>> data, Json& root, Contents& contents)
       : data_(data), root_(&root), contents_(&contents) {}
 
   void operator()(int depth, Event event, const Json& parsed) {
@@ -103,12 +104,13 @@ class HeaderReader {
       for (const auto& [key, value] : entry.get_ref<const Json::object_t&>()) {
         contents_->metadata[key] = value.is_string() ? value.get<std::string>() : value.dump();
       }
-    } else if (!contents_->tensors.emplace(name_, read_tensor(name_, entry, data_)).second) {
+    } else if (data_ &&
+               !contents_->tensors.emplace(name_, read_tensor(name_, entry, *data_)).second) {
       fail(name_, "it is listed twice");
     }
   }
 
-  std::span<const std::byte> data_;
+  std::optional<std::span<const std::byte>> data_;
   Json* root_;
   Contents* contents_;
   std::string name_;
@@ -135,26 +137,6 @@ void check_coverage(const Contents& contents, std::span<const std::byte> data) {
   }
 }
 
-std::size_t header_length(std::span<const std::byte> file) {
-  if (file.size() < length_bytes) {
-    throw FormatError("the file is empty or truncated: it has " + to_string(file.size()) +
-                      " bytes, and the header's length alone takes 8");
-  }
-  std::uint64_t length = 0;
-  std::memcpy(&length, file.data(), length_bytes);
-  const std::string claim = "the header claims " + to_string(length) + " bytes, ";
-  if (length > max_header_bytes) {
-    throw FormatError(claim + "past the limit of " + to_string(max_header_bytes) +
-                      ": the file is damaged or is not safetensors (torch.save and numpy.save "
-                      "write other formats)");
-  }
-  if (length > file.size() - length_bytes) {
-    throw FormatError(claim + "but only " + to_string(file.size() - length_bytes) +
-                      " follow: the file is truncated");
-  }
-  return length;
-}
-
 }  // namespace
 
 std::int64_t Tensor::elements() const {
@@ -171,8 +153,35 @@ std::size_t element_bytes(const std::string& dtype) {
   return 0;
 }
 
+std::size_t header_length(const void* start, std::size_t file_size) {
+  if (file_size < length_bytes) {
+    throw FormatError("the file is empty or truncated: it has " + to_string(file_size) +
+                      " bytes, and the header's length alone takes 8");
+  }
+  std::uint64_t length = 0;
+  std::memcpy(&length, start, length_bytes);
+  const std::string claim = "the header claims " + to_string(length) + " bytes, ";
+  if (length > max_header_bytes) {
+    throw FormatError(claim + "past the limit of " + to_string(max_header_bytes) +
+                      ": the file is damaged or is not safetensors (torch.save and numpy.save "
+                      "write other formats)");
+  }
+  if (length > file_size - length_bytes) {
+    throw FormatError(claim + "but only " + to_string(file_size - length_bytes) +
+                      " follow: the file is truncated");
+  }
+  return length;
+}
+
+std::map<std::string, std::string> metadata_in(std::string_view header) {
+  Contents contents;
+  files::JsonTree tree;
+  tree.parse(header, "the header", HeaderReader(std::nullopt, tree.root, contents));
+  return std::move(contents.metadata);
+}
+
 Contents parse(std::span<const std::byte> file) {
-  const std::size_t length = header_length(file);
+  const std::size_t length = header_length(file.data(), file.size());
   const auto* header = reinterpret_cast<const char*>(file.data()) + length_bytes;
   const auto data = file.subspan(length_bytes + length);
   Contents contents;

@@ -39,6 +39,12 @@ std::size_t element_bytes(const std::string& dtype);
 // Throws FormatError. The tensors point into `file`.
 Contents parse(std::span<const std::byte> file);
 
+// The bytes of a file's JSON header, from its first `length_bytes`. Throws FormatError.
+inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
+std::size_t header_length(const void* start, std::size_t file_size);
+// Throws FormatError. It does not check the tensors.
+std::map<std::string, std::string> metadata_in(std::string_view header);
+
 // What a header says of a tensor, before its bytes exist.
 struct Entry {
   std::string name;

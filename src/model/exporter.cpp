@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "files/replace_file.hpp"
+#include "model/chain.hpp"
 #include "model/hashes.hpp"
 #include "model/table_source.hpp"
 #include "model/tensors.hpp"
@@ -71,6 +72,7 @@ class Export {
 
   // `kept` is null, or gets the hash of each row of each table.
   void save_whole(const std::string& path, std::vector<Hashes>* kept) {
+    require_place_for_model(path);
     for (const files::StoredTable& table : description.tables) {
       add_tensors(table, table.rows);
       if (table.keying == files::Keying::row_map) placement_.add(row_map_entry(table));
@@ -88,7 +90,7 @@ class Export {
   }
 
   std::int64_t save_delta(const std::string& path, const Description& base,
-                          std::vector<Hashes>& kept) {
+                          std::vector<Hashes>& kept, Chain& chain) {
     if (const auto difference = difference_in_form(base, description)) {
       throw Error(ErrorCode::wrong_base,
                   "a delta cannot change " + *difference + ": save the whole model");
@@ -98,17 +100,21 @@ class Export {
     std::vector<Hashes> hashes(sources_.size());
     std::int64_t count = 0;
     for (std::size_t t = 0; t < sources_.size(); ++t) {
-      read_rows(
-          t, nullptr, [](auto...) {},
-          [&](std::int64_t row, std::uint64_t hash) {
-            if (hash != kept[t][row]) changed[t].push_back(row);
-          });
+      read_rows(t, nullptr, [&](std::int64_t row, std::uint64_t hash) {
+        if (hash != kept[t][row]) changed[t].push_back(row);
+      });
       description.tables[t].hash = base.tables[t].hash;
       if (changed[t].empty()) continue;
       add_tensors(description.tables[t], std::ssize(changed[t]));
       placement_.add(row_numbers_entry(description.tables[t], std::ssize(changed[t])));
       count += std::ssize(changed[t]);
     }
+    // A caller who was interrupted just as the last call returned cannot tell, and makes it again.
+    description.version = version_of(description);
+    if (count == 0 && description.version == base.version) {
+      if (const auto rows = chain.rows_if_last(path)) return *rows;
+    }
+    chain.prepare_to_add(path);
     write_file(path, [&](std::size_t t, const files::Replacement& file) {
       if (changed[t].empty()) return;
       files::StoredTable& table = description.tables[t];
@@ -120,6 +126,7 @@ class Export {
     for (std::size_t t = 0; t < sources_.size(); ++t) {
       for (std::size_t i = 0; i < changed[t].size(); ++i) kept[t][changed[t][i]] = hashes[t][i];
     }
+    chain.add(base.version, description.version, count);
     return count;
   }
 
@@ -137,27 +144,37 @@ class Export {
     placement_.settle(description);
     files::Replacement file(path);
     for (std::size_t t = 0; t < sources_.size(); ++t) write_table(t, file);
+    for (std::size_t t = 0; t < sources_.size(); ++t) require_unchanged(t);
     description.version = version_of(description);
     file.write(placement_.header(description), 0);
     file.commit();
   }
 
-  // Calls take(the count before, some rows, their bytes) and note(row, its hash), over the chosen
-  // rows or else all.
-  template <class Take, class Note>
-  void read_rows(std::size_t t, const RowList* chosen, Take take, Note note) {
+  // If a second reading agrees with the first, the file holds the model as it was between them.
+  void require_unchanged(std::size_t t) {
+    std::uint64_t sum = 0;
+    read_rows(t, nullptr, [&](std::int64_t /*row*/, std::uint64_t hash) { sum += hash; });
+    if (sum == description.tables[t].hash && sources_[t].has_same_keys()) return;
+    throw Error(ErrorCode::invalid_argument,
+                "table " + safetensors::quoted(description.tables[t].name) +
+                    " changed while it was saved: save between steps, or save a copy");
+  }
+
+  // Over the chosen rows or else all, calls note(row, its hash) on each, and take(the count before)
+  // once `piece_` holds some.
+  template <class Note, class Take = void (*)(std::int64_t)>
+  void read_rows(
+      std::size_t t, const RowList* chosen, Note note, Take take = [](std::int64_t) {}) {
     const TableSource& source = sources_[t];
     const std::int64_t count = chosen != nullptr ? std::ssize(*chosen) : source.description().rows;
-    const std::int64_t size = source.row_bytes();
-    RowList rows;
+    RowList& rows = piece_.rows;
     for (std::int64_t done = 0; done < count; done += std::ssize(rows)) {
       rows.resize(std::min(count - done, source.rows_at_once()));
       std::iota(rows.begin(), rows.end(), done);
       if (chosen != nullptr) std::copy_n(chosen->begin() + done, rows.size(), rows.begin());
-      const std::string_view bytes = source.read(rows, buffers_);
-      for (std::int64_t i = 0; const std::int64_t row : rows)
-        note(row, hash_row(row, source.id_of(row), advance(bytes.data(), i++ * size), size));
-      take(done, rows, bytes);
+      source.read(piece_);
+      for (std::int64_t i = 0; i < std::ssize(rows); ++i) note(rows[i], source.hash_of(piece_, i));
+      take(done);
     }
   }
 
@@ -165,17 +182,17 @@ class Export {
   void write_rows(std::size_t t, const RowList* chosen, const files::Replacement& file, Note note) {
     const TableSource& source = sources_[t];
     const files::StoredTable& table = description.tables[t];
-    const auto write = [&](std::int64_t done, RowList rows, std::string_view bytes) {
-      file.write(bytes, placement_.start_of(table, "weight") + done * source.row_bytes());
-      if (table.keying != files::Keying::ids) return;
-      for (std::int64_t& row : rows) row = source.id_of(row).value_or(0);
-      file.write(bytes_of<std::int64_t>(rows), placement_.start_of(table, "ids") + done * 8);
-    };
-    read_rows(t, chosen, write, note);
+    read_rows(t, chosen, note, [&](std::int64_t done) {
+      source.require_finite(piece_);
+      file.write(piece_.bytes, placement_.start_of(table, "weight") + done * source.row_bytes());
+      if (table.keying == files::Keying::ids)
+        file.write(bytes_of<std::int64_t>(piece_.ids),
+                   placement_.start_of(table, "ids") + done * 8);
+    });
   }
 
   std::vector<TableSource> sources_;
-  TableSource::Buffers buffers_;
+  TableSource::Piece piece_;
   Placement placement_;
 };
 
@@ -201,6 +218,7 @@ std::uint64_t save_model(const std::string& path, const Model& model, const Exec
 struct ModelExporter::State {
   Description last;
   std::vector<Hashes> hashes;
+  Chain chain;
 };
 
 ModelExporter::ModelExporter() = default;
@@ -222,7 +240,7 @@ std::int64_t ModelExporter::save_delta(const std::string& path, const Model& mod
   if (state_ == nullptr)
     fail(ErrorCode::wrong_base, "a delta needs a base: save the whole model first");
   return exporting(path, model, execution, [&](Export& work) {
-    const std::int64_t rows = work.save_delta(path, state_->last, state_->hashes);
+    const std::int64_t rows = work.save_delta(path, state_->last, state_->hashes, state_->chain);
     state_->last = std::move(work.description);
     return rows;
   });

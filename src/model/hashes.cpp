@@ -39,9 +39,10 @@ std::uint64_t version_of(const files::Description& description) {
     take(table.name, table.format, table.rows, table.width, table.keying, table.map_size,
          table.map_hash, std::bit_cast<std::uint32_t>(table.scale), table.used_rows, table.hash);
   }
-  for (const auto& [name, feature] : description.features) {
+  for (const auto& [name, feature, include_last_offset] : description.features) {
     take(name, feature.table, feature.pooling, feature.weighted, feature.padding_idx.has_value(),
          feature.padding_idx.value_or(0));
+    if (include_last_offset) take("include_last_offset");
   }
   return hash;
 }

@@ -4,6 +4,7 @@
 // the delta itself. Once no run has the old plan, nothing reads those rows in the tables, so they
 // are rewritten there, and a plain plan is swapped back in. No table is ever held twice.
 #include "batch/request.hpp"
+#include "model/finite.hpp"
 #include "model/stored_model.hpp"
 #include "plan/kept_plan.hpp"
 #include "runtime/readers.hpp"
@@ -19,9 +20,9 @@ struct Version {
 std::vector<FeatureColumns> columns_of(const Model& model) {
   std::vector<FeatureColumns> all;
   std::int64_t first = 0;
-  for (const auto& [name, feature] : model.features) {
-    const std::int64_t width = model.tables[feature.table].table.weight.width;
-    all.push_back({name, std::exchange(first, first + width), width});
+  for (const ModelFeature& named : model.features) {
+    const std::int64_t width = model.tables[named.feature.table].table.weight.width;
+    all.push_back({named.name, std::exchange(first, first + width), width});
   }
   return all;
 }
@@ -44,21 +45,51 @@ std::vector<Feature> served_features(const Model& model) {
   return all;
 }
 
+// What a request would mean differently to the two, or null.
+const char* difference_in_meaning(const Feature& was, const Table& old_table, const Feature& is,
+                                  const Table& table) {
+  if (old_table.weight.width != table.weight.width) return "width";
+  if (was.pooling != is.pooling) return "pooling";
+  if (old_table.hashed != table.hashed || (old_table.ids == nullptr) != (table.ids == nullptr))
+    return "keys (rows, hashed or ids)";
+  if (was.padding_idx != is.padding_idx) return "padding_idx";
+  return was.weighted != is.weighted ? "sample weights" : nullptr;
+}
+
 // Callers must be able to go on with the same requests and outputs.
 void require_same_interface(const Model& before, const Model& after) {
-  const auto interface = [](const Model& model) {
-    std::vector<std::tuple<std::string_view, std::int64_t, bool, bool>> all;
-    const std::vector<Feature> served = served_features(model);
-    for (std::size_t i = 0; const Feature& feature : served) {
-      all.emplace_back(model.features[i++].name, model.tables[feature.table].table.weight.width,
-                       feature.pooling == Pooling::none, feature.weighted);
-    }
-    return all;
+  const auto refuse = [](const std::string& where) {
+    throw Error(ErrorCode::wrong_base, "its features differ from those being served in " + where +
+                                           ": open it as a new PreparedModel");
   };
-  if (interface(before) == interface(after)) return;
-  throw Error(ErrorCode::wrong_base,
-              "its features differ from those being served in their names, order, widths or "
-              "inputs: open it as a new PreparedModel");
+  if (!std::ranges::equal(before.features, after.features, {}, &ModelFeature::name,
+                          &ModelFeature::name))
+    refuse("their names or order");
+  const std::vector<Feature> was = served_features(before);
+  const std::vector<Feature> is = served_features(after);
+  for (std::size_t i = 0; i < is.size(); ++i) {
+    if (const char* const what = difference_in_meaning(was[i], before.tables[was[i].table].table,
+                                                       is[i], after.tables[is[i].table].table))
+      refuse(std::string("the ") + what + " of " + safetensors::quoted(after.features[i].name));
+  }
+}
+
+// Saving refuses such rows, but a file may have another writer. It can be opened, so that its other
+// rows are not lost, and never replaces what is being served.
+void require_finite(const Model& model) {
+  for (const ModelTable& named : model.tables) {
+    const Matrix& weight = named.table.weight;
+    if (const auto row = first_not_finite(weight.format, weight.width, weight.data, weight.rows))
+      refuse_row(named.name, *row, not_finite);
+  }
+}
+
+void require_finite(const Delta& delta) {
+  for (std::size_t t = 0; const Change& change : delta.changes) {
+    const files::StoredTable& table = delta.file.description.tables[t++];
+    if (const auto i = first_not_finite(table.format, table.width, change.bytes, change.count))
+      refuse_row(table.name, read<std::int64_t>(change.rows, *i), not_finite);
+  }
 }
 
 }  // namespace
@@ -70,7 +101,7 @@ class PreparedModel::State {
       : signature_(signature),
         loading_(loading),
         execution_(execution),
-        stored_(std::make_unique<StoredModel>(OpenedFile(path, loading), checks_rows())),
+        stored_(std::make_unique<StoredModel>(OpenedFile(path, loading))),
         columns_(columns_of(stored_->model())),
         owned_(prepare(*stored_)),
         current_(owned_.get()) {
@@ -85,7 +116,7 @@ class PreparedModel::State {
 
   void update(const std::string& path) {
     const std::scoped_lock only_writer(readers_.writer());
-    OpenedFile file(path, loading_, true);
+    OpenedFile file(path, loading_);
     file.description.base ? apply(std::move(file)) : swap(std::move(file));
   }
 
@@ -96,8 +127,6 @@ class PreparedModel::State {
   [[nodiscard]] std::span<const FeatureColumns> columns() const { return columns_; }
 
  private:
-  [[nodiscard]] bool checks_rows() const { return loading_ != Loading::mapped; }
-
   // With a delta, the plan is for its result.
   [[nodiscard]] std::unique_ptr<Version> prepare(const StoredModel& stored,
                                                  const Delta* delta = nullptr,
@@ -124,8 +153,9 @@ class PreparedModel::State {
   }
 
   void swap(OpenedFile file) {
-    auto next = std::make_unique<StoredModel>(std::move(file), checks_rows());
+    auto next = std::make_unique<StoredModel>(std::move(file));
     require_same_interface(stored_->model(), next->model());
+    require_finite(next->model());
     auto version = prepare(*next);
     const NoFork no_fork;
     stored_.swap(next);
@@ -134,6 +164,7 @@ class PreparedModel::State {
 
   void apply(OpenedFile file) {
     Delta delta = stored_->check(std::move(file));
+    require_finite(delta);
     auto meanwhile = prepare(*stored_, &delta, true);
     auto afterwards = prepare(*stored_, &delta);
     const NoFork no_fork;

@@ -68,20 +68,21 @@ void apply_ids(const Change& change, std::int64_t used_rows, IdTable& ids) {
   for_new_ids([&](std::int64_t row, std::int64_t id) { ids.assign(row, id); });
 }
 
-OpenedFile open_as(const std::string& path, Loading loading, bool fetches) {
-  if (loading > Loading::huge_pages)
+OpenedFile open_as(const std::string& path, Loading loading) {
+  if (loading > Loading::mapped)
     fail(ErrorCode::invalid_argument, "loading = %d: must be a Loading", static_cast<int>(loading));
   const safetensors::OpenFile file(path);
-  OpenedFile mapped(file.map(true));
-  if (loading != Loading::mapped || mapped.description.base) return OpenedFile(file.read());
-  if (fetches) file.fetch(mapped);
-  return mapped;
+  if (loading == Loading::mapped) {
+    OpenedFile mapped(file.map());
+    if (!mapped.description.base) return mapped;
+  }
+  return OpenedFile(file.read());
 }
 
 }  // namespace
 
-OpenedFile::OpenedFile(const std::string& path, Loading loading, bool fetches)
-    : OpenedFile(open_as(path, loading, fetches)) {}
+OpenedFile::OpenedFile(const std::string& path, Loading loading)
+    : OpenedFile(open_as(path, loading)) {}
 
 OpenedFile::OpenedFile(safetensors::MappedFile file)
     : MappedFile(std::move(file)), description(files::from_metadata(metadata)) {
@@ -89,7 +90,7 @@ OpenedFile::OpenedFile(safetensors::MappedFile file)
   metadata.clear();
 }
 
-StoredModel::StoredModel(OpenedFile file, bool checks_rows) : file_(std::move(file)) {
+StoredModel::StoredModel(OpenedFile file) : file_(std::move(file)) {
   if (file_.description.base) {
     throw FormatError("it is a delta: open the model of version " +
                       hexadecimal(*file_.description.base) + ", and then apply it");
@@ -97,8 +98,8 @@ StoredModel::StoredModel(OpenedFile file, bool checks_rows) : file_(std::move(fi
   for (const StoredTable& table : file_.description.tables) add_table(table);
   model_.features = file_.description.features;
   require_all_taken(file_);
-  for (std::size_t t = 0; checks_rows && t < model_.tables.size(); ++t) check_rows(t);
   require_own_version(file_.description);
+  for (std::size_t t = 0; t < model_.tables.size(); ++t) check_rows(t);
 }
 
 void StoredModel::add_table(const StoredTable& stored) {
@@ -119,9 +120,10 @@ void StoredModel::add_table(const StoredTable& stored) {
     if (row + 16 < stored.used_rows) ids.index().prefetch(read<std::int64_t>(list, row + 16));
     const auto id = read<std::int64_t>(list, row);
     if (ids.index().find(id) >= 0)
-      refuse_table(stored, "id " + std::to_string(id) + " has two rows");
+      refuse_table(stored, "id " + std::to_string(id) + " has two rows: the file is damaged");
     ids.assign(row, id);
   }
+  OpenedFile::discard(list, stored.rows * sizeof(std::int64_t));
 }
 
 std::uint64_t StoredModel::hash_of(std::size_t t, std::int64_t row) const {
@@ -134,15 +136,15 @@ std::uint64_t StoredModel::hash_of(std::size_t t, std::int64_t row) const {
 void StoredModel::check_rows(std::size_t t) const {
   const StoredTable& stored = file_.description.tables[t];
   const auto& map = model_.tables[t].table.row_map;
-  if (size_of_row(stored) == 0 && stored.keying != Keying::ids) return;  // none has any bytes
+  const bool has_bytes = size_of_row(stored) != 0 || stored.keying == Keying::ids;
   std::uint64_t hash = 0;
-  for (std::int64_t row = 0; row < stored.rows; ++row) hash += hash_of(t, row);
-  if (hash != stored.hash ||
+  for (std::int64_t row = 0; has_bytes && row < stored.rows; ++row) hash += hash_of(t, row);
+  if ((has_bytes && hash != stored.hash) ||
       (map && hash_bytes(0, map->data(), stored.map_size * 4) != stored.map_hash))
     refuse_table(stored, "its bytes do not match their hash: the file is damaged");
 }
 
-Delta StoredModel::check(OpenedFile file) const {
+Delta StoredModel::check(OpenedFile file) {
   const files::Description& next = file.description;
   if (!next.base) throw FormatError("it is a whole model, not a delta");
   if (*next.base != version()) {
@@ -159,6 +161,7 @@ Delta StoredModel::check(OpenedFile file) const {
     delta.changes.push_back(check_change(t, delta.file));
   require_all_taken(delta.file);
   require_own_version(delta.file.description);
+  if (std::ranges::any_of(delta.changes, &Change::count)) file_.allow_writes();
   return delta;
 }
 
@@ -214,10 +217,8 @@ void StoredModel::apply(Delta& delta) noexcept {
 
 ModelFile::ModelFile(const std::string& path, Loading loading)
     : stored_(guarded([&] {
-        return files::about_file("", path, [&] {
-          return std::make_unique<StoredModel>(OpenedFile(path, loading),
-                                               loading != Loading::mapped);
-        });
+        return files::about_file(
+            "", path, [&] { return std::make_unique<StoredModel>(OpenedFile(path, loading)); });
       })) {}
 
 ModelFile::ModelFile(ModelFile&& other) noexcept = default;
@@ -230,7 +231,7 @@ std::uint64_t ModelFile::version() const noexcept { return stored_->version(); }
 void ModelFile::apply(const std::string& delta_path) {
   guarded([&] {
     files::about_file("", delta_path, [&] {
-      Delta delta = stored_->check(OpenedFile(delta_path, Loading::mapped));
+      Delta delta = stored_->check(OpenedFile(delta_path, Loading::automatic));
       stored_->apply(delta);
     });
   });

@@ -13,8 +13,7 @@ namespace bagjit {
 // A model or a delta, as far as its header says. Nothing here names the path in an error.
 struct OpenedFile : safetensors::MappedFile {
   // A delta is always read, so that nobody can change it once it is checked.
-  // `fetches` reads in a mapped model's pages.
-  OpenedFile(const std::string& path, Loading loading, bool fetches = false);
+  OpenedFile(const std::string& path, Loading loading);
   explicit OpenedFile(safetensors::MappedFile file);
 
   files::Description description;
@@ -37,14 +36,14 @@ struct Delta {
 
 class StoredModel {
  public:
-  // With `checks_rows` it reads them all.
-  StoredModel(OpenedFile file, bool checks_rows);
+  // Checks every hash.
+  explicit StoredModel(OpenedFile file);
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] std::uint64_t version() const { return file_.description.version; }
 
-  // Does all that can fail, and changes nothing.
-  [[nodiscard]] Delta check(OpenedFile file) const;
+  // Does all that can fail, and changes no row.
+  [[nodiscard]] Delta check(OpenedFile file);
   // Readers that go through the delta's overlays may run meanwhile.
   void apply(Delta& delta) noexcept;
 

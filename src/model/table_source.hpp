@@ -1,6 +1,7 @@
 // One table's rows as a file holds them, a few at a time, so that saving needs no copy of it.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "files/description.hpp"
@@ -18,18 +19,26 @@ class TableSource {
   [[nodiscard]] const Table& table() const { return given_->table; }
   [[nodiscard]] std::int64_t row_bytes() const { return row_bytes_; }
   [[nodiscard]] std::int64_t rows_at_once() const;
-  [[nodiscard]] std::optional<std::int64_t> id_of(std::int64_t row) const {
-    return row < std::ssize(ids_) ? std::optional(ids_[row]) : std::nullopt;
-  }
+  // Whether the table still has the count of ids and the row map of its description.
+  [[nodiscard]] bool has_same_keys() const;
 
-  struct Buffers {
+  // A copy of some rows, so that what is hashed is what is written.
+  struct Piece {
+    std::vector<std::int64_t> rows;
+    std::vector<std::int64_t> ids;  // if the table has them; 0 for a row without one
+    std::string_view bytes;         // dense, in one of the two below
     std::vector<char> gathered;
     std::vector<char> converted;
   };
-  // A dense copy of these rows, in one of the buffers.
-  std::string_view read(std::span<const std::int64_t> rows, Buffers& buffers) const;
+  // Fills in the rest from `piece.rows`.
+  void read(Piece& piece) const;
+  [[nodiscard]] std::uint64_t hash_of(const Piece& piece, std::int64_t position) const;
+  void require_finite(const Piece& piece) const;
 
  private:
+  void convert_rows(Piece& piece, std::int64_t first, std::int64_t count) const;
+  [[noreturn]] void refuse(const Piece& piece, std::int64_t position) const;
+
   const ModelTable* given_;
   Execution execution_;
   Rows weight_;

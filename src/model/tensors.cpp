@@ -92,7 +92,7 @@ std::optional<std::string> difference_in_form(const files::Description& from,
   const auto fields = [](const ModelFeature& named) {
     const Feature& feature = named.feature;
     return std::tie(named.name, feature.table, feature.pooling, feature.padding_idx,
-                    feature.weighted);
+                    feature.weighted, named.include_last_offset);
   };
   if (!std::ranges::equal(from.features, to.features, {}, fields, fields)) return "the features";
   return std::nullopt;

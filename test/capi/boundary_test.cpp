@@ -55,6 +55,7 @@ static_assert(same<Format::fp8_e4m3, Format::fp8_e5m2, Format::fp8_tbe>(BAGJIT_F
                                                                         BAGJIT_FORMAT_FP8_TBE));
 static_assert(same<Rule::momentum_sgd, Rule::ftrl, Loading::mapped, Loading::huge_pages>(
     BAGJIT_RULE_MOMENTUM_SGD, BAGJIT_RULE_FTRL, BAGJIT_LOADING_MAPPED, BAGJIT_LOADING_HUGE_PAGES));
+static_assert(same<Loading{}, Loading::automatic>(BAGJIT_LOADING_AUTOMATIC, 0));
 static_assert(BAGJIT_MAX_WIDTH == max_width && BAGJIT_MAX_ROWS == max_rows &&
               BAGJIT_MAX_LOOKUPS == max_lookups && BAGJIT_MAX_TABLES == max_tables);
 
@@ -290,7 +291,7 @@ TEST(CApiHandles, OfModelsAndIdMapsRefuseNullAndBadArguments) {
   bagjit_prepared_model* model = nullptr;
   expect_refused(bagjit_prepared_model_open(nullptr, &signature, 0, nullptr, &model), "path");
   expect_refused(bagjit_prepared_model_open("a", nullptr, 0, nullptr, &model), "signature");
-  expect_refused(bagjit_prepared_model_open("a", &signature, 2, nullptr, &model), "a: loading");
+  expect_refused(bagjit_prepared_model_open("a", &signature, 3, nullptr, &model), "a: loading");
   expect_refused(bagjit_prepared_model_open("a", &signature, 0, nullptr, nullptr), "model");
   expect_refused(bagjit_prepared_model_update(model, "a"), "model");
   expect_refused(bagjit_prepared_model_feature(model, 0, nullptr), "model");

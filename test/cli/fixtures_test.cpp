@@ -88,7 +88,7 @@ TEST_F(Fixtures, ASavedModelAndItsDeltaKeepTheirResultsAndTheirBytes) {
   const MappedFile recorded = use("test/fixtures/models/recorded.safetensors");
   use("test/fixtures/models/base.safetensors", "base");
   use("test/fixtures/models/delta.safetensors", "delta");
-  for (const std::string loading : {"", " --huge-pages"}) {
+  for (const std::string loading : {"", " --huge-pages", " --mapped"}) {
     const std::string command = "model base --input in --check" + loading;
     EXPECT_TRUE(same(result(command).tensors.at("output"), recorded.tensors.at("output")));
     EXPECT_TRUE(same(result(command + " --update delta").tensors.at("output"),

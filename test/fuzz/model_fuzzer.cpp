@@ -67,6 +67,7 @@ struct Originals {
     admit(map, {0, 1, 2});
     exporter.save(path, model, portable);
     base = saved();
+    unlink(path.c_str());
     admit(map, {3, 4});
     admit(map, {0});
     values[0] = 7;
@@ -149,7 +150,7 @@ void load_ids(FuzzedDataProvider& choices) {
 
 void fuzz(FuzzedDataProvider choices) {
   static const Originals originals;
-  const auto loading = static_cast<Loading>(choices.ConsumeBool());
+  const auto loading = choices.ConsumeBool() ? Loading::mapped : Loading::automatic;
   switch (choices.ConsumeIntegralInRange(0, 3)) {
     case 0:
       return serve(originals.base, damaged(originals.delta, choices), loading);

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "models.hpp"
+#include "refused_calls.hpp"
 #include "support/fresh_process.hpp"
 
 namespace bagjit::test {
@@ -77,6 +78,7 @@ TEST_F(LiveUpdates, AnEarlierRunSeesTheOldVersionAndLaterOnesTheNewWithoutWaitin
       for (int round = 0; round < 4; ++round) {
         const std::function<void()> check_old = checker(300);
         trained.train();
+        std::filesystem::remove(folder / "delta");
         exporter.save_delta(folder / "delta", trained.model);
         save_model(folder / "fresh", trained.model);
         const std::array checks{checker(1), checker(9), checker(300)};
@@ -270,6 +272,35 @@ TEST_F(LiveUpdates, AChildForkedAmongThemHasAWholeModelOfItsOwn) {
     };
     for (int forks = 0; thread == 2 && forks < 20; ++forks) check_forked(go_on, [] {});
   });
+}
+
+TEST_F(LiveUpdates, AChildNeedsNoAdviceThatASandboxRefuses) {
+  if (sanitized) GTEST_SKIP() << "a sanitizer's allocator may be locked at the fork";
+  save_chain();
+  const auto fork_during_a_run = [&] {
+    refuse_call(SYS_madvise, EINVAL);
+    struct Forks : Executor {
+      [[nodiscard]] int workers() const override { return 2; }
+      void parallel_for(std::int64_t count, Task task, void* context) override {
+        run_together(2, [&](int thread) {
+          if (thread == 1) check_forked(in_child, [] {});
+        });
+        for (std::int64_t i = 0; i < count; ++i) task(context, i);
+        ++calls;
+      }
+      std::function<void()> in_child;
+      int calls = 0;
+    } forks;
+    PreparedModel served(folder / "base", {}, {}, {.executor = &forks});
+    forks.in_child = [&] {
+      served.update(folder / "first");
+      require(sum_of_all_five(served) == 34, "the child did not update");
+    };
+    const Ints many(400'000, 1);
+    output_of(served, 2000, {many, Bags::fixed(2000, 200)});
+    require(forks.calls > 0, "nothing forked");
+  };
+  check_forked(fork_during_a_run, [] {});
 }
 
 // Id k is admitted k-th, and so gets row k modulo the capacity, but for those that every step uses.

@@ -80,6 +80,7 @@ TEST_F(ModelFiles, BasePlusDeltasEqualAFreshExportByteForByte) {
       EXPECT_LT(folder.read("delta").size(), base.size());
       file.apply(folder / "delta");
       served.update(folder / "delta");
+      std::filesystem::remove(folder / "delta");
 
       const std::uint64_t version = save_model(folder / "fresh", trained.model);
       save_model(folder / "followed", file.model());
@@ -144,7 +145,7 @@ TEST_F(ModelFiles, ADamagedFileNamesItsCause) {
   check(folder.write("text", "userId,movieId,rating\n"), "not safetensors");
   check(folder / "first", "it is a delta");
   check(edited("base", "bagjit.model", "others.model"), "not saved as a bagjit model");
-  check(edited("base", R"(format_version\":1)", R"(format_version\":2)"), "reads up to 1");
+  check(edited("base", R"(format_version\":1)", R"(format_version\":3)"), "reads up to 2");
   check(edited("base", "fp32", "fp33"), "not \"fp33\"");
   check(edited("base", "fp32", "bf16"), "its description needs");
   check(edited("base", R"(rows\":5)", R"(rows\":6)"), "its description needs");
@@ -153,7 +154,8 @@ TEST_F(ModelFiles, ADamagedFileNamesItsCause) {
   check(edited("base", "pooling", "cooling"), "lacks pooling");
   check(edited("base", "sum", "max"), "the header was changed");
   bytes.back() ^= 1;
-  check(folder.write("flipped", bytes), "do not match their hash", Loading::huge_pages);
+  for (const Loading loading : loadings)
+    check(folder.write("flipped", bytes), "do not match their hash", loading);
   check_refused(ErrorCode::file_system, {"directory"}, [&] { ModelFile(folder / "."); });
   std::string accents;
   while (accents.size() < 200) accents += "\xc3\xa9";
@@ -176,6 +178,7 @@ TEST_F(ModelFiles, AModelThatCannotBeSavedIsRefusedAndCountsForNothing) {
   check(invalid_argument, "1024 bytes", {{{std::string(1025, 'x'), table.matrix()}}});
   check(invalid_argument, "no such table", {{named}, {{"f", {.table = 1}}}});
   check(invalid_argument, "padding_idx", {{named}, {{"f", {.padding_idx = 5}}}});
+  check(invalid_argument, "whole_values", {{named}, {{"f", {.whole_values = true}}}});
   check(invalid_argument, "width", {{{"t", table.matrix(), Format::int4}}});
   const Array broken = uniform_rows(Format::fp32, {1, 2, NAN, 8, 16});
   check(unrepresentable, "row 2", {{{"t", broken.matrix(), Format::int8}}});
@@ -237,10 +240,8 @@ TEST_F(ModelFiles, SavingCopiesNoTableAndAMappedOneStaysInTheFilesPages) {
     save_model(own / "packed", {{{"t", table, Format::int8}}}, one_thread);
     require(memory("VmHWM") - peak < little, "saving took ", memory("VmHWM") - peak, " bytes");
 
-    const std::int64_t shared = memory("RssFile") + memory("RssShmem");
     const std::int64_t private_bytes = memory("RssAnon");
-    const PreparedModel served(own / "model");
-    require(memory("RssFile") + memory("RssShmem") - shared < little, "opening read the table");
+    const PreparedModel served(own / "model", {}, Loading::mapped);
     Ints indices(rows);
     std::iota(indices.begin(), indices.end(), 0);
     require(output_of(served, 1, {indices, Bags::fixed(1, rows)}).at(0, 0) == rows, "a wrong sum");

@@ -11,7 +11,7 @@
 
 namespace bagjit::test {
 
-inline constexpr std::array loadings{Loading::mapped, Loading::huge_pages};
+inline constexpr std::array loadings{Loading{}, Loading::mapped};
 inline constexpr Execution one_thread{.threads = 1};
 
 inline std::vector<Format> every_format() {

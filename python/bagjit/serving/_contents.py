@@ -25,7 +25,7 @@ from bagjit._tables import (
 )
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._float_source import served_weight
-from bagjit.nn._members import MEMBERS, has_bags
+from bagjit.nn._members import MEMBERS, has_bags, takes_last_offset
 from bagjit.nn._quantized import QuantizedTable
 from bagjit.nn._quantized_layout import FORMATS
 from bagjit.serving._load import LoadedModel
@@ -52,6 +52,7 @@ class Feature(NamedTuple):
     pooling: int
     padding_idx: int | None
     weighted: bool
+    include_last_offset: bool
 
 
 def contents_of(
@@ -181,4 +182,5 @@ def _feature(name: str, position: int, table: Table, module: Any) -> Feature:
         is_raw = keys_of(module) is not None
         rows = len(table.weight if table.row_map is None else table.row_map)
         padding = as_int64(padding, "padding_idx") if is_raw else padding_of(padding, rows)
-    return Feature(name.encode(), position, pooling, padding, pooling in (SUM, NO_POOLING))
+    weighted = pooling in (SUM, NO_POOLING)
+    return Feature(name.encode(), position, pooling, padding, weighted, takes_last_offset(module))

@@ -1,9 +1,8 @@
-"""Opens a model file as modules, whose tables are the file's own memory."""
+"""Opens a model file as modules, whose tables lie where the file was read to."""
 
 import ctypes
 import os
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from bagjit import _C, nn
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import Hashing, IdMap, Keys
 from bagjit._operations._lookups import NO_POOLING, POOLINGS, SUM
+from bagjit.nn._collection import Arrays
 from bagjit.nn._quantized_layout import FORMATS
 
 _FLOATS = {
@@ -32,6 +32,40 @@ class LoadedModel(nn.EmbeddingBagCollection):
     table_names: tuple[str, ...]  # of `tables`, which lists one again for each other pooling
 
 
+class _PartlyWeighted(LoadedModel):
+    """Of a file in which a feature sums without sample weights, as no collection's does."""
+
+    _unweighted: tuple[int, ...]
+
+    def forward(
+        self,
+        indices: Tensor | Sequence[Tensor],
+        offsets: Arrays | None = None,
+        per_sample_weights: Arrays | None = None,
+        *,
+        lengths: Arrays | None = None,
+        skipped: Tensor | None = None,
+    ) -> Tensor:
+        weights = per_sample_weights
+        if isinstance(weights, Tensor):
+            raise ValueError(
+                f"feature {self.feature_names[self._unweighted[0]]!r} takes no sample weights: "
+                "give the indices and the weights as lists, with an entry for each feature"
+            )
+        if weights is not None:
+            weights = [None if f in self._unweighted else each for f, each in enumerate(weights)]
+        return super().forward(indices, offsets, weights, lengths=lengths, skipped=skipped)
+
+
+class _Use(NamedTuple):
+    """A way to read a table. Each needs a module of its own."""
+
+    table: int
+    pooling: int = SUM
+    padding: int | None = None
+    include_last_offset: bool = False
+
+
 class _Table(NamedTuple):
     name: str
     format: str
@@ -46,12 +80,13 @@ def load(
     path: str | os.PathLike[str],
     deltas: Iterable[str | os.PathLike[str]] = (),
     *,
-    huge_pages: bool = False,
+    huge_pages: bool = True,
     output_dtype: torch.dtype | None = None,
 ) -> LoadedModel:
-    """Maps the file without a copy, and applies the deltas in their order. No file changes.
+    """Reads the file, applies the deltas in their order, and checks every hash. No file changes.
 
-    With `huge_pages` it reads the whole file instead, and checks every row.
+    With `huge_pages=False` it maps the file instead, to share its pages with other processes.
+    Nobody may then write into that file.
     """
     if isinstance(deltas, str | bytes | os.PathLike):
         raise TypeError("deltas is one path: must be a list of them")
@@ -61,25 +96,27 @@ def load(
     owner, version, stored, features = _C.open_model_file(paths, huge_pages)
     tables = [_table(owner, *fields) for fields in stored]
 
-    uses: list[dict[tuple[int, int | None], None]] = [{} for _ in tables]
-    for name, table, pooling, padding, weighted in features:
-        uses[table][pooling, padding] = None
-        if pooling == SUM and not weighted:
-            warnings.warn(
-                f"feature {name!r} takes sample weights here, but not in C++", stacklevel=2
-            )
-    kinds = [(table, *use) for table, own in enumerate(uses) for use in own or [(SUM, None)]]
+    uses = [_Use(table, pooling, padding, last) for _, table, pooling, padding, _, last in features]
+    unread = set(range(len(tables))) - {use.table for use in uses}
+    kinds = sorted(dict.fromkeys([*uses, *map(_Use, unread)]), key=lambda use: use.table)
     positions = {kind: position for position, kind in enumerate(kinds)}
-    modules = [_module(tables[table], pooling, padding) for table, pooling, padding in kinds]
+    modules = [_module(tables[kind.table], kind) for kind in kinds]
     weights: dict[int, Tensor] = {}
-    for (table, _, _), module in zip(kinds, modules, strict=True):
-        module.weight = weights.setdefault(table, module.weight)
-    model = LoadedModel(
-        modules, [positions[feature[1:4]] for feature in features], output_dtype=output_dtype
+    for kind, module in zip(kinds, modules, strict=True):
+        module.weight = weights.setdefault(kind.table, module.weight)
+    unweighted = tuple(
+        f
+        for f, (_, _, pooling, _, weighted, _) in enumerate(features)
+        if pooling in (SUM, NO_POOLING) and not weighted
     )
+    model = (_PartlyWeighted if unweighted else LoadedModel)(
+        modules, [positions[use] for use in uses], output_dtype=output_dtype
+    )
+    if isinstance(model, _PartlyWeighted):
+        model._unweighted = unweighted
     model.version = version
     model.feature_names = tuple(feature[0] for feature in features)
-    model.table_names = tuple(tables[table].name for table, _, _ in kinds)
+    model.table_names = tuple(tables[kind.table].name for kind in kinds)
     return model.requires_grad_(False).eval()
 
 
@@ -118,11 +155,11 @@ def _table(
     return _Table(name, format, width, scale, weight, row_map, keys)
 
 
-def _module(table: _Table, pooling: int, padding: int | None) -> Any:
-    options: dict[str, Any] = {"padding_idx": padding}
-    is_bag = pooling != NO_POOLING
+def _module(table: _Table, use: _Use) -> Any:
+    options: dict[str, Any] = {"padding_idx": use.padding}
+    is_bag = use.pooling != NO_POOLING
     if is_bag:
-        options["mode"] = _MODES[pooling]
+        options |= {"mode": _MODES[use.pooling], "include_last_offset": use.include_last_offset}
     if table.format in FORMATS:
         options |= {"scale": table.scale, "row_map": table.row_map, "_id_map": table.keys}
         packed = nn.QuantizedEmbeddingBag if is_bag else nn.QuantizedEmbedding

@@ -34,8 +34,8 @@ class Exporter:
     ) -> None:
         self._model, self._format, self._leave_out = model, format, _paths_of(leave_out)
         self._handle = _C.new_exporter()
-        self._saving = threading.Lock()
-        self.version: int | None = None  # of the last file
+        self._saving = threading.RLock()  # a signal's handler may save too
+        self.version: int | None = None  # of the last file; save_model_file sets it
 
     def save(self, path: Path) -> None:
         """Saves the whole model, which is the base of the next delta."""
@@ -48,10 +48,7 @@ class Exporter:
     def _save(self, path: Path, delta: bool) -> int:
         contents = contents_of(self._model, self._format, self._leave_out)
         with self._saving:
-            self.version, rows = _C.save_model_file(
-                self._handle, os.fsencode(path), *contents, delta
-            )
-        return rows
+            return _C.save_model_file(self, os.fsencode(path), *contents, delta)[1]
 
 
 def _paths_of(leave_out: Iterable[str]) -> tuple[str, ...]:

@@ -1,4 +1,7 @@
 // Saving and opening model files, for bagjit/serving/.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <deque>
 
 #include "../runtime.hpp"
@@ -44,10 +47,28 @@ ModelTable table_from(PyObject* fields, std::deque<Operand>& operands) {
 }
 
 ModelFeature feature_from(PyObject* fields) {
-  const auto [name, table, pooling, padding_idx, weighted] = unpack<5>(items_of(fields));
+  const auto [name, table, pooling, padding_idx, weighted, last_offset] =
+      unpack<6>(items_of(fields));
   return {bytes_in(name),
           {required_integer(table), static_cast<Pooling>(required_integer(pooling)),
-           optional_integer(padding_idx), is_true(weighted)}};
+           optional_integer(padding_idx), is_true(weighted)},
+          is_true(last_offset)};
+}
+
+// PyTorch has no read-only tensors. A page that is written becomes the process's own.
+void allow_writes(const void* start, std::size_t bytes) {
+  const std::size_t before = std::bit_cast<std::uintptr_t>(start) % getpagesize();
+  char* const page = static_cast<char*>(const_cast<void*>(start)) - before;
+  if (bytes != 0 && mprotect(page, before + bytes, PROT_READ | PROT_WRITE) != 0)
+    throw Error(ErrorCode::out_of_memory, "cannot make the mapped tables writable");
+}
+
+void allow_writes(const Model& model) {
+  for (const ModelTable& named : model.tables) {
+    const Table& table = named.table;
+    allow_writes(table.weight.data, table.weight.rows * table.weight.stride_bytes);
+    if (table.row_map) allow_writes(table.row_map->data(), table.row_map->size_bytes());
+  }
 }
 
 Object fields_of(const ModelTable& named) {
@@ -59,6 +80,8 @@ Object fields_of(const ModelTable& named) {
                               std::ssize(*table.row_map)));
   }
   const Object ids = table.ids != nullptr ? to_python(state_of(*table.ids)) : shared(Py_None);
+  // Python makes a map of its own, and keeps the file only for its rows.
+  if (table.ids != nullptr) const_cast<IdMap&>(*table.ids) = IdMap(1);
   return owned(Py_BuildValue("OsllldOOO", text_of(named.name).get(), name(weight.format),
                              std::bit_cast<std::int64_t>(weight.data), weight.rows, weight.width,
                              double{table.scale}, map.get(), ids.get(),
@@ -68,8 +91,9 @@ Object fields_of(const ModelTable& named) {
 Object fields_of(const ModelFeature& named) {
   const Feature& feature = named.feature;
   return owned(Py_BuildValue(
-      "OliOO", text_of(named.name).get(), feature.table, static_cast<int>(feature.pooling),
-      number_or_none(feature.padding_idx).get(), feature.weighted ? Py_True : Py_False));
+      "OliOOO", text_of(named.name).get(), feature.table, static_cast<int>(feature.pooling),
+      number_or_none(feature.padding_idx).get(), feature.weighted ? Py_True : Py_False,
+      named.include_last_offset ? Py_True : Py_False));
 }
 
 template <class Item>
@@ -90,8 +114,11 @@ Object save_model_file(Arguments arguments) {
   for (PyObject* table : items_of(tables)) model.tables.push_back(table_from(table, operands));
   for (PyObject* feature : items_of(features)) model.features.push_back(feature_from(feature));
   const std::string path = bytes_in(given_path);
+  const bool has_exporter = given_exporter != Py_None;
+  const Object handle =
+      has_exporter ? owned(PyObject_GetAttrString(given_exporter, "_handle")) : shared(Py_None);
   auto* const exporter =
-      given_exporter == Py_None ? nullptr : &inside<ModelExporter>(given_exporter, exporter_kind);
+      has_exporter ? &inside<ModelExporter>(handle.get(), exporter_kind) : nullptr;
   const bool is_delta = is_true(delta);
 
   std::uint64_t version = 0;
@@ -108,6 +135,10 @@ Object save_model_file(Arguments arguments) {
     }
     version = exporter->version();
   });
+  // Here, since Ctrl-C may be raised before Python has stored a result.
+  if (has_exporter && PyObject_SetAttrString(given_exporter, "version",
+                                             owned(PyLong_FromUnsignedLong(version)).get()) != 0)
+    throw PythonError{};
   return owned(Py_BuildValue("kl", version, rows));
 }
 
@@ -121,6 +152,7 @@ Object open_model_file(Arguments arguments) {
     file = std::make_unique<ModelFile>(paths.at(0), loading);
     for (const std::string& delta : std::span(paths).subspan(1)) file->apply(delta);
   });
+  if (loading == Loading::mapped) allow_writes(file->model());
   const Object tables = list_of(file->model().tables);
   const Object features = list_of(file->model().features);
   const std::uint64_t version = file->version();
