@@ -58,7 +58,7 @@ enum Option : std::uint8_t {
 enum Scalar {
   minus_lr, eps, beta1, one_minus_beta1, beta2, one_minus_beta2, inverse_c1, inverse_c2,
   lr_eta, momentum, weight_decay, minus_lr_decay, grad_scale, max_norm,
-  undamped, initial_sum, inverse_lr, l1, l2,
+  undamped, initial_sum, inverse_lr, l1, minus_l1, l2,
   random_offset, random_key,  // bits, not numbers
   stochastic_constants,       // the first of those in stochastic.cpp
   scalar_count = stochastic_constants + 6,

@@ -11,14 +11,26 @@ namespace {
 
 using namespace train_formula;
 
+Value norm(Value x) { return sqrt(dot(x, x)); }
+
 struct Step {
   Formula& f;
   const KernelKey& key;
   bool rowwise;  // the second moment is one number for the row
-  Value w;
-  Value g;
+  Value w = load_weight();
+  Value g = load_gradient();
 
   [[nodiscard]] bool has(Option option) const { return (key.options & option) != 0; }
+
+  [[nodiscard]] Value load_weight() const {
+    const Value high = f.load(weight);
+    return has(split) ? high | f.load(low_halves) >> 16 : high;
+  }
+  [[nodiscard]] Value load_gradient() const {
+    Value total = f.gathered();
+    if (has(divides_by_count)) total = total / f.count();
+    return has(scales) ? total * f.scalar(grad_scale) : total;
+  }
 
   void decay() {
     if (has(l2_decay)) g = fma(f.scalar(weight_decay), w, g);
@@ -42,9 +54,13 @@ struct Step {
   [[nodiscard]] Value adapted(Scalar factor, Value moment) const {
     return f.scalar(factor) / (sqrt(moment) + f.scalar(eps));
   }
+  [[nodiscard]] Value capped(Value row) const {
+    if (!has(caps_norm)) return row;
+    const Value length = norm(row);
+    const Value most = f.scalar(max_norm);
+    return row * select_less(most, length, most / length, f.constant(1));
+  }
 };
-
-Value norm(Value x) { return sqrt(dot(x, x)); }
 
 // `ratio`, or `fallback` where either norm is 0.
 Value guarded(Value ratio, Value norm_a, Value norm_b, Value fallback) {
@@ -106,25 +122,102 @@ Value lars(Step& s) {
   return s.w - m;
 }
 
-// FTRL-Proximal. The growth of the root is written as a quotient, since a difference of two roots
-// loses its digits as the sum grows.
-Value ftrl(Step& s) {
-  Formula& f = s.f;
-  s.decay();
-  const Value zero = f.constant(0);
-  const Value tiny = f.constant(0x1p-126F);
-  const Value squares = s.squared_gradient();
-  const Value before = s.load_second();
-  const Value total = before + squares;
-  s.store_second(total);
-  const Value root = sqrt(total + f.scalar(initial_sum));
-  const Value growth = squares / max(tiny, root + sqrt(before + f.scalar(initial_sum)));
-  const Value z = f.load(first_moment) + (s.g - growth * f.scalar(inverse_lr) * s.w);
-  f.store(first_moment, z);
-  const Value shrunk = min(max(z, zero - f.scalar(l1)), f.scalar(l1)) - z;
-  const Value divisor = fma(root + f.scalar(eps), f.scalar(inverse_lr), f.scalar(l2));
-  return select_less(zero, divisor * f.scalar(inverse_lr), shrunk / divisor, keep_nan(z, s.w));
-}
+// FTRL-Proximal. Its z stands for a weight, but only under the settings of the step that wrote it.
+// So where z does not give the table's weight, it is first set to the value that does.
+//
+// That test is exact unless the table rounds or caps its weights. A slow schedule would then pass
+// it step after step, so there the state holds the exact weight in place of z, which no setting
+// scales. It still holds z for a weight of 0. The sign of n marks this form, and an element in the
+// other form keeps that for as long as it passes the test.
+//
+// The inputs are loaded again at each use, since AVX2 has too few registers to keep them.
+class Ftrl {
+ public:
+  explicit Ftrl(Step& step) : s_(step) {}
+
+  Value update() {
+    const Value root_before = root_of(abs(s_.load_second()));
+    const Value implied = implied_weight(root_before);
+    Value miss = miss_of(implied);  // below `tiny_` where z is kept
+    Value start = s_.load_weight();
+    if (inexact_) {
+      start = select_less(miss, tiny_, implied, s_.load_weight());
+      miss = max(miss, tiny_ - s_.load_second());
+    }
+    const Value scaled = start * divisor_of(root_before);
+    // The product saturates, so this is l1 against the weight's sign, or z where the weight is 0.
+    const Value edge = within_l1(fma(start, f_.constant(-0x1p127F), f_.load(first_moment)));
+    const Value anchored = edge - scaled;
+    Value z = select_less(miss, tiny_, f_.load(first_moment), anchored);
+
+    const Value g = gradient();
+    const Value root = root_of(sum_with(g));
+    // A quotient, since a difference of two roots loses its digits as the sum grows.
+    const Value roots = max(tiny_, root + root_before);
+    const Value growth = g * g / roots;
+    const Value per_weight = growth * per_rate_;
+    z = z + (g - per_weight * s_.load_weight());
+    const Value size = abs(g);
+    const Value divisor = divisor_of(root);
+    const Value push = min(divisor * per_rate_, size);  // 0 without a rate or a gradient
+    const Value w = select_less(push, tiny_, start, (within_l1(z) - z) / divisor);
+
+    const Value total = sum_with(gradient());
+    s_.store_second(inexact_ ? total | ((zero_ - miss) & f_.constant(-0.0F)) : total);
+    if (!inexact_) {
+      f_.store(first_moment, z);
+      return w;
+    }
+    const Value exact = select_less(abs(w), smallest_, z, w);
+    f_.store(first_moment, select_less(miss, tiny_, z, exact));
+    // A cap scales a whole row, so there the row rests or moves as one.
+    return select_less(s_.has(caps_norm) ? sum(push) : push, tiny_, s_.load_weight(), w);
+  }
+
+ private:
+  Value gradient() {
+    const Value g = s_.load_gradient();
+    return s_.has(l2_decay) ? fma(f_.scalar(weight_decay), s_.load_weight(), g) : g;
+  }
+  Value sum_with(Value g) {
+    const Value before = abs(s_.load_second());
+    return before + g * g;
+  }
+  Value within_l1(Value z) { return min(max(z, f_.scalar(minus_l1)), f_.scalar(l1)); }
+  Value root_of(Value n) { return sqrt(n + f_.scalar(initial_sum)); }
+  Value divisor_of(Value root) { return fma(root + f_.scalar(eps), per_rate_, f_.scalar(l2)); }
+
+  // The weight that the state stands for, before any cap or rounding.
+  Value implied_weight(Value root) {
+    const Value first = f_.load(first_moment);
+    const Value from_z = (within_l1(first) - first) / divisor_of(root);
+    if (!inexact_) return from_z;
+    const Value exact = select_less(abs(s_.load_weight()), tiny_, zero_, first);
+    return select_less(zero_, s_.load_second(), from_z, exact);
+  }
+
+  // How much farther the table's weight is from `implied` than rounding explains.
+  Value miss_of(Value implied) {
+    Value miss = abs(s_.capped(implied) - s_.load_weight());
+    if (inexact_) {
+      float spacing = 0x1p-20F;  // a few of fp32's, for the cap
+      if (format_ != Format::fp32) spacing = format_ == Format::bf16 ? 0x1p-7F : 0x1p-10F;
+      miss = miss - fma(abs(s_.load_weight()), f_.constant(spacing), smallest_);
+    }
+    return min(miss, per_rate_);  // at a rate of 0, z stands for no weight, and is kept
+  }
+
+  Step& s_;
+  Formula& f_ = s_.f;
+  Format format_ = s_.has(split) ? Format::fp32 : s_.key.streams[weight].format;
+  bool inexact_ = format_ != Format::fp32 || s_.has(caps_norm);
+  Value zero_ = f_.constant(0);
+  Value tiny_ = f_.constant(0x1p-126F);
+  Value smallest_ = format_ == Format::fp16 ? f_.constant(0x1p-24F) : tiny_;  // of the weights
+  Value per_rate_ = f_.scalar(inverse_lr);
+};
+
+Value ftrl(Step& s) { return Ftrl(s).update(); }
 
 struct RuleRegistration {
   const char* name;
@@ -157,17 +250,8 @@ const char* name(Rule rule) noexcept {
 
 void train_formula::build(Formula& f, const KernelKey& key) {
   const RuleRegistration& rule = rules[key.variant];
-  Step step{f, key, rule.state.second == Moment::per_row, f.load(weight), f.gathered()};
-  if (step.has(split)) step.w = step.w | f.load(low_halves) >> 16;
-  if (step.has(divides_by_count)) step.g = step.g / f.count();
-  if (step.has(scales)) step.g = step.g * f.scalar(grad_scale);
-
-  Value w = rule.update(step);
-  if (step.has(caps_norm)) {
-    const Value length = norm(w);
-    const Value most = f.scalar(max_norm);
-    w = w * select_less(most, length, most / length, f.constant(1));
-  }
+  Step step{.f = f, .key = key, .rowwise = rule.state.second == Moment::per_row};
+  const Value w = step.capped(rule.update(step));
   if (step.has(split)) {
     f.node(Op::store_high, {w}, weight);
     f.node(Op::store_high, {w << 16}, low_halves);

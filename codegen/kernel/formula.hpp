@@ -14,7 +14,7 @@ namespace bagjit {
 // the golden ratio's fraction, nudged to 5 modulo 8 for the longest period.
 inline constexpr std::uint32_t random_multiplier = 0x9e3779b5;
 
-inline constexpr int max_nodes = 128;
+inline constexpr int max_nodes = 192;
 
 // clang-format off
 enum class Op : std::uint8_t {

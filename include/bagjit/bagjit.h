@@ -346,7 +346,7 @@ static inline bagjit_optimizer bagjit_default_optimizer(void) {
   return optimizer;
 }
 
-#define BAGJIT_STATE_VERSION 1
+#define BAGJIT_STATE_VERSION 2
 
 typedef struct bagjit_state_size {
   size_t struct_size;

@@ -57,8 +57,9 @@ struct Optimizer {
   double l2 = 0;                         // FTRL
 };
 
-// The version of the state's layout and meaning. Save it beside the state.
-inline constexpr int state_version = 1;
+// The version of the state's layout and meaning. Save it beside the state. The state of an earlier
+// version is valid as it is.
+inline constexpr int state_version = 2;
 
 // How many floats of state a table needs.
 struct StateSize {

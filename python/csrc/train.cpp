@@ -16,7 +16,7 @@
 namespace bagjit::python {
 namespace {
 
-static_assert(state_version == 1, "raise STATE_VERSION in bagjit/optim/_settings.py too");
+static_assert(state_version == 2, "raise STATE_VERSION in bagjit/optim/_settings.py too");
 
 Rule rule_named(const std::string& wanted) {
   for (int code = 0; code <= static_cast<int>(Rule::ftrl); ++code) {

@@ -175,7 +175,7 @@ def test_wrong_state_is_refused_and_changes_nothing():
     unreadable["state"][1]["first_moment"] = torch.empty(9, device="meta")
     with pytest.raises(NotImplementedError, match="meta"):
         optimizer.load_state_dict(unreadable)
-    newer["param_groups"][0]["state_version"] = 3
+    newer["param_groups"][0]["state_version"] = 4
     narrower["state"][0]["first_moment"] = torch.zeros(50, 8)
     for state, message in [
         (backwards, "step = -1"),
@@ -183,7 +183,7 @@ def test_wrong_state_is_refused_and_changes_nothing():
         (stray, "entry 9"),
         (bad_rate, "lr = -1"),
         (no_eps, "lacks eps"),
-        (newer, "state_version = 3"),
+        (newer, "state_version = 4"),
         (narrower, r"shape \[50, 9\] holds .*\(50, 8\)"),
         (bagjit.optim.LAMB(model.parameters()).state_dict(), "saved by 'lamb'"),
         (torch.optim.RAdam(model.parameters()).state_dict(), "no match"),

@@ -35,7 +35,7 @@ void check_own_settings(const Optimizer& o) {
     fail(ErrorCode::invalid_argument, "dampening = %g: must be 0 with nesterov", o.dampening);
   if (o.rule == ftrl && o.weight_decay != 0 && o.decay == Decay::decoupled) {
     fail(ErrorCode::invalid_argument,
-         "decay: must not be decoupled, since ftrl computes each weight anew from its state");
+         "decay: must not be decoupled, since ftrl has its own l2");
   }
 }
 
@@ -106,6 +106,7 @@ void set_scalars(KernelArgs& args, const Optimizer& o, std::int64_t step, std::i
   set(formula::initial_sum, o.initial_accumulator_value);
   set(formula::inverse_lr, lr < 0x1p-100 ? 0 : 1 / lr);  // which makes FTRL keep the row
   set(formula::l1, o.l1);
+  set(formula::minus_l1, 0 - o.l1);
   set(formula::l2, o.l2);
   // A step at a rate of 0, with which PyTorch makes an optimizer's state, must move no row.
   set(formula::max_norm, o.lr == 0 ? HUGE_VAL : o.max_row_norm.value_or(0));

@@ -59,7 +59,7 @@ TEST_F(Fixtures, SavedOptimizerStatesGoOnAsRecorded) {
     SCOPED_TRACE(run);
     const MappedFile file = use("test/fixtures/optimizers/" + run + ".safetensors");
     const auto& saved = file.tensors;
-    ASSERT_EQ(file.metadata.at("state_version"), std::to_string(state_version));
+    ASSERT_EQ(file.metadata.at("state_version"), "1");
     auto weight = elements<bf16>(saved.at("weight"));
     auto first = elements<float>(saved.at("first_moment"));
     auto second = elements<float>(saved.at("second_moment"));

@@ -60,7 +60,7 @@ void train() {
   Floats weight{1}, first{0}, second{0};
   bagjit::train_step({{weight.data(), 1, 1}, first, second, &steps}, batch,
                      {.rule = bagjit::Rule::ftrl, .lr = 0.5, .eps = 1, .l1 = 1, .l2 = 2});
-  expect(weight[0] == 0.25F && first[0] == -4 && second[0] == 16);
+  expect(weight[0] == 2.0F / 3 && first[0] == -9 && second[0] == 16);
 
   std::vector<std::uint16_t> high{0x3f80}, low{0};
   first = {0};

@@ -38,19 +38,24 @@ Row adam_direction(const Row& g, Row& m, Row& v, const Optimizer& o, std::int64_
                     o.eps_before_correction ? o.eps / std::sqrt(c2) : o.eps);
 }
 
-// Algorithm 1 of McMahan and others, "Ad Click Prediction: a View from the Trenches", KDD 2013.
+Bounded ftrl_divisor(Bounded n, const Optimizer& o) {
+  const Bounded root = sqrt(n + rounded(o.initial_accumulator_value));
+  return (rounded(o.eps) + root) / rounded(o.lr) + rounded(o.l2);
+}
+
+// Algorithm 1 of McMahan and others, "Ad Click Prediction: a View from the Trenches", KDD 2013,
+// started from the table's weights.
 Row ftrl(Row w, const Row& g, Row& z, Row& n, const Optimizer& o) {
   const Bounded alpha = rounded(o.lr);
   const Bounded start = rounded(o.initial_accumulator_value);
   for (std::size_t c = 0; c < w.size(); ++c) {
+    if (z[c].value == 0 && n[c].value == 0) z[c] = ftrl_z(w[c], n[c], o);
     const Bounded root_before = sqrt(n[c] + start);
     n[c] = n[c] + g[c] * g[c];
     const Bounded root = sqrt(n[c] + start);
     const Bounded sigma = (root - root_before) / alpha;
     z[c] = z[c] + (g[c] - sigma * w[c]);
-    Bounded excess = Bounded(std::abs(z[c].value), z[c].error) - rounded(o.l1);
-    excess.value = -std::copysign(std::max(excess.value, 0.0), z[c].value);
-    w[c] = excess / ((rounded(o.eps) + root) / alpha + rounded(o.l2));
+    w[c] = ftrl_weight(z[c], n[c], o);
   }
   return w;
 }
@@ -94,6 +99,16 @@ Row capped(const Row& w, double max_norm) {
 }
 
 }  // namespace
+
+Bounded ftrl_weight(Bounded z, Bounded n, const Optimizer& o) {
+  Bounded excess = Bounded(std::abs(z.value), z.error) - rounded(o.l1);
+  excess.value = -std::copysign(std::max(excess.value, 0.0), z.value);
+  return excess / ftrl_divisor(n, o);
+}
+
+Bounded ftrl_z(Bounded w, Bounded n, const Optimizer& o) {
+  return w.value == 0 ? 0 : rounded(-std::copysign(o.l1, w.value)) - w * ftrl_divisor(n, o);
+}
 
 std::int64_t first_moment_width(Rule rule, std::int64_t width) {
   return rule == Rule::sgd || is_adagrad(rule) ? 0 : width;

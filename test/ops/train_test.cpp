@@ -187,9 +187,9 @@ TEST(Train, EachSettingHasItsKnownEffect) {
             0.25);
   EXPECT_EQ(weight_after({.rule = Rule::adagrad, .lr = 1, .lr_decay = 3}, {0, 2}), 0.75);
 
-  // z = 4 - (4 / 0.5) * 1 = -4, and the weight is (4 - l1) / ((beta + 4) / 0.5 + l2).
-  EXPECT_EQ(weight_after({.rule = Rule::ftrl, .lr = 0.5, .eps = 1, .l1 = 1, .l2 = 2}, {4}), 0.25);
-  EXPECT_EQ(weight_after({.rule = Rule::ftrl, .lr = 0.5, .eps = 1, .l1 = 4}, {4}), 0);
+  // Away from 0, the step is g / ((beta + |g|) / lr + l2). One that just passes 0 stops there.
+  EXPECT_EQ(weight_after({.rule = Rule::ftrl, .lr = 0.5, .eps = 3, .l1 = 1, .l2 = 2}, {4}), 0.75);
+  EXPECT_EQ(weight_after({.rule = Rule::ftrl, .lr = 2, .eps = 1, .l1 = 1}, {4}), 0);
   EXPECT_EQ(weight_after({.rule = Rule::ftrl, .eps = 0}, {0}), 1);
   EXPECT_TRUE(std::isnan(weight_after({.rule = Rule::ftrl}, {NAN})));
 }

@@ -9,14 +9,37 @@
 namespace bagjit::test {
 namespace {
 
-model::Trained numbers_of(const Trainee& trainee, std::size_t table) {
+model::Trained stored_numbers(const Trainee& trainee, std::size_t table) {
   return {.weight = trainee.arrays[3 * table].values(),
           .first_moment = trainee.arrays[3 * table + 1].values(),
           .second_moment = trainee.arrays[3 * table + 2].values()};
 }
 
-void check_table(const Trainee& trainee, std::size_t table, const model::Trained& expected,
+// Where FTRL has `stored` a negative n, the state holds the weight in place of z. This turns
+// `numbers` into that form or out of it, by `convert`.
+model::Trained in_other_form(model::Trained numbers, const model::Trained& stored,
+                             const Optimizer& o, decltype(model::ftrl_z) convert) {
+  for (std::size_t r = 0; o.rule == Rule::ftrl && r < stored.weight.size(); ++r) {
+    for (std::size_t c = 0; c < stored.weight[r].size(); ++c) {
+      if (!std::signbit(stored.second_moment[r][c].value)) continue;
+      model::Bounded& first = numbers.first_moment[r][c];
+      model::Bounded& n = numbers.second_moment[r][c];
+      if (stored.weight[r][c].value != 0) first = convert(first, {std::abs(n.value), n.error}, o);
+      n.value = -n.value;
+    }
+  }
+  return numbers;
+}
+
+model::Trained numbers_of(const Trainee& trainee, std::size_t table, const Optimizer& optimizer) {
+  const model::Trained stored = stored_numbers(trainee, table);
+  return in_other_form(stored, stored, optimizer, model::ftrl_z);
+}
+
+void check_table(const Trainee& trainee, std::size_t table, const model::Trained& numbers,
                  const Optimizer& optimizer) {
+  const model::Trained expected =
+      in_other_form(numbers, stored_numbers(trainee, table), optimizer, model::ftrl_weight);
   const Array* arrays = &trainee.arrays[3 * table];
   const bool stochastic =
       optimizer.rounding == Rounding::stochastic && arrays[0].format() != Format::fp32;
@@ -181,7 +204,7 @@ void check_training(Workload& workload, const Optimizer& optimizer, int steps,
   Trainee trainee(workload.arrays, optimizer.rule, workload.spec.layout.placement);
   std::vector<model::Trained> unaided;
   for (std::size_t t = 0; t < workload.arrays.size(); ++t) {
-    unaided.push_back(numbers_of(trainee, t));
+    unaided.push_back(numbers_of(trainee, t, optimizer));
   }
   for (int step = 1; step <= steps; ++step) {
     if (step > 1) workload.draw_batches();
@@ -191,7 +214,7 @@ void check_training(Workload& workload, const Optimizer& optimizer, int steps,
     in_context(text("step ", step), [&] {
       const Trainee after = after_step(trainee, workload, optimizer, executions);
       for (std::size_t t = 0; t < unaided.size(); ++t) {
-        model::Trained expected = numbers_of(trainee, t);
+        model::Trained expected = numbers_of(trainee, t, optimizer);
         model::update(expected, gradients[t], optimizer, step);
         check_table(after, t, expected, optimizer);
         if (step == 1) unaided[t] = expected;

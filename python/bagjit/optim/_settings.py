@@ -10,8 +10,8 @@ from bagjit._extension._ops import ops
 Group = dict[str, Any]
 
 # Of a saved group and its parameters' state. Version 1 lacked `maximize`, split tables and the
-# settings in `_SINCE_VERSION_2`.
-STATE_VERSION = 2
+# settings in `_SINCE_VERSION_2`. Version 2 lacked FTRL's form with a negative `second_moment`.
+STATE_VERSION = 3
 
 
 class Options(TypedDict, total=False):
@@ -95,7 +95,7 @@ def check(group: Group, rule: str) -> None:
     if rule == "sgd" and group["nesterov"] and group["dampening"]:
         raise refuse("dampening", "0 with nesterov")
     if rule == "ftrl" and group["weight_decay"] and group["decay"] == "decoupled":
-        raise refuse("decay", "'l2', since ftrl computes each weight anew from its state")
+        raise refuse("decay", "'l2', since ftrl has its own l2")
     for name in sorted(_FOREIGN.intersection(group).difference(own)):
         if group[name] and _would_matter(name, group):
             hint = "; use decay='decoupled'" if name == "decoupled_weight_decay" else ""
@@ -117,10 +117,11 @@ def names_in(defaults: Group) -> set[str]:
 
 
 def upgraded(group: Group) -> Group:
-    """A group of version 1 as one of this version, which takes the same steps."""
-    if group.get("state_version") != 1:
+    """A group of an earlier version as one of this version, which takes the same steps."""
+    version = group.get("state_version")
+    if version not in range(1, STATE_VERSION):
         return group
-    added = {"maximize": False, **_SINCE_VERSION_2.get(group["rule"], {})}
+    added = {"maximize": False, **_SINCE_VERSION_2.get(group["rule"], {})} if version == 1 else {}
     if ignored := [f"{name} = {group[name]!r}" for name in added if group.get(name)]:
         warnings.warn(
             f"a saved parameter group has {', '.join(ignored)}, which the bagjit that saved it "
