@@ -136,6 +136,19 @@ class Group {
     add_all_rows(number, joined(gradient, together));
   }
 
+  // Raises for a bad setting, table, state or dense gradient, by a step that looks up no row.
+  void check_tables() const {
+    std::vector<TrainedTable> tables = tables_;
+    Integers steps(tables.size());
+    for (std::size_t t = 0; t < tables.size(); ++t) {
+      steps[t] = *std::exchange(tables[t].steps, &steps[t]);
+    }
+    const std::span dense = std::span(batches_).subspan(recorded_.all().size());
+    std::vector<Batch> empty(dense.begin(), dense.end());
+    for (Batch& batch : empty) batch.grad_output.rows = 0;
+    train_step(tables, empty, optimizer_, execution());
+  }
+
   // Raises for a bad index or offset, by looking them up in tables that are one number each.
   void check_lookups() const {
     static constexpr float zero = 0;
@@ -238,6 +251,7 @@ void train(const std::vector<Tensor>& weights, const std::vector<OptionalTensor>
       OptionalTensor& gradient = dense_gradients.at(t);
       if (gradient) group.add_dense(t - first, matrix_of(*gradient, "grad"));
     }
+    if (groups.size() > 1) group.check_tables();
     first = end;
   }
   for (std::size_t g = 0; g < groups.size(); ++g) {

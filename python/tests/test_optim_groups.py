@@ -59,7 +59,7 @@ def test_fault_in_a_later_group_changes_nothing(fault):
     with pytest.raises((RuntimeError, ValueError), match=r"float64|lr = -1|not finite"):
         optimizer.step()
     assert (good == 1).all()
-    assert not optimizer.state
+    assert not any(tensor.any() for state in optimizer.state.values() for tensor in state.values())
 
 
 FOREIGN = {
@@ -116,19 +116,49 @@ def two_groups(lookups=(1, 1)):
 
 
 @pytest.mark.parametrize("next_batch", [False, True])
-def test_step_that_fails_in_the_second_group_can_be_retried(next_batch):
+def test_step_that_is_interrupted_at_its_end_is_not_taken_twice(next_batch, monkeypatch):
+    def interrupt(tensors):
+        raise KeyboardInterrupt
+
     tables, optimizer = two_groups()
-    optimizer.state[tables[1]] = {"step": torch.tensor(0), "second_moment": torch.zeros(1)}
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="second_moment"):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.autograd.graph, "increment_version", interrupt)
+        with pytest.raises(KeyboardInterrupt):
             optimizer.step()
-    del optimizer.state[tables[1]]
     if next_batch:
         optimizer.zero_grad(set_to_none=False)
         embedding(torch.tensor([1]), tables[0]).sum().backward()
     optimizer.step()
-    expected = [[-1, -1, 0], [0, 0, 0]] if next_batch else [[-1, 0, 0], [-2, 0, 0]]
+    expected = [[-1, -1, 0], [-2, 0, 0]] if next_batch else [[-1, 0, 0], [-2, 0, 0]]
     assert [table[:, 0].tolist() for table in tables] == expected
+
+
+@pytest.mark.parametrize("fault", ["size", "count", "overlap"])
+def test_bad_state_in_a_later_group_changes_nothing(fault):
+    tables, optimizer = two_groups()
+    optimizer.state[tables[1]] = {
+        "step": torch.tensor(-1 if fault == "count" else 1),
+        "second_moment": {"size": torch.zeros(1), "overlap": tables[1].detach()}.get(
+            fault, torch.zeros(3, 2)
+        ),
+    }
+    with pytest.raises(RuntimeError, match=r"second_moment|steps"):
+        optimizer.step()
+    assert not tables[0].any()
+    assert optimizer.state[tables[0]]["step"] == 0
+
+
+@pytest.mark.parametrize("change", [{"rounding": "nearest"}, {"momentum": 0.5, "dampening": 0.5}])
+def test_step_that_is_refused_neither_adds_nor_drops_state(change):
+    table = leaf(torch.ones(3, 2), torch.bfloat16)
+    optimizer = bagjit.optim.SGD([table], rounding="split")
+    table.grad = torch.ones_like(table)
+    optimizer.step()
+    optimizer.param_groups[0].update(change)
+    table.grad = torch.sparse_coo_tensor([[3]], torch.ones(1, 2, dtype=table.dtype), (3, 2))
+    with pytest.raises(IndexError):
+        optimizer.step()
+    assert list(optimizer.state[table]) == ["step", "low_half"]
 
 
 OUT_OF_MEMORY = """
@@ -138,6 +168,7 @@ for rows, lookups in (2**23, 1), (1, 2**22):  # no room for the state, then for 
     tables = [torch.zeros(n, 2, requires_grad=True) for n in (1, rows)]
     optimizer = bagjit.optim.Adagrad([{"params": [t], "lr": 1 + n} for n, t in enumerate(tables)])
     optimizer.step()
+    optimizer.state.clear()
     for table, count in zip(tables, (1, lookups)):
         indices = torch.zeros(1, count, dtype=torch.int32)
         bagjit.functional.embedding_bag(indices, table, mode="sum").sum().backward()

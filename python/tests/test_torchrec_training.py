@@ -145,7 +145,7 @@ def test_state_that_does_not_fit_changes_nothing(entry, message):
     saved = {"state": {"t0.weight": {"t0.momentum1": torch.ones(23)}} | entry}
     with pytest.raises(ValueError, match=message):
         bagjit.optim.load_torchrec_state(saved, ours, optimizer)
-    assert not optimizer.state
+    assert not any(state["second_moment"].any() for state in optimizer.state.values())
 
 
 def test_state_needs_one_of_our_optimizers():

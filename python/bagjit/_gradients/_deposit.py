@@ -22,7 +22,12 @@ from bagjit._pytorch._torch_private import (
 
 def recorded_gradient(table: Tensor, part: Part) -> RecordedGradient:
     """For a table that a fused optimizer holds."""
-    return as_tensor(Record(table.shape, [part], shard_of(table), id(table)), table.dtype)
+    return as_tensor(Record(table.shape, [part], shard_of(table), id(table)), _gradient_type(table))
+
+
+def _gradient_type(table: Tensor) -> torch.dtype:
+    """Only a leaf has a `grad_dtype`, which may be None, and not in older PyTorch."""
+    return (getattr(table, "grad_dtype", None) if table.is_leaf else None) or table.dtype
 
 
 def record_lookup(
@@ -39,7 +44,7 @@ def record_lookup(
     features = _features(settings, shape[1])
     batch = snapshot(indices, bags, weights, settings & 3, features, grad_output, winners)
     record = Record(shape, [(batch, 0)], shard_of(table), id(table))
-    return deposit(table, as_tensor(record, table.dtype), is_first_input=True)
+    return deposit(table, as_tensor(record, _gradient_type(table)), is_first_input=True)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,6 +12,8 @@ arguments each takes these, which a parameter group may override:
                    keeps the low half of each bf16 weight, and so trains it exactly as in fp32
     seed           of stochastic rounding; default 0
     maximize       steps up the gradient
+
+PyTorch's `foreach` and `fused` are accepted, and the step is the same whatever they say.
 """
 
 from bagjit.optim._from_torchrec import load_torchrec_state

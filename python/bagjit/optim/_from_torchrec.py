@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from bagjit import _torchrec
 from bagjit._gradients._terms import shard_of
 from bagjit._pytorch._torch_private import running_in_backward
-from bagjit.optim import _state, _torch_state
+from bagjit.optim import _initial_sum, _state
 from bagjit.optim._fused import FusedOptimizer
 from bagjit.optim._settings import Group
 
@@ -20,6 +20,12 @@ _MOMENTS = (
     ("momentum2", "momentum_2", "exp_avg_sq"),
 )
 _STEPS = "step", "iter"
+# The rules that can go on from a state, where its name says what it is.
+_RULES_FOR = {
+    "sum": ("adagrad", "rowwise_adagrad"),
+    "momentum_buffer": ("sgd", "lars"),
+    "max_exp_avg_sq": (),
+}
 
 
 def load_torchrec_state(
@@ -30,8 +36,9 @@ def load_torchrec_state(
     """Copies in the state that a TorchRec optimizer saved, or changes nothing.
 
     `state_dict` is that of a sharded model's `fused_optimizer`, of a fused collection's, or of an
-    unsharded `RowWiseAdagrad`. `optimizers` are ours, over parameters of `model`, which may be
-    sharded; the default is those that are applied in backward. Their settings stay as they are.
+    unsharded `RowWiseAdagrad`, or of TorchRec's wrappers around them. `optimizers` are ours, over
+    parameters of `model`, which may be sharded; the default is those that are applied in backward.
+    Their settings stay, but the loaded sums take the place of `initial_accumulator_value`.
     """
     given = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
     for each in given:
@@ -60,6 +67,20 @@ def load_torchrec_state(
         for parameter, entry in saved.items()
         if parameter in owners
     }
+    initial_sums = []
+    for optimizer, group in {id(owner[1]): owner for owner in owners.values()}.values():
+        if group.get("initial_accumulator_value"):
+            own = group["params"]
+            initial, started = _initial_sum.take_over(
+                group,
+                [states[p] for p in own if p in states],
+                {p: (p, optimizer.state.get(p, {})) for p in own if p not in states},
+                is_sharded=any(hasattr(shard_of(p), "table_rows") for p in own),
+            )
+            initial_sums.append((group, initial))
+            states |= started
+    for group, initial in initial_sums:
+        group["initial_accumulator_value"] = initial
     for parameter, state in states.items():
         owners[parameter][0].state[parameter] = state
 
@@ -67,8 +88,12 @@ def load_torchrec_state(
 def _by_parameter(
     state_dict: Mapping[str, Any], names: Mapping[Tensor, str], trained: Sequence[Tensor]
 ) -> dict[Tensor, Any]:
-    """A key is a position in the optimizer, a parameter's name, or the end of one."""
-    state = state_dict["state"]
+    """A key is a position in the optimizer, a parameter's name, or the end of one.
+
+    A `CombinedOptimizer` may put names of its own before it.
+    """
+    # A WarmupOptimizer keeps its place in the schedule as the state of a parameter of its own.
+    state = {key: entry for key, entry in state_dict["state"].items() if set(entry) != {"warmup"}}
     if any(isinstance(key, int) for key in state):
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         if len(keys) != len(trained):
@@ -84,13 +109,25 @@ def _by_parameter(
         parts = name.split(".")
         for first in range(1, len(parts)):
             by_end.setdefault(".".join(parts[first:]), []).append(parameter)
-    found = {}
+
+    def named_by(key: str) -> list[Tensor]:
+        if matches := [by_name[key]] if key in by_name else by_end.get(key):
+            return matches
+        rest = key.partition(".")[2]  # "weight" alone is too little to go by
+        return named_by(rest) if "." in rest or rest in by_name else []
+
+    found: dict[Tensor, Any] = {}
     for key, entry in state.items():
-        matches = [by_name[key]] if key in by_name else by_end.get(key, [])
+        matches = named_by(key)
         if len(matches) != 1:
             raise ValueError(
                 f"the checkpoint has state for {key}, which names {len(matches)} parameters of "
                 "the model: must name one. Pass the module that the checkpoint is of"
+            )
+        if matches[0] in found:
+            raise ValueError(
+                f"the checkpoint has two states for {names[matches[0]]}, one of them {key}. Pass "
+                "the module that the checkpoint is of"
             )
         found[matches[0]] = entry
     return found
@@ -99,13 +136,18 @@ def _by_parameter(
 def _converted(
     optimizer: FusedOptimizer, group: Group, parameter: Tensor, entry: Mapping[str, Any], name: str
 ) -> dict[str, Tensor]:
-    by_end = {key.rpartition(".")[2]: value for key, value in entry.items()}
+    by_end = {key.rpartition(".")[2]: value for key, value in entry.items() if value is not None}
     moments = [by_end[end] for ends in _MOMENTS for end in ends if end in by_end]
     step = next((by_end[end] for end in _STEPS if end in by_end), None)
     _state.check_trainable(parameter, group)
     rule, cls = optimizer._rule, type(optimizer).__name__
     if rule == "ftrl":
         raise ValueError(f"{name} is trained by {cls}, which no optimizer of TorchRec's matches")
+    for end, value in by_end.items():
+        if rule not in _RULES_FOR.get(end, (rule,)):
+            raise ValueError(f"the state of {name} has {end!r}, which {cls} does not keep")
+        if isinstance(value, Tensor):
+            _state.require_values(value, f"the saved {end}")
     state = _state.zeros(rule, parameter, ["step", *_state.arrays_of(rule, group, torch.float32)])
     targets = [tensor for key, tensor in state.items() if key != "step"]
     if "momentum_buffer" in by_end:  # SGD counts no steps, and has taken one at least
@@ -131,7 +173,6 @@ def _converted(
                 f"the state of {name} is a ShardedTensor, and this rank lacks rows that it needs: "
                 "gather it, or read the checkpoint into whole tensors"
             )
-    _torch_state.remove_initial_sum(state, group)
     return state
 
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from bagjit._gradients import _holders
 from bagjit._pytorch._torch_private import never_compiled, version_of
-from bagjit.optim import _settings, _sparse_adam, _state, _torch_state
+from bagjit.optim import _initial_sum, _settings, _sparse_adam, _state, _torch_state
 from bagjit.optim._settings import Group
 from bagjit.optim._step import Step
 
@@ -24,15 +24,17 @@ class FusedOptimizer(Optimizer):
     _stepped: tuple[tuple[Tensor, "weakref.ref[Tensor]", int], ...] = ()
 
     def __init__(self, params: ParamsT, options: _settings.Options, **own: Any) -> None:
-        for name in options.keys() - _settings.DEFAULT_OPTIONS.keys():
+        for name in options.keys() - _settings.Options.__annotations__.keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
+        settings = _settings.from_options(options)
         # These two sit in each group, because tools that rebuild a state_dict drop other keys.
         identity = {"rule": self._rule, "state_version": _settings.STATE_VERSION}
-        super().__init__(params, {**own, **_settings.DEFAULT_OPTIONS, **options, **identity})
+        super().__init__(params, {**own, **settings, **identity})
 
     def add_param_group(self, param_group: Group) -> None:
         _settings.check(self.defaults | param_group, self._rule)
         super().add_param_group(param_group)
+        _state.complete(self.state, param_group)
         self._hold(param_group)
 
     def _hold(self, group: Group) -> None:
@@ -73,6 +75,16 @@ class FusedOptimizer(Optimizer):
                 raise
         self._stepped = ()
 
+    def state_dict(self) -> dict[str, Any]:
+        """It has the state of each parameter that requires a gradient, before any step too."""
+        self._complete_state()
+        return super().state_dict()
+
+    @never_compiled
+    def _complete_state(self) -> None:
+        for group in self.param_groups:
+            _state.complete(self.state, group)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state in, or changes nothing. It stays fp32, whatever the parameters' type.
 
@@ -111,10 +123,21 @@ class FusedOptimizer(Optimizer):
             if key not in parameters:
                 raise ValueError(f"the saved state has an entry {key!r}: must be a parameter's")
             _state.check_saved(self._rule, parameters[key], state)
-        copies = {k: _state.copy_of_saved(self._rule, parameters[k], s) for k, s in states.items()}
+        copies = {
+            key: _state.copy_of_saved(self._rule, p, states[key], self.state.get(p, {}))
+            for key, p in parameters.items()
+            if key in states
+        }
         for group in groups if is_pytorchs else ():
-            for key in copies.keys() & group["params"]:
-                _torch_state.remove_initial_sum(copies[key].state, group)
+            if group.get("initial_accumulator_value"):
+                loaded = [copies[key].state for key in group["params"] if key in copies]
+                others = {
+                    key: (parameters[key], {}) for key in group["params"] if key not in copies
+                }
+                group["initial_accumulator_value"], started = _initial_sum.take_over(
+                    group, loaded, others
+                )
+                copies |= {key: _state.Loaded(state) for key, state in started.items()}
         return state_dict | {"state": copies, "param_groups": groups}
 
     def _checked_group(self, saved: Group) -> Group:

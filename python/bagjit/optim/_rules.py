@@ -1,13 +1,13 @@
-"""The optimizers. Each only names its rule and its own arguments."""
+"""The optimizers. Each names its rule and its own arguments, in PyTorch's order."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.optim.optimizer import ParamsT
 
 from bagjit.optim._fused import FusedOptimizer
-from bagjit.optim._settings import Options
+from bagjit.optim._settings import KeywordOptions, Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,13 +25,12 @@ class SGD(FusedOptimizer):
         lr: float = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
-        *,
+        weight_decay: float = 0.0,
         nesterov: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[KeywordOptions],
     ) -> None:
-        super().__init__(
-            params, options, lr=lr, momentum=momentum, dampening=dampening, nesterov=nesterov
-        )
+        own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, {"weight_decay": weight_decay, **options}, lr=lr, **own)
 
 
 class Adagrad(FusedOptimizer):
@@ -44,14 +43,23 @@ class Adagrad(FusedOptimizer):
         self,
         params: ParamsT,
         lr: float = 1e-2,
-        *,
         lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
         eps: float = 1e-10,
-        **options: Unpack[Options],
+        **options: Unpack[KeywordOptions],
     ) -> None:
         own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value}
-        super().__init__(params, options, lr=lr, eps=eps, **own)
+        super().__init__(params, {"weight_decay": weight_decay, **options}, lr=lr, eps=eps, **own)
+
+    def share_memory(self) -> None:
+        """Moves the state to shared memory. As in PyTorch, each process counts its own steps."""
+        self._complete_state()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                for name, tensor in self.state.get(parameter, {}).items():
+                    if name != "step":
+                        tensor.share_memory_()
 
 
 class RowwiseAdagrad(Adagrad):
@@ -73,9 +81,19 @@ class Adam(FusedOptimizer):
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        **options: Unpack[Options],
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[KeywordOptions],
     ) -> None:
-        super().__init__(params, options, lr=lr, betas=betas, eps=eps)
+        if amsgrad:
+            raise ValueError(f"amsgrad = {amsgrad!r}: must be False in bagjit.optim")
+        if decoupled_weight_decay and options.setdefault("decay", "decoupled") != "decoupled":
+            raise ValueError(f"decay = {options['decay']!r}: contradicts decoupled_weight_decay")
+        super().__init__(
+            params, {"weight_decay": weight_decay, **options}, lr=lr, betas=betas, eps=eps
+        )
 
 
 class AdamW(Adam):
@@ -89,10 +107,21 @@ class AdamW(Adam):
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        **options: Unpack[Options],
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Unpack[KeywordOptions],
     ) -> None:
-        options = {"weight_decay": 1e-2, "decay": "decoupled", **options}
-        super().__init__(params, lr, betas, eps, **options)
+        options.setdefault("decay", "decoupled")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+    def _read_saved(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """As in PyTorch, the state of an Adam does not turn its decay into L2."""
+        read = super()._read_saved(state_dict)
+        groups = list(read["param_groups"])
+        for number, own in enumerate(self.param_groups[: len(groups)]):
+            if own["decay"] == "decoupled":
+                groups[number] = groups[number] | {"decay": "decoupled"}
+        return read | {"param_groups": groups}
 
 
 class SparseAdam(Adam):
@@ -100,6 +129,17 @@ class SparseAdam(Adam):
 
     _rule = "sparse_adam"
     _torch_class = "SparseAdam"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        **options: Unpack[Options],
+    ) -> None:
+        # No more come by position, since PyTorch's has `maximize` where Adam has `weight_decay`.
+        super().__init__(params, lr, betas, eps, **options)
 
 
 class PartialRowwiseAdam(Adam):

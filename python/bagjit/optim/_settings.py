@@ -14,8 +14,7 @@ Group = dict[str, Any]
 STATE_VERSION = 3
 
 
-class Options(TypedDict, total=False):
-    weight_decay: float
+class KeywordOptions(TypedDict, total=False):
     decay: Literal["l2", "decoupled"]
     clip: float | None
     max_grad_norm: float | None
@@ -23,6 +22,15 @@ class Options(TypedDict, total=False):
     rounding: Literal["stochastic", "nearest", "split"]
     seed: int
     maximize: bool
+    # PyTorch's ways of computing a step, which no group keeps.
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+class Options(KeywordOptions, total=False):
+    weight_decay: float
 
 
 DEFAULT_OPTIONS = Options(
@@ -66,6 +74,15 @@ _FOREIGN = frozenset(
         "nesterov",
     )
 )
+
+
+def from_options(options: Options) -> Group:
+    """The step is the same whatever `foreach` and `fused` say."""
+    settings: Group = {**DEFAULT_OPTIONS, **options}
+    for name in ("capturable", "differentiable"):
+        if settings.get(name):
+            raise ValueError(f"{name} = {settings[name]!r}: must be False in bagjit.optim")
+    return {name: settings[name] for name in DEFAULT_OPTIONS}
 
 
 def check(group: Group, rule: str) -> None:

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable
+import mmap
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,21 @@ from bagjit.optim._settings import Group, kernel_rule
 
 MOMENTS = "first_moment", "second_moment"
 _TYPES = {"step": torch.int64, "low_half": torch.int16} | dict.fromkeys(MOMENTS, torch.float32)
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_FEWEST_BYTES_MAPPED = 1 << 20
+
+
+def require_values(tensor: Tensor, name: str) -> None:
+    """Comes before PyTorch's operators, which may crash on a storage that has shrunk."""
+    if tensor.layout != torch.strided or type(tensor) not in _PLAIN_TYPES or not tensor.numel():
+        return
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
+    if (size := tensor.untyped_storage().nbytes()) < (last + 1) * tensor.itemsize:
+        raise RuntimeError(
+            f"{name} of shape {list(tensor.shape)} has no values to read: its storage was resized "
+            f"to {size} bytes"
+        )
 
 
 def check_trainable(parameter: Tensor, group: Group) -> None:
@@ -72,26 +88,57 @@ def _shapes(rule: str, parameter: Tensor) -> dict[str, tuple[int, ...]]:
 
 
 def zeros(rule: str, parameter: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
-    shapes, state = _shapes(rule, parameter), {}
-    for name in names:
-        tensor = torch.empty(shapes[name], dtype=_TYPES[name], device="cpu")
-        ops.advise_huge_pages(tensor)
-        state[name] = tensor.zero_()
-    return state
+    shapes = _shapes(rule, parameter)
+    with torch.inference_mode(False):
+        return {name: _untouched_zeros(shapes[name], _TYPES[name]) for name in names}
 
 
-def for_step(
-    states: dict[Tensor, Any], group: Group, parameter: Tensor
-) -> tuple[dict[str, Tensor], dict[str, bool]]:
-    """The parameter's state, with zeros for what it lacks, and the arrays that the step uses."""
-    rule, state = group["rule"], states.get(parameter) or {}
-    used = arrays_of(rule, group, parameter.dtype)
-    if lacking := [name for name in ("step", *used) if name not in state]:
-        state |= zeros(rule, parameter, lacking)
-        states[parameter] = state
-    if "low_half" not in used:
-        state.pop("low_half", None)  # they would belong to weights that have moved on
-    return state, used
+def _untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Takes no memory until it is written, so state that a checkpoint replaces costs nothing."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _FEWEST_BYTES_MAPPED:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"no room for {size} bytes of optimizer state") from error
+    tensor = torch.frombuffer(pages, dtype=dtype).view(shape).detach()
+    ops.advise_huge_pages(tensor)
+    return tensor
+
+
+def lacking(
+    rule: str, parameter: Tensor, state: Mapping[str, Tensor], arrays: Mapping[str, bool]
+) -> dict[str, Tensor]:
+    """Zeros for the count and the `arrays` that this state does not have."""
+    names = [] if "step" in state else ["step"]
+    for name, rowwise in arrays.items():
+        shape = as_rows(parameter.shape)[:1] if rowwise else parameter.shape
+        # The parameter may get another shape between the optimizer's making and its first step.
+        if name not in state or (state[name].shape != shape and _is_unused(state)):
+            names.append(name)
+    return zeros(rule, parameter, names) if names else {}
+
+
+def _is_unused(state: Mapping[str, Tensor]) -> bool:
+    for name, tensor in state.items():
+        require_values(tensor, name)
+    return not any(tensor.any() for tensor in state.values())
+
+
+def complete(states: dict[Tensor, Any], group: Group) -> None:
+    """Gives the group's trained parameters their state, for the tools that fill it in place."""
+    for parameter in group["params"]:
+        if torch.nn.parameter.is_lazy(parameter) or not parameter.requires_grad:
+            continue
+        if not parameter.is_cpu or parameter.dtype not in FP32_OR_LESS:
+            continue
+        rule, state = group["rule"], states.get(parameter, {})
+        new = lacking(rule, parameter, state, arrays_of(rule, group, parameter.dtype))
+        if group.get("dampening") and state.get("step", 0) != 0:
+            new.pop("first_moment", None)  # its absence tells a step that the momentum is new
+        if new:
+            states.setdefault(parameter, {}).update(new)
 
 
 @dataclass
@@ -103,6 +150,8 @@ class Loaded:
 
 def check_saved(rule: str, parameter: Tensor, saved: dict[str, Any]) -> None:
     """It may lack what a setting adds, since that setting may be newer than the last step."""
+    for name, value in saved.items():
+        require_values(torch.as_tensor(value), f"the saved {name}")
     always = {"step", *arrays_of(rule, {}, parameter.dtype)}
     shapes = _shapes(rule, parameter).items()
     expected = {name: shape for name, shape in shapes if name in always or name in saved}
@@ -118,9 +167,17 @@ def check_saved(rule: str, parameter: Tensor, saved: dict[str, Any]) -> None:
         raise ValueError(f"the saved low_half is {dtype}: must be torch.int16, since it holds bits")
 
 
-def copy_of_saved(rule: str, parameter: Tensor, saved: dict[str, Any]) -> Loaded:
-    state = zeros(rule, parameter, saved)
-    for name, tensor in state.items():
+def copy_of_saved(
+    rule: str, parameter: Tensor, saved: dict[str, Any], own: Mapping[str, Tensor]
+) -> Loaded:
+    """A tensor of the optimizer's `own`, which a loader has filled in place, is not copied."""
+    kept = {
+        n
+        for n, t in own.items()
+        if t is saved.get(n) and t.dtype == _TYPES[n] and t.is_contiguous()
+    }
+    copies = zeros(rule, parameter, [name for name in saved if name not in kept])
+    for name, tensor in copies.items():
         source = torch.as_tensor(saved[name]).detach()
         tensor.add_(source) if source.is_sparse else tensor.copy_(source)
-    return Loaded(state)
+    return Loaded(saved | copies)

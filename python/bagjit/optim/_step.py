@@ -1,5 +1,6 @@
 """One step of a fused optimizer, as one call of the operator (see csrc/train.cpp)."""
 
+import itertools
 import math
 from collections.abc import Container
 from typing import Any
@@ -13,6 +14,7 @@ from bagjit._gradients._grad_tensor import RecordedGradient
 from bagjit._gradients._snapshot import encode_tables
 from bagjit._gradients._terms import Record, add_parts_to_ordinary, all_rows, record_of, shard_of
 from bagjit._operations._lookups import Part, batch_of_rows
+from bagjit._pytorch._handback import FP32_OR_LESS
 from bagjit.optim import _settings, _state
 from bagjit.optim._settings import REALS, Group, Settings
 
@@ -40,6 +42,9 @@ class Step:
 
         norm = 0.0
         if any(group["max_grad_norm"] is not None for group in groups):
+            for *_, record in itertools.chain(*updates):
+                if record.ordinary is not None:
+                    _state.require_values(record.ordinary, "a gradient")
             norm = math.hypot(*(record.norm(2).item() for own in updates for *_, record in own))
 
         # The library takes all parameters that share their settings at once: nearly always, all.
@@ -72,6 +77,12 @@ class Step:
                 return gradient.record
             gradient = gradient.record.dense
         shape, shard = _state.as_rows(parameter.shape), shard_of(parameter)
+        if gradient.dtype not in FP32_OR_LESS or not (
+            gradient.is_sparse or gradient.is_contiguous()
+        ):
+            _state.require_values(gradient, "a gradient")
+        if gradient.dtype not in FP32_OR_LESS:  # by the parameter's grad_dtype
+            gradient = gradient.float()
         if gradient.shape != shape:
             gradient = gradient.to_dense().reshape(shape)
         is_averaged_table = self._agreed_tables.get(id(parameter), _holders.is_averaged(parameter))
@@ -117,6 +128,7 @@ class Step:
 
         tables: list[Tensor] = []
         parameters, copied = [], []
+        changed_states: dict[int, dict[str, Tensor]] = {}  # for the tables that do step
         first_moments, second_moments, low_halves, steps, dense_gradients = [], [], [], [], []
         places: list[int] = []
         integers: list[float] = []
@@ -129,10 +141,18 @@ class Step:
             for parameter, position, group, record in updates:
                 table = parameter
                 if parameter.shape != record.shape:
+                    if not parameter.is_contiguous():
+                        _state.require_values(parameter, "a parameter")
                     table = parameter.detach().reshape(record.shape)
                     if table.data_ptr() != parameter.data_ptr():  # its strides made a copy
                         copied.append((len(tables), table))
-                state, used = _state.for_step(self._states, group, parameter)
+                state = self._states.get(parameter, {})
+                used = _state.arrays_of(group["rule"], group, parameter.dtype)
+                new = _state.lacking(group["rule"], parameter, state, used)
+                if new or ("low_half" in state and "low_half" not in used):
+                    state = changed_states[len(tables)] = state | new
+                    if "low_half" not in used:
+                        state.pop("low_half", None)  # they would belong to weights that move on
                 parameters.append(parameter)
                 tables.append(table)
                 first_moments.append(state["first_moment"] if "first_moment" in used else None)
@@ -158,6 +178,9 @@ class Step:
             ops.train_step.default(*trained, arrays, layouts, integers, reals, count)
         finally:
             self.stepped = parameters[: int(count)]
+            for number, state in changed_states.items():
+                if number < len(self.stepped):
+                    self._states[parameters[number]] = state
             for number, table in copied:
                 if number < len(self.stepped):
                     parameters[number].copy_(table.view_as(parameters[number]))

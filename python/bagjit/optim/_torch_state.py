@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bagjit.optim._settings import DEFAULT_OPTIONS, Group
+from bagjit.optim._state import require_values
 
 
 class Match(NamedTuple):
@@ -85,12 +86,6 @@ def _group_from_torch(match: Match, theirs: Group, ours: Group) -> Group:
     return group | {"decay": "decoupled" if decoupled else "l2"}
 
 
-def remove_initial_sum(state: dict[str, Tensor], group: Group) -> None:
-    """Other libraries start Adagrad's sums at this value, which ours adds as it reads them."""
-    if initial := group.get("initial_accumulator_value"):
-        state["second_moment"].sub_(initial)
-
-
 def to_torch(match: Match, saved: dict[str, Any], own: Sequence[Group]) -> dict[str, Any]:
     # PyTorch replaces its groups with the loaded ones, which must so have every key of its own.
     defaults = getattr(torch.optim, match.name)([torch.empty(0, device="cpu")]).defaults
@@ -127,6 +122,8 @@ def _group_to_torch(match: Match, ours: Group, defaults: Group) -> Group:
 def _state_to_torch(
     match: Match, ours: dict[str, Tensor] | None, group: Group, parameter: Tensor
 ) -> dict[str, Any]:
+    for name, tensor in (ours or {}).items():
+        require_values(tensor, name)
     step = int(ours["step"]) if ours else 0
     count = step if match.name == "SparseAdam" else torch.tensor(float(step), device="cpu")
     if match.name == "Adagrad":  # its state exists before its first step

@@ -53,7 +53,7 @@ def bad_input_on_rank_one():
             messages.append((caught.type, str(caught.value)))
             optimizer.step()
         workloads.compare_tables(sharded, plain)
-        assert not optimizer.state
+        assert not any(state["step"] for state in optimizer.state.values())
         torch.testing.assert_close(sharded(**GOOD), plain(**GOOD))
     return messages
 
