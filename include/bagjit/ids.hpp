@@ -28,6 +28,8 @@ struct IdCounts {
 
 struct IdOptions {
   std::optional<std::int64_t> padding_id{};  // becomes `padding_row`, and never gets a row
+  // If false, `admit` gives out only rows that are still free, and counts as no use of any row.
+  bool evicts = true;
 };
 
 class IdTable;
@@ -67,6 +69,10 @@ class BAGJIT_API IdMap {
   [[nodiscard]] std::int64_t state_size() const noexcept;
   void save(std::span<std::int64_t> state) const;
   static IdMap load(std::span<const std::int64_t> state);
+  // Like `load`, but the map goes on in this memory, which must outlive it and is always its state,
+  // of version 2. Only the hits and misses of `find` wait for a `save` into it. After any other
+  // write to the memory, attach a new map.
+  static IdMap attach(std::span<std::int64_t> state);
 
  private:
   friend class IdTable;

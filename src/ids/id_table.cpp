@@ -14,6 +14,10 @@ std::int64_t count_distinct(std::vector<std::int64_t>& values) {
   return std::unique(values.begin(), values.end()) - values.begin();
 }
 
+std::uint32_t checksum_term(std::int64_t row, std::int64_t id) {
+  return static_cast<std::uint32_t>(scramble(scramble(row) ^ id));
+}
+
 }  // namespace
 
 void mark_padding(std::span<const std::int64_t> ids, std::optional<std::int64_t> padding_id,
@@ -27,12 +31,14 @@ void hash_block(std::span<const std::int64_t> ids, std::int64_t table_rows, std:
   for (const std::int64_t id : ids) *rows++ = place_of(scramble(id), table_rows);
 }
 
-IdTable::IdTable(std::int64_t capacity, int admit_after, std::int64_t counters)
+IdTable::IdTable(std::int64_t capacity, int admit_after, std::int64_t counters,
+                 const Attachment& attachment)
     : index_(capacity),
-      ids_(capacity),
+      ids_(capacity, attachment.ids),
+      header_(attachment.header),
       admit_after_(admit_after),
-      sightings_(counters),
-      recency_(capacity) {}
+      sightings_(counters, attachment.counters),
+      recency_(capacity, attachment.steps) {}
 
 void IdTable::find(std::span<const std::int64_t> block, std::optional<std::int64_t> padding_id,
                    std::int64_t* rows) const {
@@ -70,44 +76,57 @@ void IdTable::require_room(const Indices& ids, std::span<const std::int64_t> row
        distinct, recency_.used_in_step(), capacity());
 }
 
-std::span<const std::int64_t> IdTable::admit(const Indices& ids, std::span<std::int64_t> rows) {
+std::span<const std::int64_t> IdTable::admit(const Indices& ids, std::span<std::int64_t> rows,
+                                             bool evicts) {
   const std::int64_t misses = std::ranges::count(rows, no_row);
   fresh_.clear();
   fresh_.reserve(std::min(misses, capacity()));
   count(rows);
-  recency_.use(rows);
-  if (misses == 0) return {};
+  if (evicts) recency_.use(rows);
+  if (misses != 0) admit_misses(ids, rows, evicts);
+  update_header();
+  return fresh_;
+}
+
+void IdTable::admit_misses(const Indices& ids, std::span<std::int64_t> rows, bool evicts) {
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
     if (i + 16 < std::ssize(rows) && rows[i + 16] == no_row) index_.prefetch(read(ids, i + 16));
     if (rows[i] != no_row) continue;
     const std::int64_t id = read(ids, i);
     rows[i] = index_.find(id);
-    // The step has no room only if another thread has changed the ids since they were counted.
-    if (rows[i] != no_row || recency_.used_in_step() == capacity()) continue;
+    // A step has no room only if another thread has changed the ids since they were counted.
+    if (rows[i] != no_row || (evicts ? recency_.used_in_step() : used_) == capacity()) continue;
     if (admit_after_ > 1 && !sightings_.reaches(id, admit_after_)) continue;
     assign(rows[i] = fresh_.emplace_back(make_room()), id);
-    recency_.use(rows[i]);
+    if (evicts) recency_.use(rows[i]);
   }
   // An id's lookups before the one that admitted it get its row too.
   for (std::int64_t i = 0; admit_after_ > 1 && !fresh_.empty() && i < std::ssize(rows); ++i) {
     if (rows[i] == no_row) rows[i] = index_.find(read(ids, i));
   }
   admissions_.fetch_add(std::ssize(fresh_), relaxed);
-  return fresh_;
 }
 
 std::int64_t IdTable::make_room() {
   if (used_ < capacity()) return used_;
   const std::int64_t row = recency_.oldest();
+  if (header_ != nullptr && (row < 0 || index_.find(ids_[row]) != row))
+    fail(ErrorCode::invalid_argument, "the id map's state was overwritten while in use: load one");
   release(row);
   evictions_.store(evictions_.load(relaxed) + 1, relaxed);
   return row;
 }
 
 void IdTable::assign(std::int64_t row, std::int64_t id) {
+  if (row < used_) checksum_ -= checksum_term(row, ids_[row]);
+  checksum_ += checksum_term(row, id);
   ids_[row] = id;
   index_.insert(id, row);
   used_ = std::max(used_, row + 1);
+}
+
+void IdTable::keep_first(std::int64_t rows) {
+  for (; used_ > rows; --used_) checksum_ -= checksum_term(used_ - 1, ids_[used_ - 1]);
 }
 
 IdCounts IdTable::counts() const {

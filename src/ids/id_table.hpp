@@ -32,7 +32,16 @@ void hash_block(std::span<const std::int64_t> ids, std::int64_t table_rows, std:
 
 class IdTable {
  public:
-  IdTable(std::int64_t capacity, int admit_after, std::int64_t counters);
+  // The parts of a saved state that it works in, or nulls for memory of its own.
+  struct Attachment {
+    std::int64_t* header;
+    std::int64_t* ids;
+    std::int64_t* steps;
+    std::int64_t* counters;
+  };
+
+  IdTable(std::int64_t capacity, int admit_after, std::int64_t counters,
+          const Attachment& attachment = {});
   static IdTable& of(const IdMap& map) { return *map.table_; }
 
   [[nodiscard]] const IdIndex& index() const { return index_; }
@@ -51,12 +60,18 @@ class IdTable {
     return recency_.used_in_step() + lookups <= capacity();
   }
   void require_room(const Indices& ids, std::span<const std::int64_t> rows) const;
-  std::span<const std::int64_t> admit(const Indices& ids, std::span<std::int64_t> rows);
-  void end_step() { recency_.end_step(); }
+  std::span<const std::int64_t> admit(const Indices& ids, std::span<std::int64_t> rows,
+                                      bool evicts);
+  void end_step() {
+    recency_.end_step();
+    update_header();
+  }
 
   // For a map that follows a file. A row must be released before it gets another id.
   void release(std::int64_t row) { index_.erase(ids_[row]); }
   void assign(std::int64_t row, std::int64_t id);
+  // The other rows must have been released.
+  void keep_first(std::int64_t rows);
 
   [[nodiscard]] IdCounts counts() const;
   [[nodiscard]] std::size_t bytes() const;
@@ -64,6 +79,7 @@ class IdTable {
   [[nodiscard]] std::int64_t state_size() const;
   void save(std::span<std::int64_t> state) const;
   static std::unique_ptr<IdTable> load(std::span<const std::int64_t> state);
+  static std::unique_ptr<IdTable> attach(std::span<std::int64_t> state);
 
  private:
   // One for each group of cores, so that their counting does not slow each other.
@@ -72,12 +88,20 @@ class IdTable {
     std::atomic<std::int64_t> misses = 0;
   };
 
+  void admit_misses(const Indices& ids, std::span<std::int64_t> rows, bool evicts);
   std::int64_t make_room();
+  void restore(std::span<const std::int64_t> state);
+  void write_header(std::int64_t* state) const;
+  void update_header() const {
+    if (header_ != nullptr) write_header(header_);
+  }
 
   IdIndex index_;
   Zeroed<std::int64_t> ids_;
   mutable std::array<Tally, 32> tallies_;
   std::int64_t used_ = 0;
+  std::uint32_t checksum_ = 0;  // of the rows in use with their ids
+  std::int64_t* header_;        // of the state that it is attached to
   int admit_after_;
   Sightings sightings_;
   Recency recency_;

@@ -6,7 +6,8 @@
 
 namespace bagjit {
 
-Recency::Recency(std::int64_t rows) : last_used_(rows), scanned_at_once_(rows / 32 + 1) {
+Recency::Recency(std::int64_t rows, void* borrowed)
+    : last_used_(rows, borrowed), scanned_at_once_(rows / 32 + 1) {
   queue_.reserve(2 * scanned_at_once_);
 }
 
@@ -37,6 +38,7 @@ void Recency::end_step() {
 std::int64_t Recency::oldest() {
   for (;; queue_.pop_back()) {
     if (queue_.empty()) refill();
+    if (queue_.empty()) return -1;
     const auto row = static_cast<std::uint32_t>(queue_.back());
     if (last_used_[row] == queue_.back() >> 32) return row;
   }

@@ -13,7 +13,7 @@ namespace bagjit {
 
 class Recency {
  public:
-  explicit Recency(std::int64_t rows);
+  Recency(std::int64_t rows, void* borrowed);
 
   void use(std::int64_t row) {
     used_in_step_ += last_used_[row] != step_ ? 1 : 0;
@@ -25,7 +25,7 @@ class Recency {
   [[nodiscard]] std::int64_t used_in_step() const { return used_in_step_; }
   void end_step();
 
-  // Some row must be outside the step.
+  // Or -1 if every row is in the step.
   std::int64_t oldest();
 
   [[nodiscard]] std::uint32_t step() const { return step_; }

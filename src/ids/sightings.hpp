@@ -19,7 +19,7 @@ class Sightings {
   static std::int64_t words_for(std::int64_t counters) {
     return divide_up(counters, set_size) * set_size;
   }
-  explicit Sightings(std::int64_t counters) : words_(words_for(counters)) {}
+  Sightings(std::int64_t counters, void* borrowed) : words_(words_for(counters), borrowed) {}
 
   // Counts one more. True if that makes `enough`, and the id is then forgotten.
   bool reaches(std::int64_t id, std::uint64_t enough) {

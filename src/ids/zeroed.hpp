@@ -11,7 +11,10 @@ namespace bagjit {
 template <class T>
 class Zeroed {
  public:
-  explicit Zeroed(std::int64_t size) : size_(size) {
+  // With `borrowed` it is that memory instead, as it stands.
+  explicit Zeroed(std::int64_t size, void* borrowed = nullptr)
+      : size_(size), data_(static_cast<T*>(borrowed)) {
+    if (data_ != nullptr) return;
     if (bytes() >= least_on_huge_pages) {
       large_ = TableMemory(bytes());
     } else {
@@ -29,7 +32,7 @@ class Zeroed {
   static constexpr std::size_t least_on_huge_pages = 4 << 20;
 
   std::int64_t size_;
-  T* data_ = nullptr;
+  T* data_;
   std::unique_ptr<T[]> small_;
   TableMemory large_;
 };

@@ -71,13 +71,13 @@ std::span<const std::int64_t> IdMap::admit(const Indices& ids, std::span<std::in
                                            const IdOptions& options, const Execution& execution) {
   return with_call<64>(execution, [&](const Call& call) {
     find_uncounted(call, *table_, ids, rows, options);
-    table_->require_room(ids, rows);
-    return table_->admit(ids, rows);
+    if (options.evicts) table_->require_room(ids, rows);
+    return table_->admit(ids, rows, options.evicts);
   });
 }
 
 void IdMap::require_room(const Indices& ids, const IdOptions& options) const {
-  if (table_->surely_has_room(checked({"ids"}, ids).width)) return;
+  if (table_->surely_has_room(checked({"ids"}, ids).width) || !options.evicts) return;
   with_call({.threads = 1}, [&](Call& call) {
     const std::span rows(call.arena.array<std::int64_t>(ids.size), ids.size);
     find_uncounted(call, *table_, ids, rows, options);
@@ -101,6 +101,13 @@ IdMap IdMap::load(std::span<const std::int64_t> state) {
   checked({"state"}, state);
   IdMap map(1);
   map.table_ = guarded([&] { return IdTable::load(state); });
+  return map;
+}
+
+IdMap IdMap::attach(std::span<std::int64_t> state) {
+  checked({"state"}, state);
+  IdMap map(1);
+  map.table_ = guarded([&] { return IdTable::attach(state); });
   return map;
 }
 

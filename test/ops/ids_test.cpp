@@ -199,6 +199,41 @@ TEST(IdMap, EvictionKeepsItsOrderWhenTheCountOfStepsWraps) {
   EXPECT_EQ(admitted(map, {13, 14, 15}), (Ints{1, 2, 0}));
 }
 
+TEST(IdMap, AnAttachedStateFollowsEveryCall) {
+  Random random(1);
+  IdMap own(16, {.after = 2});
+  Ints memory = state_of(own);
+  IdMap attached = IdMap::attach(memory);
+  for (int call = 0; call < 100; ++call) {
+    const Ints ids = draw_ids(random, 6, 30);
+    ASSERT_EQ(admitted(attached, ids), admitted(own, ids));
+    if (call % 2 == 1) {
+      own.end_step();
+      attached.end_step();
+    }
+    ASSERT_EQ(state_of(IdMap::load(memory)), state_of(own));
+    if (call % 7 == 0) attached = IdMap::attach(memory);
+  }
+  EXPECT_GT(own.counts().evictions, 0);
+  EXPECT_EQ(memory[0], 2);
+
+  attached.end_step();
+  std::fill_n(memory.begin() + 10, 16, 12'345);
+  check_refused(ErrorCode::invalid_argument, {"overwritten"}, [&] {
+    admitted(attached, {77, 77});
+  });
+}
+
+TEST(IdMap, WithoutEvictingItGivesOutFreeRowsThatAreTheFirstToGo) {
+  IdMap map(3);
+  admitted(map, {10});
+  map.end_step();
+  Ints rows(5);
+  map.admit(Ints{20, 10, 21, 22, 23}, rows, {.evicts = false});
+  EXPECT_EQ(rows, (Ints{1, 0, 2, no_row, no_row}));
+  EXPECT_EQ(admitted(map, {30, 31}), (Ints{1, 2}));
+}
+
 TEST(IdMap, ADamagedStateOrABadArgumentIsNamed) {
   IdMap map(4);
   admitted(map, {10, 11});
@@ -207,7 +242,8 @@ TEST(IdMap, ADamagedStateOrABadArgumentIsNamed) {
     state[position] = value;
     check_refused(ErrorCode::invalid_argument, {phrase}, [&] { IdMap::load(state); });
   };
-  check_state(0, 2, "version = 2");
+  check_state(0, 2, "checksum");
+  check_state(0, 3, "version = 3");
   check_state(1, max_capacity, "a size");
   check_state(2, 0, "admit_after");
   check_state(4, 5, "used = 5");
