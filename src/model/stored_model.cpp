@@ -41,11 +41,15 @@ void overlay_ids(Change& change, const StoredTable& after, const IdTable& before
     places.insert(id, i);
     new_rows += row_at(i) >= std::ssize(before.ids()) ? 1 : 0;
   }
-  if (std::ssize(before.ids()) + new_rows != after.used_rows)
-    refuse_table(after, "the delta lacks a row that has come into use");
+  std::int64_t freed_rows = 0;
+  for (std::int64_t i = 0; i < change.count; ++i)
+    freed_rows += row_at(i) >= after.used_rows && row_at(i) < std::ssize(before.ids()) ? 1 : 0;
+  if (std::ssize(before.ids()) + new_rows - freed_rows != after.used_rows)
+    refuse_table(after, "the delta lacks a row that has come into use, or gone out of it");
   std::int64_t moved = 0;
-  for (std::int64_t i = 0; i < change.count && row_at(i) < after.used_rows; ++i) {
-    moved += before.index().find(read<std::int64_t>(change.ids, i)) >= 0 ? 1 : 0;
+  for (std::int64_t i = 0; i < change.count; ++i) {
+    if (row_at(i) < after.used_rows)
+      moved += before.index().find(read<std::int64_t>(change.ids, i)) >= 0 ? 1 : 0;
     if (row_at(i) >= std::ssize(before.ids())) continue;
     const std::int64_t old_id = before.ids()[row_at(i)];
     places.find(old_id) >= 0 ? static_cast<void>(--moved) : places.insert(old_id, change.count);
@@ -54,6 +58,8 @@ void overlay_ids(Change& change, const StoredTable& after, const IdTable& before
 }
 
 void apply_ids(const Change& change, std::int64_t used_rows, IdTable& ids) {
+  for (std::int64_t row = used_rows; row < std::ssize(ids.ids()); ++row) ids.release(row);
+  ids.keep_first(used_rows);
   const std::int64_t used_before = std::ssize(ids.ids());
   const auto for_new_ids = [&](auto visit) {
     for (std::int64_t i = 0; i < change.count; ++i) {

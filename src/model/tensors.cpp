@@ -85,8 +85,7 @@ std::optional<std::string> difference_in_form(const files::Description& from,
   if (from.tables.size() != to.tables.size()) return "the number of tables";
   for (std::size_t i = 0; i < to.tables.size(); ++i) {
     const files::StoredTable& table = to.tables[i];
-    if (static_cast<const files::TableForm&>(table) != from.tables[i] ||
-        table.used_rows < from.tables[i].used_rows)
+    if (static_cast<const files::TableForm&>(table) != from.tables[i])
       return "the name, format, shape or keys of table " + safetensors::quoted(table.name);
   }
   const auto fields = [](const ModelFeature& named) {
