@@ -16,6 +16,7 @@ class FeatureIds {
   [[nodiscard]] Indices ids(std::int64_t feature) const;
   [[nodiscard]] std::span<std::int64_t> rows(std::int64_t feature) const;
   void copy(std::int64_t feature, std::int64_t* target) const;
+  [[nodiscard]] const Integers& bounds() const { return bounds_; }  // of the features
   [[nodiscard]] const Tensor& result() const { return result_; }
 
  private:

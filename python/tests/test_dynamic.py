@@ -264,8 +264,8 @@ def test_a_tie_needs_both_the_weight_and_the_map(shared):
     assert_same(second(torch.tensor([6, 5]))[1:], row)
 
 
-def test_shared_memory_gets_a_warning():
-    with pytest.warns(UserWarning, match="each process has its own id map"):
+def test_shared_memory_is_refused_in_training():
+    with pytest.raises(RuntimeError, match="each process has its own id map"):
         DynamicEmbedding(4, 2).share_memory()(torch.tensor([5]))
 
 
@@ -370,9 +370,7 @@ def test_a_step_lasts_until_the_table_is_updated():
         table.weight -= table.weight.grad
     table(torch.arange(5, 9))
     table.id_map.end_step()
-    with torch.no_grad():
-        table(torch.arange(10, 14))
-        table(torch.arange(20, 24))
+    table(torch.arange(20, 24))
     assert table.id_map.ids().tolist() == [20, 21, 22, 23]
 
 
@@ -400,9 +398,9 @@ def test_a_collection_equals_its_tables_one_by_one(compiles):
 
 def test_features_of_one_table_evict_none_of_each_others_ids():
     model = EmbeddingBagCollection([DynamicEmbeddingBag(2, 4)], [0, 0])
-    with torch.no_grad():
-        model(torch.tensor([[1, 2]]))
-        model(torch.tensor([[3, 1]]))
+    model(torch.tensor([[1, 2]]))
+    model.tables[0].id_map.end_step()
+    model(torch.tensor([[3, 1]]))
     assert model.tables[0].id_map.ids().tolist() == [1, 3]
     assert model.tables[0].id_map.counts().evictions == 1
 
@@ -458,7 +456,7 @@ def test_copies_are_independent_and_meta_tables_materialize():
         ({"admit_after": 3}, "saved with admit_after=2"),
         ({"admission_counters": 512}, "other admission_counters"),
         ({"embedding_dim": 3}, "size mismatch"),
-        ({"admit_after": 1, "hashed": True}, "Unexpected key"),
+        ({"admit_after": 1, "hashed": True}, "hashed=True"),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused(options, message):

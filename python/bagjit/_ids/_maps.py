@@ -1,7 +1,11 @@
 """The two kinds of `id_map` that a table keyed by raw ids has. Pickles name both classes."""
 
+import functools
 import math
 import operator
+import os
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +14,30 @@ from torch import Tensor
 from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._ids import _optimizers
+from bagjit._ids._copies import Reuse
+from bagjit._ids._first_values import is_blank, make_blank, measured
+from bagjit._ids._state import LiveState, adopted, new_state, own_copy
 from bagjit._ids._torchrec_tools import refuse_rebuilding
+from bagjit._ids._training import Training
 from bagjit._operations._lookups import Form
 from bagjit._pytorch._torch_private import version_of
 
-# Where the saved state has the capacity and `admit_after`: see src/ids/id_state.cpp.
-_SETTINGS = slice(1, 3)
+Started = tuple[Tensor, int, bytearray, bytearray]  # see `_C.translate`
+
+# A pickle has the state under "_handle". The last two are in those of 0.2.0.
+_NOT_PICKLED = {
+    *("_live", "_training", "_settings", "_seed_tensor", "_written_seed", "_handle"),
+    *("_step_version", "_started"),
+}
+
+# Held while any map changes, along with what must follow it.
+changing = threading.RLock()
+
+
+@functools.cache
+def _wait_for_changes_at_fork() -> None:
+    release = changing.release
+    os.register_at_fork(before=changing.acquire, after_in_parent=release, after_in_child=release)
 
 
 class IdCounts(NamedTuple):
@@ -73,9 +95,16 @@ class Keys:
     def _save(self, destination: dict[str, Any], prefix: str, weight: Tensor) -> None:
         pass
 
-    def _read_saved(self, state: dict[str, Any], prefix: str, missing: list[str]) -> dict[str, Any]:
-        """Takes its entries out of the state, and returns the attributes that they would set."""
-        return {}
+    def _current_seed(self) -> int:
+        return self.seed
+
+    def _read_saved(
+        self, state: dict[str, Any], prefix: str, missing: list[str], assigns: bool
+    ) -> Callable[[Tensor], None]:
+        """Takes its entries out of the state and checks them. Returns what then loads them."""
+        if prefix + "id_map" in state:
+            raise RuntimeError(f"the state has {prefix}id_map, but the table has hashed=True")
+        return lambda weight: None
 
 
 class Hashing(Keys):
@@ -105,6 +134,7 @@ class IdMap(Keys):
         init_std: float = 1.0,
         admit_after: int = 1,
         counters: int | None = None,
+        _state: Tensor | None = None,
     ) -> None:
         super().__init__(capacity, seed, init_std)
         if not 1 <= admit_after <= 255:
@@ -115,16 +145,20 @@ class IdMap(Keys):
             )
         self.admit_after = admit_after
         self._counters = counters
-        vars(self).update(_around(_C.new_id_map(capacity, admit_after, counters)))
-        _optimizers.watch_steps()
+        self._work_in(new_state(capacity, admit_after, counters) if _state is None else _state)
 
-    _handle: object
-    _step_version: int | None  # the weight's, while a gradient may refer to this step's rows
-    _started: list[Tensor]  # rows whose state an optimizer that is yet unknown may hold
+    _was_blank = False  # its weight was, and has had no gradient since
+
+    def _work_in(self, state: Tensor) -> None:
+        self._live, self._training = LiveState(adopted(state)), Training()
+        self._settings = self._live.settings()
+        self._written_seed = self.seed
+        self._seed_tensor = own_copy(torch.tensor(self.seed, device="cpu"))
+        _optimizers.watch_steps()
+        _wait_for_changes_at_fork()
 
     def find(self, ids: Tensor) -> Tensor:
-        request = self._handle, None, (0,), None, 0, 0.0
-        return _C.translate(as_ids(ids), None, Form.FIXED, (None,), (request,), False)[0]
+        return self._catch_up().find(as_ids(ids))
 
     def ids(self) -> Tensor:
         """The id of each row in use. Those are the first rows."""
@@ -135,75 +169,217 @@ class IdMap(Keys):
 
     def end_step(self) -> None:
         """Lets the ids so far be evicted. An optimizer's step does so by itself."""
-        _C.end_step(self._handle)
-        self._step_version = None
+        with changing:
+            _C.end_step(self._handle)
+            self._live.note_own_change()
+            self._training.end_step()
 
-    def _settle(self, weight: Tensor) -> None:
-        if self._step_version is not None and self._step_version != version_of(weight):
+    # The state, which others may write
+
+    @property
+    def _handle(self) -> object:
+        return self._catch_up().handle
+
+    def _catch_up(self) -> LiveState:
+        if self._live.was_overwritten():
+            with changing:
+                if self._live.was_overwritten():  # and not by another thread's admission
+                    self._take(self._overwritten_state(), is_load=False)
+        return self._live
+
+    def _overwritten_state(self) -> LiveState:
+        advice = "Give the table a whole state with load_state_dict"
+        if self._live.has_evictions_from_buffer():
+            raise RuntimeError(
+                "a dynamic table was given the buffers of one that has evicted ids, as by "
+                f"AveragedModel, so a row may hold the average of two ids. {advice}"
+            )
+        try:
+            state = self._live.read_again()
+        except ValueError as error:
+            raise RuntimeError(
+                f"a dynamic table's id map was overwritten in place, as by averaging it: {error}. "
+                f"{advice}"
+            ) from None
+        self._require_settings(state, "the id_map that was loaded in place")
+        return state
+
+    def _take(self, state: LiveState, is_load: bool) -> None:
+        former, self._live = self._live, state
+        self._training.note_other_ids(former, state, is_load)
+
+    def _overwrite(self, values: Tensor, is_load: bool) -> None:
+        """In place, so that an earlier `state_dict` follows as its weight does."""
+        with changing:
+            self._live.tensor.copy_(values)
+            self._take(self._live.read_again(), is_load)
+
+    def _require_settings(self, state: LiveState, key: str) -> None:
+        for name, theirs in state.settings().items():
+            if theirs == (own := self._settings[name]):
+                continue
+            if name == "admission_counters":
+                raise RuntimeError(f"{key} was saved with other {name} than the module's")
+            raise RuntimeError(
+                f"{key} was saved with {name}={theirs}, but the module has {name}={own}"
+            )
+
+    def _current_seed(self) -> int:
+        loaded = int(self._seed_tensor)
+        if loaded != self._written_seed and not self._has_given_seed:
+            self.seed = loaded
+        if loaded != self.seed:
+            self._seed_tensor.fill_(self.seed)
+        self._written_seed = self.seed
+        return self.seed
+
+    # Calls
+
+    def _settle(self, weight: Tensor) -> LiveState:
+        state = self._catch_up()
+        if self._training.settle(weight):
             self.end_step()
+        return state
 
-    def _note_admission(self, weight: Tensor, started: Tensor | None, trains: bool) -> None:
-        if started is not None:
-            _optimizers.restart_known(weight, started)
-            self._started.append(started)
-            if len(self._started) > 64:
-                self._started = [torch.cat(self._started).unique()]
-        _optimizers.call_after_step(self, weight)
+    def _admission(self, weight: Tensor, trains: bool) -> tuple[Tensor, bool, int, float, bool]:
+        """The settings of `_C.translate`."""
+        if self._training.step_version is None:
+            if trains and weight.is_inference():
+                raise RuntimeError("a dynamic table that was made in inference mode cannot train")
+            self._learn_start(weight)
         if trains:
-            self._step_version = version_of(weight)
-        elif self._step_version is None:
-            self.end_step()
+            self._training.before_admission(weight, self._live)
+        start = self._live.start
+        deviation = self.init_std if start is None else start.deviation
+        return weight, trains, self._current_seed(), deviation, start is None
+
+    def _learn_start(self, weight: Tensor) -> None:
+        """Rows that no id has had yet hold anything but zeros only if the user has set them."""
+        state = self._live
+        is_untouched = self._was_blank and state.used == 0
+        if state.used == self.capacity or (state.start is not None and not is_untouched):
+            return
+        free_rows = weight.detach()[state.used :]
+        telling = free_rows if is_untouched else free_rows[-1:]
+        is_set = not is_blank(telling) if self._was_blank else telling.any()
+        if is_set and (start := measured(free_rows)) is not None:
+            state.set_start(start)
+
+    def _note_admission(self, weight: Tensor, started: Started | None, trains: bool) -> None:
+        self._live.note_own_change()
+        if started is not None:
+            rows, were_free, before, after = started
+            reused, start = rows[were_free:], self._live.start
+            if start is not None and len(reused):
+                weight.data[reused] += start.mean
+            drawn = start is None or len(reused) > 0
+            self._training.restart(weight, rows, drawn, Reuse(reused, before, after))
+        if trains:
+            self._training.step_version = version_of(weight)
+        _optimizers.tell_of_steps(self, weight)
+
+    def _note_gradient(
+        self, weight: Tensor, rows: Tensor, spans: Sequence[slice], admits: bool
+    ) -> None:
+        self._was_blank = False
+        self._training.pending.add(rows, spans, admits)
+        if not admits and weight.is_leaf:
+            _optimizers.tell_of_steps(self, weight)
+
+    def _release_unneeded(self, weight: Tensor) -> Callable[[], None]:
+        """Takes the rows with no gradient to come out of the step. Returns what undoes that."""
+        before = self._live.last_steps().clone()
+        released = ~self._training.pending.rows_in_need(weight)
+        self._live = self._live.with_last_steps(self._live.steps_without(released))
+
+        def undo() -> None:
+            self._live = self._live.with_last_steps(before)
+
+        return undo
+
+    # Optimizers' steps
+
+    def _rows_started(self) -> list[Tensor]:
+        return self._training.started
+
+    def _before_step(self, weight: Tensor) -> None:
+        with changing:
+            self._training.follow_load(weight, self._settle(weight))
+
+    def _before_other_step(self, parameters: list[Tensor]) -> None:
+        self._training.require_no_copy(parameters)
 
     def _after_step(self) -> None:
-        self._started = []
-        if self._step_version is not None:
-            self.end_step()
+        with changing:
+            self._training.note_own_optimizer()
+            if self._training.step_version is not None:
+                self.end_step()
+
+    # Saving and loading
 
     def _reset(self, weight: Tensor) -> None:
-        vars(self).update(_around(_C.new_id_map(self.capacity, self.admit_after, self._counters)))
-        weight.detach().zero_()
+        self._overwrite(new_state(self.capacity, self.admit_after, self._counters), is_load=False)
+        make_blank(weight)
+        self._was_blank = True
+        self._settle(weight)
 
     def _save(self, destination: dict[str, Any], prefix: str, weight: Tensor) -> None:
-        self._settle(weight)
-        destination[prefix + "id_map"] = _C.id_map_state(self._handle)
-        destination[prefix + "id_seed"] = torch.tensor(self.seed, device="cpu")
+        with changing:
+            state = self._settle(weight)
+            if self._was_blank and weight.requires_grad and weight.is_cpu:
+                self._learn_start(weight)
+            self._current_seed()
+            destination[prefix + "id_map"] = state.saved().detach()
+            destination[prefix + "id_seed"] = self._seed_tensor.detach()
 
-    def _read_saved(self, state: dict[str, Any], prefix: str, missing: list[str]) -> dict[str, Any]:
+    def _read_saved(
+        self, state: dict[str, Any], prefix: str, missing: list[str], assigns: bool
+    ) -> Callable[[Tensor], None]:
         keys = prefix + "id_map", prefix + "id_seed"
         missing += [key for key in keys if key not in state]
         saved, seed = (state.pop(key, None) for key in keys)
-        taken = {}
-        if saved is not None:
-            saved = saved.detach().cpu().as_subclass(Tensor)
-            taken = _around(_C.load_id_map(saved))
-            self._require_settings(saved, keys[0])
-        if seed is not None and not self._has_given_seed:
-            taken["seed"] = int(seed)
-        return taken
+        # Pruning and parametrizations store the weight under other names.
+        names = f"{prefix}weight", f"{prefix}parametrizations.weight."
+        if (saved is None) == any(key.startswith(names) for key in state):
+            raise RuntimeError(
+                f"the state has only one of {prefix}weight and {keys[0]}: a dynamic table loads "
+                "both or neither, since the rows would belong to other ids"
+            )
+        seed = None if seed is None else int(seed)
+        own = self._live.tensor
+        checked = None
+        if type(saved) is Tensor and saved.is_cpu and saved.is_set_to(own):
+            self._catch_up()  # a loader may have filled it
+        elif saved is not None:
+            checked = LiveState(adopted(saved) if assigns else own_copy(saved))
+            self._require_settings(checked, keys[0])
 
-    def _require_settings(self, saved: Tensor, key: str) -> None:
-        capacity, admit_after = saved[_SETTINGS].tolist()
-        for name, theirs in ("capacity", capacity), ("admit_after", admit_after):
-            if theirs != (own := getattr(self, name)):
-                raise RuntimeError(
-                    f"{key} was saved with {name}={theirs}, but the module has {name}={own}"
-                )
-        if len(saved) != _C.id_map_state_size(self._handle):
-            raise RuntimeError(f"{key} was saved with other admission_counters than the module's")
+        def load(weight: Tensor) -> None:
+            if checked is not None and assigns:  # the weight is the state's own too
+                self._take(checked, is_load=True)
+            elif checked is not None:
+                self._overwrite(checked.tensor, is_load=True)
+            if seed is not None:
+                self._seed_tensor.fill_(seed)
+                self._current_seed()
+            if saved is not None:
+                self._was_blank = self._live.used == 0 and is_blank(weight.detach()[-1:])
+                self._settle(weight)
+
+        return load
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | _around(_C.id_map_state(self._handle))
+        with changing:
+            self._current_seed()
+            own = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+            return own | {"_handle": self._catch_up().saved()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state | _around(_C.load_id_map(state["_handle"].cpu())))
-        _optimizers.watch_steps()
+        vars(self).update({name: state[name] for name in state.keys() - _NOT_PICKLED})
+        self._work_in(state["_handle"])
 
     def __repr__(self) -> str:
         return f"admit_after={self.admit_after}"
-
-
-def _around(handle: object) -> dict[str, Any]:
-    return {"_handle": handle, "_step_version": None, "_started": []}
 
 
 def keys_of(module: Any) -> Keys | None:
@@ -224,7 +400,7 @@ class SavesKeys(torch.nn.Module):
         keys = keys_of(self)
         if keys is None:
             raise AttributeError("id_seed")
-        return keys.seed
+        return keys._current_seed()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -233,9 +409,10 @@ class SavesKeys(torch.nn.Module):
             keys._save(destination, prefix, self.weight)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        _, _, missing, _, errors = rest
+        metadata, _, missing, _, errors = rest
         keys, earlier_errors = keys_of(self), len(errors)
-        taken = keys._read_saved(state, prefix, missing) if keys else {}
+        assigns = metadata.get("assign_to_params_buffers", False)
+        load = keys._read_saved(state, prefix, missing, assigns) if keys else None
         super()._load_from_state_dict(state, prefix, *rest)
-        if keys and len(errors) == earlier_errors:
-            vars(keys).update(taken)
+        if load and len(errors) == earlier_errors:
+            load(self.weight)

@@ -1,15 +1,14 @@
-"""Restarts the optimizer state of rows that get a new id, in whichever optimizers hold it.
+"""Tells id maps of optimizers' steps, and restarts the state of rows that get a new id.
 
-Ours are known from their construction. Any other becomes known at its first step, and the rows that
-were started before then wait for it.
+Our optimizers are known from their construction. Any other becomes known at its first step, and the
+rows that were started before then wait for it.
 """
 
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import (
     Optimizer,
@@ -18,20 +17,34 @@ from torch.optim.optimizer import (
 )
 
 from bagjit._gradients._holders import held
-from bagjit._pytorch._torch_private import never_compiled
+from bagjit._ids._gradients import fill_rows
+from bagjit._pytorch._torch_private import never_compiled, version_of
 
 # The state in torch.optim that does not start at 0, and the setting that it starts at.
 _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
 class Listener(Protocol):
-    _started: list[Tensor]  # the rows that were started since the last step
+    def _rows_started(self) -> list[Tensor]:
+        """Since the last step."""
+
+    def _before_step(self, weight: Tensor) -> None: ...
+
+    def _before_other_step(self, parameters: list[Tensor]) -> None:
+        """Of an optimizer that lacks the weight. These parameters are no table's with a map."""
 
     def _after_step(self) -> None: ...
 
 
+class _Mark(NamedTuple):
+    """An optimizer after its last step. A load replaces its groups, or fills its tensors."""
+
+    groups: object
+    versions: list[int]
+
+
 # Other threads add to these, so they are read through `keyrefs`, which copies at once.
-_known = weakref.WeakKeyDictionary[Optimizer, None]()
+_known = weakref.WeakKeyDictionary[Optimizer, dict[int, _Mark]]()  # by the id of a weight
 _listeners = weakref.WeakKeyDictionary[Listener, int]()  # with the id of each one's weight
 
 
@@ -42,7 +55,7 @@ def watch_steps() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def call_after_step(listener: Listener, weight: Tensor) -> None:
+def tell_of_steps(listener: Listener, weight: Tensor) -> None:
     _listeners[listener] = id(weight)
 
 
@@ -54,41 +67,68 @@ def restart_known(weight: Tensor, rows: Tensor) -> None:
             _restart(optimizer, weight, rows)
 
 
+def restart_unless_loaded(weight: Tensor, rows: Tensor) -> None:
+    """After the table has loaded other ids. An optimizer that was loaded too has their state."""
+    for reference in _known.keyrefs():
+        optimizer = reference()
+        if optimizer is None or (mark := _known.get(optimizer, {}).get(id(weight))) is None:
+            continue
+        if mark.groups is optimizer.param_groups and mark.versions == _versions(optimizer, weight):
+            _restart(optimizer, weight, rows)
+
+
 @never_compiled
 def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
-    if optimizer not in _known:
-        _known[optimizer] = None
-        for listener, weight in _listeners_of(optimizer):
-            for rows in listener._started:
+    is_new = optimizer not in _known
+    parameters = _parameters_of(optimizer)
+    listeners = dict(_each_listener())
+    if outside := [listener for listener, key in listeners.items() if key not in parameters]:
+        others = [parameters[key] for key in parameters.keys() - listeners.values()]
+        for listener in outside:
+            listener._before_other_step(others)
+    for listener, weight_id in listeners.items():
+        if (weight := parameters.get(weight_id)) is not None:
+            listener._before_step(weight)
+            for rows in listener._rows_started() if is_new else ():
                 _restart(optimizer, weight, rows)
+    _known.setdefault(optimizer, {})
 
 
 @never_compiled
 def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
-    for listener, _ in _listeners_of(optimizer):
-        _listeners.pop(listener, None)
-        listener._after_step()
+    parameters = _parameters_of(optimizer)
+    for listener, weight_id in _each_listener():
+        if (weight := parameters.get(weight_id)) is not None:
+            listener._after_step()
+            mark = _Mark(optimizer.param_groups, _versions(optimizer, weight))
+            _known.setdefault(optimizer, {})[weight_id] = mark
 
 
-def _listeners_of(optimizer: Optimizer) -> Iterator[tuple[Listener, Tensor]]:
-    if not _listeners:
-        return
-    weights = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+def _versions(optimizer: Optimizer, weight: Tensor) -> list[int]:
+    tensors = _state_by_row(optimizer, weight).values()
+    return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+
+
+def _state_by_row(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    state, rows = getattr(optimizer, "state", {}).get(weight, {}), weight.shape[:1]
+    return {n: t for n, t in state.items() if isinstance(t, Tensor) and t.shape[:1] == rows}
+
+
+def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
+    groups = optimizer.param_groups if _listeners else []
+    return {id(parameter): parameter for group in groups for parameter in group["params"]}
+
+
+def _each_listener() -> Iterator[tuple[Listener, int]]:
     for reference in _listeners.keyrefs():
-        if (listener := reference()) and (weight_id := _listeners.get(listener, 0)) in weights:
-            yield listener, weights[weight_id]
+        if (listener := reference()) is not None:
+            yield listener, _listeners.get(listener, 0)
 
 
 def _restart(optimizer: Optimizer, weight: Tensor, rows: Tensor) -> None:
-    for name, state in getattr(optimizer, "state", {}).get(weight, {}).items():
-        if not isinstance(state, Tensor) or state.shape[:1] != weight.shape[:1]:
-            continue
-        if state.is_sparse:
-            state.copy_(state.coalesce())
-            state.values()[torch.isin(state.indices()[0], rows)] = 0
-            continue
+    for name, state in _state_by_row(optimizer, weight).items():
         first = 0
         if name in _FIRST_VALUES:
             group = next(g for g in optimizer.param_groups if id(weight) in map(id, g["params"]))
             first = group.get(_FIRST_VALUES[name], 0)
-        state.index_fill_(0, rows, first)
+        fill_rows(state.data, rows, first)  # no new version, which would pass for a load

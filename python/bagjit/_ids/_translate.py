@@ -1,9 +1,10 @@
 """Turns the raw ids of a call into rows, and admits the new ones."""
 
-import warnings
+import contextlib
+import os
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,12 +12,23 @@ from torch import Tensor
 from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._gradients._data_parallel import is_being_averaged
-from bagjit._ids._maps import Hashing, IdMap, as_ids, as_int64, hash_settings, keys_of
+from bagjit._ids import _recompute
+from bagjit._ids._maps import (
+    Hashing,
+    IdMap,
+    Started,
+    as_ids,
+    as_int64,
+    changing,
+    hash_settings,
+    keys_of,
+)
 from bagjit._operations._forward import renorm
 from bagjit._operations._gradient_kinds import is_exporting
 from bagjit._operations._lookups import Form, Lookups
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._captured import is_capturing
+from bagjit._pytorch._checkpointing import is_reentrant, open_regions
 from bagjit._pytorch._handback import FLOATS, can_run
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import (
@@ -31,8 +43,9 @@ NO_CAPTURE = (
     "serve it with bagjit.serving"
 )
 _ANY_INDEX = -1
-# The tables that have admitted ids, each with the identities of its map and its weight at the time.
-_admitting = weakref.WeakKeyDictionary[Any, tuple[int, int]]()
+# The tables that have admitted ids, each with its process and the identities of its map and weight.
+_admitting = weakref.WeakKeyDictionary[Any, tuple[int, int, int]]()
+_Result = TypeVar("_Result")
 
 
 def require_eager_or_compiled(input: object) -> None:
@@ -84,51 +97,147 @@ def _max_norm_of(table: Any) -> float | None:
     return table.__dict__.get("max_norm") if keys_of(table) else None
 
 
+class _User(NamedTuple):
+    """The features of a call that go through one map in one way."""
+
+    table: Any
+    keys: IdMap
+    padding: int | None
+    admits: bool
+    features: list[int]
+
+
 @never_compiled
 def _mapped(
     tables: Sequence[Any], limits: Sequence[int], lookups: Lookups, trains: bool, only_checks: bool
 ) -> Tensor:
+    repeats = current_backward_pass() >= 0  # as activation checkpointing does
+    checked, users = _users_of(tables, limits, lookups, repeats)
+    learners = [
+        user for user in users if user.table.training and table_of(user.table).requires_grad
+    ]
+    regions = []
+    if learners:
+        _require_norm_settings(tables)
+        regions = open_regions()
+    trains = trains or any(map(is_reentrant, regions))
+    maps = tuple(id(user.keys) for user in users) if repeats or regions else ()
+
+    rows = None
+    if repeats and learners and not only_checks:
+        rows = _recompute.rows_of_first_run(maps, lookups.indices)
+        if rows is None and trains:
+            raise RuntimeError(
+                "a dynamic table in training mode was called in a backward pass, and cannot tell "
+                "which call this repeats: use torch.utils.checkpoint, or call the table before it"
+            )
+    if rows is None:
+        with changing if learners else contextlib.nullcontext():
+            rows = _translate(users, checked, lookups, trains, only_checks)
+    if only_checks:
+        return rows
+    if regions:
+        _recompute.remember(regions, maps, lookups.indices, rows)
+    if any(_max_norm_of(table) is not None for table in tables):
+        _renorm(tables, lookups._replace(indices=rows))
+    return rows
+
+
+def _require_norm_settings(tables: Sequence[Any]) -> None:
+    """`renorm` would refuse bad ones only after the ids had been admitted."""
+    for table in tables:
+        max_norm = table.__dict__.get("max_norm")
+        if max_norm is not None and not (max_norm >= 0 and table.norm_type > 0):
+            no_rows = torch.zeros(0, dtype=torch.int64, device="cpu")
+            renorm(
+                torch.zeros(1, 1, device="cpu"),
+                no_rows,
+                None,
+                Form.FIXED,
+                max_norm,
+                table.norm_type,
+            )
+
+
+def _users_of(
+    tables: Sequence[Any], limits: Sequence[int], lookups: Lookups, repeats: bool
+) -> tuple[tuple[int | None, ...], list[_User]]:
+    """First comes the limit of each feature without a map."""
     checked: list[int | None] = []
-    users: dict[tuple[IdMap, int | None, bool], tuple[Any, list[int]]] = {}
+    users: dict[tuple[IdMap, int | None, bool], _User] = {}
     for number, feature in enumerate(lookups.features):
         table = tables[feature.table]
         if isinstance(keys := keys_of(table), IdMap):
             padding = table.padding_idx
             padding = None if padding is None else as_int64(padding, "padding_idx")
-            users.setdefault((keys, padding, _admits(table)), (table, []))[1].append(number)
+            way = keys, padding, not repeats and _admits(table)
+            users.setdefault(way, _User(table, *way, [])).features.append(number)
             checked.append(None)
         else:
             checked.append(_ANY_INDEX if keys else limits[feature.table])
+    return tuple(checked), list(users.values())
 
-    requests = []
-    for (keys, padding, admits), (table, numbers) in users.items():
-        keys._settle(table.weight)
-        weight = table.weight if admits else None
-        requests.append((keys._handle, padding, tuple(numbers), weight, keys.seed, keys.init_std))
-    ids, bags, _, form, _ = lookups
+
+def _translate(
+    users: list[_User],
+    checked: tuple[int | None, ...],
+    lookups: Lookups,
+    trains: bool,
+    only_checks: bool,
+) -> Tensor:
+    weights = [table_of(user.table) for user in users]
+
+    def run() -> tuple[Tensor, list[int], list[Started | None]]:
+        requests = []
+        for (_, keys, padding, admits, features), weight in zip(users, weights, strict=True):
+            handle = keys._settle(weight).handle
+            admission = keys._admission(weight, trains) if admits else None
+            requests.append((handle, padding, tuple(features), admission))
+        ids, bags, _, form, _ = lookups
+        try:
+            return _C.translate(ids, bags, form, checked, tuple(requests), only_checks)
+        except IndexError as error:
+            raise BadIndexError(*error.args) from None
+
     try:
-        rows, started = _C.translate(ids, bags, form, tuple(checked), tuple(requests), only_checks)
-    except IndexError as error:
-        raise BadIndexError(*error.args) from None
+        rows, bounds, started = run()
     except RuntimeError as error:
-        if "from its earlier calls" not in str(error) or ", 0 of them" in str(error):
+        if not _has_earlier_ids(error):
             raise
-        advice = "If no update will follow those calls, call the table's id_map.end_step()"
-        raise RuntimeError(f"{error}. {advice}") from None
+        # Earlier calls may have had no update to end their step, as when GradScaler skips it.
+        with contextlib.ExitStack() as undo:
+            for user, weight in zip(users, weights, strict=True):
+                if user.admits:
+                    undo.callback(user.keys._release_unneeded(weight))
+            rows, bounds, started = _with_advice(run)
+            if not only_checks:
+                undo.pop_all()
     if only_checks:
         return rows
 
-    if any(_max_norm_of(table) is not None for table in tables):
-        _renorm(tables, lookups._replace(indices=rows))
-    for ((keys, _, admits), (table, _)), own in zip(users.items(), started, strict=True):
-        if admits:
-            keys._note_admission(table.weight, own, trains)
+    for user, weight, own in zip(users, weights, started, strict=True):
+        if user.admits:
+            user.keys._note_admission(weight, own, trains)
+        if trains and weight.requires_grad:
+            spans = [slice(bounds[number], bounds[number + 1]) for number in user.features]
+            user.keys._note_gradient(weight, rows, spans, user.admits)
     return rows
 
 
+def _has_earlier_ids(error: RuntimeError) -> bool:
+    return "from its earlier calls" in str(error) and ", 0 of them" not in str(error)
+
+
+def _with_advice(run: Callable[[], _Result]) -> _Result:
+    try:
+        return run()
+    except RuntimeError as error:
+        advice = ". If no update will follow those calls, call the table's id_map.end_step()"
+        raise RuntimeError(f"{error}{advice if _has_earlier_ids(error) else ''}") from None
+
+
 def _admits(table: Any) -> bool:
-    """A forward inside backward repeats an earlier one, as activation checkpointing does."""
-    if not table.training or not table.weight.requires_grad or current_backward_pass() >= 0:
+    if not table.training or not table_of(table).requires_grad:
         return False
     wrapper = running_data_parallel()
     if wrapper is not None and wrapper.process_group.size() > 1 and is_being_averaged(table.weight):
@@ -136,10 +245,10 @@ def _admits(table: Any) -> bool:
             "under DistributedDataParallel each rank would give an id another row: shard the table "
             "with bagjit.distributed, or build it with hashed=True"
         )
-    pair = id(table.id_map), id(_stored_weight(table))
-    if _admitting.get(table) != pair:
+    identity = os.getpid(), id(table.id_map), id(_stored_weight(table))
+    if _admitting.get(table) != identity:
         _require_own_rows(table)
-        _admitting[table] = pair
+        _admitting[table] = identity
     return True
 
 
@@ -158,10 +267,9 @@ def _require_own_rows(table: Any) -> None:
         if (keys_of(other) is table.id_map) != (_stored_weight(other) is weight):
             raise RuntimeError("two dynamic tables must share both weight and id_map, or neither")
     if weight.is_shared():
-        warnings.warn(
+        raise RuntimeError(
             "a dynamic table's weight is in shared memory, but each process has its own id map: "
-            "for several to use the table while it trains, build it with hashed=True",
-            stacklevel=1,
+            "for several to use the table while it trains, build it with hashed=True"
         )
 
 
@@ -182,5 +290,5 @@ def _renorm(tables: Sequence[Any], lookups: Lookups) -> None:
         if (max_norm := _max_norm_of(table)) is not None:
             renorm(table.weight, own[own >= 0], None, Form.FIXED, max_norm, table.norm_type)
             keys = keys_of(table)
-            if isinstance(keys, IdMap) and keys._step_version is not None:
-                keys._step_version = version_of(table.weight)  # this was no update
+            if isinstance(keys, IdMap) and keys._training.step_version is not None:
+                keys._training.step_version = version_of(table.weight)  # this was no update

@@ -303,6 +303,15 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+# Activation checkpointing
+
+CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")
+is_forward_ad_enabled: Callable[[], bool] = _find("torch._C:_is_fwd_grad_enabled")
+top_saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+pop_saved_tensors_hooks = _find("torch._C:_autograd._pop_saved_tensors_default_hooks")
+push_saved_tensors_hooks = _find("torch._C:_autograd._push_saved_tensors_default_hooks")
+
+
 # DistributedDataParallel
 
 _ACTIVE_WRAPPER = "torch.nn.parallel:DistributedDataParallel._active_ddp_module"

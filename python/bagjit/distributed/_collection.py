@@ -76,9 +76,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         if any(map(keys_of, tables)):
             exchange.copy_from_first(id_seeds)
         with exchange.together(), torch.device("cpu"):
-            self.tables = nn.ModuleList(
-                self._build(int(seed), id_seeds.tolist(), init or _standard_normal)
-            )
+            self.tables = nn.ModuleList(self._build(int(seed), id_seeds.tolist(), init))
         for shard in self._shards:
             if shard._layout.replicated:
                 exchange.copy_from_first(shard.weight.detach())
@@ -150,7 +148,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         return rows
 
     def _build(
-        self, seed: int, id_seeds: list[int], init: Callable[[int, Tensor], object]
+        self, seed: int, id_seeds: list[int], init: Callable[[int, Tensor], object] | None
     ) -> list[TableShard]:
         tables: list[Any] = list(self.tables)
         shards = []
@@ -159,7 +157,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             if keys := keys_of(shard):
                 keys.seed = id_seeds[number]
             if table.weight.is_meta:
-                shard._draw(seed, functools.partial(init, number))
+                shard._draw(seed, functools.partial(init, number) if init else None)
             else:
                 shard.weight.detach().copy_(
                     table_of(table).detach()[shard.rows.start : shard.rows.stop]
@@ -228,10 +226,6 @@ def refuse_capture(input: Any) -> None:
             "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
             "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
         )
-
-
-def _standard_normal(table: int, block: Tensor) -> None:
-    block.normal_()
 
 
 def _check_plan(plan: Plan, collection: EmbeddingBagCollection, world_size: int) -> None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._gradients._terms import Shard
 from bagjit._ids._maps import IdMap, SavesKeys, keys_of
@@ -128,14 +127,15 @@ class TableShard(SavesKeys):
         return max(1, _VALUES_PER_SEED // max(1, self.embedding_dim))
 
     @torch.no_grad()
-    def _draw(self, first_seed: int, fill: Callable[[Tensor], object]) -> None:
+    def _draw(self, first_seed: int, fill: Callable[[Tensor], object] | None) -> None:
         """Each block of the table has its own seed, so that no value depends on the plan."""
         if self._packing:
             self.weight.zero_()
             return
         if keys := keys_of(self):
             keys._reset(self.weight)
-            return
+            if fill is None:
+                return
         step = self._rows_per_seed()
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         room = torch.empty(min(step, self.num_embeddings), self.embedding_dim, dtype=dtype)
@@ -143,10 +143,10 @@ class TableShard(SavesKeys):
             for start in range(self.rows.start // step * step, self.rows.stop, step):
                 block = room[: self.num_embeddings - start]
                 torch.default_generator.manual_seed(first_seed + start // step)
-                fill(block)
+                (fill or Tensor.normal_)(block)
                 kept = block[max(0, self.rows.start - start) : self.rows.stop - start]
                 self.weight[max(0, start - self.rows.start) :][: len(kept)] = kept
-        if self._feature.padding_idx != NO_PADDING:
+        if self._feature.padding_idx >= 0:
             self.weight[self._feature.padding_idx] = 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -169,9 +169,9 @@ class TableShard(SavesKeys):
         if not keep_vars:
             rows = in_chunks(self.weight, self.rows.start, self.num_embeddings)
             destination[prefix + "weight"] = rows
-        if isinstance(keys := keys_of(self), IdMap):
-            state, size = destination[prefix + "id_map"], _C.id_map_state_size(keys._handle)
-            destination[prefix + "id_map"] = in_chunks(state if self.rows else state[:0], 0, size)
+        if isinstance(keys_of(self), IdMap):
+            ids = destination[prefix + "id_map"]
+            destination[prefix + "id_map"] = in_chunks(ids if self.rows else ids[:0], 0, len(ids))
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Takes this rank's rows, or the whole table."""
@@ -184,7 +184,7 @@ class TableShard(SavesKeys):
             and prefix + "id_map" in state
             and not self.rows
         ):
-            state[prefix + "id_map"] = _C.id_map_state(keys._handle)  # it stays empty
+            state[prefix + "id_map"] = keys._live.tensor  # it stays empty
         saved = state.get(prefix + "weight")
         if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):
             state[prefix + "weight"] = saved[self.rows.start : self.rows.stop]

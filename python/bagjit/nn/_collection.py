@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from bagjit import functional
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
+from bagjit._ids._gradients import saving_rows
 from bagjit._ids._maps import IdMap, as_ids, keys_of
 from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._autograd import Pooled
@@ -236,7 +237,7 @@ class _OurFunction(TorchFunctionMode):
 def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: torch.dtype) -> Tensor:
     quantized = [isinstance(module, QuantizedTable) for module in modules]
     sparse = [is_sparse(module) for module in modules]
-    if any(keys_of(module) for module in modules):
+    if has_keys := any(keys_of(module) for module in modules):
         if dtype not in FLOATS:
             raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
         lookups = translated(modules, [rows_of(module) for module in modules], lookups)
@@ -258,7 +259,13 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
         for module, is_quantized in zip(modules, quantized, strict=True):
             packing += [module._code if is_quantized else UNPACKED, module.embedding_dim]
             companions += [module.row_map, module.layout] if is_quantized else [None, None]
-    return pool(tables, lookups, dtype, sparse=sparse, packing=packing, companions=companions)[0]
+
+    def look_up() -> Tensor:
+        return pool(tables, lookups, dtype, sparse=sparse, packing=packing, companions=companions)[
+            0
+        ]
+
+    return saving_rows(look_up) if has_keys else look_up()
 
 
 def _require_room(modules: list[Any], lookups: Lookups) -> None:

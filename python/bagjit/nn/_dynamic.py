@@ -1,17 +1,22 @@
 """Tables keyed by raw 64-bit ids."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from bagjit._extension._ops import ops
-from bagjit._ids._maps import Hashing, IdMap, SavesKeys, as_int64
+from bagjit._ids._first_values import make_blank
+from bagjit._ids._gradients import saving_rows
+from bagjit._ids._maps import Hashing, IdMap, SavesKeys, as_int64, keys_of
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
 from bagjit._operations._autograd import lookup
 from bagjit._operations._lookups import TRANSLATED
 from bagjit.nn._calls import call_of, over_values
 from bagjit.nn._plain import known_forwards
+
+_MAP_BUFFER = "_id_map_state"
 
 
 class DynamicTable(SavesKeys):
@@ -76,7 +81,42 @@ class DynamicTable(SavesKeys):
     def __getstate__(self) -> Any:
         if isinstance(self.id_map, IdMap):
             self.id_map._settle(self.weight)  # a copy could not tell that the step has ended
-        return super().__getstate__()
+        state = super().__getstate__()
+        buffers = {name: buffer for name, buffer in self._buffers.items() if name != _MAP_BUFFER}
+        return state | {"_buffers": buffers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._show_map()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "id_map":
+            self._show_map()
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._show_map()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """No cast or move is for the map."""
+        weight = self._parameters.get("weight")
+        was_meta = weight is not None and weight.is_meta
+        self._buffers.pop(_MAP_BUFFER, None)
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._show_map()
+        if was_meta and isinstance(self.id_map, IdMap):
+            make_blank(self.weight)  # `to_empty` leaves what might pass for an initialization
+        return self
+
+    def _show_map(self) -> None:
+        """As a buffer, to tools that copy those with the parameters, such as AveragedModel."""
+        if isinstance(keys := keys_of(self), IdMap):
+            self.register_buffer(_MAP_BUFFER, keys._live.buffer, persistent=False)
+        else:
+            self._buffers.pop(_MAP_BUFFER, None)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(NO_CAPTURE)
@@ -86,7 +126,7 @@ class DynamicTable(SavesKeys):
         call = call_of(self, input, offsets, weights, TRANSLATED)
         rows, bags, weights, form, (feature,) = translated([self], [self.capacity], call)
         settings = feature.pooling, TRANSLATED, self.sparse, self.scale_grad_by_freq
-        return lookup(self.weight, rows, bags, weights, form, *settings)
+        return saving_rows(lambda: lookup(self.weight, rows, bags, weights, form, *settings))
 
 
 class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
@@ -94,8 +134,9 @@ class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
 
     In training mode an id gets a row when it is seen for the `admit_after`-th time, and the least
     recently used id makes room. The row starts near N(0, `init_std`), from `seed` and the id alone.
-    A frozen table admits none. An id without a row reads as zeros. `padding_idx` is a raw id. With
-    `hashed` there is no map: ids are folded into the rows, and may share one.
+    A call without gradients evicts none, and a frozen table admits none. An id without a row reads
+    as zeros. `padding_idx` is a raw id. With `hashed` there is no map: ids are folded into the
+    rows, and may share one.
     """
 
     def __init__(

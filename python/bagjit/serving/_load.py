@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bagjit import _C, nn
 from bagjit._extension._ops import ops
-from bagjit._ids._maps import Hashing, IdMap, Keys
+from bagjit._ids._maps import Hashing, IdMap
 from bagjit._operations._lookups import NO_POOLING, POOLINGS, SUM
 from bagjit.nn._collection import Arrays
 from bagjit.nn._quantized_layout import FORMATS
@@ -73,7 +73,7 @@ class _Table(NamedTuple):
     scale: float
     weight: Tensor
     row_map: Tensor | None
-    keys: Keys | None
+    keys: IdMap | Hashing | None
 
 
 def load(
@@ -148,10 +148,9 @@ def _table(
         row_map = _view(owner, map_memory[0], map_memory[1:], torch.int32)
         if format in _FLOATS:  # no float module has a row map
             weight, row_map = torch.nn.functional.pad(weight, (0, 0, 0, 1))[row_map], None
-    keys: Keys | None = Hashing(rows, 0, 1.0) if hashed else None
+    keys: IdMap | Hashing | None = Hashing(rows, 0, 1.0) if hashed else None
     if id_state is not None:
-        keys = IdMap(rows, seed=0)
-        keys._handle = _C.load_id_map(id_state)
+        keys = IdMap(rows, seed=0, _state=id_state)
     return _Table(name, format, width, scale, weight, row_map, keys)
 
 
@@ -171,5 +170,5 @@ def _module(table: _Table, use: _Use) -> Any:
     module = dynamic(
         len(table.weight), table.width, hashed=True, seed=0, _weight=table.weight, **options
     )
-    vars(module)["id_map"] = table.keys
+    module.id_map = table.keys
     return module

@@ -9,14 +9,14 @@
 
 namespace bagjit::python {
 
-Object new_id_map(Arguments arguments);
-Object load_id_map(Arguments arguments);
-Object id_map_state(Arguments arguments);
-Object id_map_state_size(Arguments arguments);
+Object new_id_state(Arguments arguments);
+Object attach_id_map(Arguments arguments);
+Object save_id_map(Arguments arguments);
 Object id_map_ids(Arguments arguments);
 Object id_map_counts(Arguments arguments);
 Object end_step(Arguments arguments);
 Object translate(Arguments arguments);
+Object forget_rows(Arguments arguments);
 
 Object new_exporter(Arguments arguments);
 Object save_model_file(Arguments arguments);

@@ -1,4 +1,5 @@
 // Id maps. Whatever changes one keeps the interpreter's lock, which makes it the only caller.
+#include <bit>
 #include <deque>
 
 #include "../raw_ids.hpp"
@@ -20,15 +21,36 @@ Object tensor_of(std::span<const std::int64_t> values) {
   return to_python(tensor);
 }
 
+// The map in a capsule that also keeps the tensor in which it works.
+void delete_attached(PyObject* capsule) {
+  delete static_cast<IdMap*>(PyCapsule_GetPointer(capsule, id_map_kind));
+  Py_DecRef(static_cast<PyObject*>(PyCapsule_GetContext(capsule)));
+}
+
+// The tensor's own memory. A write to it does not count as a new version.
+std::span<std::int64_t> writable_integers(PyObject* tensor, const std::string& name) {
+  Operand operand;
+  if (read_required(operand, tensor, name).type() != ScalarType::Long)
+    refuse(name + ": must be int64");
+  const Indices values = operand.indices();
+  if (values.size != 0 && values.data != operand.memory().data)
+    refuse(name + ": must be contiguous");
+  return {static_cast<std::int64_t*>(const_cast<void*>(values.data)),
+          static_cast<std::size_t>(values.size)};
+}
+
 // One table's part in a call. Its features are admitted as one, so that none evicts another's id.
 class MappedTable {
  public:
   MappedTable(PyObject* request, const FeatureIds& all) : all_(&all) {
-    const auto [map, padding, features, weight, seed, deviation] = unpack<6>(items_of(request));
+    const auto [map, padding, features, admission] = unpack<4>(items_of(request));
     map_ = &map_in(map);
     options_.padding_id = optional_integer(padding);
     for (PyObject* feature : items_of(features)) features_.push_back(required_integer(feature));
-    if (weight != Py_None) {
+    if (admission != Py_None) {
+      const auto [weight, evicts, seed, deviation, starts_free] = unpack<5>(items_of(admission));
+      options_.evicts = is_true(evicts);
+      starts_free_rows_ = is_true(starts_free);
       table_.weight = read_required(weight_, weight, "weight").writable_matrix();
       if (table_.weight.rows != map_->capacity())
         refuse("weight: must have contiguous rows, as many as the capacity");
@@ -52,10 +74,12 @@ class MappedTable {
       map_->find(all_->ids(feature), all_->rows(feature), options_, execution());
   }
 
-  // Returns the rows that it has started.
+  // Returns the rows that got a new id, how many of the first were free, and the bytes of a few of
+  // the others, before and after.
   [[nodiscard]] Object admit() const {
     Integers rows(joined_.size());
     const std::span target = features_.size() == 1 ? all_->rows(features_[0]) : std::span(rows);
+    const std::size_t used = map_->ids().size();
     const std::span fresh = map_->admit(ids(), target, options_, execution());
     if (auto next = rows.begin(); !rows.empty()) {
       for (const std::int64_t feature : features_) {
@@ -64,11 +88,31 @@ class MappedTable {
       }
     }
     if (fresh.empty()) return shared(Py_None);
-    start_rows(table_, *map_, fresh, start_, execution());
-    return tensor_of(fresh);
+    const std::size_t were_free = map_->ids().size() - used;
+    const std::span reused = fresh.subspan(were_free);
+    const std::span sample = reused.first(std::min(reused.size(), most_sampled));
+    const Object before = bytes_of_rows(sample);
+    start_rows(table_, *map_, starts_free_rows_ ? fresh : reused, start_, execution());
+    return owned(Py_BuildValue("OkOO", tensor_of(fresh).get(), were_free, before.get(),
+                               bytes_of_rows(sample).get()));
   }
 
  private:
+  static constexpr std::size_t most_sampled = 16;
+
+  [[nodiscard]] Object bytes_of_rows(std::span<const std::int64_t> rows) const {
+    const ScalarType type = weight_.type();
+    const std::int64_t each = type == ScalarType::Double ? 8 : type == ScalarType::Float ? 4 : 2;
+    const std::int64_t size = table_.weight.width * each;
+    const std::int64_t stride = weight_.memory().strides[0] * each;
+    Object bytes = owned(PyByteArray_FromStringAndSize(nullptr, std::ssize(rows) * size));
+    char* target = PyByteArray_AsString(bytes.get());
+    for (const std::int64_t row : rows)
+      target =
+          std::copy_n(static_cast<const char*>(table_.weight.data) + row * stride, size, target);
+    return bytes;
+  }
+
   [[nodiscard]] Indices ids() const {
     return features_.size() == 1 ? all_->ids(features_[0]) : Indices(joined_);
   }
@@ -81,6 +125,7 @@ class MappedTable {
   Operand weight_;
   TrainedTable table_;
   RowStart start_;
+  bool starts_free_rows_ = true;
 };
 
 // `limits` has a count of rows for each feature, or -1 if it needs no check. None is mapped.
@@ -107,30 +152,26 @@ Tensor state_of(const IdMap& map) {
   return state;
 }
 
-Object new_id_map(Arguments arguments) {
+Object new_id_state(Arguments arguments) {
   const auto [capacity, after, counters] = unpack<3>(arguments);
   const auto times = std::clamp<std::int64_t>(required_integer(after), INT32_MIN, INT32_MAX);
-  return capsule_of(
-      IdMap(required_integer(capacity), {static_cast<int>(times), optional_integer(counters)}),
-      id_map_kind);
+  return to_python(state_of(
+      IdMap(required_integer(capacity), {static_cast<int>(times), optional_integer(counters)})));
 }
 
-Object load_id_map(Arguments arguments) {
-  Operand state;
-  read_required(state, unpack<1>(arguments)[0], "the id map's state");
-  if (state.type() != ScalarType::Long) refuse("the id map's state: must be int64");
-  const Indices values = state.indices();
-  return capsule_of(IdMap::load({static_cast<const std::int64_t*>(values.data),
-                                 static_cast<std::size_t>(values.size)}),
-                    id_map_kind);
+Object attach_id_map(Arguments arguments) {
+  PyObject* const state = unpack<1>(arguments)[0];
+  Object capsule =
+      capsule_of(IdMap::attach(writable_integers(state, "the id map's state")), id_map_kind);
+  PyCapsule_SetContext(capsule.get(), Py_NewRef(state));
+  PyCapsule_SetDestructor(capsule.get(), delete_attached);
+  return capsule;
 }
 
-Object id_map_state(Arguments arguments) {
-  return to_python(state_of(map_in(unpack<1>(arguments)[0])));
-}
-
-Object id_map_state_size(Arguments arguments) {
-  return owned(PyLong_FromLongLong(map_in(unpack<1>(arguments)[0]).state_size()));
+Object save_id_map(Arguments arguments) {
+  const auto [map, state] = unpack<2>(arguments);
+  map_in(map).save(writable_integers(state, "the id map's state"));
+  return shared(Py_None);
 }
 
 Object id_map_ids(Arguments arguments) { return tensor_of(map_in(unpack<1>(arguments)[0]).ids()); }
@@ -178,7 +219,28 @@ Object translate(Arguments arguments) {
       }
     });
   }
-  return owned(PyTuple_Pack(2, to_python(all.result()).get(), started.get()));
+  const Object bounds = owned(PyList_New(0));
+  for (const std::int64_t bound : all.bounds()) append(bounds, owned(PyLong_FromLongLong(bound)));
+  return owned(PyTuple_Pack(3, to_python(all.result()).get(), bounds.get(), started.get()));
+}
+
+Object forget_rows(Arguments arguments) {
+  const auto [given_lookups, given_rows] = unpack<2>(arguments);
+  const std::span rows = writable_integers(given_rows, "rows");
+  // Nearly every lookup is of another row, which one bit shows.
+  std::vector<bool> filter(std::bit_ceil(64 * rows.size()));
+  const auto bit_of = [&](std::int64_t row) { return filter[row & (filter.size() - 1)]; };
+  for (const std::int64_t row : rows) bit_of(row) = true;
+  Integers sorted;
+  for (std::int64_t& row : writable_integers(given_lookups, "lookups")) {
+    if (!bit_of(row)) continue;
+    if (sorted.empty()) {
+      sorted.assign(rows.begin(), rows.end());
+      std::ranges::sort(sorted);
+    }
+    if (std::ranges::binary_search(sorted, row)) row = no_row;
+  }
+  return shared(Py_None);
 }
 
 }  // namespace bagjit::python

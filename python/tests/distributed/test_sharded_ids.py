@@ -42,6 +42,17 @@ def train(model, optimizer, steps):
         optimizer.step()
 
 
+def starts_ids_by_init():
+    model = distributed.ShardedEmbeddingBagCollection(
+        build("meta"), init=lambda table, block: block.fill_(3)
+    )
+    for step in range(12):
+        output = model(batch(step).split(SAMPLES)[dist.get_rank()])
+        assert (output[:, [0, 7, 12, 15]] == 3).all()  # of a map, and of a hashed table
+        model.tables[0].id_map.end_step()
+        model.tables[1].id_map.end_step()
+
+
 def with_optimizer(model):
     return model, bagjit.optim.Adam(model.parameters(), lr=0.1)
 
@@ -107,6 +118,7 @@ def data_parallel_refuses_a_map_and_takes_hashing():
 
 def test_on_two_ranks(tmp_path):
     calls = {
+        starts_ids_by_init: (),
         trains_as_one_process_and_resumes_on_other_ranks: (tmp_path / "trained",),
         too_many_ids_change_no_rank: (),
         quantized_tables_keep_their_ids_and_scales: (tmp_path / "quantized",),

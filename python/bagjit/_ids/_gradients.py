@@ -1,0 +1,130 @@
+"""Keeps a gradient from reaching a row that has got another id since its lookup.
+
+Until it is applied, a gradient is in one of two places: still to be computed, from the rows that
+autograd has saved, or in `.grad`.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bagjit import _C
+from bagjit._gradients._grad_tensor import RecordedGradient
+from bagjit._gradients._snapshot import own_parts
+from bagjit._gradients._terms import Record
+from bagjit._operations._lookups import PADDING_ROW, TRANSLATED, Batch, gradient_padding
+from bagjit._pytorch._checkpointing import may_copy_saved_tensors
+from bagjit._pytorch._torch_private import sparse_entries
+
+_PRUNED_EVERY = 64  # calls
+
+
+class _Call(NamedTuple):
+    memory: "weakref.ref[torch.UntypedStorage]"  # of its rows, which die with its backward
+    spans: Sequence[slice]  # this table's features among them
+
+
+class PendingCalls:
+    """The calls of one table that a backward pass may still follow."""
+
+    def __init__(self) -> None:
+        self._of_this_step: list[_Call] = []  # no eviction takes their rows
+        self._others: list[_Call] = []
+
+    def add(self, rows: Tensor, spans: Sequence[slice], is_in_step: bool) -> None:
+        calls = self._of_this_step if is_in_step else self._others
+        calls.append(_Call(weakref.ref(rows.untyped_storage()), spans))
+        if len(calls) % _PRUNED_EVERY == 0:
+            calls[:] = _alive(calls)
+
+    def end_step(self) -> None:
+        self._others, self._of_this_step = _alive(self._others + self._of_this_step), []
+
+    def forget(self, rows: Tensor) -> None:
+        for looked_up in _rows_of(self._others):
+            _C.forget_rows(looked_up, rows)
+
+    def rows_in_need(self, weight: Tensor) -> Tensor:
+        """A mask of the rows that have a gradient to come, or one that waits to be applied."""
+        needed = _rows_with_gradient(weight)
+        for rows in _rows_of(self._others + self._of_this_step):
+            needed[rows[rows >= 0]] = True
+        return needed
+
+
+def saving_rows(look_up: Callable[[], Tensor]) -> Tensor:
+    """Runs a lookup so that autograd keeps its rows themselves, and no hook's copy of them."""
+    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and may_copy_saved_tensors()):
+        return look_up()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
+        return look_up()
+
+
+def _alive(calls: list[_Call]) -> list[_Call]:
+    return [call for call in calls if call.memory() is not None]
+
+
+def _rows_of(calls: list[_Call]) -> Iterator[Tensor]:
+    for call in calls:
+        if (memory := call.memory()) is not None:
+            rows = torch.empty(0, dtype=torch.int64, device="cpu").set_(memory)
+            yield from (rows[span] for span in call.spans)
+
+
+def _rows_with_gradient(weight: Tensor) -> Tensor:
+    """None has one if any value is not finite: GradScaler discards such a gradient."""
+    mask, gradient = torch.zeros(len(weight), dtype=torch.bool, device="cpu"), weight.grad
+    if gradient is None:
+        return mask
+    if isinstance(gradient, RecordedGradient):
+        rows, values = gradient.record.sums()
+    elif gradient.is_sparse:
+        (rows, *_), values = sparse_entries(gradient)
+    else:
+        rows, values = torch.arange(len(weight), device="cpu"), gradient
+    if len(rows) and values.isfinite().all():
+        mask[rows[values.reshape(len(rows), -1).any(1)]] = True
+    return mask
+
+
+def clear_gradient(weight: Tensor, rows: Tensor) -> None:
+    gradient = weight.grad if weight.is_leaf else None
+    if isinstance(gradient, RecordedGradient):
+        _clear_record(gradient.record, rows)
+    elif gradient is not None:
+        fill_rows(gradient.detach(), rows, 0)
+
+
+def fill_rows(tensor: Tensor, rows: Tensor, value: float) -> None:
+    """A sparse tensor takes only zero."""
+    if tensor.is_sparse:
+        indices, values = sparse_entries(tensor)
+        values[torch.isin(indices[0], rows)] = value
+    else:
+        tensor.index_fill_(0, rows, value)
+
+
+def _clear_record(record: Record, rows: Tensor) -> None:
+    for dense in record.ordinary, record.dense:
+        if dense is not None:
+            fill_rows(dense, rows, 0)
+    parts = own_parts(record.parts)  # views of the record's own copies
+    if any(batch.lookups.features[0].padding_idx != TRANSLATED for batch, _ in parts):
+        record.parts = parts = [(_as_translated(batch), table) for batch, table in parts]
+    for batch, _ in parts:
+        _C.forget_rows(batch.lookups.indices, rows)
+
+
+def _as_translated(batch: Batch) -> Batch:
+    """The same gradient, in the form in which a lookup can have no row."""
+    lookups = batch.lookups
+    (feature,) = lookups.features
+    if feature.padding_idx == TRANSLATED:
+        return batch
+    rows = lookups.indices.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    rows.masked_fill_(rows == gradient_padding(feature.padding_idx), PADDING_ROW)
+    features = (feature._replace(padding_idx=TRANSLATED),)
+    return batch._replace(lookups=lookups._replace(indices=rows, features=features))

@@ -1,0 +1,136 @@
+"""An id map's state, as the tensor in which the library's map works (see src/ids/id_state.cpp).
+
+A `state_dict` aliases it as it does the weight, so the two stay together, and a loader may fill it
+in place. The map's hash table is then built again.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bagjit import _C
+from bagjit._operations._lookups import Form
+from bagjit._pytorch._torch_private import version_of
+
+_HEADER = 10  # int64 values
+_CAPACITY, _ADMIT_AFTER, _COUNTERS, _USED, _STEP, _EVICTIONS = 1, 2, 3, 4, 5, 9
+_LOW_HALF = 2**32 - 1
+# The two halves that the library leaves to us, counted in fp32 values.
+_START = slice(2 * _USED + 1, 2 * _STEP + 2, 2)
+
+
+class Start(NamedTuple):
+    """The spread of a table's first values."""
+
+    mean: float
+    deviation: float
+
+
+class LiveState:
+    def __init__(self, tensor: Tensor, buffer: Tensor | None = None) -> None:
+        """Works in the tensor, which it checks. `buffer` is that of an earlier one in it."""
+        if tensor.dim() != 1:
+            raise ValueError(f"the id map's state has shape {list(tensor.shape)}: must be a vector")
+        self.handle = _C.attach_id_map(tensor)
+        with torch.inference_mode(False):
+            self.tensor = tensor
+            # The same memory, but a write to it does not count as one to `tensor`.
+            self.buffer = tensor.data if buffer is None else buffer
+            self._header = tensor[:_HEADER]
+        self._written = tensor.data_ptr(), version_of(tensor)
+        self._buffer_version = version_of(self.buffer)
+        self.note_own_change()
+        mean, marked = self.buffer.view(torch.float32)[_START].tolist()
+        self.start = Start(mean, -marked) if math.copysign(1, marked) < 0 else None
+
+    def note_own_change(self) -> None:
+        self._seen: list[int] = self._header.tolist()
+
+    def was_overwritten(self) -> bool:
+        """PyTorch does not count a write through `.data`, but the header has the ids' checksum."""
+        tensor = self.tensor
+        if (tensor.data_ptr(), version_of(tensor)) != self._written:
+            return True
+        return self._header.tolist() != self._seen
+
+    def read_again(self) -> "LiveState":
+        """Takes this one's place, which from now on is good only for `find`."""
+        return LiveState(self.tensor, self.buffer)
+
+    def find(self, ids: Tensor) -> Tensor:
+        request = self.handle, None, (0,), None
+        return _C.translate(ids, None, Form.FIXED, (None,), (request,), False)[0]
+
+    def rows_changed_since(self, former: "LiveState") -> Tensor:
+        """Those that had an id there, and have another here, or none."""
+        ids = _C.id_map_ids(self.handle)[: former.used]
+        changed = torch.ones(former.used, dtype=torch.bool, device="cpu")
+        changed[: len(ids)] = former.find(ids) != torch.arange(len(ids), device="cpu")
+        return changed.nonzero().squeeze(1)
+
+    def has_evictions_from_buffer(self) -> bool:
+        """Whether a tool that copies a model's buffers has brought in other evictions."""
+        if version_of(self.buffer) == self._buffer_version:
+            return False
+        return version_of(self.tensor) == self._written[1] and (
+            int(self._header[_EVICTIONS]) != self._seen[_EVICTIONS]
+        )
+
+    @property
+    def used(self) -> int:
+        return self._seen[_USED] & _LOW_HALF
+
+    def settings(self) -> dict[str, int]:
+        return {
+            "capacity": self._seen[_CAPACITY],
+            "admit_after": self._seen[_ADMIT_AFTER],
+            "admission_counters": self._seen[_COUNTERS] & _LOW_HALF,
+        }
+
+    def saved(self) -> Tensor:
+        """The tensor, with the hits and misses so far."""
+        _C.save_id_map(self.handle, self.tensor)
+        self.note_own_change()
+        return self.tensor
+
+    def set_start(self, start: Start) -> None:
+        """The deviation's sign bit tells that there is one."""
+        halves = self.tensor.data.view(torch.float32)[_START]
+        halves[0], halves[1] = start.mean, -start.deviation
+        self.start = Start(float(halves[0]), -float(halves[1]))
+        self.note_own_change()
+
+    def last_steps(self) -> Tensor:
+        """A view of the step in which each row was last used."""
+        capacity = self._seen[_CAPACITY]
+        return self.tensor.data[_HEADER + capacity :].view(torch.int32)[:capacity]
+
+    def steps_without(self, released: Tensor) -> Tensor:
+        """A copy of `last_steps` with this step's rows in the mask moved to the step before."""
+        step, last_steps = self._seen[_STEP] & _LOW_HALF, self.last_steps()
+        now, before = torch.tensor([step, step - 1], device="cpu").int()
+        return last_steps.masked_fill((last_steps == now) & released, before)
+
+    def with_last_steps(self, last_steps: Tensor) -> "LiveState":
+        self.saved()
+        self.last_steps().copy_(last_steps)
+        return self.read_again()
+
+
+def new_state(capacity: int, admit_after: int, counters: int | None) -> Tensor:
+    with torch.inference_mode(False):
+        return _C.new_id_state(capacity, admit_after, counters)
+
+
+def own_copy(state: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        state = state.detach().as_subclass(Tensor)
+        return state.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def adopted(state: Tensor) -> Tensor:
+    """The tensor itself if a map can work in it."""
+    is_plain = type(state) is Tensor and state.is_cpu and not state.is_inference()
+    return state if is_plain and state.is_contiguous() else own_copy(state)

@@ -1,0 +1,87 @@
+"""What must follow a row to its new id: the gradients on their way, and the optimizers' state."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bagjit._ids import _copies, _optimizers
+from bagjit._ids._gradients import PendingCalls, clear_gradient
+from bagjit._ids._state import LiveState
+from bagjit._pytorch._torch_private import version_of
+
+_MOST_LISTS = 64
+
+
+class Training:
+    """One table's. No copy or pickle of the table has it."""
+
+    def __init__(self) -> None:
+        self.pending = PendingCalls()
+        self.step_version: int | None = None  # the weight's, while a step is under way
+        self.started: list[Tensor] = []  # rows whose state an optimizer yet unknown may hold
+        self._was_stepped = False
+        self._has_optimizer = False  # one that holds the weight ended the last step
+        self._reloaded: list[Tensor] = []  # rows that `.grad` may hold for another id
+        self._stepped_ids: LiveState | None = None  # the map before a load, which optimizers fit
+        self._reuse: _copies.Reuse | None = None
+        self._witness: _copies.Witness | None = None
+        self._has_drawn_rows = False  # since the witness
+
+    def settle(self, weight: Tensor) -> bool:
+        """Catches up with what has happened to the weight. True if that has ended the step."""
+        while self._reloaded:
+            clear_gradient(weight, self._reloaded.pop())
+        has_ended = self.step_version is not None and self.step_version != version_of(weight)
+        if self._reuse is not None and (has_ended or not self._has_optimizer):
+            _copies.require_own_values(weight, self._reuse)
+        if has_ended:
+            self._reuse, self._has_optimizer = None, False
+        return has_ended
+
+    def before_admission(self, weight: Tensor, state: LiveState) -> None:
+        self.follow_load(weight, state)
+        if self.step_version is None and not self._has_optimizer:
+            self._witness, self._has_drawn_rows = _copies.witness_of(weight), False
+
+    def restart(self, weight: Tensor, rows: Tensor, drawn: bool, reuse: _copies.Reuse) -> None:
+        """For rows that have a new id. `drawn` is whether any has new values."""
+        self._has_drawn_rows |= drawn
+        if len(reuse.rows):
+            self.pending.forget(reuse.rows)
+            clear_gradient(weight, reuse.rows)
+            self._reuse = reuse if reuse.before else None
+        _optimizers.restart_known(weight, rows)
+        self.started.append(rows)
+        if len(self.started) > _MOST_LISTS:
+            self.started = [torch.cat(self.started).unique()]
+
+    def end_step(self) -> None:
+        self.step_version = None
+        self.pending.end_step()
+
+    def note_other_ids(self, former: LiveState, state: LiveState, is_load: bool) -> None:
+        """A loader that fills tensors in place may have filled the optimizers' too, unseen."""
+        self.end_step()
+        self.started, self._reuse, self._witness = [], None, None
+        if former.used and len(changed := state.rows_changed_since(former)):
+            self.pending.forget(changed)
+            self._reloaded.append(changed)
+        if not is_load:
+            self._stepped_ids = None
+        elif self._was_stepped and self._stepped_ids is None:
+            self._stepped_ids = former
+
+    def follow_load(self, weight: Tensor, state: LiveState) -> None:
+        """This waits for training, since the optimizers or the former ids may yet be loaded."""
+        if self._stepped_ids is not None:
+            _optimizers.restart_unless_loaded(weight, state.rows_changed_since(self._stepped_ids))
+            self._stepped_ids = None
+
+    def require_no_copy(self, parameters: Sequence[Tensor]) -> None:
+        if self._witness is not None and self._has_drawn_rows:
+            _copies.require_no_copy(parameters, self._witness)
+
+    def note_own_optimizer(self) -> None:
+        self._was_stepped = self._has_optimizer = True
+        self.started, self._reuse, self._witness = [], None, None
