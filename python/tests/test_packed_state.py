@@ -93,6 +93,16 @@ def test_a_program_refuses_a_state_of_other_settings(capture):
             program(IDS)
 
 
+def test_a_script_can_be_copied_frozen_and_run_in_inference_mode():
+    script = torch.jit.script(Pair().eval())
+    for program in script, copy.deepcopy(script), reloaded(torch.jit.freeze(script)):
+        with torch.inference_mode():
+            for _ in range(3):  # the executor optimizes after the first calls
+                assert_same(program(IDS), Pair()(IDS))
+    state = safetensors.torch.load(safetensors.torch.save(script.state_dict()))
+    assert_same(state, Pair().state_dict())
+
+
 def test_everything_that_reads_a_table_follows_its_tensors(tmp_path):
     model, other = EmbeddingBagCollection([packed()]), EmbeddingBagCollection([packed(4)])
     assert_same(torch.func.functional_call(model, other.state_dict(), ([IDS],)), other([IDS]))
@@ -165,6 +175,8 @@ class Reader(nn.Module):
         lambda x, weight: x.add_(weight.data[0, 0]),
         lambda x, weight: weight.float(),
         lambda x, weight: weight * 0.5,
+        lambda x, weight: torch.as_tensor(weight, dtype=x.dtype),
+        lambda x, weight: x + weight.flatten().max(0).values,
         lambda x, weight: x * weight.sum(),
         lambda x, weight: torch.cat([x.flatten(), weight.flatten()]),
         lambda x, weight: nn.functional.embedding(IDS, weight.flatten(1)).to(x.dtype),
@@ -183,14 +195,14 @@ class Positions(nn.Module):
         self.positions = nn.Embedding(5, 3)
 
     def forward(self, x):
-        return x + self.positions.weight[:2]
+        return x.float() + self.positions.weight[:2]
 
 
 @pytest.mark.parametrize("capture", CAPTURES)
 def test_nor_can_its_capture(capture):
     model = bagjit.quantize(Positions(), "fp8_e4m3")
-    with pytest.raises(Exception, match=r"packed bytes|must match the size|[Bb]roadcast"):
-        CAPTURES[capture](model)(IDS.float())
+    with pytest.raises(Exception, match=r"packed bytes|TorchScript interpreter"):
+        CAPTURES[capture](model)(IDS)
 
 
 @pytest.mark.parametrize("capture", ["compile", "export"])

@@ -6,7 +6,6 @@ import inspect
 _REBUILDERS = frozenset(
     (
         "torchrec.quant.embedding_modules",
-        "torchrec.modules.fused_embedding_modules",
         "torchrec.distributed.embedding",
         "torchrec.distributed.embeddingbag",
     )

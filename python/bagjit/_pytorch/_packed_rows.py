@@ -54,6 +54,17 @@ class PackedRows(Tensor):
             _refuse(name)
         return result if name == "__reduce_ex__" else _guarded(result)
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """For what calls an operator from C++, as `torch.as_tensor` and TorchScript do."""
+        return cls.__torch_function__(func, types, args, kwargs)
+
 
 class _Described:
     """What a capture sees of the bytes: compilers cannot follow a PackedRows."""
@@ -94,8 +105,8 @@ _kept: weakref.WeakKeyDictionary[Module, PackedRows] = weakref.WeakKeyDictionary
 
 
 def _guarded(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_guarded, value))
+    if isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
+        return type(value)([_guarded(each) for each in value])
     if type(value) is not Tensor or value.dtype == torch.bool:
         return value
     if (guard := _by_id.get(id(value))) is None:
