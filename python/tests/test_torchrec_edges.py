@@ -77,6 +77,16 @@ def test_saving_refuses_what_a_file_lacks(build, reason, tmp_path):
     assert bagjit.serving.load(tmp_path / "model").feature_names == ("words",)
 
 
+def test_a_collection_beside_a_weighted_one_is_served_without_weights(tmp_path):
+    model = nn.ModuleList([simple(is_weighted=True), simple()])
+    bagjit.serving.save(tmp_path / "model", model)
+    features = batch(0, list("abc"), weighted=True)
+    each = [features[key] for key in "abcabc"]
+    arrays = zip(*((own.values(), own.offsets(), own.weights()) for own in each), strict=True)
+    expected = torch.cat([collection(features).values() for collection in model], 1)
+    torch.testing.assert_close(bagjit.serving.load(tmp_path / "model")(*arrays), expected)
+
+
 @pytest.mark.parametrize("hashed", [True, False])
 @pytest.mark.parametrize("prepare", [bagjit.convert, lambda collection: collection])
 def test_torchrecs_quantizer_refuses_raw_ids(prepare, hashed):

@@ -55,6 +55,13 @@ class Feature(NamedTuple):
     include_last_offset: bool
 
 
+class _Found(NamedTuple):
+    name: str
+    full_name: str  # in case the name is taken
+    table: Any
+    is_weighted: bool | None = None  # only TorchRec's collections say
+
+
 def contents_of(
     model: Module, format: Formats, leave_out: Iterable[str]
 ) -> tuple[tuple[Table, ...], tuple[Feature, ...]]:
@@ -81,9 +88,11 @@ def contents_of(
         with naming(name):
             tables.append(_table(name, tied[0], own_format))
 
-    found = [each for each in _features(model, "", left_out) if each[2] not in left_out]
-    uses, features = Counter(name for name, _, _ in found), []
-    for name, full_name, module in found:
+    found = [each for each in _features(model, "", left_out) if each.table not in left_out]
+    uses, features = Counter(each.name for each in found), []
+    # A request then carries weights, which TorchRec's other collections ignore.
+    has_weighted_collection = any(each.is_weighted for each in found)
+    for name, full_name, module, is_weighted in found:
         if module not in positions:
             raise ValueError(
                 f"feature {full_name} reads a {type(module).__name__}, which is no table that "
@@ -91,7 +100,9 @@ def contents_of(
             )
         position = positions[module]
         name = name if uses[name] == 1 else full_name
-        features.append(_feature(name, position, tables[position], module))
+        feature = _feature(name, position, tables[position], module)
+        ignores_weights = has_weighted_collection and is_weighted is False
+        features.append(feature._replace(weighted=False) if ignores_weights else feature)
     return tuple(tables), tuple(features)
 
 
@@ -146,10 +157,8 @@ def _table(name: str, module: Any, format: str | None) -> Table:
     )
 
 
-def _features(
-    module: Any, path: str, left_out: Container[Module]
-) -> Iterator[tuple[str, str, Any]]:
-    """Each one's name, a longer one in case that is taken, and its table; in the model's order."""
+def _features(module: Any, path: str, left_out: Container[Module]) -> Iterator[_Found]:
+    """In the model's order."""
     module = getattr(module, "_orig_mod", module)
     prefix = f"{path}." if path else ""
     if module in left_out:
@@ -159,16 +168,17 @@ def _features(
             name = f"{prefix}features.{number}"
             if isinstance(module, LoadedModel):
                 name = module.feature_names[number]
-            yield name, prefix + name, _unwrapped(module.tables[position])
+            yield _Found(name, prefix + name, _unwrapped(module.tables[position]))
     elif _torchrec.class_of(module) is not None:
         configs, tables = _torchrec.configs_of(module), _torchrec.tables_of(module)
         uses = Counter(name for config in configs for name in config.feature_names)
+        is_weighted = _torchrec.pools(module) and bool(module.is_weighted())
         for config in configs:
             for name in config.feature_names:
                 name = name if uses[name] == 1 else f"{name}@{config.name}"  # as TorchRec has it
-                yield name, prefix + name, _unwrapped(tables[config.name])
+                yield _Found(name, prefix + name, _unwrapped(tables[config.name]), is_weighted)
     elif isinstance(module, MEMBERS):
-        yield path, path, module
+        yield _Found(path, path, module)
     else:
         for name, child in module._modules.items():  # `named_children` lists a tied one once
             if child is not None:
