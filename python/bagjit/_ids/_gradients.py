@@ -55,12 +55,12 @@ class PendingCalls:
         return needed
 
 
-def saving_rows(look_up: Callable[[], Tensor]) -> Tensor:
+def saving_rows(look_up: Callable[..., Tensor], *arguments: object) -> Tensor:
     """Runs a lookup so that autograd keeps its rows themselves, and no hook's copy of them."""
     if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and may_copy_saved_tensors()):
-        return look_up()
+        return look_up(*arguments)
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
-        return look_up()
+        return look_up(*arguments)
 
 
 def _alive(calls: list[_Call]) -> list[_Call]:

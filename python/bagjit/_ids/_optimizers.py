@@ -91,7 +91,8 @@ def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
             listener._before_step(weight)
             for rows in listener._rows_started() if is_new else ():
                 _restart(optimizer, weight, rows)
-    _known.setdefault(optimizer, {})
+    if is_new:
+        _known[optimizer] = {}
 
 
 @never_compiled

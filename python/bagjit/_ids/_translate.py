@@ -3,8 +3,9 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from bagjit._ids import _recompute
 from bagjit._ids._maps import (
     Hashing,
     IdMap,
-    Started,
     as_ids,
     as_int64,
     changing,
@@ -45,7 +45,6 @@ NO_CAPTURE = (
 _ANY_INDEX = -1
 # The tables that have admitted ids, each with its process and the identities of its map and weight.
 _admitting = weakref.WeakKeyDictionary[Any, tuple[int, int, int]]()
-_Result = TypeVar("_Result")
 
 
 def require_eager_or_compiled(input: object) -> None:
@@ -97,14 +96,15 @@ def _max_norm_of(table: Any) -> float | None:
     return table.__dict__.get("max_norm") if keys_of(table) else None
 
 
-class _User(NamedTuple):
+@dataclass(slots=True)
+class _User:
     """The features of a call that go through one map in one way."""
 
-    table: Any
     keys: IdMap
+    weight: Tensor
     padding: int | None
     admits: bool
-    features: list[int]
+    features: tuple[int, ...]
 
 
 @never_compiled
@@ -112,33 +112,32 @@ def _mapped(
     tables: Sequence[Any], limits: Sequence[int], lookups: Lookups, trains: bool, only_checks: bool
 ) -> Tensor:
     repeats = current_backward_pass() >= 0  # as activation checkpointing does
-    checked, users = _users_of(tables, limits, lookups, repeats)
-    learners = [
-        user for user in users if user.table.training and table_of(user.table).requires_grad
-    ]
-    regions = []
-    if learners:
-        _require_norm_settings(tables)
-        regions = open_regions()
-    trains = trains or any(map(is_reentrant, regions))
-    maps = tuple(id(user.keys) for user in users) if repeats or regions else ()
+    checked: list[int | None] = []
+    by_way: dict[tuple[IdMap, int | None, bool], _User] = {}
+    learns = False
+    for number, feature in enumerate(lookups.features):
+        table = tables[feature.table]
+        if not isinstance(keys := keys_of(table), IdMap):
+            checked.append(_ANY_INDEX if keys else limits[feature.table])
+            continue
+        checked.append(None)
+        weight, padding = table_of(table), table.padding_idx
+        padding = None if padding is None else as_int64(padding, "padding_idx")
+        if admits := table.training and weight.requires_grad:
+            _require_may_admit(table, weight)
+            learns, admits = True, not repeats
+        if user := by_way.get((keys, padding, admits)):
+            user.features += (number,)
+        else:
+            by_way[keys, padding, admits] = _User(keys, weight, padding, admits, (number,))
 
-    rows = None
-    if repeats and learners and not only_checks:
-        rows = _recompute.rows_of_first_run(maps, lookups.indices)
-        if rows is None and trains:
-            raise RuntimeError(
-                "a dynamic table in training mode was called in a backward pass, and cannot tell "
-                "which call this repeats: use torch.utils.checkpoint, or call the table before it"
-            )
-    if rows is None:
-        with changing if learners else contextlib.nullcontext():
-            rows = _translate(users, checked, lookups, trains, only_checks)
-    if only_checks:
-        return rows
-    if regions:
-        _recompute.remember(regions, maps, lookups.indices, rows)
-    if any(_max_norm_of(table) is not None for table in tables):
+    users = by_way.values()
+    if learns:
+        _require_norm_settings(tables)
+        rows = _learning(users, tuple(checked), lookups, trains, only_checks, repeats)
+    else:
+        rows = _translate(users, tuple(checked), lookups, trains, only_checks)
+    if not only_checks and any(_max_norm_of(table) is not None for table in tables):
         _renorm(tables, lookups._replace(indices=rows))
     return rows
 
@@ -159,68 +158,80 @@ def _require_norm_settings(tables: Sequence[Any]) -> None:
             )
 
 
-def _users_of(
-    tables: Sequence[Any], limits: Sequence[int], lookups: Lookups, repeats: bool
-) -> tuple[tuple[int | None, ...], list[_User]]:
-    """First comes the limit of each feature without a map."""
-    checked: list[int | None] = []
-    users: dict[tuple[IdMap, int | None, bool], _User] = {}
-    for number, feature in enumerate(lookups.features):
-        table = tables[feature.table]
-        if isinstance(keys := keys_of(table), IdMap):
-            padding = table.padding_idx
-            padding = None if padding is None else as_int64(padding, "padding_idx")
-            way = keys, padding, not repeats and _admits(table)
-            users.setdefault(way, _User(table, *way, [])).features.append(number)
-            checked.append(None)
-        else:
-            checked.append(_ANY_INDEX if keys else limits[feature.table])
-    return tuple(checked), list(users.values())
+def _learning(
+    users: Collection[_User],
+    checked: tuple[int | None, ...],
+    lookups: Lookups,
+    trains: bool,
+    only_checks: bool,
+    repeats: bool,
+) -> Tensor:
+    """`_translate` where a table is in training."""
+    regions = open_regions()
+    trains = trains or any(map(is_reentrant, regions))
+    maps = tuple(id(user.keys) for user in users) if repeats or regions else ()
+    rows = None
+    if repeats and not only_checks:
+        rows = _recompute.rows_of_first_run(maps, lookups.indices)
+        if rows is None and trains:
+            raise RuntimeError(
+                "a dynamic table in training mode was called in a backward pass, and cannot tell "
+                "which call this repeats: use torch.utils.checkpoint, or call the table before it"
+            )
+    if rows is None:
+        with changing:
+            try:
+                rows = _translate(users, checked, lookups, trains, only_checks)
+            except RuntimeError as error:
+                if not _has_earlier_ids(error):
+                    raise
+                rows = _with_fewer_rows_in_step(users, checked, lookups, only_checks)
+    if regions and not only_checks:
+        _recompute.remember(regions, maps, lookups.indices, rows)
+    return rows
 
 
 def _translate(
-    users: list[_User],
+    users: Collection[_User],
     checked: tuple[int | None, ...],
     lookups: Lookups,
     trains: bool,
     only_checks: bool,
 ) -> Tensor:
-    weights = [table_of(user.table) for user in users]
-
-    def run() -> tuple[Tensor, list[int], list[Started | None]]:
-        requests = []
-        for (_, keys, padding, admits, features), weight in zip(users, weights, strict=True):
-            handle = keys._settle(weight).handle
-            admission = keys._admission(weight, trains) if admits else None
-            requests.append((handle, padding, tuple(features), admission))
-        ids, bags, _, form, _ = lookups
-        try:
-            return _C.translate(ids, bags, form, checked, tuple(requests), only_checks)
-        except IndexError as error:
-            raise BadIndexError(*error.args) from None
-
+    requests = []
+    for user in users:
+        handle = user.keys._settle(user.weight).handle
+        admission = user.keys._admission(user.weight, trains) if user.admits else None
+        requests.append((handle, user.padding, user.features, admission))
+    ids, bags, _, form, _ = lookups
     try:
-        rows, bounds, started = run()
-    except RuntimeError as error:
-        if not _has_earlier_ids(error):
-            raise
-        # Earlier calls may have had no update to end their step, as when GradScaler skips it.
-        with contextlib.ExitStack() as undo:
-            for user, weight in zip(users, weights, strict=True):
-                if user.admits:
-                    undo.callback(user.keys._release_unneeded(weight))
-            rows, bounds, started = _with_advice(run)
-            if not only_checks:
-                undo.pop_all()
-    if only_checks:
-        return rows
-
-    for user, weight, own in zip(users, weights, started, strict=True):
+        rows, bounds, started = _C.translate(ids, bags, form, checked, tuple(requests), only_checks)
+    except IndexError as error:
+        raise BadIndexError(*error.args) from None
+    for position, user in enumerate(() if only_checks else users):
         if user.admits:
-            user.keys._note_admission(weight, own, trains)
-        if trains and weight.requires_grad:
+            user.keys._note_admission(user.weight, started[position], trains)
+        if trains and user.weight.requires_grad:
             spans = [slice(bounds[number], bounds[number + 1]) for number in user.features]
-            user.keys._note_gradient(weight, rows, spans, user.admits)
+            user.keys._note_gradient(user.weight, rows, spans, user.admits)
+    return rows
+
+
+def _with_fewer_rows_in_step(
+    users: Collection[_User], checked: tuple[int | None, ...], lookups: Lookups, only_checks: bool
+) -> Tensor:
+    """Earlier calls may have had no update to end their step, as when GradScaler skips it."""
+    with contextlib.ExitStack() as undo:
+        for user in users:
+            if user.admits:
+                undo.callback(user.keys._release_unneeded(user.weight))
+        try:
+            rows = _translate(users, checked, lookups, True, only_checks)
+        except RuntimeError as error:
+            advice = ". If no update will follow those calls, call the table's id_map.end_step()"
+            raise RuntimeError(f"{error}{advice if _has_earlier_ids(error) else ''}") from None
+        if not only_checks:
+            undo.pop_all()
     return rows
 
 
@@ -228,19 +239,9 @@ def _has_earlier_ids(error: RuntimeError) -> bool:
     return "from its earlier calls" in str(error) and ", 0 of them" not in str(error)
 
 
-def _with_advice(run: Callable[[], _Result]) -> _Result:
-    try:
-        return run()
-    except RuntimeError as error:
-        advice = ". If no update will follow those calls, call the table's id_map.end_step()"
-        raise RuntimeError(f"{error}{advice if _has_earlier_ids(error) else ''}") from None
-
-
-def _admits(table: Any) -> bool:
-    if not table.training or not table_of(table).requires_grad:
-        return False
+def _require_may_admit(table: Any, weight: Tensor) -> None:
     wrapper = running_data_parallel()
-    if wrapper is not None and wrapper.process_group.size() > 1 and is_being_averaged(table.weight):
+    if wrapper is not None and wrapper.process_group.size() > 1 and is_being_averaged(weight):
         raise RuntimeError(
             "under DistributedDataParallel each rank would give an id another row: shard the table "
             "with bagjit.distributed, or build it with hashed=True"
@@ -249,7 +250,6 @@ def _admits(table: Any) -> bool:
     if _admitting.get(table) != identity:
         _require_own_rows(table)
         _admitting[table] = identity
-    return True
 
 
 def _require_own_rows(table: Any) -> None:

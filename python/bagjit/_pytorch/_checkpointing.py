@@ -71,6 +71,8 @@ def _open_functions() -> Iterator[object]:
 
 def _open_frames() -> list[object]:
     """Each such region has put its hooks on a stack, of which only the top can be read."""
+    if private.top_saved_tensors_hooks(False) is None:
+        return []
     stack = []
     try:
         while (hooks := private.top_saved_tensors_hooks(False)) is not None:

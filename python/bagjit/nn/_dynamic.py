@@ -126,7 +126,7 @@ class DynamicTable(SavesKeys):
         call = call_of(self, input, offsets, weights, TRANSLATED)
         rows, bags, weights, form, (feature,) = translated([self], [self.capacity], call)
         settings = feature.pooling, TRANSLATED, self.sparse, self.scale_grad_by_freq
-        return saving_rows(lambda: lookup(self.weight, rows, bags, weights, form, *settings))
+        return saving_rows(lookup, self.weight, rows, bags, weights, form, *settings)
 
 
 class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
