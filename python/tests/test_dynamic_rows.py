@@ -324,3 +324,15 @@ def test_a_lookup_that_raises_has_admitted_nothing(options, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         table(ids(5))
     assert_same(table.state_dict(), before)
+
+
+@pytest.mark.parametrize("name", ["FTRL", "Adagrad", "RowwiseAdagrad"])
+def test_a_reused_row_trains_as_a_first_one(name):
+    def trained(*history):
+        table = DynamicEmbedding(1, 4, seed=7)
+        optimizer = getattr(bagjit.optim, name)(table.parameters(), lr=0.1)
+        for id in history:
+            step(optimizer, table(ids(id)).sin())
+        return table.weight.detach()
+
+    assert_same(trained(5, 5, 6, 6), trained(6, 6))
