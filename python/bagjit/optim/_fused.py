@@ -131,7 +131,7 @@ class FusedOptimizer(Optimizer):
         for group in groups if is_pytorchs else ():
             if group.get("initial_accumulator_value"):
                 loaded = [copies[key].state for key in group["params"] if key in copies]
-                others = {
+                others: dict[object, tuple[Tensor, _initial_sum.State]] = {
                     key: (parameters[key], {}) for key in group["params"] if key not in copies
                 }
                 group["initial_accumulator_value"], started = _initial_sum.take_over(
