@@ -1,6 +1,7 @@
 """Tensors whose memory is not their value, as each argument of each call."""
 
 import contextlib
+import inspect
 import tempfile
 from pathlib import Path
 
@@ -153,20 +154,21 @@ def export(table):
         return torch.tensor(list(Path(folder, "model").read_bytes()))
 
 
-CALLS = [
-    *(bag, sparse_bag, weighted_bag, rows, collection, norm, input_block, fused_step, dense_step),
-    *(quantize, quantized_bag, hashed, dynamic, export),
-]
-CASES = [
-    pytest.param(call, name, id=f"{call.__name__}-{name}")
-    for call in CALLS
-    for name in call.__code__.co_varnames[: call.__code__.co_argcount]
-]
+def names_of(call):
+    return list(inspect.signature(call).parameters)
+
+
+def cases_of(*calls):
+    return [pytest.param(c, name, id=f"{c.__name__}-{name}") for c in calls for name in names_of(c)]
+
+
+CASES = cases_of(bag, sparse_bag, weighted_bag, rows, collection, norm, input_block, fused_step)
+CASES += cases_of(dense_step, quantize, quantized_bag, hashed, dynamic, export)
 
 
 def run(call, **changed):
     given = arguments() | changed
-    return call(*(given[name] for name in call.__code__.co_varnames[: call.__code__.co_argcount]))
+    return call(*(given[name] for name in names_of(call)))
 
 
 @pytest.mark.parametrize(("call", "name"), CASES)
@@ -183,6 +185,34 @@ def test_a_tensor_whose_storage_has_shrunk_is_refused(call, name, shrink):
     shrink(tensor)
     with pytest.raises(RuntimeError, match="storage"):
         run(call, **{name: tensor})
+
+
+def lenient_list(indices, weights):
+    table = bags(torch.ones(5, 4), max_norm=9)
+    module = bagjit.nn.EmbeddingBagCollection([table, table], skip_bad_indices=True)
+    return module([indices, indices], per_sample_weights=[weights, None])
+
+
+def clipped_step(grad):
+    parameter = nn.Parameter(torch.ones(3, 4))
+    parameter.grad = grad
+    bagjit.optim.SGD([parameter], lr=1, max_grad_norm=1).step()
+
+
+@pytest.mark.parametrize(("call", "name"), [*CASES, *cases_of(lenient_list, clipped_step)])
+def test_pytorch_copies_no_tensor_whose_storage_is_gone(call, name, request):
+    if "older" in request.node.name or torch.__version__ < "2.14":
+        pytest.skip("only the operators check a storage there, after Python has made its copies")
+    tensor = torch._neg_view(torch.stack([arguments()[name]] * 2, -1)[..., 1])
+    freed(tensor)
+    with pytest.raises(RuntimeError, match="storage"):
+        run(call, **{name: tensor})
+
+
+@pytest.mark.parametrize("name", ["packed", "row_map", "offsets", "weights"])
+def test_a_tensor_on_the_meta_device_gives_no_result_on_the_cpu(name):
+    with pytest.raises(RuntimeError, match="meta"):
+        run(quantized_bag, **{name: arguments()[name].to("meta")})
 
 
 def test_the_imaginary_part_of_a_conjugate_is_negative():

@@ -10,7 +10,7 @@ from bagjit._C import pool_many
 from bagjit._compile.gradients import gradients_of
 from bagjit._compile.plan import ABSENT, Lookup, Plan, decode
 from bagjit._extension._native import is_watched
-from bagjit._extension._ops import library, ops
+from bagjit._extension._ops import library, ops, register_shapes
 from bagjit._gradients._holders import note_data_parallel
 from bagjit._operations._backward import sample_weights_gradient
 from bagjit._operations._gradient_kinds import leave_for_anchor, redeem
@@ -45,8 +45,8 @@ def _lookups_of(lookup: Lookup, plan: Plan, tensors: Sequence[Tensor], width: in
     )
 
 
-@torch.library.register_fake("bagjit::pool_many")
-@torch.library.register_fake("bagjit::pool_many_with_gradients")
+@register_shapes("bagjit::pool_many")
+@register_shapes("bagjit::pool_many_with_gradients")
 def _pool_many(tensors: Sequence[Tensor], text: str) -> list[Tensor]:
     from bagjit._compile.inductor import install
 

@@ -1,12 +1,15 @@
 """Loads the C++ operators, and tells PyTorch's tracers the shapes of their results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from bagjit._operations._lookups import NO_POOLING, Form, features_of
+
+_Shapes = TypeVar("_Shapes", bound=Callable[..., object])
 
 torch.ops.load_library(str(Path(__file__).parents[1] / "_C.so"))
 ops = torch.ops.bagjit
@@ -16,8 +19,37 @@ library = torch.library.Library("bagjit", "FRAGMENT")
 for _name in ("pool_one", "pool_one_with_winners", "norm_forward"):
     library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
+# These read a negated tensor themselves. PyTorch would copy it, even from a storage that is gone.
+for _name in (
+    *("pool", "pool_many", "pool_many_with_gradients", "look_up_many", "hash_ids"),
+    *("norm_backward", "input_block_backward", "quantize", "dequantize", "fp8_scale"),
+):
+    library.impl(_name, torch.library.fallthrough_kernel, "Negative")
 
-@torch.library.register_fake("bagjit::pool")
+
+def register_shapes(name: str) -> Callable[[_Shapes], _Shapes]:
+    """PyTorch also calls these if one real argument is on the meta device, and keeps the result."""
+
+    def register(shapes: _Shapes) -> _Shapes:
+        def checked(*arguments: object) -> object:
+            results = shapes(*arguments)
+            if "meta" in _devices_of(arguments) and "cpu" in _devices_of(results):
+                raise RuntimeError(f"{name} got tensors on both the CPU and the meta device")
+            return results
+
+        torch.library.register_fake(name, checked)
+        return shapes
+
+    return register
+
+
+def _devices_of(value: object) -> set[str]:
+    if isinstance(value, list | tuple):
+        return {device for each in value for device in _devices_of(each)}
+    return {value.device.type} if isinstance(value, Tensor) else set()
+
+
+@register_shapes("bagjit::pool")
 def _pool(
     weights: Sequence[Tensor],
     indices: Tensor,
@@ -46,17 +78,17 @@ def _pool(
     return indices.new_empty(shape, dtype=dtype), winners
 
 
-@torch.library.register_fake("bagjit::hash_ids")
+@register_shapes("bagjit::hash_ids")
 def _hash_ids(ids: Tensor, *settings: object) -> Tensor:
     return ids.new_empty(ids.shape, dtype=torch.int64)
 
 
-@torch.library.register_fake("bagjit::renorm_")
+@register_shapes("bagjit::renorm_")
 def _renorm(*arguments: object) -> None:
     return None
 
 
-@torch.library.register_fake("bagjit::dense_gradients")
+@register_shapes("bagjit::dense_gradients")
 def _dense_gradients(
     arrays: Sequence[Tensor], layouts: object, shapes: Sequence[int], dtype: torch.dtype, _: bool
 ) -> list[Tensor]:
@@ -65,12 +97,12 @@ def _dense_gradients(
     ]
 
 
-@torch.library.register_fake("bagjit::sample_weights_gradient")
+@register_shapes("bagjit::sample_weights_gradient")
 def _sample_weights_gradient(weights: object, arrays: Sequence[Tensor], layouts: object) -> Tensor:
     return arrays[2].new_empty(arrays[2].shape)
 
 
-@torch.library.register_fake("bagjit::norm")
+@register_shapes("bagjit::norm")
 def _norm(input: Tensor, *settings: object) -> Tensor:
     return input.new_empty(input.shape)
 
@@ -86,7 +118,7 @@ def _norm_gradients(
     )
 
 
-@torch.library.register_fake("bagjit::norm_backward")
+@register_shapes("bagjit::norm_backward")
 def _norm_backward(
     grad_output: Tensor,
     input: Tensor,
@@ -100,7 +132,7 @@ def _norm_backward(
     return _norm_gradients(input.new_empty(input.shape), weight, bias, for_parameters)
 
 
-@torch.library.register_fake("bagjit::input_block")
+@register_shapes("bagjit::input_block")
 def _input_block(
     tables: Sequence[Tensor],
     indices: Sequence[Tensor],
@@ -114,7 +146,7 @@ def _input_block(
     return tables[0].new_empty((*indices[0].shape, tables[0].shape[1]), dtype=dtype)
 
 
-@torch.library.register_fake("bagjit::input_block_backward")
+@register_shapes("bagjit::input_block_backward")
 def _input_block_backward(
     grad_output: Tensor,
     tables: object,

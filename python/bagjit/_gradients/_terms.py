@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from bagjit._C import require_values
 from bagjit._extension._ops import ops
 from bagjit._gradients._holders import group_by_id
 from bagjit._gradients._snapshot import encode_tables, own_parts
@@ -200,6 +201,7 @@ def all_rows(shape: Sequence[int]) -> Tensor:
 
 def record_of(gradient: Tensor, shard: Shard = _WHOLE_TABLE) -> Record:
     """A view of an ordinary 2-D gradient. A dense one touches every row."""
+    require_values(gradient)
     if gradient.is_sparse and gradient.sparse_dim() == 1:
         rows, values = sparse_entries(gradient)
         return Record(gradient.shape, [(batch_of_rows(rows[0], values), 0)], shard)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as pytorch
 
+from bagjit._C import require_values
 from bagjit._operations._lookups import (
     MAX_WIDTH,
     NO_PADDING,
@@ -45,6 +46,8 @@ def _plain_types() -> tuple[type, ...]:
 
 def can_run(*tensors: Tensor | None) -> bool:
     plain = _plain_types()
+    if plain is _PLAIN:
+        require_values(*tensors)
     for t in tensors:
         if t is not None and (type(t) not in plain or not t.is_cpu or t.is_nested):
             return False

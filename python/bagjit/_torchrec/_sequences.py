@@ -11,6 +11,7 @@ from bagjit._gradients._holders import note_data_parallel
 from bagjit._operations._autograd import gradients_of
 from bagjit._operations._gradient_kinds import DENSE, SPARSE
 from bagjit._operations._lookups import MAX_WIDTH, batch_of_rows
+from bagjit._operations._saving import save_for_backward
 from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._handback import FP32_OR_LESS, can_run
 from bagjit.nn._plain import are_plain
@@ -52,7 +53,7 @@ class _LookUp(torch.autograd.Function):
             for table in tables:
                 note_data_parallel(table)
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(indices)
+            save_for_backward(ctx, indices)
             settings = [(padding_of(m.padding_idx, m.num_embeddings), m.sparse) for m in modules]
             ctx.call = tables, features, lookups, settings
         # Autograd does not take these for views, so each may be changed in place.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bagjit import functional
+from bagjit._C import require_values
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
 from bagjit._ids._gradients import saving_rows
@@ -127,6 +128,9 @@ class EmbeddingBagCollection(torch.nn.Module):
         modules: list[Any] = list(self.tables)
         if any(keys_of(module) for module in modules):
             require_eager_or_compiled(indices)
+        if not torch.compiler.is_compiling():
+            for given in indices, offsets, lengths, per_sample_weights:
+                require_values(*given if isinstance(given, list | tuple) else [given])
         flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
         if not _can_pool(modules):
             return self._one_by_one(*flat)

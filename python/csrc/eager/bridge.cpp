@@ -85,6 +85,14 @@ std::optional<Values> values_of(PyObject* object, const char* name) {
   return values_of(tensor.get(), name);
 }
 
+Object require_values(Arguments arguments) {
+  if (!pytorch().is_direct) return nullptr;  // a profiler would see each tensor cross
+  for (PyObject* argument : arguments) {
+    if (argument != Py_None) values_of(argument, "a tensor");
+  }
+  return nullptr;
+}
+
 Object to_python(const Tensor& tensor) {
   if (!pytorch().is_direct) {
     put(tensor);

@@ -11,6 +11,8 @@ Object connect(Arguments arguments);
 
 // Empty unless it is a strided Tensor or Parameter on the CPU.
 std::optional<Values> values_of(PyObject* object, const char* name);
+// Throws LostValues for any of its arguments, before Python gives them to PyTorch's operators.
+Object require_values(Arguments arguments);
 Object to_python(const Tensor& tensor);
 
 // Whether autograd would record an operation on this tensor. None is allowed.

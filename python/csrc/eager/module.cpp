@@ -67,6 +67,7 @@ PyMODINIT_FUNC PyInit__C() {
                             method<pool_many_directly>("pool_many"),
                             method<table_gradient>("table_gradient"),
                             method<copy>("copy"),
+                            method<require_values>("require_values"),
                             method<new_id_state, OnError::raises>("new_id_state"),
                             method<attach_id_map, OnError::raises>("attach_id_map"),
                             method<save_id_map, OnError::raises>("save_id_map"),
