@@ -71,7 +71,12 @@ def _fresh_compiler():
 @pytest.mark.usefixtures("_fresh_compiler")
 def test_compiled_autograd_trains_a_plain_linear():
     layer = nn.Linear(2, 1)
-    compiled_backward(layer(torch.tensor([3.0, 4.0])).sum())
+
+    def train(input):
+        layer(input).sum().backward()
+
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(train, backend="aot_eager")(torch.tensor([3.0, 4.0]))
     assert layer.weight.grad.tolist() == [[3, 4]]
 
 

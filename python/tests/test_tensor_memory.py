@@ -291,16 +291,27 @@ def test_a_dynamic_table_admits_no_id_to_rows_that_it_cannot_write(disguise):
 
 
 def test_writes_do_not_reach_a_lazy_clone():
-    original = torch.ones(8, 4)
-    dynamic = holding(bagjit.nn.DynamicEmbedding(8, 4), original._lazy_clone())
-    plain = bags(original._lazy_clone())
+    original = torch.randn(2, 2, 4)
+    before = original.clone()
+    dynamic = holding(bagjit.nn.DynamicEmbedding(2, 4), original._lazy_clone()[0])
+    plain = bags(original._lazy_clone()[1])
     optimizer = bagjit.optim.SGD(plain.parameters(), lr=1)
-    dynamic(torch.tensor([7, 9]))
+    for ids in [7, 9], [3, 4]:  # the second pair evicts the first
+        dynamic(torch.tensor(ids))
+        dynamic.id_map.end_step()
     plain(torch.tensor([[1]])).sum().backward()
     optimizer.step()
-    assert (original == 1).all()
-    assert (dynamic.weight != 1).any()
-    assert (plain.weight[1] == 0).all()
+    assert_same(original, before)
+    assert (dynamic.weight != before[0]).all()
+    assert_same(plain.weight[1], before[1, 1] - 1)
+
+
+def test_an_id_map_whose_storage_is_freed_is_refused():
+    module = bagjit.nn.DynamicEmbedding(8, 4)
+    module(torch.tensor([7]))
+    freed(module.state_dict()["id_map"])
+    with pytest.raises(RuntimeError, match="storage"):
+        module(torch.tensor([7, 9]))
 
 
 def test_a_fused_graph_reads_values():

@@ -34,8 +34,7 @@ void check_own_settings(const Optimizer& o) {
   if (o.nesterov && o.dampening != 0)
     fail(ErrorCode::invalid_argument, "dampening = %g: must be 0 with nesterov", o.dampening);
   if (o.rule == ftrl && o.weight_decay != 0 && o.decay == Decay::decoupled) {
-    fail(ErrorCode::invalid_argument,
-         "decay: must not be decoupled, since ftrl has its own l2");
+    fail(ErrorCode::invalid_argument, "decay: must not be decoupled, since ftrl has its own l2");
   }
 }
 

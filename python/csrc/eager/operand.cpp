@@ -133,14 +133,20 @@ Matrix Operand::matrix() {
   return rows(*format);
 }
 
-MutableMatrix Operand::writable_matrix() {
-  const Matrix view = matrix();
+void* Operand::writable(const std::string& name) {
   if (resolved_ || copy_) {
-    refuse("weight: must have contiguous rows, and be no lazily negated or zero tensor");
+    refuse(name + ": must have contiguous rows, and be no lazily negated or zero tensor");
   }
   // A tensor that shares its memory until it is written gets its own here.
   const Object address = owned(PyObject_CallMethod(owner_.get(), "data_ptr", nullptr));
-  return {PyLong_AsVoidPtr(address.get()), view.format, view.rows, view.width, view.stride_bytes};
+  void* const data = PyLong_AsVoidPtr(address.get());
+  memory_.data = data;
+  return data;
+}
+
+MutableMatrix Operand::writable_matrix() {
+  const Matrix view = matrix();
+  return {writable("weight"), view.format, view.rows, view.width, view.stride_bytes};
 }
 
 Table Operand::packed_table(Packing packing, std::int64_t width) {

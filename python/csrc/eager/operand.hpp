@@ -33,7 +33,8 @@ class Operand {
   Vector vector();  // empty for an empty operand
   Matrix matrix();
   Table packed_table(Packing packing, std::int64_t width);
-  // Refuses a tensor that `matrix` would copy.
+  // The memory of a view that was taken above. These refuse one that is a copy.
+  void* writable(const std::string& name);
   MutableMatrix writable_matrix();
 
  private:

@@ -33,9 +33,7 @@ std::span<std::int64_t> writable_integers(PyObject* tensor, const std::string& n
   if (read_required(operand, tensor, name).type() != ScalarType::Long)
     refuse(name + ": must be int64");
   const Indices values = operand.indices();
-  if (values.size != 0 && values.data != operand.memory().data)
-    refuse(name + ": must be contiguous");
-  return {static_cast<std::int64_t*>(const_cast<void*>(values.data)),
+  return {static_cast<std::int64_t*>(operand.writable(name)),
           static_cast<std::size_t>(values.size)};
 }
 
