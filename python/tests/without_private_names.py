@@ -25,7 +25,7 @@ IDS = [[1, 2], [3, 1]]
 def trained(model, optimizer, call=None):
     for _ in range(2):
         optimizer.zero_grad()
-        (call or model)(torch.tensor(IDS)).square().sum().backward()
+        (model if call is None else call)(torch.tensor(IDS)).square().sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
         optimizer.step()
     return torch.cat([parameter.flatten() for parameter in model.parameters()])
