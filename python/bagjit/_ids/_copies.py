@@ -4,7 +4,8 @@ A copy does not see a row start afresh, and writing it back gives the new id the
 PyTorch does not tell what was copied where, so the values must.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -34,8 +35,10 @@ def require_own_values(weight: Tensor, reuse: Reuse) -> None:
     moved, sizes = float(now.dist(start)), (float(before.norm()), float(start.norm()))
     # An ordinary step must be unable to get this near by chance.
     nearest_other = min(moved, *sizes)
-    tolerance = nearest_other / 2 if weight.dtype.itemsize == 2 and now.numel() >= 4 else 0
-    if nearest_other > 0 and now.dist(before) <= tolerance and start.min() < start.max():
+    share = min(0.5, 1e-4 ** (1 / now.numel())) if weight.dtype.itemsize == 2 else 0
+    is_back = nearest_other > 0 and now.dist(before) <= share * nearest_other
+    # Constraints such as `clamp_` and `sign_` give every id the same few values.
+    if is_back and start.min() < start.max() and before.abs().unique().count_nonzero() >= 3:
         raise RuntimeError(
             f"a dynamic table's new ids got the values of those that they evicted: {_ADVICE}"
         )
@@ -49,20 +52,32 @@ class Witness(NamedTuple):
 
 
 def witness_of(weight: Tensor) -> Witness:
-    return Witness(weight.shape, _spread_rows(weight).clone())
+    return Witness(weight.shape, _spread(weight.detach()).clone())
 
 
-def require_no_copy(parameters: Sequence[Tensor], witness: Witness) -> None:
-    own = witness.values
+def require_no_copy(parameters: Iterable[Tensor], witness: Witness) -> None:
+    if any(_holds_copy(other, witness) for other in parameters):
+        raise RuntimeError(f"the optimizer holds a copy of a dynamic table's weight: {_ADVICE}")
+
+
+def _holds_copy(other: Tensor, witness: Witness) -> bool:
+    """A flat buffer may hold it at any offset."""
+    shape, own = witness
+    is_flat = other.ndim == 1 and other.numel() >= shape.numel()
+    if not (is_flat or other.shape == shape) or other.grad is None or not other.is_cpu:
+        return False
     if not (own.any() or own.signbit().any()):  # plain zeros could be anybody's
-        return
-    for other in parameters:
-        if other.shape != witness.shape or other.grad is None or not other.is_cpu:
-            continue
-        theirs = _spread_rows(other).to(own.dtype)
-        if theirs.equal(own) and theirs.signbit().equal(own.signbit()):
-            raise RuntimeError(f"the optimizer holds a copy of a dynamic table's weight: {_ADVICE}")
+        return False
+    other = other.detach()
+    places = other.unfold(0, shape.numel(), 1).unflatten(1, shape) if is_flat else other[None]
+    places, fits = _spread(places), torch.ones(len(places), dtype=torch.bool, device="cpu")
+    for row, column in itertools.product(*map(range, own.shape)):
+        theirs, value = places[:, row, column].to(own.dtype), own[row, column]
+        fits &= (theirs == value) & (theirs.signbit() == value.signbit())
+        if not fits.any():
+            return False
+    return True
 
 
-def _spread_rows(weight: Tensor) -> Tensor:
-    return weight.detach()[:: max(1, len(weight) // 8)]
+def _spread(tables: Tensor) -> Tensor:
+    return tables[..., :: max(1, tables.shape[-2] // 8), :8]

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from bagjit._ids._state import Start
+from bagjit._ids._state import LiveState, Start
 
 _MOST_MEASURED = 1 << 20  # values
+_MOST_TELLING = 8  # rows
 
 
 def make_blank(weight: Tensor) -> None:
@@ -20,7 +21,24 @@ def is_blank(rows: Tensor) -> bool:
     return rows.is_cpu and bool(sample.signbit().all() and not sample.any())
 
 
-def measured(free_rows: Tensor) -> Start | None:
+def learn_start(weight: Tensor, state: LiveState, was_blank: bool) -> None:
+    """Rows that no id has had yet hold anything but zeros only if the user has set them."""
+    used, capacity = state.used, state.capacity
+    is_untouched = was_blank and used == 0
+    if used == capacity or (state.start is not None and not is_untouched):
+        return
+    if was_blank:
+        is_set = not is_blank(weight.data if is_untouched else weight.data[-1:])
+    elif used == 0:
+        is_set = bool(weight.data[-1:].any())
+    else:  # one value for all is what a constraint leaves, such as `clamp_(min=0.01)`
+        values = weight.data[max(used, capacity - _MOST_TELLING) :, :1].tolist()
+        is_set = bool(values) and min(values) < max(values)
+    if is_set and (start := _measured(weight.data[used:])) is not None:
+        state.set_start(start)
+
+
+def _measured(free_rows: Tensor) -> Start | None:
     """None if they hold no usable values, as in memory that was never written."""
     sample = _sample_of(free_rows).double()
     if sample.numel() == 0:

@@ -6,7 +6,6 @@ autograd has saved, or in `.grad`.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +16,14 @@ from bagjit._gradients._snapshot import own_parts
 from bagjit._gradients._terms import Record
 from bagjit._operations._lookups import PADDING_ROW, TRANSLATED, Batch, gradient_padding
 from bagjit._pytorch._checkpointing import may_copy_saved_tensors
-from bagjit._pytorch._torch_private import sparse_entries
+from bagjit._pytorch._torch_private import never_compiled, sparse_entries
 
 _PRUNED_EVERY = 64  # calls
 
 
-class _Call(NamedTuple):
-    memory: "weakref.ref[torch.UntypedStorage]"  # of its rows, which die with its backward
-    spans: Sequence[slice]  # this table's features among them
+# The memory of its rows, which dies with its backward, every feature's bounds in it, and the
+# features of this table.
+_Call = tuple[weakref.ref[torch.UntypedStorage], Sequence[int], Sequence[int]]
 
 
 class PendingCalls:
@@ -34,9 +33,11 @@ class PendingCalls:
         self._of_this_step: list[_Call] = []  # no eviction takes their rows
         self._others: list[_Call] = []
 
-    def add(self, rows: Tensor, spans: Sequence[slice], is_in_step: bool) -> None:
+    def add(
+        self, rows: Tensor, bounds: Sequence[int], features: Sequence[int], is_in_step: bool
+    ) -> None:
         calls = self._of_this_step if is_in_step else self._others
-        calls.append(_Call(weakref.ref(rows.untyped_storage()), spans))
+        calls.append((weakref.ref(rows.untyped_storage()), bounds, features))
         if len(calls) % _PRUNED_EVERY == 0:
             calls[:] = _alive(calls)
 
@@ -57,21 +58,26 @@ class PendingCalls:
 
 def saving_rows(look_up: Callable[..., Tensor], *arguments: object) -> Tensor:
     """Runs a lookup so that autograd keeps its rows themselves, and no hook's copy of them."""
-    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and may_copy_saved_tensors()):
+    if torch.compiler.is_compiling():  # the map has ended the graph anyway
+        return _outside_graph(look_up, *arguments)
+    if not (torch.is_grad_enabled() and may_copy_saved_tensors()):
         return look_up(*arguments)
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
         return look_up(*arguments)
 
 
+_outside_graph: Callable[..., Tensor] = never_compiled(saving_rows)
+
+
 def _alive(calls: list[_Call]) -> list[_Call]:
-    return [call for call in calls if call.memory() is not None]
+    return [call for call in calls if call[0]() is not None]
 
 
 def _rows_of(calls: list[_Call]) -> Iterator[Tensor]:
-    for call in calls:
-        if (memory := call.memory()) is not None:
+    for reference, bounds, features in calls:
+        if (memory := reference()) is not None:
             rows = torch.empty(0, dtype=torch.int64, device="cpu").set_(memory)
-            yield from (rows[span] for span in call.spans)
+            yield from (rows[bounds[number] : bounds[number + 1]] for number in features)
 
 
 def _rows_with_gradient(weight: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ rows that were started before then wait for it.
 
 import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.optim.optimizer import (
@@ -24,28 +24,29 @@ from bagjit._pytorch._torch_private import never_compiled, version_of
 _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
+class _Training(Protocol):
+    started: list[Tensor]  # rows, since the last step
+
+    def require_no_copy(self, parameters: Iterable[Tensor]) -> None: ...
+
+
 class Listener(Protocol):
-    def _rows_started(self) -> list[Tensor]:
-        """Since the last step."""
+    weight_id: int
 
-    def _before_step(self, weight: Tensor) -> None: ...
+    @property
+    def training(self) -> _Training: ...
 
-    def _before_other_step(self, parameters: list[Tensor]) -> None:
-        """Of an optimizer that lacks the weight. These parameters are no table's with a map."""
+    def before_step(self, weight: Tensor) -> None: ...
 
-    def _after_step(self) -> None: ...
+    def after_step(self) -> None: ...
 
 
-class _Mark(NamedTuple):
-    """An optimizer after its last step. A load replaces its groups, or fills its tensors."""
-
-    groups: object
-    versions: list[int]
-
+# An optimizer's groups and its state's versions after its last step. A load changes either.
+_Mark = tuple[object, list[int]]
 
 # Other threads add to these, so they are read through `keyrefs`, which copies at once.
 _known = weakref.WeakKeyDictionary[Optimizer, dict[int, _Mark]]()  # by the id of a weight
-_listeners = weakref.WeakKeyDictionary[Listener, int]()  # with the id of each one's weight
+_listeners = weakref.WeakKeyDictionary[Listener, None]()
 
 
 @functools.cache
@@ -55,8 +56,8 @@ def watch_steps() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def tell_of_steps(listener: Listener, weight: Tensor) -> None:
-    _listeners[listener] = id(weight)
+def tell_of_steps(listener: Listener) -> None:
+    _listeners[listener] = None
 
 
 def restart_known(weight: Tensor, rows: Tensor) -> None:
@@ -73,23 +74,22 @@ def restart_unless_loaded(weight: Tensor, rows: Tensor) -> None:
         optimizer = reference()
         if optimizer is None or (mark := _known.get(optimizer, {}).get(id(weight))) is None:
             continue
-        if mark.groups is optimizer.param_groups and mark.versions == _versions(optimizer, weight):
+        if mark[0] is optimizer.param_groups and mark[1] == _versions(optimizer, weight):
             _restart(optimizer, weight, rows)
 
 
 @never_compiled
 def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
     is_new = optimizer not in _known
-    parameters = _parameters_of(optimizer)
-    listeners = dict(_each_listener())
-    if outside := [listener for listener, key in listeners.items() if key not in parameters]:
-        others = [parameters[key] for key in parameters.keys() - listeners.values()]
+    parameters, listeners = _parameters_of(optimizer), _living_listeners()
+    if outside := [listener for listener in listeners if listener.weight_id not in parameters]:
+        tables = {listener.weight_id for listener in listeners}
         for listener in outside:
-            listener._before_other_step(others)
-    for listener, weight_id in listeners.items():
-        if (weight := parameters.get(weight_id)) is not None:
-            listener._before_step(weight)
-            for rows in listener._rows_started() if is_new else ():
+            listener.training.require_no_copy(p for p in parameters.values() if id(p) not in tables)
+    for listener in listeners:
+        if (weight := parameters.get(listener.weight_id)) is not None:
+            listener.before_step(weight)
+            for rows in listener.training.started if is_new else ():
                 _restart(optimizer, weight, rows)
     if is_new:
         _known[optimizer] = {}
@@ -97,22 +97,21 @@ def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
 
 @never_compiled
 def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
-    parameters = _parameters_of(optimizer)
-    for listener, weight_id in _each_listener():
-        if (weight := parameters.get(weight_id)) is not None:
-            listener._after_step()
-            mark = _Mark(optimizer.param_groups, _versions(optimizer, weight))
-            _known.setdefault(optimizer, {})[weight_id] = mark
+    parameters, marks = _parameters_of(optimizer), _known.get(optimizer, {})
+    for listener in _living_listeners():
+        if (weight := parameters.get(listener.weight_id)) is not None:
+            listener.after_step()
+            marks[listener.weight_id] = optimizer.param_groups, _versions(optimizer, weight)
 
 
 def _versions(optimizer: Optimizer, weight: Tensor) -> list[int]:
-    tensors = _state_by_row(optimizer, weight).values()
-    return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
+    values = _state_of(optimizer, weight).values()
+    return [version_of(t) for t in values if isinstance(t, Tensor) and not t.is_inference()]
 
 
-def _state_by_row(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
-    state, rows = getattr(optimizer, "state", {}).get(weight, {}), weight.shape[:1]
-    return {n: t for n, t in state.items() if isinstance(t, Tensor) and t.shape[:1] == rows}
+def _state_of(optimizer: Optimizer, weight: Tensor) -> dict[str, object]:
+    state: dict[str, object] = getattr(optimizer, "state", {}).get(weight, {})
+    return state
 
 
 def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
@@ -120,14 +119,14 @@ def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
     return {id(parameter): parameter for group in groups for parameter in group["params"]}
 
 
-def _each_listener() -> Iterator[tuple[Listener, int]]:
-    for reference in _listeners.keyrefs():
-        if (listener := reference()) is not None:
-            yield listener, _listeners.get(listener, 0)
+def _living_listeners() -> list[Listener]:
+    return [listener for reference in _listeners.keyrefs() if (listener := reference())]
 
 
 def _restart(optimizer: Optimizer, weight: Tensor, rows: Tensor) -> None:
-    for name, state in _state_by_row(optimizer, weight).items():
+    for name, state in _state_of(optimizer, weight).items():
+        if not (isinstance(state, Tensor) and state.ndim and state.shape[0] == weight.shape[0]):
+            continue
         first = 0
         if name in _FIRST_VALUES:
             group = next(g for g in optimizer.param_groups if id(weight) in map(id, g["params"]))

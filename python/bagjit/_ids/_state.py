@@ -4,6 +4,7 @@ A `state_dict` aliases it as it does the weight, so the two stay together, and a
 in place. The map's hash table is then built again.
 """
 
+import ctypes
 import math
 from typing import NamedTuple
 
@@ -38,22 +39,24 @@ class LiveState:
             self.tensor = tensor
             # The same memory, but a write to it does not count as one to `tensor`.
             self.buffer = tensor.data if buffer is None else buffer
-            self._header = tensor[:_HEADER]
+        # Every call reads it, and PyTorch would take several times as long.
+        self._header = (ctypes.c_int64 * _HEADER).from_address(tensor.data_ptr())
         self._written = tensor.data_ptr(), version_of(tensor)
         self._buffer_version = version_of(self.buffer)
         self.note_own_change()
+        self.capacity = self._seen[_CAPACITY]
         mean, marked = self.buffer.view(torch.float32)[_START].tolist()
         self.start = Start(mean, -marked) if math.copysign(1, marked) < 0 else None
 
     def note_own_change(self) -> None:
-        self._seen: list[int] = self._header.tolist()
+        self._seen: list[int] = self._header[:]
 
     def was_overwritten(self) -> bool:
         """PyTorch does not count a write through `.data`, but the header has the ids' checksum."""
         tensor = self.tensor
         if (tensor.data_ptr(), version_of(tensor)) != self._written:
             return True
-        return self._header.tolist() != self._seen
+        return self._header[:] != self._seen
 
     def read_again(self) -> "LiveState":
         """Takes this one's place, which from now on is good only for `find`."""
@@ -75,7 +78,7 @@ class LiveState:
         if version_of(self.buffer) == self._buffer_version:
             return False
         return version_of(self.tensor) == self._written[1] and (
-            int(self._header[_EVICTIONS]) != self._seen[_EVICTIONS]
+            int(self.tensor[_EVICTIONS]) != self._seen[_EVICTIONS]
         )
 
     @property
@@ -84,7 +87,7 @@ class LiveState:
 
     def settings(self) -> dict[str, int]:
         return {
-            "capacity": self._seen[_CAPACITY],
+            "capacity": self.capacity,
             "admit_after": self._seen[_ADMIT_AFTER],
             "admission_counters": self._seen[_COUNTERS] & _LOW_HALF,
         }
@@ -104,8 +107,7 @@ class LiveState:
 
     def last_steps(self) -> Tensor:
         """A view of the step in which each row was last used."""
-        capacity = self._seen[_CAPACITY]
-        return self.tensor.data[_HEADER + capacity :].view(torch.int32)[:capacity]
+        return self.tensor.data[_HEADER + self.capacity :].view(torch.int32)[: self.capacity]
 
     def steps_without(self, released: Tensor) -> Tensor:
         """A copy of `last_steps` with this step's rows in the mask moved to the step before."""

@@ -1,6 +1,6 @@
 """What must follow a row to its new id: the gradients on their way, and the optimizers' state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -44,10 +44,12 @@ class Training:
         if self.step_version is None and not self._has_optimizer:
             self._witness, self._has_drawn_rows = _copies.witness_of(weight), False
 
-    def restart(self, weight: Tensor, rows: Tensor, drawn: bool, reuse: _copies.Reuse) -> None:
+    def restart(
+        self, weight: Tensor, rows: Tensor, drawn: bool, reuse: _copies.Reuse | None
+    ) -> None:
         """For rows that have a new id. `drawn` is whether any has new values."""
         self._has_drawn_rows |= drawn
-        if len(reuse.rows):
+        if reuse is not None:
             self.pending.forget(reuse.rows)
             clear_gradient(weight, reuse.rows)
             self._reuse = reuse if reuse.before else None
@@ -78,7 +80,8 @@ class Training:
             _optimizers.restart_unless_loaded(weight, state.rows_changed_since(self._stepped_ids))
             self._stepped_ids = None
 
-    def require_no_copy(self, parameters: Sequence[Tensor]) -> None:
+    def require_no_copy(self, parameters: Iterable[Tensor]) -> None:
+        """Before the step of an optimizer that lacks the weight."""
         if self._witness is not None and self._has_drawn_rows:
             _copies.require_no_copy(parameters, self._witness)
 

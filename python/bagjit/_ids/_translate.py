@@ -1,10 +1,10 @@
 """Turns the raw ids of a call into rows, and admits the new ones."""
 
 import contextlib
+import itertools
 import os
 import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,17 +12,11 @@ from torch import Tensor
 
 from bagjit import _C
 from bagjit._extension._ops import ops
-from bagjit._gradients._data_parallel import is_being_averaged
 from bagjit._ids import _recompute
-from bagjit._ids._maps import (
-    Hashing,
-    IdMap,
-    as_ids,
-    as_int64,
-    changing,
-    hash_settings,
-    keys_of,
-)
+from bagjit._ids._admission import MapUse, Started
+from bagjit._ids._data_parallel import require_same_map
+from bagjit._ids._maps import Hashing, IdMap, Keys, as_ids, as_int64, hash_settings, keys_of
+from bagjit._ids._tracker import changing
 from bagjit._operations._forward import renorm
 from bagjit._operations._gradient_kinds import is_exporting
 from bagjit._operations._lookups import Form, Lookups
@@ -66,14 +60,15 @@ def translated(
     """
     ids, bags, weights, form, features = lookups
     require_eager_or_compiled(ids)
-    if not can_run(ids, bags, weights, *map(table_of, tables)):
+    matrices, keys = list(map(table_of, tables)), list(map(keys_of, tables))
+    if not can_run(ids, bags, weights, *matrices):
         raise NotImplementedError(
             "a table keyed by raw ids takes plain tensors on the CPU, outside torch.func"
         )
     if weights is not None and weights.dtype not in FLOATS:
         raise RuntimeError(f"per_sample_weights has type {weights.dtype}: must be a float type")
     ids, bags = as_ids(ids), None if bags is None else as_ids(bags)
-    kinds = [type(keys_of(tables[feature.table])) for feature in features]
+    kinds = [type(keys[feature.table]) for feature in features]
     if Hashing in kinds:
         settings = []
         for (at, *_), kind in zip(features, kinds, strict=True):
@@ -88,7 +83,8 @@ def translated(
         )
     if IdMap in kinds or any(_max_norm_of(table) is not None for table in tables):
         trains = torch.is_grad_enabled() if trains is None else trains
-        lookups = lookups._replace(indices=_mapped(tables, limits, lookups, trains, only_checks))
+        mapped = _mapped(tables, matrices, keys, limits, lookups, trains, only_checks)
+        return Lookups(mapped, bags, weights, form, features)
     return lookups
 
 
@@ -96,48 +92,50 @@ def _max_norm_of(table: Any) -> float | None:
     return table.__dict__.get("max_norm") if keys_of(table) else None
 
 
-@dataclass(slots=True)
-class _User:
-    """The features of a call that go through one map in one way."""
-
-    keys: IdMap
-    weight: Tensor
-    padding: int | None
-    admits: bool
-    features: tuple[int, ...]
-
-
 @never_compiled
 def _mapped(
-    tables: Sequence[Any], limits: Sequence[int], lookups: Lookups, trains: bool, only_checks: bool
+    tables: Sequence[Any],
+    matrices: Sequence[Tensor],
+    all_keys: Sequence[Keys | None],
+    limits: Sequence[int],
+    lookups: Lookups,
+    trains: bool,
+    only_checks: bool,
 ) -> Tensor:
-    repeats = current_backward_pass() >= 0  # as activation checkpointing does
     checked: list[int | None] = []
-    by_way: dict[tuple[IdMap, int | None, bool], _User] = {}
-    learns = False
+    by_way: dict[tuple[IdMap, int | None, bool], MapUse] = {}
+    wrapper = running_data_parallel()
+    learns = repeats = has_norms = False
     for number, feature in enumerate(lookups.features):
-        table = tables[feature.table]
-        if not isinstance(keys := keys_of(table), IdMap):
+        table, keys = tables[feature.table], all_keys[feature.table]
+        has_norms = has_norms or table.__dict__.get("max_norm") is not None
+        if not isinstance(keys, IdMap):
             checked.append(_ANY_INDEX if keys else limits[feature.table])
             continue
         checked.append(None)
-        weight, padding = table_of(table), table.padding_idx
+        weight, padding = matrices[feature.table], table.padding_idx
         padding = None if padding is None else as_int64(padding, "padding_idx")
-        if admits := table.training and weight.requires_grad:
-            _require_may_admit(table, weight)
-            learns, admits = True, not repeats
-        if user := by_way.get((keys, padding, admits)):
-            user.features += (number,)
+        admits = table.training and weight.requires_grad
+        if wrapper is not None:
+            require_same_map(wrapper, table, admits)
+        if admits:
+            _require_may_admit(table)
+            if not learns:
+                learns, repeats = True, current_backward_pass() >= 0  # as checkpointing does
+            admits = not repeats
+        if use := by_way.get(way := (keys, padding, admits)):
+            use.features += (number,)
         else:
-            by_way[keys, padding, admits] = _User(keys, weight, padding, admits, (number,))
+            by_way[way] = MapUse(keys, weight, padding, admits, (number,))
 
-    users = by_way.values()
+    uses = by_way.values()
     if learns:
-        _require_norm_settings(tables)
-        rows = _learning(users, tuple(checked), lookups, trains, only_checks, repeats)
+        if has_norms:
+            _require_norm_settings(tables)
+        rows = _learning(uses, tuple(checked), lookups, trains, only_checks, repeats)
     else:
-        rows = _translate(users, tuple(checked), lookups, trains, only_checks)
-    if not only_checks and any(_max_norm_of(table) is not None for table in tables):
+        rows = _translate(uses, tuple(checked), lookups, trains, only_checks)
+    if has_norms and not only_checks and any(_max_norm_of(table) is not None for table in tables):
         _renorm(tables, lookups._replace(indices=rows))
     return rows
 
@@ -159,7 +157,7 @@ def _require_norm_settings(tables: Sequence[Any]) -> None:
 
 
 def _learning(
-    users: Collection[_User],
+    uses: Collection[MapUse],
     checked: tuple[int | None, ...],
     lookups: Lookups,
     trains: bool,
@@ -169,7 +167,7 @@ def _learning(
     """`_translate` where a table is in training."""
     regions = open_regions()
     trains = trains or any(map(is_reentrant, regions))
-    maps = tuple(id(user.keys) for user in users) if repeats or regions else ()
+    maps = tuple(id(use.keys) for use in uses) if repeats or regions else ()
     rows = None
     if repeats and not only_checks:
         rows = _recompute.rows_of_first_run(maps, lookups.indices)
@@ -181,52 +179,61 @@ def _learning(
     if rows is None:
         with changing:
             try:
-                rows = _translate(users, checked, lookups, trains, only_checks)
+                rows = _translate(uses, checked, lookups, trains, only_checks)
             except RuntimeError as error:
                 if not _has_earlier_ids(error):
                     raise
-                rows = _with_fewer_rows_in_step(users, checked, lookups, only_checks)
+                rows = _with_fewer_rows_in_step(uses, checked, lookups, only_checks)
     if regions and not only_checks:
         _recompute.remember(regions, maps, lookups.indices, rows)
     return rows
 
 
 def _translate(
-    users: Collection[_User],
+    uses: Collection[MapUse],
     checked: tuple[int | None, ...],
     lookups: Lookups,
     trains: bool,
     only_checks: bool,
 ) -> Tensor:
-    requests = []
-    for user in users:
-        handle = user.keys._settle(user.weight).handle
-        admission = user.keys._admission(user.weight, trains) if user.admits else None
-        requests.append((handle, user.padding, user.features, admission))
     ids, bags, _, form, _ = lookups
+    call = ids, bags, form, checked, tuple([use.request(trains) for use in uses]), only_checks
+    results: list[tuple[Tensor, list[int], list[Started | None]]] = []
     try:
-        rows, bounds, started = _C.translate(ids, bags, form, checked, tuple(requests), only_checks)
+        # Python would raise a pending Ctrl-C between the call and an assignment of its result.
+        results += itertools.starmap(_C.translate, (call,))
+        _note_call(uses, *results[0], trains)
     except IndexError as error:
         raise BadIndexError(*error.args) from None
-    for position, user in enumerate(() if only_checks else users):
-        if user.admits:
-            user.keys._note_admission(user.weight, started[position], trains)
-        if trains and user.weight.requires_grad:
-            spans = [slice(bounds[number], bounds[number + 1]) for number in user.features]
-            user.keys._note_gradient(user.weight, rows, spans, user.admits)
-    return rows
+    except (KeyboardInterrupt, SystemExit):
+        if results:
+            _note_call(uses, *results[0], trains)
+        raise
+    return results[0][0]
+
+
+def _note_call(
+    uses: Collection[MapUse],
+    rows: Tensor,
+    bounds: list[int],
+    started: list[Started | None],
+    trains: bool,
+) -> None:
+    for use, own in zip(uses, started, strict=False):  # a call that only checks lists none
+        if trains or use.admits:
+            use.note_call(rows, bounds, own, trains)
 
 
 def _with_fewer_rows_in_step(
-    users: Collection[_User], checked: tuple[int | None, ...], lookups: Lookups, only_checks: bool
+    uses: Collection[MapUse], checked: tuple[int | None, ...], lookups: Lookups, only_checks: bool
 ) -> Tensor:
     """Earlier calls may have had no update to end their step, as when GradScaler skips it."""
     with contextlib.ExitStack() as undo:
-        for user in users:
-            if user.admits:
-                undo.callback(user.keys._release_unneeded(user.weight))
+        for use in uses:
+            if use.admits:
+                undo.callback(use.keys._tracker.release_unneeded(use.weight))
         try:
-            rows = _translate(users, checked, lookups, True, only_checks)
+            rows = _translate(uses, checked, lookups, True, only_checks)
         except RuntimeError as error:
             advice = ". If no update will follow those calls, call the table's id_map.end_step()"
             raise RuntimeError(f"{error}{advice if _has_earlier_ids(error) else ''}") from None
@@ -239,13 +246,7 @@ def _has_earlier_ids(error: RuntimeError) -> bool:
     return "from its earlier calls" in str(error) and ", 0 of them" not in str(error)
 
 
-def _require_may_admit(table: Any, weight: Tensor) -> None:
-    wrapper = running_data_parallel()
-    if wrapper is not None and wrapper.process_group.size() > 1 and is_being_averaged(weight):
-        raise RuntimeError(
-            "under DistributedDataParallel each rank would give an id another row: shard the table "
-            "with bagjit.distributed, or build it with hashed=True"
-        )
+def _require_may_admit(table: Any) -> None:
     identity = os.getpid(), id(table.id_map), id(_stored_weight(table))
     if _admitting.get(table) != identity:
         _require_own_rows(table)
@@ -290,5 +291,5 @@ def _renorm(tables: Sequence[Any], lookups: Lookups) -> None:
         if (max_norm := _max_norm_of(table)) is not None:
             renorm(table.weight, own[own >= 0], None, Form.FIXED, max_norm, table.norm_type)
             keys = keys_of(table)
-            if isinstance(keys, IdMap) and keys._training.step_version is not None:
-                keys._training.step_version = version_of(table.weight)  # this was no update
+            if isinstance(keys, IdMap) and keys._tracker.training.step_version is not None:
+                keys._tracker.training.step_version = version_of(table.weight)  # this was no update

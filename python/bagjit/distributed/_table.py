@@ -11,7 +11,8 @@ from torch.nn.utils import parametrize
 
 from bagjit._extension._ops import ops
 from bagjit._gradients._terms import Shard
-from bagjit._ids._maps import IdMap, SavesKeys, keys_of
+from bagjit._ids._maps import IdMap, keys_of
+from bagjit._ids._saving import SavesKeys
 from bagjit._operations._lookups import NO_PADDING, POOLINGS, TRANSLATED, Feature
 from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._packed_rows import as_rows
@@ -184,7 +185,7 @@ class TableShard(SavesKeys):
             and prefix + "id_map" in state
             and not self.rows
         ):
-            state[prefix + "id_map"] = keys._live.tensor  # it stays empty
+            state[prefix + "id_map"] = keys._tracker.state.tensor  # it stays empty
         saved = state.get(prefix + "weight")
         if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):
             state[prefix + "weight"] = saved[self.rows.start : self.rows.stop]

@@ -241,7 +241,7 @@ class _OurFunction(TorchFunctionMode):
 def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: torch.dtype) -> Tensor:
     quantized = [isinstance(module, QuantizedTable) for module in modules]
     sparse = [is_sparse(module) for module in modules]
-    if has_keys := any(keys_of(module) for module in modules):
+    if any(keys_of(module) for module in modules):
         if dtype not in FLOATS:
             raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
         lookups = translated(modules, [rows_of(module) for module in modules], lookups)
@@ -269,7 +269,8 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
             0
         ]
 
-    return saving_rows(look_up) if has_keys else look_up()
+    has_map = any(isinstance(keys_of(module), IdMap) for module in modules)
+    return saving_rows(look_up) if has_map else look_up()
 
 
 def _require_room(modules: list[Any], lookups: Lookups) -> None:

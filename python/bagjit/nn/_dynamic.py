@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import ops
+from bagjit._ids._data_parallel import MAP_BUFFER
 from bagjit._ids._first_values import make_blank
 from bagjit._ids._gradients import saving_rows
-from bagjit._ids._maps import Hashing, IdMap, SavesKeys, as_int64, keys_of
+from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
+from bagjit._ids._saving import SavesKeys
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
 from bagjit._operations._autograd import lookup
 from bagjit._operations._lookups import TRANSLATED
 from bagjit.nn._calls import call_of, over_values
 from bagjit.nn._plain import known_forwards
-
-_MAP_BUFFER = "_id_map_state"
 
 
 class DynamicTable(SavesKeys):
@@ -80,9 +80,9 @@ class DynamicTable(SavesKeys):
 
     def __getstate__(self) -> Any:
         if isinstance(self.id_map, IdMap):
-            self.id_map._settle(self.weight)  # a copy could not tell that the step has ended
+            self.id_map._tracker.settle(self.weight)  # a copy could not tell that a step has ended
         state = super().__getstate__()
-        buffers = {name: buffer for name, buffer in self._buffers.items() if name != _MAP_BUFFER}
+        buffers = {name: buffer for name, buffer in self._buffers.items() if name != MAP_BUFFER}
         return state | {"_buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -102,7 +102,7 @@ class DynamicTable(SavesKeys):
         """No cast or move is for the map."""
         weight = self._parameters.get("weight")
         was_meta = weight is not None and weight.is_meta
-        self._buffers.pop(_MAP_BUFFER, None)
+        self._buffers.pop(MAP_BUFFER, None)
         try:
             super()._apply(fn, recurse)
         finally:
@@ -114,19 +114,23 @@ class DynamicTable(SavesKeys):
     def _show_map(self) -> None:
         """As a buffer, to tools that copy those with the parameters, such as AveragedModel."""
         if isinstance(keys := keys_of(self), IdMap):
-            self.register_buffer(_MAP_BUFFER, keys._live.buffer, persistent=False)
+            self.register_buffer(MAP_BUFFER, keys._tracker.state.buffer, persistent=False)
         else:
-            self._buffers.pop(_MAP_BUFFER, None)
+            self._buffers.pop(MAP_BUFFER, None)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(NO_CAPTURE)
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        require_eager_or_compiled(input)
+        if type(input) is not Tensor:  # a proxy has no shape to check
+            require_eager_or_compiled(input)
         call = call_of(self, input, offsets, weights, TRANSLATED)
-        rows, bags, weights, form, (feature,) = translated([self], [self.capacity], call)
+        keys = self.id_map
+        rows, bags, weights, form, (feature,) = translated([self], [keys.capacity], call)
         settings = feature.pooling, TRANSLATED, self.sparse, self.scale_grad_by_freq
-        return saving_rows(lookup, self.weight, rows, bags, weights, form, *settings)
+        if isinstance(keys, IdMap) and torch.is_grad_enabled():
+            return saving_rows(lookup, self.weight, rows, bags, weights, form, *settings)
+        return lookup(self.weight, rows, bags, weights, form, *settings)
 
 
 class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import ops
-from bagjit._ids._maps import Keys, SavesKeys, keys_of
+from bagjit._ids._maps import Keys, keys_of
+from bagjit._ids._saving import SavesKeys
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
 from bagjit._operations._forward import pool
 from bagjit._operations._lookups import NO_PADDING, NO_POOLING, TRANSLATED
