@@ -12,7 +12,8 @@ target_link_libraries(bagjit_result_bits PUBLIC bagjit_safetensors)
 find_package(CLI11 CONFIG REQUIRED)
 add_executable(bagjit-bench array.cpp bag_jobs.cpp flags.cpp main.cpp measure.cpp model_job.cpp
                             norm_jobs.cpp packed_table.cpp quantize_job.cpp random.cpp report.cpp
-                            source.cpp workload.cpp)
+                            source.cpp tuning_row.cpp workload.cpp)
+target_include_directories(bagjit-bench PRIVATE ${PROJECT_SOURCE_DIR}/codegen)
 target_link_libraries(bagjit-bench PRIVATE bagjit::bagjit bagjit_bench_common bagjit_result_bits
                                            CLI11::CLI11 nlohmann_json::nlohmann_json)
 # These run once, and optimizing their libraries' templates would take most of the build's time.

@@ -6,6 +6,7 @@
 
 #include "flags.hpp"
 #include "measure.hpp"
+#include "tuning_row.hpp"
 
 namespace bagjit::cli {
 namespace {
@@ -20,12 +21,13 @@ std::vector<Record> measure_all(const std::vector<Settings>& runs) {
   return records;
 }
 
-void print_tuning(Tuning tuning, bool json) {
+void print_tuning(PrefetchTrial tuning, const std::string& row, bool json) {
   const std::string setting = "BAGJIT_PREFETCH=" + tuning.best;
   if (json) {
     tuning.workload.insert(tuning.workload.end(), {{"prefetch", tuning.best},
                                                    {"ns_per_lookup", tuning.best_ns_per_lookup},
-                                                   {"setting", setting}});
+                                                   {"setting", setting},
+                                                   {"row", row}});
     print_json(tuning.workload, "candidates", tuning.candidates);
     return;
   }
@@ -33,13 +35,16 @@ void print_tuning(Tuning tuning, bool json) {
     candidate.insert(candidate.begin(), tuning.workload.begin(), tuning.workload.end());
   }
   print_table(tuning.candidates);
-  std::cout << '\n' << setting << '\n';
+  std::cout << "\nThis processor's row of the library's tuning:\n"
+            << row << "\n\n"
+            << setting << '\n';
 }
 
 void run(const std::vector<Settings>& runs) {
   const Settings& first = runs.front();
   if (first.command == Command::tune) {
-    print_tuning(tune(first), first.json);
+    PrefetchTrial trial = tune(first);  // first, since it refuses bad input
+    print_tuning(std::move(trial), fit_tuning_row(first.repeats), first.json);
   } else if (first.json) {
     print_json(measure_all(runs));
   } else {

@@ -133,7 +133,7 @@ Record measure(const Settings& settings) {
   return record;
 }
 
-Tuning tune(const Settings& settings) {
+PrefetchTrial tune(const Settings& settings) {
   const Bench bench(settings);
   std::vector<Candidate> candidates = prefetch_candidates();
   const auto time_call = [&](const Candidate& candidate) {
@@ -150,7 +150,7 @@ Tuning tune(const Settings& settings) {
                       if (++calls % candidates.size() == 0) progress.advance();
                     });
 
-  Tuning tuning{.workload = bench.describe()};
+  PrefetchTrial tuning{.workload = bench.describe()};
   const double default_time = bench.per_lookup(bench::smooth_median(candidates.front().seconds));
   for (const Candidate& candidate : candidates) {
     const double time = bench.per_lookup(bench::smooth_median(candidate.seconds));

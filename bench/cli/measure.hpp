@@ -11,13 +11,13 @@ namespace bagjit::cli {
 // Also saves and checks the result, if the settings ask for that.
 Record measure(const Settings& settings);
 
-struct Tuning {
+struct PrefetchTrial {
   Record workload{};
   std::vector<Record> candidates{};
   std::string best{};  // a value for BAGJIT_PREFETCH
   double best_ns_per_lookup = 0;
 };
 
-Tuning tune(const Settings& settings);
+PrefetchTrial tune(const Settings& settings);
 
 }  // namespace bagjit::cli

@@ -13,10 +13,14 @@ inline constexpr int max_scalars = 28;
 // and + 1.
 inline constexpr int reduction_lanes = 16;
 
+// Dealt bags that are shorter than this have code of their own, without a loop.
+inline constexpr int unrolled_hands = 4;
+
 struct StreamArgs {
   const void* data = nullptr;  // written only where the formula stores to this stream
   std::int64_t stride = 0;
-  const void* rows = nullptr;  // the row of each segment, already checked
+  // The row of each segment, already checked. After a gather, all streams have the same.
+  const void* rows = nullptr;
 };
 
 // What is fixed for a table.
@@ -57,9 +61,14 @@ struct BatchArgs {
   std::int64_t positions = 0;  // that have a weight, where weights go by position
 };
 
-// Forward's kernels read only the batch's part, and every other kernel takes all of this.
+// Kernels that take features read only the batch's part, and every other takes all of this.
 struct KernelArgs : BatchArgs, TableArgs {
   std::int64_t count = 0;  // see KernelKey::count_given
+
+  // For BagShape::dealt, whose offsets are checked and include the last one's end. A hand has a bit
+  // for each of its bags. First come those of the lengths from 0 that are unrolled, and then any
+  // others, up to one that is empty. `position` is then the first lookup to prefetch.
+  const std::uint64_t* hands = nullptr;
 
   // One of each for every lookup.
   const void* divisors = nullptr;                    // in the arithmetic's format

@@ -12,7 +12,9 @@ namespace bagjit {
 Value Formula::node(Op op, std::initializer_list<Value> operands, std::uint32_t detail) {
   if (nodes_.size() == max_nodes) fail(ErrorCode::internal, "a formula has too many nodes");
   Node made{.op = op, .operands = {}, .detail = detail, .per_column = op <= Op::load};
+  made.from_streams = op == Op::load || op == Op::load_row || op == Op::row || stores(op);
   for (const Value operand : operands) {
+    made.from_streams |= nodes_[operand.id].from_streams;
     made.operands.push_back(operand.id);
     made.per_column |= nodes_[operand.id].per_column;
     made.ready = std::max(made.ready, nodes_[operand.id].ready);
@@ -32,6 +34,15 @@ Value Formula::constant(float number) { return bits(std::bit_cast<std::uint32_t>
 
 bool Formula::has(Op op) const {
   return std::any_of(nodes_.begin(), nodes_.end(), [op](const Node& n) { return n.op == op; });
+}
+
+int Formula::passes_on_gathered_alone() const {
+  const auto from_streams = [&](NodeId id) { return nodes_[id].from_streams; };
+  const auto reads_streams = [&](const Pass& pass) {
+    return std::ranges::any_of(pass.row_nodes, from_streams) ||
+           std::ranges::any_of(pass.column_nodes, from_streams);
+  };
+  return static_cast<int>(std::ranges::find_if(passes_, reads_streams) - passes_.begin());
 }
 
 void Formula::schedule() {

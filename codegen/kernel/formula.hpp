@@ -43,9 +43,10 @@ using NodeId = std::uint8_t;
 struct Node {
   Op op = Op::constant;
   std::vector<NodeId> operands;
-  std::uint32_t detail = 0;  // the stream, the scalar's slot, the constant's bits or the shift
-  bool per_column = false;   // its value differs from column to column
-  int ready = 0;             // the first pass that can use its value
+  std::uint32_t detail = 0;   // the stream, the scalar's slot, the constant's bits or the shift
+  bool per_column = false;    // its value differs from column to column
+  bool from_streams = false;  // or else segments that gather the same rows have the same value
+  int ready = 0;              // the first pass that can use its value
 };
 
 // One sweep over a row. Nothing is kept for a column between passes: each pass computes again what
@@ -87,6 +88,8 @@ class Formula {
   [[nodiscard]] const std::vector<Pass>& passes() const { return passes_; }
   [[nodiscard]] StreamUse use(int stream) const { return uses_[stream]; }
   [[nodiscard]] bool has(Op op) const;
+  // How many of the first passes read nothing but what was gathered.
+  [[nodiscard]] int passes_on_gathered_alone() const;
 
  private:
   std::vector<Node> nodes_;

@@ -28,13 +28,15 @@ struct PrefetchKey {
 // `sum` adds the biases of quantized rows apart from their codes, and `sum_of_values` does not.
 enum class Reduce : std::uint8_t { nothing, sum, max, copy, sum_of_values };
 
-// How forward's lookups fall into bags. A kernel with a shape pools a run of features.
+// How lookups fall into segments. The first four shapes are forward's, and pool a run of features.
 enum class BagShape : std::uint8_t {
   single,  // one lookup each
   fixed,   // `length` lookups each
   offsets,
   lengths,
-  none,  // not forward: the segments have offsets if the key has a type for them
+  dealt,  // forward: up to 64 bags of one feature, sorted into hands by their lengths
+  none,   // not forward: the segments have offsets if the key has a type for them
+  lone,   // not forward: segment i is lookup i, and neighbours often gather the same row
 };
 
 // What chooses a lookup's weight: its place among all lookups, or in its segment.
@@ -62,6 +64,12 @@ struct GatherKey {
   PrefetchKey prefetch{};
 
   [[nodiscard]] bool addressed() const { return indices == Integer::address; }
+  [[nodiscard]] bool every_lookup_adds() const {
+    return !padded && zeros == Zeros::never && !skips_bad;
+  }
+  [[nodiscard]] bool one_lookup_each() const {
+    return bags == BagShape::single || bags == BagShape::lone;
+  }
   [[nodiscard]] bool mapped() const { return zeros == Zeros::by_row_map; }
   [[nodiscard]] bool weighted() const { return weighting != Weighting::none; }
   [[nodiscard]] bool by_position() const { return weighting == Weighting::by_position; }
@@ -70,7 +78,9 @@ struct GatherKey {
 struct StreamKey {
   Format format = Format::fp32;
   Integer rows = Integer::absent;  // absent: segment i uses row i
-  bool streamed = false;  // its rows follow each other through more memory than the cache holds
+  bool dense = false;              // its stride is the size of a row, or of its one value
+  // Scattered rows by the key's `stream_prefetch`, and others by a fixed number of bytes.
+  bool prefetched = false;
 };
 
 enum class FormulaKind : std::uint8_t { pool, convert, dot, quantize, train, norm, norm_backward };
@@ -87,7 +97,7 @@ struct KernelKey {
   PrefetchKey stream_prefetch{};
   std::array<StreamKey, max_streams> streams{};
 
-  [[nodiscard]] bool takes_features() const { return gather.bags != BagShape::none; }
+  [[nodiscard]] bool takes_features() const { return gather.bags < BagShape::dealt; }
 
   bool operator==(const KernelKey& other) const {
     return std::memcmp(this, &other, sizeof(KernelKey)) == 0;

@@ -44,7 +44,10 @@ class Interpreter {
 
   bool find_lookups() {
     begin_ = end_;
-    if (key_.gather.offsets == Integer::absent) {
+    if (key_.gather.bags == BagShape::dealt) {  // in any order, the result is the same
+      begin_ = read(key_.gather.offsets, args_.offsets, segment_);
+      end_ = read(key_.gather.offsets, args_.offsets, segment_ + 1);
+    } else if (key_.gather.offsets == Integer::absent) {
       end_ += args_.length;
     } else if (key_.gather.bags == BagShape::lengths) {
       const std::int64_t length = read(key_.gather.offsets, args_.offsets, segment_);

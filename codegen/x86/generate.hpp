@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernel/formula.hpp"
+#include "kernel/tuning.hpp"
 
 namespace bagjit::codegen {
 
@@ -16,7 +17,8 @@ struct Code {
   int tile_columns = 0;
 };
 
-Code generate(const KernelKey& key, const Formula& formula, bool with_listing);
+Code generate(const KernelKey& key, const Formula& formula, const Tuning& tuning,
+              bool with_listing);
 
 // The best instruction set that the processor and the operating system both offer.
 Isa host_isa();

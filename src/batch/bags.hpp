@@ -42,6 +42,8 @@ class CheckedLookups {
   [[nodiscard]] std::array<Rows, 3> arrays() const;
   [[nodiscard]] Name name(const char* field) const { return owner_.field(field); }
 
+  // Never as lengths.
+  [[nodiscard]] const Bags& bags() const { return input_.bags(); }
   // Where a bag starts, as given: it may be wrong.
   [[nodiscard]] std::int64_t start(std::int64_t bag) const { return input_.start(bag); }
 

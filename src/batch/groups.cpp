@@ -10,9 +10,6 @@ namespace bagjit {
 namespace {
 
 constexpr int bucket_bits = 8;
-constexpr std::int64_t work_per_lookup = 8;
-// A larger part is cut even for one thread, so that its sort stays in the cache.
-constexpr std::int64_t largest_part = 1 << 16;
 constexpr std::int64_t most_bundled_lookups = 1024;
 
 using Buckets = std::array<std::uint32_t, 1 << bucket_bits>;
@@ -47,23 +44,25 @@ struct Groups::Chunk {
     return {table->words[0] + lookup_number(range.position), static_cast<std::size_t>(kept)};
   }
 
-  template <class Index, bool weighted>
-  void pack_as() {
-    const CheckedLookups& lookups = *source->lookups;
-    const void* indices = lookups.given().indices.data;
+  // `end_of(bag, its start)` may be wrong. Where `plain`, only the words are wanted.
+  template <class Index, bool plain>
+  void pack_as(auto end_of) {
+    const Lookups& given = source->lookups->given();
+    const void* const indices = given.indices.data;
     const auto rows = static_cast<std::uint64_t>(table->rows);
     const auto padding = static_cast<std::uint64_t>(source->slice.padding);
     const std::int64_t to_number = lookup_number(0);
-    Word* const start = words().data();
-    Word* next = start;
-    std::int64_t position = range.position;
-    for (std::int64_t bag = range.first; bag < range.last; ++bag) {
-      const std::int64_t end = lookups.start(bag + 1);
-      if (end < position || end > range.limit) {
+    const bool weighted = !plain && table->weighted;
+    const auto [first, last, start, limit] = range;
+    Word* next = words().data();
+    std::int64_t position = start;
+    std::int64_t number = source->first_bag + first - source->slice.range.first;
+    for (std::int64_t bag = first; bag < last; ++bag, ++number) {
+      const std::int64_t end = end_of(bag, position);
+      if (end < position || end > limit) {
         status = kernel_stopped;
         return;
       }
-      const std::int64_t number = source->first_bag + bag - source->slice.range.first;
       const Word* const before = next;
       std::int64_t without_row = 0;
       for (; position < end; ++position) {
@@ -72,7 +71,7 @@ struct Groups::Chunk {
           if (source->slice.translated && row >= static_cast<std::uint64_t>(padding_row)) {
             without_row += row == static_cast<std::uint64_t>(no_row) ? 1 : 0;
           } else {
-            status = lookups.given().skip_bad_indices ? kernel_skipped : kernel_stopped;
+            status = given.skip_bad_indices ? kernel_skipped : kernel_stopped;
           }
           continue;
         }
@@ -80,23 +79,24 @@ struct Groups::Chunk {
         *next = row << 32 | (weighted ? position + to_number : number);
         next += row != padding ? 1 : 0;
       }
+      if (plain) continue;
       if (table->source_of_bag != nullptr)
         table->source_of_bag[number] = source - table->sources.data();
       if (table->divided) table->bag_counts[number] = next - before + without_row;
     }
-    kept = next - start;
-  }
-
-  template <class Index>
-  void pack_as() {
-    table->weighted ? pack_as<Index, true>() : pack_as<Index, false>();
+    kept = next - words().data();
   }
 
   void pack() {
-    const IndexType type = source->lookups->given().indices.type;
-    if (type == IndexType::int16) pack_as<std::int16_t>();
-    if (type == IndexType::int32) pack_as<std::int32_t>();
-    if (type == IndexType::int64) pack_as<std::int64_t>();
+    const CheckedLookups& lookups = *source->lookups;
+    const auto as_given = [&](std::int64_t bag, std::int64_t) { return lookups.start(bag + 1); };
+    const auto one_each = [](std::int64_t, std::int64_t start) { return start + 1; };
+    with_index_type(lookups.given().indices.type, [&]<class Index>(Index) {
+      if (table->weighted || table->divided || table->source_of_bag != nullptr)
+        return pack_as<Index, false>(as_given);
+      if (common_length(lookups.bags(), range) == 1) return pack_as<Index, true>(one_each);
+      pack_as<Index, true>(as_given);
+    });
   }
 };
 
@@ -264,7 +264,8 @@ void Groups::allocate(TableGroups& table) {
   };
   for (Word*& words : table.words) words = arena.array<Word>(table.lookups);
   table.hot = arena.array<std::uint32_t>(table.lookups / run_length);
-  if (order_ == Order::any && may_mostly_differ(table.lookups, row_bits(table.rows)))
+  if (order_ == Order::any && call_.isa != Isa::portable &&
+      may_mostly_differ(table.lookups, row_bits(table.rows)))
     table.filter = arena.array<std::uint32_t>(table.lookups);
   if (table.sources.size() > 1) table.source_of_bag = arena.array<std::uint32_t>(table.bags);
   if (table.weighted) {
@@ -304,7 +305,8 @@ void Groups::make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles) {
          last != chunks.end() && last->table == &table &&
          (lookups += last->range.lookups()) <= most_bundled_lookups;)
       ++last;
-    const bool alone = first->range.bags() == table.bags && table.lookups <= largest_part;
+    const bool alone =
+        first->range.bags() == table.bags && table.lookups <= call_.host.tuning.sorted_lookups;
     bundles.push_back({{first, last}, alone ? nullptr : call_.arena.array<Buckets>(1)});
     first = last;
   }
@@ -327,7 +329,8 @@ void Groups::make_parts(std::span<Bundle> bundles, std::int64_t tasks) {
     for (std::size_t b = 0; b < sizes.size(); ++b) sizes[b] += std::exchange(own[b], sizes[b]);
     bundle.piles = &piles;
   }
-  const std::int64_t goal = std::min(largest_part, divide_up(lookup_count_, tasks));
+  const std::int64_t goal =
+      std::min<std::int64_t>(call_.host.tuning.sorted_lookups, divide_up(lookup_count_, tasks));
   const int shift = bucket_shift(table);
   part.side = 1;
   for (std::uint32_t b = 0; b < sizes.size(); ++b) {
@@ -349,7 +352,7 @@ void Groups::make_parts(std::span<Bundle> bundles, std::int64_t tasks) {
 
 Report Groups::sort() {
   gather_sources();
-  const std::int64_t tasks = call_.team.tasks_for(lookup_count_ * work_per_lookup);
+  const std::int64_t tasks = call_.team.tasks_for(lookup_count_ * call_.host.tuning.grouping_work);
   const bool shared = tasks > 1;
   List<Chunk> chunks = call_.list<Chunk>(tasks + sources_.size());
   make_chunks(chunks, tasks);
@@ -365,7 +368,7 @@ Report Groups::sort() {
     if ((status & kernel_stopped) != 0) fail_for_changing_input();
   }
 
-  parts_.reserve(2 * (tasks + lookup_count_ / largest_part) + tables_.size());
+  parts_.reserve(2 * (tasks + lookup_count_ / call_.host.tuning.sorted_lookups) + tables_.size());
   for (auto first = bundles.begin(); first != bundles.end();) {
     const auto last = std::find_if(first, bundles.end(), [&](const Bundle& bundle) {
       return &bundle.table() != &first->table();

@@ -65,6 +65,7 @@ struct Part {
   int side = 0;      // which of the table's `words` holds it before the sort
 
   std::int64_t segments = 0;
+  std::int64_t lone = 0;                 // so many come first that have one lookup, and no `starts`
   const void* addresses = nullptr;       // of each lookup's gradient row
   const void* rows = nullptr;            // uint32, for each segment
   const void* starts = nullptr;          // uint32, for each segment
@@ -74,6 +75,7 @@ struct Part {
     return read<std::uint32_t>(rows, segment);
   }
   [[nodiscard]] std::int64_t start(std::int64_t segment) const {
+    if (segment < lone) return position + segment;
     return segment == segments ? limit : read<std::uint32_t>(starts, segment);
   }
 };

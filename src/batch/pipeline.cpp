@@ -2,11 +2,10 @@
 
 #include <emmintrin.h>
 
+#include "batch/dealing.hpp"
+
 namespace bagjit {
 namespace {
-
-// Up to this batch, one call of a general kernel beats a call of a special one for each feature.
-constexpr std::int64_t most_samples_on_one_kernel = 3;
 
 // Calls visit(address) for each cache line of each row that a piece looks up. A bad index gives a
 // bad address, unless it `checks`, as it must to read a row map.
@@ -42,30 +41,41 @@ bool is_long(const Piece& piece) {
   return piece.feature->prefetch.most_up_front >= 0 && !is_short(piece);
 }
 
-// Asks for the rows of short pieces until `lines` are on their way. Returns where it stopped.
-template <class Index, CacheLevel level, class Part>
-[[gnu::noinline]] const Part* fetch(const Part* piece, const Part* end, std::int64_t lines) {
-  // As assembly, since a compiler drops a loop that does nothing but __builtin_prefetch.
+// As assembly, since a compiler drops a loop that does nothing but __builtin_prefetch.
+template <class Index, CacheLevel level>
+[[gnu::always_inline]] inline void fetch_rows(const Piece& piece) {
   const auto prefetch = [](const void* line) {
     const auto& byte = *static_cast<const char*>(line);
     if constexpr (level == CacheLevel::l1) asm volatile("prefetcht0 %0" ::"m"(byte));
     if constexpr (level == CacheLevel::l2) asm volatile("prefetcht1 %0" ::"m"(byte));
   };
+  if (piece.feature->args.row_map != nullptr) [[unlikely]] {
+    for_each_line<Index, true>(piece, prefetch);
+  } else {
+    for_each_line<Index, false>(piece, prefetch);
+  }
+}
+
+// Asks for the rows of short pieces until `lines` are on their way. Returns where it stopped.
+template <class Index, CacheLevel level, class Part>
+[[gnu::noinline]] const Part* fetch(const Part* piece, const Part* end, std::int64_t lines) {
   for (; piece != end && lines > 0; ++piece) {
     if (!is_short(*piece)) continue;
-    if (piece->feature->args.row_map != nullptr) [[unlikely]] {
-      for_each_line<Index, true>(*piece, prefetch);
-    } else {
-      for_each_line<Index, false>(*piece, prefetch);
-    }
+    fetch_rows<Index, level>(*piece);
     lines -= piece->range.lookups() * piece->feature->prefetch.lines;
   }
   return piece;
 }
 
 // `length` is that of every bag, or -1.
-BagShape shape_of(const Bags& bags, std::int64_t length) {
+BagShape shape_of(const ForwardPlan& plan, const Piece& piece, std::int64_t length) {
   if (length >= 0) return length == 1 ? BagShape::single : BagShape::fixed;
+  const Bags& bags = piece.arrays->bags;
+  const BagRange& range = piece.range;
+  if (range.bags() >= plan.call().host.tuning.least_dealt_bags &&
+      16 * range.lookups() < range.bags() * piece.feature->dealt_sixteenths &&
+      lengths_vary(bags, range))
+    return BagShape::dealt;
   return bags.form == Bags::Form::lengths ? BagShape::lengths : BagShape::offsets;
 }
 
@@ -114,15 +124,16 @@ class Pipeline {
     const BagRange all{first->range.first, after[-1].range.last, first->range.position,
                        after[-1].range.limit};
     const std::int64_t length = common_length(bags, all);
-    if (length >= 0 || after == first + 1 || output_.rows <= most_samples_on_one_kernel) {
-      launch(*first, all, length, plan_.kernel(*first->feature, shape_of(bags, length), prefetches),
-             weights);
+    if (length >= 0 || after == first + 1 ||
+        output_.rows <= plan_.call().host.tuning.shared_call_samples) {
+      const BagShape shape = shape_of(plan_, *first, length);
+      launch(*first, all, length, plan_.kernel(*first->feature, shape, prefetches), weights);
       return after;
     }
     for (; first != after; ++first) {
       const std::int64_t own = common_length(bags, first->range);
-      launch(*first, first->range, own, plan_.kernel(*first->feature, shape_of(bags, own), false),
-             weights);
+      launch(*first, first->range, own,
+             plan_.kernel(*first->feature, shape_of(plan_, *first, own), false), weights);
     }
     return after;
   }
@@ -154,7 +165,45 @@ class Pipeline {
     args_.indices = piece.arrays->indices.data;
     args_.weights = weights;
     args_.tables = &piece.feature->args;
-    status_ |= kernel->run(&args_);
+    const bool dealt = kernel->key().gather.bags == BagShape::dealt;
+    status_ |= dealt ? run_dealt(piece, *kernel) : kernel->run(&args_);
+  }
+
+  // A kernel that prefetches asks for one later row at each lookup, in the order of the lookups.
+  // Whatever it has not reached when its turn comes is asked for here.
+  [[gnu::noinline]] std::int64_t run_dealt(const Piece& piece, const Kernel& kernel) const {
+    DealtBags dealt;
+    KernelArgs args{args_, piece.feature->args};
+    args.first = 0;
+    args.offsets = dealt.offsets.data();
+    args.hands = dealt.hands.data();
+    const std::int64_t longest =
+        plan_.call().host.tuning.hands_for_mean * piece.range.lookups() / piece.range.bags();
+    std::int64_t status = kernel_done;
+    for (BagRange rest = piece.range; rest.bags() > 0; rest.first += args.last) {
+      args.last = std::min(rest.bags(), most_dealt_bags);
+      if (!deal(piece.arrays->bags, rest, args.last, longest, dealt)) return kernel_stopped;
+      const std::int64_t start =
+          args.column_bytes + (rest.first - piece.range.first) * args.output_stride;
+      args.streams[0] = {advance(args.output, start), args.output_stride};
+      args.winners = advance(args_.winners, rest.first * args.winners_stride);
+      rest.position = dealt.offsets[args.last];
+      if (is_long(piece) && args.position < rest.position) {
+        fetch_now(
+            {piece.feature, piece.arrays, {.position = args.position, .limit = rest.position}});
+        args.position = rest.position;
+      }
+      status |= kernel(args);
+      args.position += rest.position - dealt.offsets[0];
+    }
+    return status;
+  }
+
+  void fetch_now(const Piece& piece) const {
+    with_index_type(plan_.index_type(), [&]<class Index>(Index) {
+      plan_.call().prefetch.level() == CacheLevel::l1 ? fetch_rows<Index, CacheLevel::l1>(piece)
+                                                      : fetch_rows<Index, CacheLevel::l2>(piece);
+    });
   }
 
   const ForwardPlan& plan_;
@@ -170,7 +219,7 @@ SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t st
                     std::int64_t stride, const Vector& weights) {
   const Bags& bags = piece.arrays->bags;
   const std::int64_t length = common_length(bags, piece.range);
-  const Kernel* kernel = plan.kernel(*piece.feature, shape_of(bags, length), is_long(piece));
+  const Kernel* kernel = plan.kernel(*piece.feature, shape_of(plan, piece, length), is_long(piece));
   return {piece, kernel, length, start, stride, weights};
 }
 

@@ -2,6 +2,8 @@
 // their lookups, they also read the gradient from end to end.
 #pragma once
 
+#include <optional>
+
 #include "batch/radix_sort.hpp"
 
 namespace bagjit {
@@ -11,9 +13,19 @@ inline bool may_mostly_differ(std::int64_t lookups, int row_bits) {
   return lookups > 32 && lookups < std::int64_t{1} << row_bits;
 }
 
-// Keeps at the front of `words` those that are surely alone in their row, and returns how many. The
-// rest go to `others`. Both keep their order. `filter` has room for `count` numbers.
-std::int64_t split_off_repeats(Word* words, Word* others, std::int64_t count,
-                               std::uint32_t* filter);
+// Turns a word whose low half is a bag into the address of that bag's gradient.
+struct GradientRows {
+  std::uint64_t first;
+  std::uint32_t stride;
+
+  Word operator()(Word word) const { return first + (word & 0xffffffff) * stride; }
+};
+
+// Finds the words that are surely alone in their row, and returns how many. Their rows go to the
+// front of `spare`, as uint32. They themselves, or the addresses of their gradients, go to the
+// front of `words`, and the others follow. Both kinds keep their order. `filter` has room for
+// `count` numbers. It needs AVX2.
+std::int64_t split_off_repeats(Word* words, Word* spare, std::int64_t count, std::uint32_t* filter,
+                               std::optional<GradientRows> gradient);
 
 }  // namespace bagjit

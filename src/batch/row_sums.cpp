@@ -31,10 +31,17 @@ KernelKey cold_key(const Call& call, const TableGroups& table, const RowFinish& 
   return key;
 }
 
-RowKernels kernels_for(const Call& call, const TableGroups& table, KernelKey key, bool hot) {
-  RowKernels kernels{call.kernel(key), nullptr, nullptr};
-  if (!hot) return kernels;
+KernelRef lone_kernel(const Call& call, const TableGroups& table, KernelKey key) {
+  key.gather.bags = BagShape::lone;
+  key.gather.offsets = Integer::absent;
+  // They read the gradient in order, which the processor foresees if its rows are neighbours.
+  const Rows& gradient = table.sources[0].gradient;
+  if (gradient.stride == gradient.row_bytes) key.gather.prefetch = {};
+  return call.kernel(key);
+}
 
+void add_hot_kernels(const Call& call, const TableGroups& table, KernelKey key,
+                     RowKernels& kernels) {
   KernelKey runs{.width = key.width, .gather = key.gather, .fp64 = table.fp64};
   runs.gather.offsets = Integer::absent;
   runs.streams[pool_formula::output].format = real_format(table);
@@ -44,18 +51,22 @@ RowKernels kernels_for(const Call& call, const TableGroups& table, KernelKey key
   key.count_given = true;
   key.stream_prefetch = {};
   kernels.joined = call.kernel(key);
-  return kernels;
 }
 
 }  // namespace
 
 const RowKernels& KeptKernels::find(const Call& call, const TableGroups& table,
                                     const RowFinish& finish) {
-  const KernelKey key = cold_key(call, table, finish);
+  KernelKey key = cold_key(call, table, finish);
   for (const auto& [made_for, kernels] : made_) {
     if (made_for == key) return kernels;
   }
-  return made_.emplace_back(key, kernels_for(call, table, key, true)).second;
+  RowKernels kernels;
+  kernels.lone = lone_kernel(call, table, key);
+  add_hot_kernels(call, table, key, kernels);
+  const KernelKey asked = key;
+  kernels.cold = call.kernel(key);
+  return made_.emplace_back(asked, std::move(kernels)).second;
 }
 
 RowSums::RowSums(Call& call, const Groups& groups, std::span<const RowFinish> finishes)
@@ -74,7 +85,7 @@ RowSums::RowSums(Call& call, const Groups& groups, std::span<const RowFinish> fi
   shared_ = tasks > 1;
   // Each part is cut on its own, and only several tasks to a part come out even.
   if (shared_) tasks = std::clamp(6 * std::ssize(groups.parts()), tasks, 6 * tasks);
-  sums_.reserve(tasks + groups.parts().size() + 2 * hot_rows);
+  sums_.reserve(tasks + 2 * groups.parts().size() + 2 * hot_rows);
   joins_.reserve(hot_rows);
 
   std::int64_t rows_before = 0;
@@ -106,19 +117,28 @@ std::int64_t RowSums::work(const Part& part, std::int64_t lookups, std::int64_t 
 void RowSums::make_kernels(const Part& part) {
   const TableGroups& table = *part.table;
   RowKernels& kernels = kernels_[part.table_number];
-  if (kernels.cold && (kernels.runs || part.hot.empty())) return;
+  const bool lacks_lone = !kernels.lone && part.lone > 0;
+  const bool lacks_hot = !kernels.runs && !part.hot.empty();
+  if (kernels.cold && !lacks_lone && !lacks_hot) return;
 
   const RowFinish& finish = finishes_[part.table_number];
-  kernels = finish.kept != nullptr
-                ? finish.kept->find(call_, table, finish)
-                : kernels_for(call_, table, cold_key(call_, table, finish), !part.hot.empty());
+  if (finish.kept != nullptr) {
+    kernels = finish.kept->find(call_, table, finish);
+    return;
+  }
+  KernelKey key = cold_key(call_, table, finish);
+  if (lacks_lone) kernels.lone = lone_kernel(call_, table, key);
+  if (lacks_hot) add_hot_kernels(call_, table, key, kernels);
+  if (!kernels.cold) kernels.cold = call_.kernel(key);
 }
 
 void RowSums::plan(const Part& part, std::int64_t rows_before, std::int64_t grain) {
   const auto segments = [&](std::int64_t first, std::int64_t last) {
-    return Task{&part, rows_before, first, last, part.start(first), part.start(last)};
+    return Task{
+        &part, rows_before, first, last, part.start(first), part.start(last), last <= part.lone};
   };
-  std::int64_t next = 0;
+  plan_cold(segments(0, part.lone), grain);
+  std::int64_t next = part.lone;
   for (const std::int64_t hot : part.hot) {
     plan_cold(segments(next, hot), grain);
     plan_hot(segments(hot, hot + 1), grain);
@@ -180,6 +200,15 @@ KernelArgs RowSums::arguments(const Task& task) const {
 void RowSums::sum(const Task& task) const {
   const RowKernels& kernels = kernels_[task.part->table_number];
   KernelArgs args = arguments(task);
+  if (task.lone) {
+    args.first = task.position;
+    args.last = task.limit;
+    args.length = 1;
+    for (StreamArgs& stream : args.streams)
+      stream.rows = advance(stream.rows, -4 * task.part->position);
+    (*kernels.lone)(args);
+    return;
+  }
   if (task.run_sums == nullptr) {
     (*kernels.cold)(args);
     return;

@@ -22,12 +22,13 @@ struct RowFinish {
   // A stream that is read or written at the table's row.
   void scatter(int stream, const Rows& view) {
     attach(key, args, stream, view);
-    key.streams[stream].rows = Integer::uint32;
+    key.streams[stream] = {view.format, Integer::uint32, view.stride == view.row_bytes, true};
     bytes_per_row += view.row_bytes;
   }
 };
 
 struct RowKernels {
+  KernelRef lone;    // finishes the rows that have one lookup, if those are set apart
   KernelRef cold;    // sums a row and finishes it
   KernelRef runs;    // stores the sums of a hot row's runs
   KernelRef joined;  // adds those up and finishes the row
@@ -36,7 +37,7 @@ struct RowKernels {
 // One table's kernels, held across calls. The size of a gradient chooses among a few prefetches.
 class KeptKernels {
  public:
-  // All three at once, so that a row which turns hot later needs nothing new.
+  // All of them at once, so that a row which turns hot later needs nothing new.
   const RowKernels& find(const Call& call, const TableGroups& table, const RowFinish& finish);
 
  private:
@@ -60,6 +61,7 @@ class RowSums {
     std::int64_t last;
     std::int64_t position;
     std::int64_t limit;
+    bool lone = false;
     void* run_sums = nullptr;
     std::int64_t work = 0;
   };

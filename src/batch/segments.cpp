@@ -11,9 +11,9 @@ namespace {
 
 // Branch-free: every word is written to the next free slot, which only a new row keeps.
 std::int64_t find_segments(const Word* words, const Part& part, void* rows, void* starts) {
-  std::uint32_t position = part.position;
-  std::int64_t segments = 0;
-  std::uint32_t previous = ~row_of(words[part.position]);
+  std::int64_t segments = part.lone;
+  std::uint32_t position = part.position + part.lone;
+  std::uint32_t previous = ~row_of(words[position]);
   for_each_word(words + position, part.limit - position, row_of, [&](std::uint32_t row) {
     write(rows, segments, row);
     write(starts, segments, position++);
@@ -28,7 +28,7 @@ void find_hot_rows(Part& part) {
   if (part.limit - part.position - part.segments < run_length) return;
   std::uint32_t* hot = part.table->hot + part.position / run_length;
   std::size_t count = 0;
-  for (std::int64_t segment = 0; segment < part.segments; ++segment) {
+  for (std::int64_t segment = part.lone; segment < part.segments; ++segment) {
     if (part.start(segment + 1) - part.start(segment) > run_length) hot[count++] = segment;
   }
   part.hot = {hot, count};
@@ -75,24 +75,27 @@ void describe_lookups(const Part& part, Word* words) {
   }
 }
 
-void describe_plain_lookups(const Part& part, Word* words) {
-  const Rows& gradient = part.table->sources[0].gradient;
-  const Word base = address_of(gradient.data);
-  const Word stride = gradient.stride;
-  for (Word& word : std::span(words + part.position, words + part.limit)) {
-    word = base + static_cast<std::uint32_t>(word) * stride;
-  }
+// Only where nothing but the address of its gradient describes a lookup.
+std::optional<GradientRows> plain_gradient(const TableGroups& table) {
+  const Rows& gradient = table.sources[0].gradient;
+  if (table.sources.size() > 1 || table.weighted || table.divided || table.masked ||
+      !std::in_range<std::uint32_t>(gradient.stride))
+    return {};
+  return GradientRows{address_of(gradient.data), static_cast<std::uint32_t>(gradient.stride)};
 }
 
 // Brings each row's words together. Returns whichever of the two arrays then holds them.
-Word* group_by_row(const Part& part, Word* words, Word* spare) {
+Word* group_by_row(Part& part, Word* words, Word* spare) {
+  const TableGroups& table = *part.table;
   const std::int64_t count = part.limit - part.position;
-  if (part.table->filter == nullptr || !may_mostly_differ(count, part.row_bits))
+  if (table.filter == nullptr || !may_mostly_differ(count, part.row_bits))
     return sort_by_row(words, spare, count, part.lowest_row, part.row_bits);
-  const std::int64_t alone =
-      split_off_repeats(words, spare, count, part.table->filter + part.position);
-  if (sort_by_row(spare, words + alone, count - alone, part.lowest_row, part.row_bits) == spare)
-    std::copy_n(spare, count - alone, words + alone);
+  part.lone =
+      split_off_repeats(words, spare, count, table.filter + part.position, plain_gradient(table));
+  Word* const others = words + part.lone;
+  const std::int64_t left = count - part.lone;
+  const Word* sorted = sort_by_row(others, spare + part.lone, left, part.lowest_row, part.row_bits);
+  if (sorted != others) std::copy_n(sorted, left, others);
   return words;
 }
 
@@ -114,10 +117,12 @@ void sort_part(Part& part) {
   part.addresses = words;
   find_hot_rows(part);
 
-  if (table.sources.size() == 1 && !table.weighted && !table.divided && !table.masked) {
-    return describe_plain_lookups(part, words);
+  if (const std::optional<GradientRows> gradient = plain_gradient(table)) {
+    const std::span others(words + part.position + part.lone, words + part.limit);
+    std::ranges::transform(others, others.begin(), *gradient);
+  } else {
+    table.fp64 ? describe_lookups<double>(part, words) : describe_lookups<float>(part, words);
   }
-  table.fp64 ? describe_lookups<double>(part, words) : describe_lookups<float>(part, words);
 }
 
 }  // namespace bagjit

@@ -130,7 +130,7 @@ class Block {
 
   void use(int stream, const Rows& view) {
     attach(key_, args_, stream, view);
-    key_.streams[stream].streamed = call_.prefetch.streams(view);
+    key_.streams[stream].prefetched = call_.prefetch.streams(view);
     views_.push_back(view);
     bytes_per_row_ += view.row_bytes;
   }
@@ -168,8 +168,9 @@ class Block {
     key_.streams[norm_formula::input + term] = {table.format, Integer::uint32};
     args_.streams[norm_formula::input + term].rows = rows;
     // Rows are wide and slow to finish, so the next one is far enough ahead.
-    if (call_.prefetch.for_reads(table, table.bytes()).distance != 0)
-      key_.stream_prefetch = {1, CacheLevel::l2};
+    if (call_.prefetch.for_reads(table, table.bytes()).distance == 0) return;
+    key_.stream_prefetch = {1, CacheLevel::l2};
+    key_.streams[norm_formula::input + term].prefetched = true;
   }
 
   void use_parameter(int stream, norm_formula::Option option, const Name& name,

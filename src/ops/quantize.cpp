@@ -86,7 +86,7 @@ void quantize_rows(const Call& call, const Rows& input, float scale, const Rows&
   args.scalars[quantize_formula::table_scale] = scale;
   attach(key, args, quantize_formula::input, input);
   attach(key, args, quantize_formula::codes, output);
-  key.streams[quantize_formula::input].streamed = call.prefetch.streams(input);
+  key.streams[quantize_formula::input].prefetched = call.prefetch.streams(input);
 
   Rows header = output;
   header.format = parts.header_format();

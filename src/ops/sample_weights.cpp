@@ -15,30 +15,38 @@ struct Task {
   BagRange range;
 };
 
-// One kernel call for each stretch of a bag between padding and skipped indices. Another thread may
-// have changed the arrays since their scan, so the kernel gets a checked copy of each index.
+// One kernel call for each stretch of lookups between padding and skipped indices. Another thread
+// may have changed the arrays since their scan, so the kernel gets a checked copy of each index.
 void run(const Task& task, const CheckedLookups& lookups, const Rows& table, const Rows& gradient,
          const Rows& output) {
   const Indices& indices = lookups.given().indices;
   const Slice& slice = *task.slice;
-  std::array<std::uint32_t, 256> rows;  // NOLINT(*-member-init): written before it is read
+  std::array<std::uint32_t, 1024> rows;  // NOLINT(*-member-init): written before it is read
+  std::array<std::uint32_t, 1024> bags;  // NOLINT(*-member-init)
   const Rows own = slice.part_of(gradient, table.width);
   KernelArgs args;
   args.streams[dot_formula::left] = {table.data, table.stride, rows.data()};
+  args.streams[dot_formula::right] = {own.data, own.stride, bags.data()};
   std::int64_t position = task.range.position;
+  std::int64_t taken = 0;  // the lookups just before `position`
+  const auto flush = [&] {
+    args.streams[dot_formula::output] = {output.at(0, position - taken),
+                                         layout(output.format).bytes(1)};
+    args.last = std::exchange(taken, 0);
+    (*task.kernel)(args);
+  };
   for (std::int64_t bag = task.range.first; bag < task.range.last; ++bag) {
-    args.streams[dot_formula::right] = {own.at(bag - slice.range.first), 0};
-    const std::int64_t end = std::min(lookups.start(bag + 1), task.range.limit);
-    while (position < end) {
-      args.streams[dot_formula::output] = {output.at(0, position), layout(output.format).bytes(1)};
-      for (args.last = 0; position < end && args.last < std::ssize(rows); ++args.last) {
-        const std::int64_t index = read(indices, position++);
-        if (index < 0 || index >= table.rows || index == slice.padding) break;
-        rows[args.last] = static_cast<std::uint32_t>(index);
-      }
-      (*task.kernel)(args);
+    for (const std::int64_t end = std::min(lookups.start(bag + 1), task.range.limit);
+         position < end; ++position) {
+      const std::int64_t index = read(indices, position);
+      const bool counts = index >= 0 && index < table.rows && index != slice.padding;
+      if (taken == std::ssize(rows) || (!counts && taken > 0)) flush();
+      if (!counts) continue;
+      rows[taken] = static_cast<std::uint32_t>(index);
+      bags[taken++] = static_cast<std::uint32_t>(bag - slice.range.first);
     }
   }
+  flush();
 }
 
 // Adds up each feature's lookups by their place in the bag, bag after bag, and rounds once.
@@ -106,9 +114,11 @@ Report differentiate(Call& call, std::span<const Matrix> given, const Batch& bat
     const bool weighted = features.empty() || features[&slice - lookups.slices().data()].weighted;
     if (!weighted || slice.pooling != Pooling::sum || table.width == 0) continue;
     KernelKey key{.width = static_cast<std::int32_t>(table.width), .formula = FormulaKind::dot};
-    key.streams[dot_formula::output].format = by_lookup.format;
-    key.streams[dot_formula::left] = {table.format, Integer::uint32};
-    key.streams[dot_formula::right].format = gradient.format;
+    key.streams[dot_formula::output] = {.format = by_lookup.format, .dense = true};
+    key.streams[dot_formula::left] = {table.format, Integer::uint32,
+                                      table.stride == table.row_bytes, true};
+    key.streams[dot_formula::right] = {gradient.format, Integer::uint32};
+    key.stream_prefetch = call.prefetch.for_reads(table, table.bytes());
     const KernelRef kernel = call.kernel(key);
     const std::int64_t own_work = slice.range.lookups() * call.work_of_lookup(table);
     lookups.split(slice.range, call.team.tasks_for(own_work), [&](const BagRange& range) {

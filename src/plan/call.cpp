@@ -3,9 +3,9 @@
 namespace bagjit {
 
 Call::Call(const Execution& execution, std::span<std::byte> memory)
-    : team(execution),
+    : host(bagjit::host()),
+      team(execution, host.tuning),
       arena(execution.workspace, memory),
-      host(bagjit::host()),
       isa(choose_isa(host, execution)),
       prefetch(host, isa, execution.prefetch) {}
 

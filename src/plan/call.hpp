@@ -1,5 +1,5 @@
-// The layer of all that is known before the indices: checked tables and features, chosen kernels,
-// and every tuning decision. It uses runtime/ and ids/, and batch/ carries out its plans.
+// The layer of all that is known before the indices: checked tables and features, chosen kernels
+// and their prefetch. It uses runtime/ and ids/, and batch/ carries out its plans.
 //
 // What every operation starts from: its threads, its memory and its choice of kernels.
 #pragma once
@@ -50,15 +50,18 @@ class Call {
 
   // The same for a row from anywhere in a table, which may have to come from memory.
   [[nodiscard]] std::int64_t work_of_lookup(const Rows& table) const {
-    const std::int64_t page_walk = table.bytes() > 256 * host.l2_bytes ? 20 : 0;
-    const int miss =
-        table.bytes() > 4 * host.l2_bytes ? 6 : (table.bytes() > host.l2_bytes ? 3 : 1);
-    return work_of(table.row_bytes) * miss + 1 + page_walk;
+    const Tuning& tuning = host.tuning;
+    const auto past = [&](int quarters) { return host.exceeds_l2(table.bytes(), quarters); };
+    const int line = past(tuning.far_quarters) ? tuning.far_line_work
+                     : past(4)                 ? tuning.near_line_work
+                                               : 1;
+    return work_of(table.row_bytes) * line + 1 +
+           (past(tuning.page_walk_quarters) ? tuning.page_walk_work : 0);
   }
 
+  const Host& host;
   Team team;
   Arena arena;
-  const Host& host;
   Isa isa;
   PrefetchPolicy prefetch;
 };

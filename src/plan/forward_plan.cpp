@@ -48,12 +48,16 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
     const CheckedFeature feature = checked(name, features[i], tables.shapes(), rules);
     const Rows& table = tables.weights()[feature.table];
     const TableShape& shape = tables.shapes()[feature.table];
+    const std::int64_t pressure = pressure_on(table);
+    const UpFront up_front = call.prefetch.up_front(table, pressure);
     FeaturePlan& planned = *new (&features_[i]) FeaturePlan{
         .args = {table.data, table.stride, shape.rows, feature.padding, shape.row_map, table.rows,
                  width_ * value_bytes, shape.scale},
         .kernels = {nullptr, nullptr},
         .row_bytes = static_cast<std::int32_t>(table.row_bytes),
-        .prefetch = call.prefetch.up_front(table, pressure_on(table)),
+        .prefetch = up_front,
+        .dealt_sixteenths = call.prefetch.dealt_sixteenths(
+            table, pressure, table.width * value_bytes, up_front.most_up_front >= 0),
         .feature = {feature.table, feature.pooling, feature.padding, feature.weighted,
                     feature.translated, sums_values(features[i], table)}};
     if (feature.translated || shape.keys != nullptr) [[unlikely]]
@@ -133,6 +137,7 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
   gather.bags = gather.by_position() && shape == BagShape::single ? BagShape::fixed : shape;
   if (shape == BagShape::offsets || shape == BagShape::lengths)
     gather.offsets = integer(signature_.bags_type.value_or(signature_.index_type));
+  if (shape == BagShape::dealt) gather.offsets = Integer::uint32;
   gather.padded =
       planned.is_translated() || (feature.padding >= 0 && feature.pooling != Pooling::none);
   gather.skips_bad = signature_.skip_bad_indices;
@@ -150,8 +155,9 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
 }
 
 void ForwardPlan::make_every_kernel() {
-  const auto last = unpooled() ? BagShape::single : BagShape::lengths;
   for (const FeaturePlan& feature : features_) {
+    auto last = feature.dealt_sixteenths > 0 ? BagShape::dealt : BagShape::lengths;
+    if (unpooled()) last = BagShape::single;
     for (int shape = 0; feature.kernels[0] != nullptr && shape <= static_cast<int>(last); ++shape) {
       for (const bool prefetches : {false, feature.prefetch.most_up_front >= 0})
         static_cast<void>(kernel(feature, static_cast<BagShape>(shape), prefetches));

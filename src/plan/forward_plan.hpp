@@ -22,6 +22,7 @@ struct FeaturePlan {
   mutable std::array<KernelSet*, 2> kernels;
   std::int32_t row_bytes;  // of its table
   UpFront prefetch;
+  std::int32_t dealt_sixteenths;  // as PrefetchPolicy says
   CheckedFeature feature;
 
   // Whether its kernels may meet `no_row` and `padding_row`.

@@ -3,9 +3,6 @@
 namespace bagjit {
 namespace {
 
-// Rows that are written back take long to finish, so they have a count of their own.
-constexpr std::int64_t lines_ahead_of_updates = 96;
-
 PrefetchKey as_key(const Prefetch& chosen, bool straddles) {
   if (chosen.distance == 0) return {};
   return {static_cast<std::uint16_t>(chosen.distance), chosen.level, straddles};
@@ -17,9 +14,8 @@ PrefetchPolicy::PrefetchPolicy(const Host& host, Isa isa, const std::optional<Pr
     : host_(&host),
       isa_(isa),
       setting_(setting ? setting : host.prefetch),
-      lines_ahead_(host.prefetch_lines),
-      near_bytes_(host.l2_bytes),
-      level_(host.prefetch_level) {
+      lines_{host.tuning.level, host.tuning.far_lines, host.tuning.near_lines,
+             host.tuning.lead_lines, host.l2_bytes} {
   if (!setting_) return;
   if (setting_->distance < 0 || setting_->distance > max_prefetch_distance) {
     fail(ErrorCode::invalid_argument, "prefetch.distance = %d: must be in [0, %d]",
@@ -44,28 +40,29 @@ PrefetchKey PrefetchPolicy::for_update(std::span<const Rows> views) const {
     row_bytes += view.row_bytes;
     any_straddles |= straddles(view);
   }
-  if (!setting_ && bytes <= host_->l2_bytes / 2) return {};
-  return as_key(setting_.value_or(ahead_by(lines_ahead_of_updates, row_bytes)), any_straddles);
+  if (!setting_ && !host_->exceeds_l2(bytes, host_->tuning.update_quarters)) return {};
+  return as_key(setting_.value_or(ahead_by(host_->tuning.update_lines, row_bytes)), any_straddles);
 }
 
 bool PrefetchPolicy::streams(const Rows& view) const {
   const bool off = setting_ && setting_->distance == 0;
-  return !off && view.stride == view.row_bytes && view.bytes() > host_->l2_bytes / 4;
+  return !off && view.stride == view.row_bytes &&
+         host_->exceeds_l2(view.bytes(), host_->tuning.streamed_quarters);
 }
 
 std::vector<PrefetchPolicy> PrefetchPolicy::alternatives() const {
   std::vector<PrefetchPolicy> all{{*host_, isa_, Prefetch{.distance = 0}}};
-  const auto add = [&](std::int64_t lines, std::int64_t near_bytes, CacheLevel level) {
+  const auto add = [&](const Lines& lines) {
     PrefetchPolicy& policy = all.emplace_back(*this);
     policy.setting_.reset();
-    policy.lines_ahead_ = lines;
-    policy.near_bytes_ = near_bytes;
-    policy.level_ = level;
+    policy.lines_ = lines;
   };
+  const Tuning& tuning = host_->tuning;
   for (const CacheLevel level : {CacheLevel::l1, CacheLevel::l2}) {
-    for (const std::int64_t lines : {32, 64, 128, 256, 512}) add(lines, host_->l2_bytes, level);
-    for (const std::int64_t near_bytes : {host_->l1_bytes, 8 * host_->l2_bytes})
-      add(host_->prefetch_lines, near_bytes, level);
+    for (const int far : {32, 64, 128, 256, 512})
+      add({level, far, far / 4, far / 2, host_->l2_bytes});
+    for (const std::int64_t l2_bytes : {host_->l1_bytes, 8 * host_->l2_bytes})
+      add({level, tuning.far_lines, tuning.near_lines, tuning.lead_lines, l2_bytes});
   }
   return all;
 }

@@ -1,4 +1,4 @@
-// Every decision on fetching rows ahead of their use. None changes a result's bits.
+// Every decision on when and in what order rows are fetched. None changes a result's bits.
 #pragma once
 
 #include <algorithm>
@@ -50,15 +50,25 @@ class PrefetchPolicy {
   // Whether reading or writing this view from end to end is worth prefetching.
   [[nodiscard]] bool streams(const Rows& view) const;
   // How many cache lines of short features are asked for before the earliest of them is pooled.
-  [[nodiscard]] std::int64_t lead() const { return lines_ahead_ / 2; }
-  [[nodiscard]] CacheLevel level() const { return setting_ ? setting_->level : level_; }
+  [[nodiscard]] std::int64_t lead() const { return lines_.lead; }
+  [[nodiscard]] CacheLevel level() const { return setting_ ? setting_->level : lines_.level; }
+
+  // The mean length of ragged bags, in sixteenths, below which they are dealt. Often 0.
+  [[nodiscard]] std::int32_t dealt_sixteenths(const Rows& table, std::int64_t bytes,
+                                              std::int64_t output_bytes, bool prefetched) const;
 
   // Other policies that may suit this host or a workload better.
   [[nodiscard]] std::vector<PrefetchPolicy> alternatives() const;
 
  private:
-  static constexpr std::int64_t lines_ahead_in_l2 = 48;
-  static constexpr std::int64_t longest_distance = 192;
+  // The part of the host's tuning that `alternatives` varies.
+  struct Lines {
+    CacheLevel level;
+    int far;
+    int near;
+    int lead;
+    std::int64_t l2_bytes;  // as tables are judged by it
+  };
 
   [[nodiscard]] Prefetch choose(const Rows& table, std::int64_t bytes) const;
   [[nodiscard]] Prefetch ahead_by(std::int64_t lines, std::int64_t row_bytes) const;
@@ -66,34 +76,44 @@ class PrefetchPolicy {
   const Host* host_;
   Isa isa_;
   std::optional<Prefetch> setting_;
-  std::int64_t lines_ahead_;  // of rows that come from memory
-  std::int64_t near_bytes_;   // the cache that needs no prefetch
-  CacheLevel level_;
+  Lines lines_;
 };
 
 // A one-call forward asks these for every feature.
 inline Prefetch PrefetchPolicy::ahead_by(std::int64_t lines, std::int64_t row_bytes) const {
   const auto per_row = std::clamp<std::int64_t>(divide_up(row_bytes, cache_line), 1, 64);
   const int rows = static_cast<int>(lines) / static_cast<int>(per_row);
-  return {std::clamp<int>(rows, 2, longest_distance), level_};
+  return {std::clamp<int>(rows, 2, host_->tuning.longest_distance), lines_.level};
 }
 
 // Within L2, a prefetch pays only if converting a row takes longer than fetching it, and
 // the row is one tile: AVX2 has too few registers for that.
 inline Prefetch PrefetchPolicy::choose(const Rows& table, std::int64_t bytes) const {
   if (setting_) return *setting_;
-  // Narrow rows overlap their own misses, and a prefetch would double their instructions. Within
-  // a wide row the processor's own prefetch takes over.
-  const bool narrow = table.row_bytes <= std::int64_t{2} * cache_line;
-  const bool wide = table.row_bytes >= std::int64_t{12} * cache_line;
-  if (bytes > near_bytes_ * 4) return ahead_by(lines_ahead_ / (wide ? 2 : 1), table.row_bytes);
+  const Tuning& tuning = host_->tuning;
+  const auto past = [&](int quarters) { return bytes > lines_.l2_bytes / 4 * quarters; };
+  const bool narrow = table.row_bytes <= std::int64_t{tuning.narrow_row_lines} * cache_line;
+  const bool wide = table.row_bytes >= std::int64_t{tuning.wide_row_lines} * cache_line;
+  if (past(tuning.far_quarters)) return ahead_by(lines_.far / (wide ? 2 : 1), table.row_bytes);
   if (wide && table.format == Format::fp32) return {};
-  if (bytes > (narrow ? near_bytes_ * 3 / 2 : near_bytes_ / 2))
-    return ahead_by(lines_ahead_ / 4, table.row_bytes);
+  if (past(narrow ? tuning.narrow_near_quarters : tuning.near_quarters))
+    return ahead_by(lines_.near, table.row_bytes);
   if (bytes <= host_->l1_bytes || table.format == Format::fp32 || table.width < 128 ||
       isa_ != Isa::avx512)
     return {};
-  return {std::min(16, ahead_by(lines_ahead_in_l2, table.row_bytes).distance), CacheLevel::l1};
+  const int distance = ahead_by(tuning.converted_lines, table.row_bytes).distance;
+  return {std::min(tuning.converted_distance, distance), CacheLevel::l1};
+}
+
+inline std::int32_t PrefetchPolicy::dealt_sixteenths(const Rows& table, std::int64_t bytes,
+                                                     std::int64_t output_bytes,
+                                                     bool prefetched) const {
+  const Tuning& tuning = host_->tuning;
+  if (isa_ == Isa::portable || output_bytes > tuning.dealt_output_bytes) return 0;
+  int lines = prefetched ? tuning.dealt_near_lines : tuning.dealt_cached_lines;
+  if (host_->exceeds_l2(bytes, tuning.dealt_far_quarters)) lines = tuning.dealt_far_lines;
+  const std::int64_t widest = std::max({table.row_bytes, output_bytes, std::int64_t{1}});
+  return 16 * lines / static_cast<int>(divide_up(widest, cache_line));
 }
 
 }  // namespace bagjit

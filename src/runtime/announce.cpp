@@ -31,9 +31,11 @@ std::string kernel_name(const Kernel& kernel) {
   const auto add = [&](const std::string& part) { text.append("_").append(part); };
   add(name(key.formula));
   if (key.formula == FormulaKind::train) add(name(static_cast<Rule>(key.variant)));
+  if (key.gather.bags == BagShape::dealt) add("dealt");
+  if (key.gather.bags == BagShape::lone) add("lone");
   if (key.gather.reduce != Reduce::nothing) {
-    constexpr std::array<const char*, 4> reductions{"", "sum", "max", "copy"};
-    add(reductions[static_cast<int>(key.gather.reduce)]);
+    constexpr std::array reductions{"", "sum", "max", "copy", "values"};
+    add(reductions.at(static_cast<int>(key.gather.reduce)));
     add(name(key.gather.format));
     add("to");
   }

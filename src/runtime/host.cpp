@@ -1,5 +1,6 @@
 #include "runtime/host.hpp"
 
+#include <cpuid.h>
 #include <cpuinfo.h>
 #include <dlfcn.h>
 #include <pthread.h>
@@ -7,10 +8,12 @@
 #include <atomic>
 #include <charconv>
 #include <cstdlib>
+#include <cstring>
 #include <string_view>
 
 #include "bagjit/runtime.hpp"
 #include "kernel/fail.hpp"
+#include "runtime/retune.hpp"
 #include "x86/generate.hpp"
 
 #ifdef BAGJIT_CPUINFO_BUILT_IN
@@ -131,12 +134,8 @@ void read_cpuinfo() {
 void read_processor() {
   the_host.best_isa = codegen::host_isa();
   read_cpuinfo();
-  // Zen 5, the AMD core with a 48 KiB L1, does best fetching straight into it. Earlier cores do
-  // better with L2.
-  __builtin_cpu_init();
-  if (the_host.l1_bytes >= 48 << 10 && __builtin_cpu_is("amd"))
-    the_host.prefetch_level = CacheLevel::l1;
-  if (__builtin_cpu_is("znver1")) the_host.prefetch_lines = 64;  // a twentieth faster there
+  const CoreId core = core_id();
+  the_host.tuning = tuning_for(core.vendor.data(), core.family, core.model);
 }
 
 }  // namespace
@@ -160,6 +159,25 @@ const Host& host() {
          bad_setting.value, bad_setting.rule);
   }
   return the_host;
+}
+
+CoreId core_id() {
+  CoreId core;
+  std::array<unsigned, 3> words{};
+  unsigned first = 0;
+  __cpuid(0, first, words[0], words[2], words[1]);
+  std::memcpy(core.vendor.data(), words.data(), sizeof(words));
+  __cpuid(1, first, words[0], words[2], words[1]);
+  core.family = static_cast<int>((first >> 8 & 0xf) + (first >> 20 & 0xff));
+  core.model = static_cast<int>((first >> 4 & 0xf) | (first >> 12 & 0xf0));
+  return core;
+}
+
+Tuning host_tuning() { return host().tuning; }
+
+void retune_host(const Tuning& tuning) {
+  host();
+  the_host.tuning = tuning;
 }
 
 Isa default_isa() { return host().default_isa(); }

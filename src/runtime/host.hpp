@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "bagjit/execution.hpp"
+#include "kernel/tuning.hpp"
 
 namespace bagjit {
 
@@ -19,16 +20,16 @@ struct Host {
   // What a core has when cpuinfo cannot say.
   std::int64_t l1_bytes = 32 << 10;
   std::int64_t l2_bytes = 1 << 20;
-  // For rows that come from memory: where they are fetched to, and how many cache lines on their
-  // way keep it busy, whatever the size of a row.
-  CacheLevel prefetch_level = CacheLevel::l2;
-  std::int64_t prefetch_lines = 256;
+  Tuning tuning;
 
   bool verbose = false;
   bool perf_map = false;
   std::array<char, PATH_MAX> dump_directory{};
   std::optional<Prefetch> prefetch;
 
+  [[nodiscard]] bool exceeds_l2(std::int64_t bytes, int quarters) const {
+    return bytes > l2_bytes / 4 * quarters;
+  }
   [[nodiscard]] Isa default_isa() const { return std::min(best_isa, isa_cap.value_or(best_isa)); }
 };
 

@@ -14,7 +14,7 @@ namespace bagjit {
 Kernel::Kernel(const KernelKey& key) : key_(key), formula_(make_formula(key)) {
   codegen::Code code;
   if (key.isa != Isa::portable) {
-    code = codegen::generate(key, formula_, host().dump_directory[0] != 0);
+    code = codegen::generate(key, formula_, host().tuning, host().dump_directory[0] != 0);
     refusal_ = code_.load(code.bytes);
     if (refusal_ == ENOMEM) throw std::bad_alloc();  // may pass, so no slow kernel is cached
   }

@@ -12,10 +12,6 @@ namespace bagjit {
 namespace {
 
 constexpr int max_threads = 4096;
-constexpr std::int64_t most_tasks_per_worker = 8;
-constexpr std::int64_t least_work_per_worker = 8192;
-// More tasks even out a slow one, but each starts with nothing prefetched.
-constexpr std::int64_t least_work_per_extra_task = 49152;
 
 struct Job {
   Executor::Task task;
@@ -47,8 +43,8 @@ void drain(void* context) {
 
 Executor::~Executor() = default;
 
-Team::Team(const Execution& execution)
-    : executor_(execution.executor), threads_(execution.threads) {
+Team::Team(const Execution& execution, const Tuning& tuning)
+    : executor_(execution.executor), threads_(execution.threads), tuning_(&tuning) {
   if (threads_ < 0 || threads_ > max_threads) {
     fail(ErrorCode::invalid_argument, "threads = %d: must be in [0, %d]", threads_, max_threads);
   }
@@ -61,11 +57,11 @@ int Team::workers() const {
 }
 
 std::int64_t Team::tasks_for(std::int64_t work) const {
-  if (work < 2 * least_work_per_worker) return 1;
-  const std::int64_t count = std::min<std::int64_t>(workers(), work / least_work_per_worker);
+  if (work / 2 < tuning_->work_for_worker) return 1;
+  const std::int64_t count = std::min<std::int64_t>(workers(), work / tuning_->work_for_worker);
   if (count == 1) return 1;
-  return count * std::clamp<std::int64_t>(work / count / least_work_per_extra_task, 1,
-                                          most_tasks_per_worker);
+  return count * std::clamp<std::int64_t>(work / count / tuning_->work_for_extra_task, 1,
+                                          tuning_->tasks_for_worker);
 }
 
 void Team::spread(std::int64_t count, Executor::Task task, void* context) const {

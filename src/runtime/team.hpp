@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "bagjit/execution.hpp"
+#include "kernel/tuning.hpp"
 
 namespace bagjit {
 
@@ -16,7 +17,7 @@ struct ExecutorFailure {
 
 class Team {
  public:
-  explicit Team(const Execution& execution);
+  Team(const Execution& execution, const Tuning& tuning);
 
   // How many tasks to cut this much work into. A unit of work is about one cache line read; a
   // call that is too small to repay waking other threads gets 1.
@@ -46,6 +47,7 @@ class Team {
 
   Executor* executor_;
   int threads_;
+  const Tuning* tuning_;
 };
 
 }  // namespace bagjit

@@ -176,6 +176,14 @@ TEST_F(Reports, TunePrintsSettingsThatTheLibraryAccepts) {
   succeed(last_line.substr(0, last_line.size() - 1) + forward);
 }
 
+TEST_F(Reports, TunePrintsARowForTheHost) {
+  const std::string row = json("tune --repeats 1 --rows 100").at("row");
+  EXPECT_TRUE(row.starts_with("Row{\"") && row.ends_with("}},")) << row;
+  EXPECT_NE(row.find(cpu_name()), std::string::npos) << row;
+  for (const char* field : {".level = CacheLevel::l", ".far_lines = ", ".update_lines = "})
+    EXPECT_NE(row.find(field), std::string::npos) << row;
+}
+
 TEST_F(Reports, TheCheckAndTheChecksumSeeEveryBitButANansPayload) {
   const auto holding = [&](std::uint16_t bits) {
     return Contents{.tensors = {{"output", tensor<std::uint16_t>("BF16", {2}, {1, bits})}}};

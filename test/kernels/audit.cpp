@@ -64,7 +64,8 @@ bool is_pointer_field(std::size_t offset) {
                      offsetof(KernelArgs, source),      offsetof(KernelArgs, row_map),
                      offsetof(KernelArgs, weights),     offsetof(KernelArgs, divisors),
                      offsetof(KernelArgs, winner_rows), offsetof(KernelArgs, winner_keys),
-                     offsetof(KernelArgs, winners),     offsetof(KernelArgs, output)};
+                     offsetof(KernelArgs, winners),     offsetof(KernelArgs, output),
+                     offsetof(KernelArgs, hands)};
   for (int stream = 0; stream < max_streams; ++stream) {
     fields.push_back(stream_pointer(stream));
     fields.push_back(stream_pointer(stream) + offsetof(StreamArgs, rows));

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <fstream>
 #include <map>
+#include <sstream>
 
 #include "formulas/formulas.hpp"
 #include "kernels/audit.hpp"
@@ -13,6 +14,7 @@
 #include "support/families.hpp"
 #include "support/fresh_process.hpp"
 #include "support/mixed_work.hpp"
+#include "x86/generate.hpp"
 
 namespace bagjit::test {
 namespace {
@@ -86,12 +88,16 @@ TEST_P(Kernels, OfEveryFamilyStoreOnlyToTheirOutputs) {
         setenv("BAGJIT_DUMP", directory.c_str(), 1);
         run_every_family(isa);
         std::map<std::string, int> kinds;
+        std::string names;
         for (const auto& file : std::filesystem::directory_iterator(directory)) {
+          names += file.path().filename();
           if (file.path().extension() == ".bin") ++kinds[check_dumped(file.path(), isa)];
         }
         std::filesystem::remove_all(directory);
         for (const auto& [kind, count] : kinds) std::printf("%d %s kernels\n", count, kind.c_str());
         require(kinds.size() == declared_outputs.size(), "a kind of kernel was never dumped");
+        for (const char* shape : {"_dealt_sum_", "_dealt_max_", "_lone_"})
+          require(names.find(shape) != std::string::npos, "no kernel is named ", shape);
       },
       {{"BAGJIT_ISA", name(isa)}});
 }
@@ -124,6 +130,30 @@ TEST_P(Kernels, OfEveryFamilyKeepTheCallingConventionAtEveryExit) {
 
 INSTANTIATE_TEST_SUITE_P(Generated, Kernels, testing::Values(Isa::avx2, Isa::avx512),
                          [](const auto& info) { return name(info.param); });
+
+// The generator needs no AVX-512 to write it.
+TEST(Listing, ALoneRowOfTwoVectorsTakesAtMost41InstructionsOfRowwiseAdagrad) {
+  KernelKey key{
+      .width = 32,
+      .isa = Isa::avx512,
+      .formula = FormulaKind::train,
+      .variant = static_cast<std::uint8_t>(Rule::rowwise_adagrad),
+      .gather = {.reduce = Reduce::sum, .indices = Integer::address, .bags = BagShape::lone},
+      .stream_prefetch = {.distance = 16}};
+  key.streams[train_formula::weight] =
+      key.streams[train_formula::second_moment] = {Format::fp32, Integer::uint32, true, true};
+  const std::string listing = codegen::generate(key, make_formula(key), {}, true).listing;
+  // From the loop's start to its jump back, with the work that only a bag's first row does.
+  std::istringstream loop(listing.substr(listing.find("align")));
+  std::string line;
+  std::getline(loop, line);
+  int instructions = 1;
+  while (std::getline(loop, line) && line.find("jl ") == std::string::npos)
+    instructions += line.ends_with(':') ? 0 : 1;
+  std::printf("%d instructions\n", instructions);
+  EXPECT_GT(instructions, 20) << listing;
+  EXPECT_LE(instructions, 41) << listing;
+}
 
 Bytes operator+(Bytes a, const Bytes& b) {
   a.insert(a.end(), b.begin(), b.end());

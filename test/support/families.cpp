@@ -76,7 +76,42 @@ void check_position_weights(const Variant& variant, const Executions& executions
   }
 }
 
+// With `whole_values`, a bag of one int8 row has the bits of that row, in every shape of bags.
+void check_whole_values(const Variant& variant, const Executions& executions) {
+  const Layout layout{variant.placement};
+  Random random(variant.width);
+  const Array rows(Format::fp32, random_values(random, 3, variant.width), variant.width, layout);
+  const Array codes(Format::int8, 3, variant.width, layout);
+  quantize(rows.matrix(), codes.matrix());
+  const Array values(Format::fp32, 3, variant.width, layout);
+  dequantize(codes.matrix(), values.matrix());
+  const Feature feature{.whole_values = true};
+  for (const auto& [bags, step] : {std::pair(20, 1), {6, 2}, {20, 2}}) {
+    std::vector<std::int32_t> indices, lengths(bags);
+    model::Grid expected(bags, model::Grid::value_type(variant.width, 0.0));
+    for (int bag = 0; bag < bags; bag += step) {
+      lengths[bag] = 1;
+      indices.push_back(bag % 3);
+      for (int c = 0; c < variant.width; ++c) expected[bag][c] = values.at(bag % 3, c);
+    }
+    const std::vector<float> ones(indices.size(), 1);
+    for (const Execution& execution : executions) {
+      for (const Vector& weights : {Vector{}, Vector(ones)}) {
+        const Array output(Format::fp32, bags, variant.width, layout);
+        forward(codes.matrix(),
+                {.indices = indices,
+                 .bags = Bags::lengths(lengths),
+                 .sample_weights = weights,
+                 .features = {&feature, 1}},
+                output.matrix(), {}, execution);
+        output.check_same_bits({Format::fp32, expected, variant.width});
+      }
+    }
+  }
+}
+
 void add_lookups(Families& all) {
+  all.push_back({"whole_values", check_whole_values});
   all.push_back({"position_weights", check_position_weights});
   all.push_back(bag_family("forward", [](BagTester& tester) {
     for_each_lookup(tester, [&] { tester.check_forward(); });
@@ -96,6 +131,18 @@ void add_lookups(Families& all) {
       tester.lengths(Lengths::one_odd).check_forward();
     }
     tester.form(Bags::Form::fixed).check_forward();
+  }));
+  all.push_back(bag_family("dealt_bags", [](BagTester& tester) {
+    tester.bags(21, 4).lengths(Lengths::mostly_short);
+    for_each_lookup(tester, [&] { tester.check_forward(Routes::one_call); });
+  }));
+  all.push_back(bag_family("lone_rows", [](BagTester& tester) {
+    tester.table(
+        {.rows = 200, .width = tester.spec().tables[0].width, .format = tester.spec().output});
+    tester.form(Bags::Form::fixed).bags(12, 3).hot_share(0);
+    for (const Pooling pooling : {Pooling::sum, Pooling::mean})
+      tester.pooling(pooling).check_training({.rule = Rule::rowwise_adagrad}, 1);
+    tester.pooling(Pooling::max).check_training({.rule = Rule::lamb}, 1);
   }));
   all.push_back(bag_family("renorm", [](BagTester& tester) {
     for (const double p : {1.0, 2.0, HUGE_VAL}) tester.check_renorm({0.4, p});

@@ -154,6 +154,9 @@ std::vector<std::int64_t> Workload::draw_lengths() {
     lengths.assign(spec.bags, spec.longest_bag);
   } else if (kind == Lengths::random) {
     for (std::int64_t& length : lengths) length = random.between(0, spec.longest_bag);
+  } else if (kind == Lengths::mostly_short) {
+    for (std::int64_t& length : lengths) length = random.between(0, 3) / 2 * random.between(1, 2);
+    for (std::int64_t length = 3; length <= spec.longest_bag + 1; ++length) some_bag() = length;
   } else if (kind == Lengths::nearly_one_hot) {
     --some_bag();
     ++some_bag();

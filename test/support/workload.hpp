@@ -28,6 +28,7 @@ enum class Lengths : std::uint8_t {
   one_odd,         // equal, but for one bag
   nearly_one_hot,  // as many lookups as bags, with a bag of 0 and a bag of 2 among them
   mixed,           // each feature draws one of the above
+  mostly_short,    // half are empty, and one has each length from 3 to just past the longest
 };
 
 struct WorkloadSpec {

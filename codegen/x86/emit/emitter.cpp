@@ -9,9 +9,6 @@ bool is_zero(const Constant& constant) {
   return constant.kind == Constant::Kind::splat && constant.words[0] == 0;
 }
 
-}  // namespace
-namespace {
-
 constexpr std::array<std::uint32_t, 6> callee_saved{3, 5, 12, 13, 14, 15};
 constexpr std::uint64_t usable_gps = 0xffff & ~(1U << 4 | 1U << 7);  // not rsp, nor rdi
 
@@ -21,10 +18,11 @@ Mem argument(std::size_t offset, int bytes) {
   return x86::ptr(x86::rdi, static_cast<std::int32_t>(offset), bytes);
 }
 
-Emitter::Emitter(Isa isa, int width, Mode mode)
+Emitter::Emitter(Isa isa, int width, const Tuning& tuning, Mode mode)
     : Assembly(mode),
       isa_(isa),
       tail_(width % lanes(isa)),
+      tuning_(tuning),
       general_(usable_gps),
       vectors_(mode == Mode::rehearse ? ~std::uint64_t{0}
                                       : (std::uint64_t{1} << vector_registers(isa)) - 1) {}

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernel/args.hpp"
+#include "kernel/tuning.hpp"
 #include "x86/emit/assembly.hpp"
 #include "x86/emit/registers.hpp"
 
@@ -38,10 +39,11 @@ Mem argument(std::size_t offset, int bytes = 8);
 class Emitter : public Assembly {
  public:
   // A rehearsal has more vector registers than any CPU, so that it can tell how many are missing.
-  Emitter(Isa isa, int width, Mode mode);
+  Emitter(Isa isa, int width, const Tuning& tuning, Mode mode);
 
   static int vector_registers(Isa isa) { return isa == Isa::avx512 ? 32 : 16; }
   static int lanes(Isa isa) { return isa == Isa::avx512 ? 16 : 8; }
+  [[nodiscard]] const Tuning& tuning() const { return tuning_; }
   [[nodiscard]] bool avx512() const { return isa_ == Isa::avx512; }
   [[nodiscard]] int lanes() const { return lanes(isa_); }
   // On AVX-512, the lanes of a row's last, partial vector.
@@ -89,6 +91,7 @@ class Emitter : public Assembly {
 
   Isa isa_;
   int tail_;
+  const Tuning& tuning_;
   Pool general_;
   Pool vectors_;
   std::vector<std::pair<Constant, HeldVec>> pinned_;

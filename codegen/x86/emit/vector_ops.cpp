@@ -85,11 +85,13 @@ void copy(Emitter& e, const Vec& target, const Vec& source) {
 
 void zero(Emitter& e, const Vec& target) { e.op(kIdVxorps, xmm(target), xmm(target), xmm(target)); }
 
-void multiply_add(Emitter& e, const Vec& target, const Vec& a, const Vec& b, const Vec& c) {
-  if (same(target, a)) return e.op(kIdVfmadd213ps, target, b, c);
-  if (same(target, b)) return e.op(kIdVfmadd213ps, target, a, c);
+void multiply_add(Emitter& e, const Vec& target, const Vec& a, const Vec& b, const Vec& c,
+                  bool one_lane) {
+  const Instruction into_factor = one_lane ? kIdVfmadd213ss : kIdVfmadd213ps;
+  if (same(target, a)) return e.op(into_factor, target, b, c);
+  if (same(target, b)) return e.op(into_factor, target, a, c);
   copy(e, target, c);
-  e.op(kIdVfmadd231ps, target, a, b);
+  e.op(one_lane ? kIdVfmadd231ss : kIdVfmadd231ps, target, a, b);
 }
 
 Condition::Condition(Emitter& e, Test test, const Vec& a, const Vec& b) : e_(e) {
@@ -168,7 +170,6 @@ void fold(Emitter& e, Instruction instruction, const Vec& total) {
     }
     e.op(instruction, narrowed(total, half), narrowed(total, half), to);
   }
-  e.op(kIdVbroadcastss, total, xmm(total));
 }
 
 void interleave(Emitter& e, const Vec& even, const Vec& odd) {

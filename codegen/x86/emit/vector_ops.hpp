@@ -11,7 +11,8 @@ namespace bagjit::codegen {
 void copy(Emitter& e, const Vec& target, const Vec& source);
 void zero(Emitter& e, const Vec& target);
 // target = a * b + c, rounded once.
-void multiply_add(Emitter& e, const Vec& target, const Vec& a, const Vec& b, const Vec& c);
+void multiply_add(Emitter& e, const Vec& target, const Vec& a, const Vec& b, const Vec& c,
+                  bool one_lane = false);
 
 // The lanes where a comparison holds. AVX-512 keeps them in a mask register, so only one
 // Condition may be alive at a time.
@@ -41,7 +42,7 @@ void store_part(Emitter& e, const Mem& at, const Vec& source, int count, int bit
 // total = instruction(total, b), or total += a * b for a multiply-add, in the first `count` lanes.
 void accumulate(Emitter& e, Instruction instruction, const Vec& total, const Vec& a, const Vec& b,
                 int count);
-// Folds a vector's halves together until one value is left, and puts that in every lane.
+// Folds a vector's halves together until one value is left, in the low lane.
 void fold(Emitter& e, Instruction instruction, const Vec& total);
 
 // From the even and the odd columns of two vectors' worth of a row, to its first and second half.

@@ -22,7 +22,8 @@ struct Cursor {
   HeldGp output;    // held only in forward: the segment's row of stream 0
   HeldGp table;     // held only in forward: where a KernelArgs with this feature's table would lie
   bool tiled = false;
-  Label stop;  // returns kernel_stopped
+  int working_gps = 0;  // that must stay free for the work on one tile
+  Label stop;           // returns kernel_stopped
 
   [[nodiscard]] Mem table_field(std::size_t offset) const {
     return table.owned() ? x86::qword_ptr(table, static_cast<std::int32_t>(offset))

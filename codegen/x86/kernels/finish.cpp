@@ -4,14 +4,9 @@
 #include <functional>
 
 #include "x86/emit/vector_ops.hpp"
-#include "x86/kernels/prefetch.hpp"
 
 namespace bagjit::codegen {
 namespace {
-
-// Past this many bytes of a row, the hardware's own prefetcher has caught on.
-constexpr std::int64_t most_prefetched = 1024;
-constexpr std::int64_t least_streamed_ahead = 8192;
 
 // clang-format off
 Instruction instruction_of(Op op) {
@@ -34,19 +29,33 @@ Instruction instruction_of(Op op) {
 }
 // clang-format on
 
-Mem stream_argument(int stream, std::size_t field) {
-  return argument(offsetof(KernelArgs, streams) + stream * sizeof(StreamArgs) + field);
+// Only the low lane of a row value means anything. A root or a quotient of one lane is quicker, and
+// whatever the others hold cannot slow the core down.
+Instruction on_one_lane(Instruction instruction) {
+  switch (instruction) {
+    // clang-format off
+    case kIdVaddps: return kIdVaddss;
+    case kIdVsubps: return kIdVsubss;
+    case kIdVmulps: return kIdVmulss;
+    case kIdVdivps: return kIdVdivss;
+    case kIdVminps: return kIdVminss;
+    case kIdVmaxps: return kIdVmaxss;
+    default: return instruction;
+      // clang-format on
+  }
 }
 
 HeldVec borrow(const Vec& vec) { return HeldVec(vec); }
 
 }  // namespace
 
-Finish::Finish(Emitter& e, const KernelKey& key, const Formula& formula, const Cursor& cursor)
+Finish::Finish(Emitter& e, const KernelKey& key, const Formula& formula, Streams& streams,
+               bool one_tile)
     : e_(e),
       key_(key),
       formula_(formula),
-      cursor_(cursor),
+      streams_(streams),
+      one_tile_(one_tile),
       values_(formula.nodes().size()),
       uses_left_(formula.nodes().size()),
       lanes_(formula.nodes().size()) {
@@ -58,90 +67,6 @@ Finish::Finish(Emitter& e, const KernelKey& key, const Formula& formula, const C
       }
     }
   }
-}
-
-HeldGp Finish::row_number(int stream, const Gp& segment) {
-  const Integer type = key_.streams[stream].rows;
-  if (type == Integer::absent) return e_.gp(segment);
-  HeldGp row = e_.gp(stream_argument(stream, offsetof(StreamArgs, rows)));
-  e_.load_integer(row, type, row, segment);
-  return row;
-}
-
-HeldGp Finish::row_start(int stream, const Gp& segment) {
-  if (cursor_.output.owned()) return HeldGp(static_cast<const Gp&>(cursor_.output));
-  HeldGp row = row_number(stream, segment);
-  e_.op(kIdImul, row, stream_argument(stream, offsetof(StreamArgs, stride)));
-  e_.op(kIdAdd, row, stream_argument(stream, offsetof(StreamArgs, data)));
-  return row;
-}
-
-void Finish::prefetch_streams() {
-  if (prefetches_in_groups()) return prefetch_first_lines();
-  if (key_.stream_prefetch.distance != 0) prefetch_later_tile({.columns = key_.width});
-}
-
-// Narrow rows take so few instructions that several are under way at once.
-bool Finish::prefetches_in_groups() const {
-  return key_.stream_prefetch.distance != 0 && key_.gather.reduce != Reduce::nothing &&
-         key_.width > 32;
-}
-
-void Finish::prefetch_later_tile(const Tile& tile) {
-  const HeldGp later = e_.gp();
-  look_ahead(e_, later, cursor_.segment, x86::ptr(cursor_.segment, key_.stream_prefetch.distance),
-             BAGJIT_ARG(last));
-  for (int stream = 0; stream < max_streams; ++stream) {
-    if (!is_scattered(stream)) continue;
-    if (formula_.use(stream) == StreamUse::row_value) {
-      if (!prefetches_in_groups()) prefetch_first_line(stream, later);
-      continue;
-    }
-    const Format format = key_.streams[stream].format;
-    const std::int64_t bytes = layout(format).bytes(tile.columns);
-    // Unless it starts on a cache line, a tile may end in a line that steps of 64 bytes miss.
-    PrefetchKey how = key_.stream_prefetch;
-    how.straddles |= layout(format).bytes(tile.first) % cache_line != 0 ||
-                     (tile.origin && bytes % cache_line != 0);
-    const HeldGp row = row_start(stream, later);
-    prefetch_lines(e_, how, RowAddress{format, row, tile.origin}.at(tile.first),
-                   static_cast<int>(std::min(bytes, most_prefetched)));
-  }
-}
-
-// A prefetch that misses the TLB holds up the core until its page is found, and a row has too many
-// instructions for the next row's to begin meanwhile. So several rows' pages are asked for at once.
-void Finish::prefetch_first_lines() {
-  int whole_rows = 0;
-  for (int stream = 0; stream < max_streams; ++stream)
-    whole_rows += formula_.use(stream) == StreamUse::columns ? 1 : 0;
-  // A larger group shares the wait among more rows, until their misses queue up.
-  const int group = key_.width > 64 && whole_rows == 1 ? 8 : 4;
-  const Label again = e_.label();
-  const Label done = e_.label();
-  e_.op(kIdTest, cursor_.segment, group - 1);
-  e_.op(kIdJnz, done);
-  const HeldGp later = e_.gp();
-  const HeldGp member = e_.gp(cursor_.segment);
-  e_.bind(again);
-  look_ahead(e_, later, cursor_.segment, x86::ptr(member, key_.stream_prefetch.distance),
-             BAGJIT_ARG(last));
-  for (int stream = 0; stream < max_streams; ++stream) {
-    if (is_scattered(stream)) prefetch_first_line(stream, later);
-  }
-  e_.op(kIdInc, member);
-  e_.op(kIdTest, member, group - 1);
-  e_.op(kIdJnz, again);
-  e_.bind(done);
-}
-
-void Finish::prefetch_first_line(int stream, const Gp& segment) {
-  const PrefetchKey how{.level = key_.stream_prefetch.level};
-  prefetch_lines(e_, how, x86::ptr(row_start(stream, segment)), 1);
-}
-
-bool Finish::is_scattered(int stream) const {
-  return formula_.use(stream) != StreamUse::unused && key_.streams[stream].rows != Integer::absent;
 }
 
 std::vector<HeldVec*> Finish::row_values(const Pass& pass) {
@@ -157,8 +82,26 @@ std::vector<HeldVec*> Finish::row_values(const Pass& pass) {
   return handles;
 }
 
+void Finish::compute_shared_values(const Pass& pass) {
+  for (const NodeId id : pass.row_nodes) {
+    if (!formula_[id].from_streams) compute_row_node(id);
+  }
+  for (std::size_t id = 0; id < values_.size(); ++id) uses_left_[id] += values_[id].owned() ? 1 : 0;
+}
+
 void Finish::compute_row_values(const Pass& pass) {
   for (const NodeId id : pass.row_nodes) compute_row_node(id);
+  for (const HeldVec* value : row_values(pass)) {
+    auto spread = spread_[value - values_.data()];
+    if (!spread) e_.op(kIdVbroadcastss, *value, xmm(*value));
+    spread = true;
+  }
+}
+
+// A square is never -0, so adding it to +0 would change no bit.
+bool Finish::starts_with_a_square(const Node& node, int vector) const {
+  return node.op == Op::dot && node.operands[0] == node.operands[1] && one_tile_ &&
+         (vector + 1) * e_.lanes() <= std::min(key_.width, reduction_lanes);
 }
 
 void Finish::begin(const Pass& pass) {
@@ -173,6 +116,7 @@ void Finish::begin(const Pass& pass) {
                        e_.lanes() * 4));
         continue;
       }
+      if (starts_with_a_square(formula_[id], lane / e_.lanes())) continue;
       const auto start = std::bit_cast<std::uint32_t>(reduction_start(op));
       start == 0 ? zero(e_, lanes) : copy(e_, lanes, e_.splat(start));
     }
@@ -185,7 +129,7 @@ void Finish::locate_streams(const Pass& pass) {
   for (const NodeId id : pass.column_nodes) {
     const Node& node = formula_[id];
     if ((node.op == Op::load || stores(node.op)) && !rows_[node.detail].owned()) {
-      rows_[node.detail] = row_start(static_cast<int>(node.detail), cursor_.segment);
+      rows_[node.detail] = streams_.row_start(static_cast<int>(node.detail));
     }
   }
 }
@@ -225,8 +169,6 @@ bool Finish::stores_pairs(const Pass& pass) const {
 
 void Finish::sweep(const Pass& pass, const Tile& tile, Gathered* gathered) {
   if (pass.gathers) {
-    // Tile by tile, since a long burst of prefetches stalls the core.
-    if (prefetches_in_groups() && &pass == &formula_.passes().back()) prefetch_later_tile(tile);
     if (!stores_pairs(pass)) gathered->totals.put_in_order();
     locate_streams(pass);
   }
@@ -275,10 +217,12 @@ void Finish::end(const Pass& pass) {
 void Finish::prefetch_ahead(const Chunk& chunk) {
   for (int stream = 0; stream < max_streams; ++stream) {
     const Layout& parts = layout(key_.streams[stream].format);
-    if (!key_.streams[stream].streamed || !rows_[stream].owned() ||
+    const StreamKey& own = key_.streams[stream];
+    if (!own.prefetched || own.rows != Integer::absent || !rows_[stream].owned() ||
         parts.bytes(chunk.tile.column(e_, chunk.vector)) % cache_line != 0)
       continue;
-    const std::int64_t ahead = std::max(parts.row_bytes(key_.width), least_streamed_ahead);
+    const std::int64_t ahead =
+        std::max<std::int64_t>(parts.row_bytes(key_.width), e_.tuning().streamed_bytes);
     e_.op(kIdPrefetcht0, compat::shifted(address(stream, chunk), ahead));
   }
 }
@@ -312,6 +256,8 @@ HeldVec Finish::use(NodeId id, bool from_column) {
 }
 
 void Finish::compute_row_node(NodeId id) {
+  if (computed_[id]) return;
+  computed_.set(id);
   const Node& node = formula_[id];
   const int stream = static_cast<int>(node.detail);
   switch (node.op) {
@@ -320,14 +266,13 @@ void Finish::compute_row_node(NodeId id) {
       return;
     case Op::row:
       values_[id] = e_.vec();
-      return e_.broadcast(values_[id], row_number(0, cursor_.segment));
+      return e_.op(kIdVmovd, xmm(values_[id]), low32(streams_.row_number(0)));
     case Op::load_row:
       values_[id] = e_.vec();
-      return load_broadcast(e_, key_.streams[stream].format, values_[id],
-                            x86::ptr(row_start(stream, cursor_.segment)));
+      return codec(key_.streams[stream].format).load(e_, values_[id], streams_.value(stream).at, 1);
     case Op::store_row:
       return codec(key_.streams[stream].format)
-          .store(e_, x86::ptr(row_start(stream, cursor_.segment)), use(node.operands[0], false), 1,
+          .store(e_, streams_.value(stream).at, use(node.operands[0], false), 1,
                  Narrowing::nearest);
     default:
       return compute_arithmetic(id);
@@ -353,16 +298,20 @@ void Finish::compute_column_node(NodeId id, const Chunk& chunk) {
     codec(key_.streams[stream].format)
         .store(e_, address(stream, chunk), use(node.operands[0], true), count, narrowing(node));
   } else if (reduces(node.op)) {
-    const Vec& total = lanes_[id][chunk.vector % lanes_[id].size()];
-    const HeldVec a = use(node.operands[0], true);
-    if (node.op == Op::dot) {
-      accumulate(e_, kIdVfmadd231ps, total, a, use(node.operands[1], true), count);
-    } else {
-      accumulate(e_, instruction_of(node.op), total, total, a, count);
-    }
+    accumulate_chunk(id, chunk);
   } else {
     compute_arithmetic(id);
   }
+}
+
+void Finish::accumulate_chunk(NodeId id, const Chunk& chunk) {
+  const Node& node = formula_[id];
+  const int count = chunk.tile.count(e_, chunk.vector);
+  const Vec& total = lanes_[id][chunk.vector % lanes_[id].size()];
+  const HeldVec a = use(node.operands[0], true);
+  if (node.op != Op::dot) return accumulate(e_, instruction_of(node.op), total, total, a, count);
+  accumulate(e_, starts_with_a_square(node, chunk.vector) ? kIdVmulps : kIdVfmadd231ps, total, a,
+             use(node.operands[1], true), count);
 }
 
 void Finish::compute_arithmetic(NodeId id) {
@@ -377,23 +326,29 @@ void Finish::compute_arithmetic(NodeId id) {
 }
 
 void Finish::emit_arithmetic(const Node& node, const Vec& target, const std::vector<HeldVec>& in) {
+  const auto view = [&](const Vec& vec) { return node.per_column ? vec : xmm(vec); };
+  const Vec halves = narrowed(target, node.per_column ? e_.lanes() * 2 : 16);
   switch (node.op) {
     case Op::sqrt:
-      return e_.op(kIdVsqrtps, target, in[0]);
+      if (node.per_column) return e_.op(kIdVsqrtps, target, in[0]);
+      return e_.op(kIdVsqrtss, xmm(target), xmm(in[0]), xmm(in[0]));
     case Op::fma:
-      return multiply_add(e_, target, in[0], in[1], in[2]);
+      return multiply_add(e_, view(target), view(in[0]), view(in[1]), view(in[2]),
+                          !node.per_column);
     case Op::select_less:
       return Condition(e_, Condition::less, in[0], in[1]).select(target, in[2], in[3]);
     case Op::keep_nan:
       return keep_nan(e_, target, in[0], in[1]);
     case Op::through_fp16:
-      e_.op(kIdVcvtps2ph, narrowed(target, e_.lanes() * 2), in[0], 0);
-      return e_.op(kIdVcvtph2ps, target, narrowed(target, e_.lanes() * 2));
+      e_.op(kIdVcvtps2ph, halves, view(in[0]), 0);
+      return e_.op(kIdVcvtph2ps, view(target), halves);
     case Op::shift_left:
     case Op::shift_right:
-      return e_.op(instruction_of(node.op), target, in[0], node.detail);
+      return e_.op(instruction_of(node.op), view(target), view(in[0]), node.detail);
     default:
-      return e_.op(instruction_of(node.op), target, in[0], in[1]);
+      const Instruction instruction = instruction_of(node.op);
+      return e_.op(node.per_column ? instruction : on_one_lane(instruction), view(target),
+                   view(in[0]), view(in[1]));
   }
 }
 

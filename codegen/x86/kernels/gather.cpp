@@ -6,18 +6,17 @@
 namespace bagjit::codegen {
 namespace {
 
-constexpr int most_prefetched_at_once = 4096;  // bytes of one row
 constexpr int most_distance_factor = 16;
-
-// The most that a tile needs at once: a count, a row and two temporaries, and in a loop over tiles
-// also its origin, in columns and in bytes.
-int working_gps(bool tiled) { return tiled ? 6 : 4; }
 
 }  // namespace
 
-Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count)
+Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count,
+               bool skips_repeats)
     : e_(e), kernel_(key), key_(key.gather), cursor_(cursor), wants_count_(wants_count) {
-  if (key_.prefetch.distance != 0) (tiled() ? distance_ : prefetch_limit_) = e.gp();
+  HeldGp& in_order = prefetches_by_tile() ? distance_ : prefetch_limit_;
+  if (key_.prefetch.distance != 0) (dealt() ? later_ : in_order) = e.gp();
+  if (skips_repeats) previous_ = e.gp();
+  if (checks_offsets() && e.spare_gps() > cursor.working_gps) next_end_ = e.gp();
   indices_ = keep_close(BAGJIT_ARG(indices));
   if (!key_.addressed()) {
     stride_ = keep_close(BAGJIT_TABLE(cursor_, stride));
@@ -25,19 +24,25 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
     rows_ = keep_close(BAGJIT_TABLE(cursor_, rows));
   }
   if (key_.weighted()) weights_ = keep_close(BAGJIT_ARG(weights));
-  const bool reads_limit = key_.offsets != Integer::absent || key_.prefetch.distance != 0;
+  const bool reads_limit = checks_offsets() || key_.prefetch.distance != 0;
   limit_ = reads_limit ? keep_close(BAGJIT_ARG(limit)) : BAGJIT_ARG(limit);
   if (key_.offsets != Integer::absent) offsets_ = keep_close(BAGJIT_ARG(offsets));
+  if (next_end_.owned()) read_end(next_end_, 0);
+  if (previous_.owned()) {  // anything but the first lookup's address
+    e.load_integer(previous_, key_.indices, e.in_gp(indices_), cursor.position);
+    e.op(kIdNot, previous_);
+  }
 }
 
 Operand Gather::keep_close(const Mem& field) {
-  if (e_.spare_gps() <= working_gps(tiled())) return field;
+  if (e_.spare_gps() <= cursor_.working_gps) return field;
   return kept_.emplace_back(e_.gp(field));
 }
 
 void Gather::start_prefetching(int tiles) {
   if (key_.prefetch.distance == 0) return;
-  if (tiled()) {
+  if (dealt()) return e_.op(kIdMov, later_, BAGJIT_ARG(position));
+  if (prefetches_by_tile()) {
     choose_distance(tiles);
   } else {
     e_.op(kIdMov, prefetch_limit_, limit_);
@@ -80,18 +85,20 @@ void Gather::choose_distance(int tiles) {
 
 // The position that lies one or two prefetch distances ahead, as an address.
 Mem Gather::later_lookup(int distances) const {
-  if (tiled()) return x86::ptr(cursor_.position, distance_, distances - 1);
+  if (prefetches_by_tile()) return x86::ptr(cursor_.position, distance_, distances - 1);
   return x86::ptr(cursor_.position, distances * key_.prefetch.distance);
 }
 
-void Gather::find_lookups() {
+void Gather::find_lookups(std::optional<int> length) {
+  length_ = length;
+  if (dealt()) find_dealt_bag();
   if (cursor_.begin.owned()) e_.op(kIdMov, cursor_.begin, cursor_.position);
-  if (single()) return;
-  find_end();
+  if (lone() && key_.prefetch.distance != 0) prefetch_later_row({.columns = kernel_.width}, {});
+  if (!dealt() && !length_) find_end();
   if (!key_.by_position()) return;
-  const HeldGp length = e_.gp(cursor_.end);
-  e_.op(kIdSub, length, cursor_.position);
-  e_.op(kIdCmp, length, BAGJIT_ARG(positions));
+  const HeldGp lookups = e_.gp(cursor_.end);
+  e_.op(kIdSub, lookups, cursor_.position);
+  e_.op(kIdCmp, lookups, BAGJIT_ARG(positions));
   e_.op(kIdJa, cursor_.stop);
 }
 
@@ -102,68 +109,113 @@ void Gather::find_end() {
     e_.op(kIdAdd, end, BAGJIT_ARG(length));
     return;
   }
-  if (key_.bags == BagShape::lengths) {
-    e_.load_integer(end, key_.offsets, e_.in_gp(offsets_), cursor_.segment);
-    e_.op(kIdAdd, end, cursor_.position);
-  } else {
-    const Label found = e_.label();
-    const HeldGp next = e_.gp();
-    e_.op(kIdMov, end, limit_);
-    e_.op(kIdLea, next, x86::ptr(cursor_.segment, 1));
-    e_.op(kIdCmp, next, BAGJIT_ARG(last));
-    e_.op(kIdJe, found);
-    e_.load_integer(end, key_.offsets, e_.in_gp(offsets_), next);
-    e_.bind(found);
-  }
+  if (next_end_.owned()) e_.op(kIdMov, end, next_end_);
+  next_end_.owned() ? read_end(next_end_, 1) : read_end(end, 0);
+  if (key_.bags == BagShape::lengths) e_.op(kIdAdd, end, cursor_.position);
   e_.op(kIdCmp, end, limit_);  // unsigned, so a negative end is too large
   e_.op(kIdJa, cursor_.stop);
 }
 
+// The end of the segment that lies `ahead`, or its length. Nothing past the last one's is read.
+void Gather::read_end(const Gp& target, int ahead) {
+  const Label found = e_.label();
+  const HeldGp element = e_.gp();
+  e_.op(kIdMov, target, limit_);
+  e_.op(kIdLea, element,
+        x86::ptr(cursor_.segment, ahead + (key_.bags == BagShape::lengths ? 0 : 1)));
+  e_.op(kIdCmp, element, BAGJIT_ARG(last));
+  e_.op(kIdJge, found);
+  e_.load_integer(target, key_.offsets, e_.in_gp(offsets_), element);
+  e_.bind(found);
+}
+
+void Gather::find_dealt_bag() {
+  const HeldGp offsets = e_.in_gp(offsets_);
+  e_.load_integer(cursor_.position, key_.offsets, offsets, cursor_.segment);
+  if (length_ && !key_.by_position()) return;
+  e_.load_integer(cursor_.end, key_.offsets, offsets, cursor_.segment, 1);
+}
+
+void Gather::skip_if_repeated(const Label& skipped) {
+  const HeldGp addresses = e_.in_gp(indices_);
+  const Mem address = x86::qword_ptr(addresses, cursor_.position, 3);
+  const Label differs = e_.label();
+  e_.op(kIdCmp, previous_, address);
+  if (key_.divided) {  // bags of different lengths may share a gradient with a stride of 0
+    e_.op(kIdJne, differs);
+    const HeldGp divisors = e_.gp(BAGJIT_ARG(divisors));
+    const HeldGp divisor = e_.gp();
+    e_.op(kIdMov, low32(divisor), x86::dword_ptr(divisors, cursor_.position, 2));
+    e_.op(kIdCmp, low32(divisor), x86::dword_ptr(divisors, cursor_.position, 2, -4));
+  }
+  e_.op(kIdJe, skipped);
+  e_.bind(differs);
+  e_.op(kIdMov, previous_, address);
+}
+
 Gathered Gather::reduce(const Tile& tile) {
   const Gp& position = cursor_.position;
-  Totals totals(e_, kernel_, tile);
+  Totals totals(e_, kernel_, tile, length_ > 0 && key_.every_lookup_adds());
   HeldGp scaled_origin;
   const std::optional<Gp> origin = source_origin(tile, scaled_origin);
   const bool counts = (wants_count_ && !kernel_.count_given) || key_.reduce == Reduce::max;
   const HeldGp count = e_.gp();
   if (counts) e_.op(kIdXor, low32(count), low32(count));
-  if (tiled()) e_.op(kIdMov, position, cursor_.begin);
+  if (tiled() && !lone()) e_.op(kIdMov, position, cursor_.begin);
 
-  const Label again = e_.label();
-  const Label taken = e_.label();
   const Label done = e_.label();
-  const Exits exits{e_.label(), key_.skips_bad ? e_.label() : cursor_.stop, e_.label()};
-  if (!single()) {
-    e_.op(kIdCmp, position, cursor_.end);
-    e_.op(kIdJe, done);
-    if (key_.offsets != Integer::absent) e_.op(kIdJa, cursor_.stop);
+  std::vector<Exits> exits;
+  if (length_) {
+    for (int left = *length_; left > 0; --left) {
+      exits.push_back(emit_lookup(totals, tile, origin, count, counts));
+      if (left > 1 || key_.bags == BagShape::single) e_.op(kIdInc, position);
+    }
+  } else {
+    const Label again = e_.label();
+    const Label test = e_.label();
+    if (checks_offsets()) {
+      e_.op(kIdJmp, test);  // lengths that vary are guessed better by one branch than by two
+    } else if (!dealt()) {
+      e_.op(kIdCmp, position, cursor_.end);
+      e_.op(kIdJe, done);
+    }
     e_.bind_loop(again);
-  }
-  if (key_.prefetch.distance != 0) prefetch_later_row(tile, origin);
-  take_lookup(totals, position, origin, count, exits);
-  e_.bind(taken);
-  if (counts) e_.op(kIdInc, count);
-  e_.bind(exits.next);
-  e_.op(kIdInc, position);
-  if (!single()) {
+    exits.push_back(emit_lookup(totals, tile, origin, count, counts));
+    e_.op(kIdInc, position);
+    e_.bind(test);
     e_.op(kIdCmp, position, cursor_.end);
     e_.op(kIdJb, again);
+    if (checks_offsets()) e_.op(kIdJne, cursor_.stop);  // the offsets went down
   }
-
   if (key_.zeros != Zeros::never || key_.skips_bad) e_.op(kIdJmp, done);
+  for (const Exits& each : exits) emit_detours(totals, count, each);
+  e_.bind(done);
+  totals.finish(cursor_, count);
+  return {std::move(totals), wants_count_ ? count_as_float(count) : HeldVec()};
+}
+
+Gather::Exits Gather::emit_lookup(Totals& totals, const Tile& tile, const std::optional<Gp>& origin,
+                                  const Gp& count, bool counts) {
+  Exits exits{e_.label(), key_.skips_bad ? e_.label() : cursor_.stop, e_.label(), e_.label()};
+  if (key_.prefetch.distance != 0 && !lone()) prefetch_later_row(tile, origin);
+  take_lookup(totals, cursor_.position, origin, count, exits);
+  e_.bind(exits.taken);
+  if (counts) e_.op(kIdInc, count);
+  e_.bind(exits.next);
+  return exits;
+}
+
+void Gather::emit_detours(Totals& totals, const Gp& count, const Exits& exits) {
   if (key_.zeros != Zeros::never) {
     e_.bind(exits.pruned);
     totals.take_zeros(count);
-    e_.op(kIdJmp, taken);
+    e_.op(kIdJmp, exits.taken);
   }
   if (key_.skips_bad) {
     e_.bind(exits.bad);
     e_.op(kIdMov, cursor_.status, kernel_skipped);
     e_.op(kIdJmp, exits.next);
   }
-  e_.bind(done);
-  totals.finish(cursor_, count);
-  return {std::move(totals), wants_count_ ? count_as_float(count) : HeldVec()};
 }
 
 std::array<Gathered, 2> Gather::reduce_two() {
@@ -191,8 +243,8 @@ std::array<Gathered, 2> Gather::reduce_two() {
 void Gather::take_lookup(Totals& totals, const Gp& position, const std::optional<Gp>& origin,
                          const Gp& count, const Exits& exits) {
   e_.mark_hot(true);
-  const HeldGp row = e_.gp();
-  e_.load_integer(row, key_.indices, e_.in_gp(indices_), position);
+  const HeldGp row = previous_.owned() ? HeldGp(static_cast<const Gp&>(previous_)) : e_.gp();
+  if (row.owned()) e_.load_integer(row, key_.indices, e_.in_gp(indices_), position);
   if (!key_.addressed()) check_index(row, totals, exits);
   to_address(row);
   HeldGp place(position);
@@ -213,10 +265,15 @@ std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
 }
 
 void Gather::prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin) {
-  if (key_.mapped()) prefetch_map_entry();
+  if (key_.mapped() && !dealt()) prefetch_map_entry();
   const Label done = e_.label();
   const HeldGp row = e_.gp();
-  if (tiled()) {
+  if (dealt()) {
+    e_.op(kIdCmp, later_, limit_);
+    e_.op(kIdJge, done);
+    prefetch(row, later_, 0, tile, origin);
+    e_.op(kIdInc, later_);
+  } else if (prefetches_by_tile()) {
     e_.op(kIdLea, row, later_lookup(1));
     e_.op(kIdCmp, row, limit_);
     e_.op(kIdJge, done);
@@ -243,7 +300,7 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
   const Layout& parts = layout(key_.format);
   const int bytes = static_cast<int>(parts.bytes(tile.columns));
   if (tile.columns == kernel_.width) {
-    const int whole = std::min(bytes + parts.header_bytes, most_prefetched_at_once);
+    const int whole = std::min(bytes + parts.header_bytes, e_.tuning().gathered_bytes);
     if (key_.addressed()) {
       prefetch_lines(e_, key_.prefetch, x86::ptr(row), whole);
     } else {

@@ -13,12 +13,16 @@ struct Gathered {
 class Gather {
  public:
   // Emits the set-up that a whole call shares.
-  Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count);
+  Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count,
+         bool skips_repeats);
 
   // Sets the distance, and prefetches the call's first rows, which no earlier lookup does.
   void start_prefetching(int tiles);
-  // Sets the cursor's `end` for its segment, and stops the kernel past the last lookup.
-  void find_lookups();
+  // Sets the cursor's `end` for its segment, and stops the kernel past the last lookup. For a dealt
+  // bag it also sets `position`. With a `length`, the code that follows serves only that one.
+  void find_lookups(std::optional<int> length);
+  // For lone lookups: jumps if this one gathers just what the one before it did.
+  void skip_if_repeated(const Label& skipped);
   Gathered reduce(const Tile& tile);
   // This segment and the next at once, so that each one's additions fill the other's waits. They
   // have a fixed length and one tile, and every lookup adds a row.
@@ -30,13 +34,22 @@ class Gather {
     Label next{};
     Label bad{};
     Label pruned{};
+    Label taken{};
   };
 
   Operand keep_close(const Mem& field);
   [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
   [[nodiscard]] bool tiled() const { return cursor_.tiled; }
-  [[nodiscard]] bool single() const { return key_.bags == BagShape::single; }
+  [[nodiscard]] bool lone() const { return key_.bags == BagShape::lone; }
+  [[nodiscard]] bool dealt() const { return key_.bags == BagShape::dealt; }
+  [[nodiscard]] bool checks_offsets() const { return key_.offsets != Integer::absent && !dealt(); }
+  [[nodiscard]] bool prefetches_by_tile() const { return tiled() && !lone(); }
   void find_end();
+  void read_end(const Gp& target, int ahead);
+  void find_dealt_bag();
+  Exits emit_lookup(Totals& totals, const Tile& tile, const std::optional<Gp>& origin,
+                    const Gp& count, bool counts);
+  void emit_detours(Totals& totals, const Gp& count, const Exits& exits);
   void choose_distance(int tiles);
   [[nodiscard]] Mem later_lookup(int distances) const;
   void prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin);
@@ -54,8 +67,13 @@ class Gather {
   const GatherKey& key_;
   const Cursor& cursor_;
   bool wants_count_;
-  HeldGp prefetch_limit_;  // with one tile: lookups from here on have no later one to prefetch
-  HeldGp distance_;        // with more: how many lookups ahead to prefetch
+  std::optional<int> length_;  // of the segment, if the code knows it
+  HeldGp prefetch_limit_;      // with one tile: lookups from here on have no later one to prefetch
+  HeldGp distance_;            // with more: how many lookups ahead to prefetch
+  HeldGp later_;               // of dealt bags: the next lookup to prefetch
+  // A wrongly guessed end of a bag costs least if the next one's end is already at hand.
+  HeldGp next_end_;
+  HeldGp previous_;  // the address that the last lone lookup gathered
   std::vector<HeldGp> kept_;
   // In a register while there are some to spare, and otherwise in the kernel's argument.
   Operand indices_;

@@ -4,8 +4,13 @@
 
 namespace bagjit::codegen {
 
-Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile)
-    : e_(e), key_(key.gather), layout_(layout(key_.format)), width_(key.width), tile_(tile) {
+Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile, bool starts_with_a_row)
+    : e_(e),
+      key_(key.gather),
+      layout_(layout(key_.format)),
+      width_(key.width),
+      tile_(tile),
+      unset_(starts_with_a_row && key_.reduce != Reduce::max) {
   if (codec(key_.format).load_pair != nullptr && !key_.masked) {
     paired_ = tile.columns / (2 * e.lanes()) * 2;
   }
@@ -13,7 +18,7 @@ Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile)
     totals_.push_back(e.vec());
     if (key_.reduce == Reduce::max) {
       copy(e, totals_.back(), e.splat(0xff800000));  // minus infinity
-    } else {
+    } else if (!unset_) {
       zero(e, totals_.back());
     }
     if (!key_.winners) continue;
@@ -43,13 +48,14 @@ void Totals::take_row(const RowAddress& row, const Operand& weights, HeldGp posi
     const Mem at = row.at(tile_.column(e_, vector));
     const Vec& total = totals_[vector];
     if (plain_fp32 && tile_.count(e_, vector) == e_.lanes()) {
-      e_.op(key_.weighted() ? kIdVfmadd231ps : kIdVaddps, total,
-            key_.weighted() ? lookup.factor : total, at);
+      if (key_.weighted() && unset_) zero(e_, total);
+      key_.weighted() ? e_.op(kIdVfmadd231ps, total, lookup.factor, at)
+                      : e_.op(kIdVaddps, total, sum_so_far(vector), at);
       continue;
     }
-    const HeldVec x = e_.vec();
+    const HeldVec x = target_for(vector);
     if (vector < paired_) {
-      const HeldVec odd = e_.vec();
+      const HeldVec odd = target_for(vector + 1);
       rows.load_pair(e_, x, odd, at);
       take_vector(vector, x, lookup);
       take_vector(++vector, odd, lookup);
@@ -58,7 +64,13 @@ void Totals::take_row(const RowAddress& row, const Operand& weights, HeldGp posi
       take_vector(vector, x, lookup);
     }
   }
+  unset_ = false;
 }
+
+HeldVec Totals::target_for(int vector) { return unset_ ? HeldVec((*this)[vector]) : e_.vec(); }
+
+// A sum starts from +0 even so, which makes a -0 positive.
+HeldVec Totals::sum_so_far(int vector) { return unset_ ? e_.splat(0) : HeldVec((*this)[vector]); }
 
 void Totals::take_zeros(const Gp& count) {
   if (key_.reduce != Reduce::max) return;
@@ -117,18 +129,19 @@ void Totals::take_vector(int vector, const Vec& x, const Lookup& lookup) {
   const Vec& total = totals_[vector];
   if (key_.reduce == Reduce::sum) {
     prepare_gradient(vector, x, lookup);
-    if (lookup.factor.owned()) return multiply_add(e_, total, x, lookup.factor, total);
+    const HeldVec before = sum_so_far(vector);
+    if (lookup.factor.owned()) return multiply_add(e_, total, x, lookup.factor, before);
     // The same bits as an add, from the units that converting fp16 leaves idle. It takes enough
     // totals to hide the longer latency, and a register to spare.
     if (key_.format == Format::fp16 && totals_.size() >= 8 && (e_.avx512() || totals_.size() <= 12))
-      return multiply_add(e_, total, x, e_.splat(0x3f800000), total);
-    return e_.op(kIdVaddps, total, total, x);
+      return multiply_add(e_, total, x, e_.splat(0x3f800000), before);
+    return e_.op(kIdVaddps, total, before, x);
   }
   if (layout_.has_header()) multiply_add(e_, x, x, lookup.factor, lookup.bias);
   if (key_.reduce == Reduce::max) return keep_larger(vector, x);
   if (key_.reduce == Reduce::copy) return copy(e_, total, x);
-  if (lookup.weight.owned()) return multiply_add(e_, total, x, lookup.weight, total);
-  e_.op(kIdVaddps, total, total, x);
+  if (lookup.weight.owned()) return multiply_add(e_, total, x, lookup.weight, sum_so_far(vector));
+  e_.op(kIdVaddps, total, sum_so_far(vector), x);
 }
 
 void Totals::prepare_gradient(int vector, const Vec& x, const Lookup& lookup) {

@@ -10,8 +10,8 @@ namespace bagjit::codegen {
 
 class Totals {
  public:
-  // Emits their starting values.
-  Totals(Emitter& e, const KernelKey& key, const Tile& tile);
+  // Emits their starting values, unless the first `take_row` is sure to run and can set them.
+  Totals(Emitter& e, const KernelKey& key, const Tile& tile, bool starts_with_a_row = false);
 
   // Emit the work of one lookup. `count` holds how many came before it, and `position` where its
   // weight is.
@@ -40,6 +40,8 @@ class Totals {
 
   Lookup describe(const RowAddress& row, const Operand& weights, const Gp& position);
   void read_header(Lookup& lookup, const RowAddress& row);
+  HeldVec target_for(int vector);
+  HeldVec sum_so_far(int vector);
   void take_vector(int vector, const Vec& x, const Lookup& lookup);
   void prepare_gradient(int vector, const Vec& x, const Lookup& lookup);
   void start_winners(const Gp& count);
@@ -51,6 +53,7 @@ class Totals {
   const Layout& layout_;
   int width_;
   Tile tile_;
+  bool unset_;  // until the first row is loaded straight into them
   int paired_ = 0;
   std::vector<HeldVec> totals_;
   std::vector<HeldVec> winners_;

@@ -1,0 +1,44 @@
+#include "kernel/tuning.hpp"
+
+#include <array>
+
+namespace bagjit {
+namespace {
+
+struct Row {
+  std::string_view vendor;
+  int family;
+  int first_model;
+  int last_model;
+  Tuning tuning;
+};
+
+// `bagjit-bench tune` prints the row of its host.
+// clang-format off
+constexpr std::array rows{
+    // Large lookups reach 96% of the memory's speed with the defaults.
+    Row{"GenuineIntel", 0x6, 0x55, 0x55, {.cores = "Skylake server"}},
+    // It has few misses under way at once: requests are a twentieth faster with a short lead.
+    Row{"AuthenticAMD", 0x17, 0x00, 0x2f, {.cores = "Zen 1", .far_lines = 64, .near_lines = 16,
+        .lead_lines = 32}},
+    // Fitted on Zen 3. A long burst of prefetches fills its queue of misses and stalls the pooling
+    // behind it, which costs requests a tenth.
+    Row{"AuthenticAMD", 0x19, 0x00, 0xff, {.cores = "Zen 3 and 4", .far_lines = 96,
+        .near_lines = 32, .lead_lines = 32, .update_lines = 48}},
+    // With 48 KiB of L1, it does best fetching straight into that.
+    Row{"AuthenticAMD", 0x1a, 0x00, 0xff, {.cores = "Zen 5", .level = CacheLevel::l1}},
+};
+// clang-format on
+
+}  // namespace
+
+Tuning tuning_for(std::string_view vendor, int family, int model) {
+  for (const Row& row : rows) {
+    if (row.vendor == vendor && row.family == family && row.first_model <= model &&
+        model <= row.last_model)
+      return row.tuning;
+  }
+  return {};
+}
+
+}  // namespace bagjit

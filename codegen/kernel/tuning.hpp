@@ -1,0 +1,74 @@
+// Every number that was fitted to a processor. None changes a result's bits. tuning.cpp has a row for
+// each family of cores, and the values here serve the cores that it does not know.
+#pragma once
+
+#include <string_view>
+
+#include "bagjit/execution.hpp"
+
+namespace bagjit {
+
+struct Tuning {
+  const char* cores = "unknown";
+
+  // `bagjit-bench tune` fits the first part.
+
+  // Where rows are fetched to, and how many cache lines are kept on their way, whatever the size of
+  // a row: from memory, from the outer cache, and for the short features of a request.
+  CacheLevel level = CacheLevel::l2;
+  int far_lines = 256;
+  int near_lines = 64;
+  int lead_lines = 128;
+  // Rows that are written back take long to finish, so they have a count of their own.
+  int update_lines = 96;
+  // Dealing ragged bags by length saves a wrong guess for each, but scatters their reads and
+  // writes. It pays up to so many cache lines in the average bag, by where the table lies.
+  int dealt_cached_lines = 9;
+  int dealt_near_lines = 5;
+  int dealt_far_lines = 2;
+
+  // Where a table lies, by its size in quarters of L2. Narrow rows overlap their own misses, and a
+  // prefetch would double their instructions, so they stay without one for longer.
+  int near_quarters = 2;
+  int narrow_near_quarters = 6;
+  int far_quarters = 16;
+  int dealt_far_quarters = 256;
+  int update_quarters = 2;
+  int streamed_quarters = 1;
+  int narrow_row_lines = 2;
+  int wide_row_lines = 12;  // from here the processor's own prefetch helps within a row
+
+  // Limits on prefetching.
+  int longest_distance = 192;
+  int converted_lines = 48;     // ahead within L2, where converting a row outlasts fetching it
+  int converted_distance = 16;  // the same in lookups
+  int gathered_bytes = 4096;    // of one row
+  int scattered_bytes = 1024;   // the same for a row of a stream
+  int streamed_bytes = 8192;    // ahead, in an array that is read from end to end
+  // A prefetch that misses the TLB holds up the core until its page is found, and a wide row has too
+  // many instructions for the next one's to begin meanwhile. So several pages are asked for at once.
+  int grouped_rows = 4;  // a power of two
+  int ungrouped_width = 32;
+
+  // Shapes of bags.
+  int least_dealt_bags = 16;  // fewer have nearly as many lengths as bags
+  int dealt_output_bytes = 256;  // a wider row outweighs a wrong guess
+  int hands_for_mean = 3;        // lengths up to this many times the mean get a hand of their own
+  int shared_call_samples = 3;   // up to here, one general call beats a special one for each feature
+
+  // Threads. A unit of work is about one cache line read.
+  int work_for_worker = 8192;       // repays waking it
+  int work_for_extra_task = 49152;  // more tasks even out a slow one, but start with nothing fetched
+  int tasks_for_worker = 8;
+  int near_line_work = 3;
+  int far_line_work = 6;
+  int page_walk_work = 20;
+  int page_walk_quarters = 1024;
+  int grouping_work = 8;         // for each lookup
+  int sorted_lookups = 1 << 16;  // more are cut even for one thread, to stay in the cache
+};
+
+// By what the `cpuid` instruction says.
+Tuning tuning_for(std::string_view vendor, int family, int model);
+
+}  // namespace bagjit

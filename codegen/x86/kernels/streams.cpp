@@ -1,0 +1,125 @@
+#include "x86/kernels/streams.hpp"
+
+#include "kernel/layout.hpp"
+#include "x86/kernels/prefetch.hpp"
+
+namespace bagjit::codegen {
+namespace {
+
+Mem stream_argument(int stream, std::size_t field) {
+  return argument(offsetof(KernelArgs, streams) + stream * sizeof(StreamArgs) + field);
+}
+
+HeldGp borrow(const Gp& gp) { return HeldGp(gp); }
+
+}  // namespace
+
+Streams::Streams(Emitter& e, const KernelKey& key, const Formula& formula, const Cursor& cursor)
+    : e_(e), key_(key), formula_(formula), cursor_(cursor) {
+  if (key.gather.reduce == Reduce::nothing || key.streams[0].rows == Integer::absent) return;
+  row_ = e.gp();
+  const auto has_spare = [&] { return e.spare_gps() > cursor.working_gps; };
+  if (has_spare()) rows_ = e.gp(stream_argument(0, offsetof(StreamArgs, rows)));
+  for (int stream = 0; stream < max_streams; ++stream) {
+    const bool saves_a_load = stream == 0 || formula.use(stream) == StreamUse::row_value;
+    if (saves_a_load && has_spare()) data_[stream] = e.gp(data(stream));
+  }
+}
+
+Operand Streams::data(int stream) const {
+  if (data_[stream].owned()) return data_[stream];
+  return stream_argument(stream, offsetof(StreamArgs, data));
+}
+
+void Streams::find_row() {
+  if (!shares_rows()) return;
+  if (!rows_.owned()) e_.op(kIdMov, row_, stream_argument(0, offsetof(StreamArgs, rows)));
+  e_.load_integer(row_, key_.streams[0].rows, rows_.owned() ? rows_ : row_, cursor_.segment);
+}
+
+HeldGp Streams::load_row_number(int stream, int ahead) {
+  HeldGp row = e_.gp();
+  if (!rows_.owned()) e_.op(kIdMov, row, stream_argument(stream, offsetof(StreamArgs, rows)));
+  e_.load_integer(row, key_.streams[stream].rows, rows_.owned() ? rows_ : row, cursor_.segment,
+                  ahead);
+  return row;
+}
+
+HeldGp Streams::row_number(int stream) {
+  if (key_.streams[stream].rows == Integer::absent) return borrow(cursor_.segment);
+  return shares_rows() ? borrow(row_) : load_row_number(stream, 0);
+}
+
+HeldGp Streams::row_offset(int stream, HeldGp row) {
+  const Gp number = row;
+  if (!row.owned()) row = e_.gp();
+  const StreamKey& own = key_.streams[stream];
+  if (own.dense && formula_.use(stream) == StreamUse::columns) {
+    e_.op(kIdImul, row, number, layout(own.format).row_bytes(key_.width));
+    return row;
+  }
+  if (row != number) e_.op(kIdMov, row, number);
+  e_.op(kIdImul, row, stream_argument(stream, offsetof(StreamArgs, stride)));
+  return row;
+}
+
+HeldGp Streams::row_start(int stream) {
+  if (cursor_.output.owned()) return borrow(cursor_.output);
+  HeldGp start = row_offset(stream, row_number(stream));
+  e_.op(kIdAdd, start, data(stream));
+  return start;
+}
+
+Streams::Place Streams::value(int stream) { return place(stream, row_number(stream)); }
+
+Streams::Place Streams::place(int stream, HeldGp row) {
+  const StreamKey& own = key_.streams[stream];
+  if (own.dense && formula_.use(stream) == StreamUse::row_value) {
+    HeldGp base = e_.in_gp(data(stream));
+    const Mem at = x86::ptr(base, row, layout(own.format).bits / 16);
+    return {std::move(base), std::move(row), at};
+  }
+  HeldGp offset = row_offset(stream, std::move(row));
+  if (!data_[stream].owned()) e_.op(kIdAdd, offset, data(stream));
+  const Mem at = data_[stream].owned() ? x86::ptr(data_[stream], offset) : x86::ptr(offset);
+  return {{}, std::move(offset), at};
+}
+
+int Streams::group() const {
+  return shares_rows() && key_.width > e_.tuning().ungrouped_width ? e_.tuning().grouped_rows : 1;
+}
+
+void Streams::prefetch_own_row() { prefetch(0, Lines::all); }
+
+void Streams::prefetch_later_rows() {
+  const int distance = key_.stream_prefetch.distance;
+  if (group() == 1) return prefetch(distance, Lines::all);
+  const Label done = e_.label();
+  e_.op(kIdTest, cursor_.segment, group() - 1);
+  e_.op(kIdJnz, done);
+  for (int member = 0; member < group(); ++member) prefetch(distance + member, Lines::first);
+  e_.bind(done);
+  prefetch(distance, Lines::rest);
+}
+
+void Streams::prefetch(int ahead, Lines lines) {
+  const HeldGp shared = shares_rows() ? load_row_number(0, ahead) : HeldGp();
+  for (int stream = 0; stream < max_streams; ++stream) {
+    const StreamKey& own = key_.streams[stream];
+    const bool whole = formula_.use(stream) == StreamUse::columns && lines != Lines::first;
+    if (!own.prefetched || own.rows == Integer::absent || (!whole && lines == Lines::rest))
+      continue;
+    const Place row =
+        place(stream, shares_rows() ? borrow(shared) : load_row_number(stream, ahead));
+    if (!whole) {
+      prefetch_lines(e_, {.level = key_.stream_prefetch.level}, row.at, 1);
+      continue;
+    }
+    const int skipped = lines == Lines::rest ? cache_line : 0;
+    const auto bytes = static_cast<int>(layout(own.format).bytes(key_.width));
+    prefetch_lines(e_, key_.stream_prefetch, compat::shifted(row.at, skipped),
+                   std::min(bytes, e_.tuning().scattered_bytes) - skipped);
+  }
+}
+
+}  // namespace bagjit::codegen

@@ -1,0 +1,56 @@
+// Where a segment's row lies in each stream of a formula, and fetching later rows ahead of their
+// use.
+#pragma once
+
+#include "kernel/formula.hpp"
+#include "x86/kernels/cursor.hpp"
+
+namespace bagjit::codegen {
+
+class Streams {
+ public:
+  // An address, with the registers that it names.
+  struct Place {
+    HeldGp base;
+    HeldGp index;
+    Mem at;
+  };
+
+  // Emits the set-up that a whole call shares.
+  Streams(Emitter& e, const KernelKey& key, const Formula& formula, const Cursor& cursor);
+
+  // Must come before the next three, whenever the cursor's segment has changed.
+  void find_row();
+  HeldGp row_number(int stream);
+  HeldGp row_start(int stream);
+  // Of a stream that has one value for a row.
+  Place value(int stream);
+
+  // Both fetch the rows of scattered streams. The second reads up to `reach()` segments ahead.
+  void prefetch_own_row();
+  void prefetch_later_rows();
+  [[nodiscard]] int reach() const { return key_.stream_prefetch.distance + group() - 1; }
+
+ private:
+  enum class Lines { all, first, rest };
+
+  // How many rows' first lines are asked for at once.
+  [[nodiscard]] int group() const;
+  void prefetch(int ahead, Lines lines);
+  [[nodiscard]] bool shares_rows() const { return row_.owned(); }
+  [[nodiscard]] Operand data(int stream) const;
+  HeldGp load_row_number(int stream, int ahead);
+  HeldGp row_offset(int stream, HeldGp row);
+  Place place(int stream, HeldGp row);
+
+  Emitter& e_;
+  const KernelKey& key_;
+  const Formula& formula_;
+  const Cursor& cursor_;
+  // Held only after a gather, where the scattered streams all take the table's row.
+  HeldGp row_;
+  HeldGp rows_;
+  std::array<HeldGp, max_streams> data_;  // while there are registers to spare
+};
+
+}  // namespace bagjit::codegen
