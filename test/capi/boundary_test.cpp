@@ -192,7 +192,7 @@ TEST_F(CBoundary, AStrideOfZeroMustBeAskedFor) {
 
 TEST_F(CBoundary, RowsThatOverlapAreRefused) {
   table.weight.stride_bytes = 1;
-  EXPECT_TRUE(invalid(pool(), "stride_bytes = 1: must be at least 4"));
+  EXPECT_TRUE(invalid(pool(), "table.stride_bytes = 1: must be at least 4"));
 }
 
 TEST_F(CBoundary, EachThreadHasItsOwnLastError) {

@@ -169,6 +169,7 @@ bool Finish::stores_pairs(const Pass& pass) const {
 
 void Finish::sweep(const Pass& pass, const Tile& tile, Gathered* gathered) {
   if (pass.gathers) {
+    if (&pass == &formula_.passes().back()) streams_.prefetch_later_tile(tile);
     if (!stores_pairs(pass)) gathered->totals.put_in_order();
     locate_streams(pass);
   }

@@ -1,6 +1,6 @@
 #include "x86/kernels/streams.hpp"
 
-#include "kernel/layout.hpp"
+#include "x86/emit/codecs.hpp"
 #include "x86/kernels/prefetch.hpp"
 
 namespace bagjit::codegen {
@@ -37,17 +37,16 @@ void Streams::find_row() {
   e_.load_integer(row_, key_.streams[0].rows, rows_.owned() ? rows_ : row_, cursor_.segment);
 }
 
-HeldGp Streams::load_row_number(int stream, int ahead) {
+HeldGp Streams::load_row_number(int stream, const Gp& segment, int ahead) {
   HeldGp row = e_.gp();
   if (!rows_.owned()) e_.op(kIdMov, row, stream_argument(stream, offsetof(StreamArgs, rows)));
-  e_.load_integer(row, key_.streams[stream].rows, rows_.owned() ? rows_ : row, cursor_.segment,
-                  ahead);
+  e_.load_integer(row, key_.streams[stream].rows, rows_.owned() ? rows_ : row, segment, ahead);
   return row;
 }
 
 HeldGp Streams::row_number(int stream) {
   if (key_.streams[stream].rows == Integer::absent) return borrow(cursor_.segment);
-  return shares_rows() ? borrow(row_) : load_row_number(stream, 0);
+  return shares_rows() ? borrow(row_) : load_row_number(stream, cursor_.segment);
 }
 
 HeldGp Streams::row_offset(int stream, HeldGp row) {
@@ -65,7 +64,11 @@ HeldGp Streams::row_offset(int stream, HeldGp row) {
 
 HeldGp Streams::row_start(int stream) {
   if (cursor_.output.owned()) return borrow(cursor_.output);
-  HeldGp start = row_offset(stream, row_number(stream));
+  return start_of(stream, row_number(stream));
+}
+
+HeldGp Streams::start_of(int stream, HeldGp row) {
+  HeldGp start = row_offset(stream, std::move(row));
   e_.op(kIdAdd, start, data(stream));
   return start;
 }
@@ -89,36 +92,55 @@ int Streams::group() const {
   return shares_rows() && key_.width > e_.tuning().ungrouped_width ? e_.tuning().grouped_rows : 1;
 }
 
-void Streams::prefetch_own_row() { prefetch(0, Lines::all); }
+bool Streams::is_fetched(int stream) const {
+  return key_.streams[stream].prefetched && key_.streams[stream].rows != Integer::absent;
+}
+
+void Streams::prefetch_own_row() { prefetch(0, true); }
 
 void Streams::prefetch_later_rows() {
   const int distance = key_.stream_prefetch.distance;
-  if (group() == 1) return prefetch(distance, Lines::all);
+  if (group() == 1) return prefetch(distance, true);
   const Label done = e_.label();
   e_.op(kIdTest, cursor_.segment, group() - 1);
   e_.op(kIdJnz, done);
-  for (int member = 0; member < group(); ++member) prefetch(distance + member, Lines::first);
+  for (int member = 0; member < group(); ++member) prefetch(distance + member, false);
   e_.bind(done);
-  prefetch(distance, Lines::rest);
 }
 
-void Streams::prefetch(int ahead, Lines lines) {
-  const HeldGp shared = shares_rows() ? load_row_number(0, ahead) : HeldGp();
+void Streams::prefetch(int ahead, bool whole) {
+  const HeldGp shared = shares_rows() ? load_row_number(0, cursor_.segment, ahead) : HeldGp();
   for (int stream = 0; stream < max_streams; ++stream) {
-    const StreamKey& own = key_.streams[stream];
-    const bool whole = formula_.use(stream) == StreamUse::columns && lines != Lines::first;
-    if (!own.prefetched || own.rows == Integer::absent || (!whole && lines == Lines::rest))
-      continue;
-    const Place row =
-        place(stream, shares_rows() ? borrow(shared) : load_row_number(stream, ahead));
-    if (!whole) {
+    if (!is_fetched(stream)) continue;
+    const Place row = place(
+        stream, shares_rows() ? borrow(shared) : load_row_number(stream, cursor_.segment, ahead));
+    if (whole && formula_.use(stream) == StreamUse::columns) {
+      const auto bytes = static_cast<int>(layout(key_.streams[stream].format).bytes(key_.width));
+      prefetch_lines(e_, key_.stream_prefetch, row.at,
+                     std::min(bytes, e_.tuning().scattered_bytes));
+    } else {
       prefetch_lines(e_, {.level = key_.stream_prefetch.level}, row.at, 1);
-      continue;
     }
-    const int skipped = lines == Lines::rest ? cache_line : 0;
-    const auto bytes = static_cast<int>(layout(own.format).bytes(key_.width));
-    prefetch_lines(e_, key_.stream_prefetch, compat::shifted(row.at, skipped),
-                   std::min(bytes, e_.tuning().scattered_bytes) - skipped);
+  }
+}
+
+void Streams::prefetch_later_tile(const Tile& tile) {
+  if (key_.stream_prefetch.distance == 0 || group() == 1) return;
+  HeldGp later = e_.gp();
+  look_ahead(e_, later, cursor_.segment, x86::ptr(cursor_.segment, key_.stream_prefetch.distance),
+             BAGJIT_ARG(last));
+  later = load_row_number(0, later);
+  for (int stream = 0; stream < max_streams; ++stream) {
+    if (!is_fetched(stream) || formula_.use(stream) != StreamUse::columns) continue;
+    const Format format = key_.streams[stream].format;
+    const auto bytes = static_cast<int>(layout(format).bytes(tile.columns));
+    // Unless it starts on a cache line, a tile may end in a line that steps of 64 bytes miss.
+    PrefetchKey how = key_.stream_prefetch;
+    how.straddles |= layout(format).bytes(tile.first) % cache_line != 0 ||
+                     (tile.origin && bytes % cache_line != 0);
+    const HeldGp row = start_of(stream, borrow(later));
+    prefetch_lines(e_, how, RowAddress{format, row, tile.origin}.at(tile.first),
+                   std::min(bytes, e_.tuning().scattered_bytes));
   }
 }
 

@@ -26,21 +26,24 @@ class Streams {
   // Of a stream that has one value for a row.
   Place value(int stream);
 
-  // Both fetch the rows of scattered streams. The second reads up to `reach()` segments ahead.
+  // These fetch the rows of scattered streams. The second reads up to `reach()` segments ahead. Of
+  // a wide row it asks only for the first line, since a long burst would stall the core, and the
+  // third then asks for the rest as the last sweep goes along.
   void prefetch_own_row();
   void prefetch_later_rows();
+  void prefetch_later_tile(const Tile& tile);
   [[nodiscard]] int reach() const { return key_.stream_prefetch.distance + group() - 1; }
 
  private:
-  enum class Lines { all, first, rest };
-
   // How many rows' first lines are asked for at once.
   [[nodiscard]] int group() const;
-  void prefetch(int ahead, Lines lines);
+  [[nodiscard]] bool is_fetched(int stream) const;
+  void prefetch(int ahead, bool whole);
   [[nodiscard]] bool shares_rows() const { return row_.owned(); }
   [[nodiscard]] Operand data(int stream) const;
-  HeldGp load_row_number(int stream, int ahead);
+  HeldGp load_row_number(int stream, const Gp& segment, int ahead = 0);
   HeldGp row_offset(int stream, HeldGp row);
+  HeldGp start_of(int stream, HeldGp row);
   Place place(int stream, HeldGp row);
 
   Emitter& e_;
