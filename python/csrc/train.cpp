@@ -168,15 +168,19 @@ class Group {
     }
   }
 
-  void step() {
+  // Apart from `step`, so that its memory is found before any group changes.
+  void list_dense_rows() {
     const std::span dense = std::span(batches_).subspan(recorded_.all().size());
     std::int64_t most_rows = 0;
     for (const Batch& batch : dense) most_rows = std::max(most_rows, batch.grad_output.rows);
-    Integers rows(most_rows);
-    std::iota(rows.begin(), rows.end(), 0);
+    dense_rows_.resize(most_rows);
+    std::iota(dense_rows_.begin(), dense_rows_.end(), 0);
     for (Batch& batch : dense) {
-      batch.lookups.indices = {rows.data(), IndexType::int64, batch.grad_output.rows};
+      batch.lookups.indices = {dense_rows_.data(), IndexType::int64, batch.grad_output.rows};
     }
+  }
+
+  void step() {
     train_step(tables_, batches_, optimizer_, execution());
     for (WritableTable& table : writable_) table.commit();
   }
@@ -210,6 +214,7 @@ class Group {
   std::vector<OptionalTensor> arrays_;
   Batches recorded_;
   std::vector<Batch> batches_;  // the recorded ones, then one for each dense gradient
+  Integers dense_rows_;
   std::deque<WritableTable> writable_;
   std::vector<TrainedTable> tables_;
 };
@@ -252,6 +257,7 @@ void train(const std::vector<Tensor>& weights, const std::vector<OptionalTensor>
       if (gradient) group.add_dense(t - first, matrix_of(*gradient, "grad"));
     }
     if (groups.size() > 1) group.check_tables();
+    group.list_dense_rows();
     first = end;
   }
   for (std::size_t g = 0; g < groups.size(); ++g) {

@@ -189,6 +189,27 @@ def test_step_that_runs_out_of_memory_changes_nothing_and_can_be_retried():
     assert run_python("-c", OUT_OF_MEMORY).splitlines() == ["[0.0, 0.0]", "[-1.0, -2.0]"] * 2
 
 
+NO_ROOM_FOR_DENSE_ROWS = """
+import resource, torch, bagjit
+torch.set_num_threads(1)
+small, large = (torch.zeros(n, 1, requires_grad=True) for n in (1, 2**23))
+groups = [{"params": [small]}, {"params": [large], "max_row_norm": 9}]
+optimizer = bagjit.optim.SGD(groups, lr=1)
+optimizer.step()
+small.grad, large.grad = torch.ones_like(small), torch.ones_like(large)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**24, -1))
+try:
+    optimizer.step()
+except (MemoryError, RuntimeError):
+    print(small.item(), large[0].item())
+"""
+
+
+def test_no_room_for_a_later_groups_dense_rows_changes_nothing():
+    assert run_python("-c", NO_ROOM_FOR_DENSE_ROWS).split() == ["0.0", "0.0"]
+
+
 def test_bad_index_in_a_later_group_changes_nothing():
     tables, optimizer = two_groups(lookups=(5, 1))
     tables[1].grad = torch.sparse_coo_tensor([[3]], torch.ones(1, 2), (3, 2))
