@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support import BF16, OPTIMIZERS, assert_same, leaf
+from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
@@ -83,6 +84,15 @@ def test_state_follows_what_changes_after_the_optimizer_is_made():
     assert optimizer.state_dict()["state"][0]["first_moment"].shape == (3, 2)
 
 
+def test_parameters_may_be_replaced_or_left_out_before_the_first_step():
+    replaced, dropped, new = (leaf(torch.zeros(n, 2)) for n in (1, 2, 3))
+    optimizer = bagjit.optim.Adam([{"params": [replaced]}, {"params": [dropped]}])
+    optimizer.param_groups[0]["params"] = [new]
+    optimizer.param_groups.pop()
+    (state,) = optimizer.state_dict()["state"].values()
+    assert state["first_moment"].shape == new.shape
+
+
 def test_saving_does_not_dampen_a_momentum_that_was_just_turned_on():
     table = leaf(torch.zeros(1))
     optimizer = bagjit.optim.SGD([table], lr=1, dampening=0.5)
@@ -92,6 +102,13 @@ def test_saving_does_not_dampen_a_momentum_that_was_just_turned_on():
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     optimizer.step()
     assert table.item() == -2
+
+
+@pytest.mark.parametrize("mode", [torch.device("meta"), FakeTensorMode()], ids=["meta", "fake"])
+def test_a_model_without_values_gets_no_state(mode):
+    with mode:
+        optimizer = bagjit.optim.Adam(bagjit.nn.EmbeddingBag(2**18, 4).parameters())
+        assert optimizer.state_dict()["state"] == {}
 
 
 def test_lazy_modules_and_inference_mode():
@@ -179,3 +196,25 @@ def test_negated_and_zero_tensors_are_read_as_their_values(shape, limit):
     negative = torch.complex(torch.ones(shape), torch.ones(shape)).conj().imag
     lazy = trained(negative, torch._efficientzerotensor(shape))
     assert_same(lazy, trained(-torch.ones(shape), torch.zeros(shape)))
+
+
+@pytest.mark.parametrize(("setting", "value"), [("momentum", 0.9), ("rounding", "split")])
+def test_an_array_with_no_tensor_to_fill_is_refused(setting, value, tmp_path):
+    model, optimizer = build("SGD", {setting: value})
+    train(model, optimizer, range(2))
+    new = build("SGD", {})[1]
+    filled = through_checkpoint(optimizer.state_dict(), new.state_dict(), tmp_path)
+    with pytest.raises(ValueError, match=f"build it with {setting}={value!r}"):
+        new.load_state_dict(filled)
+    assert new.param_groups[0][setting] != value
+
+
+def test_a_setting_may_be_turned_on_through_the_state_dict(tmp_path):
+    (model, optimizer), new = build("SGD", {}), build("SGD", {})[1]
+    train(model, optimizer, range(2))
+    new.load_state_dict(through_checkpoint(optimizer.state_dict(), new.state_dict(), tmp_path))
+    for each in optimizer, new:
+        edited = each.state_dict()
+        edited["param_groups"][0]["momentum"] = 0.9
+        each.load_state_dict(edited)
+        assert not each.state_dict()["state"][0]["first_moment"].any()

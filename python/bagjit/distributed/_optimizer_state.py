@@ -24,7 +24,8 @@ class Room(NamedTuple):
     tensor: Tensor | None  # None for an object
 
     def holding(self, read: object) -> object:
-        return read if self.tensor is None else self.tensor
+        """With no version, which would tell our optimizers that a load is still under way."""
+        return read if self.tensor is None else self.tensor.data
 
 
 def settings_of(optimizer: Optimizer) -> dict[str, Any]:

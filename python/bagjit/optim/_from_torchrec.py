@@ -159,7 +159,8 @@ def _converted(
     if step is None and len(targets) == 2:
         raise ValueError(f"the state of {name} has no 'step', which {cls} needs: add the count")
     if step is not None:
-        state["step"].fill_(int(step.local_tensor() if hasattr(step, "local_shards") else step))
+        count = step.local_tensor() if hasattr(step, "local_shards") else step
+        state["step"] = _state.new_count(int(count))
 
     shard = shard_of(parameter)
     for target, moment in zip(targets, moments, strict=True):

@@ -82,6 +82,7 @@ class FusedOptimizer(Optimizer):
 
     @never_compiled
     def _complete_state(self) -> None:
+        _state.drop_abandoned(self.state, self.param_groups)
         for group in self.param_groups:
             _state.complete(self.state, group)
 
@@ -116,9 +117,11 @@ class FusedOptimizer(Optimizer):
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             return state_dict  # PyTorch refuses it
         parameters: dict[object, Tensor] = {}
-        for saved, group in zip(groups, self.param_groups, strict=True):
-            parameters.update(zip(saved["params"], group["params"], strict=True))
         states = {key: state for key, state in state_dict["state"].items() if state}
+        for saved, group in zip(groups, self.param_groups, strict=True):
+            for key, p in zip(saved["params"], group["params"], strict=True):
+                parameters[key] = p
+                _state.check_filled(p, states.get(key, {}), saved, self.state.get(p, {}), group)
         for key, state in states.items():
             if key not in parameters:
                 raise ValueError(f"the saved state has an entry {key!r}: must be a parameter's")

@@ -13,6 +13,7 @@ from torch import Tensor
 from bagjit._extension._ops import ops
 from bagjit._operations._lookups import MAX_WIDTH
 from bagjit._pytorch._handback import FP32_OR_LESS
+from bagjit._pytorch._torch_private import FakeTensor, version_of
 from bagjit.optim._settings import Group, kernel_rule
 
 MOMENTS = "first_moment", "second_moment"
@@ -133,12 +134,22 @@ def complete(states: dict[Tensor, Any], group: Group) -> None:
             continue
         if not parameter.is_cpu or parameter.dtype not in FP32_OR_LESS:
             continue
+        if isinstance(parameter, FakeTensor):  # as on the meta device, nothing can fill its state
+            continue
         rule, state = group["rule"], states.get(parameter, {})
         new = lacking(rule, parameter, state, arrays_of(rule, group, parameter.dtype))
         if group.get("dampening") and state.get("step", 0) != 0:
             new.pop("first_moment", None)  # its absence tells a step that the momentum is new
         if new:
             states.setdefault(parameter, {}).update(new)
+
+
+def drop_abandoned(states: dict[Tensor, Any], groups: Iterable[Group]) -> None:
+    """PyTorch cannot save the state of a parameter that left its group, as before a first step."""
+    present = {parameter for group in groups for parameter in group["params"]}
+    for parameter in [key for key in states if isinstance(key, Tensor) and key not in present]:
+        if states[parameter].get("step") == 0:
+            del states[parameter]
 
 
 @dataclass
@@ -167,6 +178,29 @@ def check_saved(rule: str, parameter: Tensor, saved: dict[str, Any]) -> None:
         raise ValueError(f"the saved low_half is {dtype}: must be torch.int16, since it holds bits")
 
 
+def check_filled(
+    parameter: Tensor,
+    saved: Mapping[str, Tensor],
+    saved_group: Group,
+    own: Mapping[str, Tensor],
+    own_group: Group,
+) -> None:
+    """A loader that fills the optimizer's `own` tensors skips the arrays that it has none for."""
+    count = own.get("step")
+    # Only a loader gives the count a version: a step does not, and a load makes a new count.
+    if count is None or saved.get("step") is not count or count.is_inference():
+        return
+    if version_of(count) == 0 or count == 0:
+        return
+    needed, had = (arrays_of(g["rule"], g, parameter.dtype) for g in (saved_group, own_group))
+    for name in sorted(needed.keys() - had.keys() - saved.keys()):
+        setting = "rounding" if name == "low_half" else "momentum"
+        raise ValueError(
+            f"the state was read in place, and this optimizer had no {name} to read into: "
+            f"build it with {setting}={saved_group[setting]!r}, as it was saved, and load again"
+        )
+
+
 def copy_of_saved(
     rule: str, parameter: Tensor, saved: dict[str, Any], own: Mapping[str, Tensor]
 ) -> Loaded:
@@ -176,8 +210,13 @@ def copy_of_saved(
         for n, t in own.items()
         if t is saved.get(n) and t.dtype == _TYPES[n] and t.is_contiguous()
     }
-    copies = zeros(rule, parameter, [name for name in saved if name not in kept])
+    copies = zeros(rule, parameter, [name for name in saved if name not in {*kept, "step"}])
     for name, tensor in copies.items():
         source = torch.as_tensor(saved[name]).detach()
         tensor.add_(source) if source.is_sparse else tensor.copy_(source)
-    return Loaded(saved | copies)
+    return Loaded(saved | copies | {"step": new_count(int(saved["step"]))})
+
+
+def new_count(steps: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(steps, device="cpu")
