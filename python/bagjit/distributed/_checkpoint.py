@@ -129,7 +129,8 @@ def load(
         with contextlib.ExitStack() as undone_on_error, exchange.together():
             undone_on_error.enter_context(_optimizer_state.restored_on_error(optimizers))
             undone_on_error.enter_context(_model_state.restored_on_error(model, state, read))
-            _model_state.load(model, state, read)
+            # A hook may write to what it is given, which a second load would then start from.
+            _model_state.load(model, state, _model_state.copies(read) if large else read)
             for optimizer, saved in zip(optimizers, settings, strict=False):
                 _optimizer_state.load_settings(optimizer, saved)
             for key, room in rooms.items():

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bagjit._pytorch._packed_rows import as_rows
+
 try:
     from torch.distributed.checkpoint.protocol import CheckpointableTensor
 except ImportError as error:
@@ -34,6 +36,14 @@ def in_chunks(rows: Tensor, first_row: int, table_rows: int) -> Tensor:
         _chunking=(first_row, step),
     )
     return alias
+
+
+def as_matrix(packed: Tensor) -> Tensor:
+    """Packed rows in two dimensions, with their place in the table if they have one."""
+    fields = vars(packed)
+    if "_chunking" not in fields:
+        return as_rows(packed)
+    return in_chunks(as_rows(packed), fields["_chunking"][0], fields["global_shape"][0])
 
 
 def has_plain_values(value: object) -> bool:

@@ -20,6 +20,7 @@ from bagjit._pytorch._torch_private import never_compiled
 from bagjit.distributed import _planner, _sources
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
+from bagjit.distributed._optimizers import watch_optimizers
 from bagjit.distributed._plan import Layout, Plan
 from bagjit.distributed._step import SplitBatch, Step
 from bagjit.distributed._table import TableShard
@@ -81,6 +82,11 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             if shard._layout.replicated:
                 exchange.copy_from_first(shard.weight.detach())
         copy_hooks(collection, self)
+        watch_optimizers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_optimizers()
 
     def forward(
         self,

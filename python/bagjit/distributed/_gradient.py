@@ -81,7 +81,7 @@ def _norm(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             return _locally(func, *args, **kwargs)
         raise NotImplementedError(
             "this norm of a row-wise table's gradient would cover only one rank's rows. "
-            "For an optimizer that needs it, such as Adafactor, shard the table table-wise"
+            "For an optimizer that needs it, shard the table table-wise"
         )
 
     # PyTorch refuses the infinity norm of no rows.

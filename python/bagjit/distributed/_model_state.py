@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from bagjit._pytorch._packed_rows import as_rows
-from bagjit.distributed._chunks import whole_in_chunks
+from bagjit.distributed._chunks import as_matrix, whole_in_chunks
 
 _PREFIX = "model."
 
@@ -24,9 +23,9 @@ def entries_of(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _entry(key: str, value: Tensor, state: dict[str, Any]) -> Tensor:
-    """Packed rows are a matrix, as in a shard. `check` keeps them from a model with no `layout`."""
+    """Packed rows are saved as a matrix. `check` keeps them from a model with no `layout`."""
     is_packed = value.dtype == torch.uint8 and key.removesuffix("weight") + "layout" in state
-    return whole_in_chunks(as_rows(value) if is_packed else value)
+    return whole_in_chunks(as_matrix(value) if is_packed else value)
 
 
 def fixes_its_shape(key: str, value: object, metadata: Metadata) -> bool:
@@ -59,6 +58,15 @@ def room_like(entry: Tensor) -> Tensor:
     return room
 
 
+def copies(entries: dict[str, Any]) -> dict[str, Any]:
+    """Of those that are the model's."""
+    return {
+        key: value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in entries.items()
+        if key.startswith(_PREFIX)
+    }
+
+
 def load(model: nn.Module, state: dict[str, Any], read: dict[str, Any]) -> None:
     """Loads `state`, which is the model's own, with what was read in the place of its entries."""
     state = copy.copy(state)  # which keeps the modules' versions
@@ -72,16 +80,13 @@ def restored_on_error(
 ) -> Iterator[None]:
     """Undoes `load` with the same arguments."""
     own = {_PREFIX + key: value for key, value in state.items() if _PREFIX + key in read}
-    before = {
-        key: value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-        for key, value in own.items()
-    }
+    before = copies(own)
     try:
         yield
     except BaseException:
         # A hook that refuses again does so at the same module, and none beyond it has changed.
         with contextlib.suppress(Exception):
-            load(model, state, before)
+            load(model, state, copies(before))
         for key, value in own.items():  # in case a hook writes to them
             if isinstance(value, Tensor):
                 with contextlib.suppress(RuntimeError):  # then no load could write it either

@@ -16,8 +16,9 @@ from bagjit._pytorch._torch_private import apply_optimizers_in_backward, optimiz
 from bagjit.distributed import _planner
 from bagjit.distributed._collection import ShardedEmbeddingBagCollection
 from bagjit.distributed._exchange import Exchange
+from bagjit.distributed._initializers import depends_on_rows
 from bagjit.distributed._plan import Placement, Plan, Sharding
-from bagjit.distributed._table import TableShard, require_plain
+from bagjit.distributed._table import TableShard, require_plain, rows_per_seed
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import has_bags
 
@@ -143,16 +144,26 @@ def _from_torchrec(prefix: str, module: Any) -> _Found:
     features = [number for number, config in enumerate(configs) for _ in config.feature_names]
     collection = EmbeddingBagCollection(map(_as_bags, tables), features, output_dtype=torch.float32)
     prefix += "embedding_bags." if _torchrec.pools(module) else "embeddings."
+    drawn = [table.weight.is_meta and table.weight.is_floating_point() for table in tables]
+    for name, config in itertools.compress(zip(by_name, configs, strict=True), drawn):
+        _require_drawable(prefix + name, config)
     return _Found(
         module,
         collection,
         tables,
         [prefix + name for name in by_name],
         [name for config in configs for name in config.feature_names],
-        (lambda number, block: configs[number].init_fn(block))
-        if any(table.weight.is_meta and table.weight.is_floating_point() for table in tables)
-        else None,
+        (lambda number, block: configs[number].init_fn(block)) if any(drawn) else None,
     )
+
+
+def _require_drawable(name: str, config: Any) -> None:
+    rows = rows_per_seed(config.embedding_dim)
+    if config.num_embeddings > rows and depends_on_rows(config.init_fn, rows, config.embedding_dim):
+        raise ValueError(
+            f"{name} is drawn {rows} rows at a time, and its init_fn depends on the number or the "
+            "places of its rows: give it fixed bounds, or build the table on the CPU"
+        )
 
 
 def _as_bags(table: Any) -> Any:

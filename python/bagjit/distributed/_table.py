@@ -15,14 +15,14 @@ from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._operations._lookups import NO_PADDING, POOLINGS, TRANSLATED, Feature
 from bagjit._pytorch._arguments import padding_of
-from bagjit._pytorch._packed_rows import as_rows
+from bagjit._pytorch._packed_rows import stored_form
 from bagjit._pytorch._torch_private import (
     forward_hooks,
     forward_pre_hooks,
     has_gradient_hooks,
     has_hooks,
 )
-from bagjit.distributed._chunks import in_chunks
+from bagjit.distributed._chunks import as_matrix, in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
 from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward, has_weight_hooks
@@ -35,6 +35,8 @@ _VALUES_PER_SEED = 1 << 20
 @dataclasses.dataclass(frozen=True)
 class RowsOfTable(Shard):
     table_rows: int = 0
+    is_split: bool = False  # more than one rank holds some of them
+    is_spread: bool = False  # some rank lacks some of them
 
 
 class TableShard(SavesKeys):
@@ -119,13 +121,12 @@ class TableShard(SavesKeys):
             clamped=replicated,
             clamps_in_backward=replicated or (self._layout.split and self.mode == "mean"),
             table_rows=self.num_embeddings,
+            is_split=self._layout.split,
+            is_spread=not replicated and self._exchange.size > 1,
         )
 
     def _seeds_needed(self) -> int:
-        return -(-self.num_embeddings // self._rows_per_seed())
-
-    def _rows_per_seed(self) -> int:
-        return max(1, _VALUES_PER_SEED // max(1, self.embedding_dim))
+        return -(-self.num_embeddings // rows_per_seed(self.embedding_dim))
 
     @torch.no_grad()
     def _draw(self, first_seed: int, fill: Callable[[Tensor], object] | None) -> None:
@@ -137,7 +138,7 @@ class TableShard(SavesKeys):
             keys._reset(self.weight)
             if fill is None:
                 return
-        step = self._rows_per_seed()
+        step = rows_per_seed(self.embedding_dim)
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         room = torch.empty(min(step, self.num_embeddings), self.embedding_dim, dtype=dtype)
         with torch.random.fork_rng(devices=[]):
@@ -167,9 +168,10 @@ class TableShard(SavesKeys):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        rows = stored_form(self.weight, self.embedding_dim) if self._packing else self.weight
         if not keep_vars:
-            rows = in_chunks(self.weight, self.rows.start, self.num_embeddings)
-            destination[prefix + "weight"] = rows
+            rows = in_chunks(rows, self.rows.start, self.num_embeddings)
+        destination[prefix + "weight"] = rows
         if isinstance(keys_of(self), IdMap):
             ids = destination[prefix + "id_map"]
             destination[prefix + "id_map"] = in_chunks(ids if self.rows else ids[:0], 0, len(ids))
@@ -179,7 +181,7 @@ class TableShard(SavesKeys):
         if self._packing:
             self._own_layout = require_layout(state, prefix, self._own_layout)
             if isinstance(rows := state.get(prefix + "weight"), Tensor):
-                state[prefix + "weight"] = as_rows(rows)
+                state[prefix + "weight"] = as_matrix(rows)
         if (
             isinstance(keys := keys_of(self), IdMap)
             and prefix + "id_map" in state
@@ -196,6 +198,11 @@ class TableShard(SavesKeys):
             )
         super()._load_from_state_dict(state, prefix, *rest)
         self._mark()
+
+
+def rows_per_seed(width: int) -> int:
+    """In each of the blocks that a table on the meta device is drawn in."""
+    return max(1, _VALUES_PER_SEED // max(1, width))
 
 
 def require_plain(table: Any) -> None:

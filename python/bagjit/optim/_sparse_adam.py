@@ -11,6 +11,7 @@ from torch.optim import Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from bagjit._gradients._grad_tensor import RecordedGradient
+from bagjit._pytorch._step_hooks import StepArguments, once_gradients_exist
 
 
 @functools.cache
@@ -18,22 +19,12 @@ def register() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> StepArguments | None:
     if not isinstance(optimizer, SparseAdam):
         return None
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if closure is None:
-        _make_gradients_sparse(optimizer)
-        return None
-
-    def closure_with_sparse_gradients() -> Any:
-        loss = closure()
-        _make_gradients_sparse(optimizer)
-        return loss
-
-    if len(args) > 1:
-        return (args[0], closure_with_sparse_gradients, *args[2:]), kwargs
-    return args, kwargs | {"closure": closure_with_sparse_gradients}
+    return once_gradients_exist(lambda: _make_gradients_sparse(optimizer), args, kwargs)
 
 
 def _make_gradients_sparse(optimizer: Optimizer) -> None:

@@ -7,6 +7,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from test_checkpoint_safety import Remembers, assert_same, contents, trained, unchanged
 from workloads import shard, single
 
@@ -90,6 +91,63 @@ def test_a_hook_sees_the_loaded_tables(tmp_path, either_way):
     model.register_load_state_dict_post_hook(lambda *_: seen.append(model.tables[0].weight.clone()))
     load(tmp_path, model)
     assert torch.equal(seen[-1], saved.tables[0].weight)
+
+
+def test_a_hook_that_changes_what_it_is_given_acts_once(tmp_path, either_way):
+    def double(module, state, *_):
+        for tensor in state.values():
+            tensor.mul_(2)
+
+    saved, model = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    save(tmp_path, saved)
+    model.register_load_state_dict_pre_hook(double)
+    load(tmp_path, model)
+    assert model.weight.equal(2 * saved.weight)
+    assert model.bias.equal(2 * saved.bias)
+
+
+def test_a_momentum_may_be_turned_on_after_a_load(tmp_path):
+    save(tmp_path, *trained(0, optimizer=bagjit.optim.SGD))
+    model, optimizer = trained(1, optimizer=bagjit.optim.SGD)
+    load(tmp_path, model, optimizer)
+    edited = optimizer.state_dict()
+    edited["param_groups"][0]["momentum"] = 0.9
+    optimizer.load_state_dict(edited)
+    assert optimizer.param_groups[0]["momentum"] == 0.9
+
+
+def packed(seed, sharding):
+    torch.manual_seed(seed)
+    table = bagjit.nn.QuantizedEmbeddingBag.from_float(torch.nn.EmbeddingBag(6, 4), "fp8_e4m3")
+    return shard(single(table), sharding) if sharding else single(table)
+
+
+def keep_packed_rows_from_floats(path):
+    bags = torch.arange(6), torch.arange(7)
+    for sharding in "row_wise", "table_wise", "replicated":
+        saved, floats = packed(0, sharding), shard(single(torch.nn.EmbeddingBag(6, 4)), sharding)
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            floats.load_state_dict(saved.state_dict(), strict=False)
+        dcp.save(saved.state_dict(), checkpoint_id=path / sharding)
+        with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+            dcp.load(floats.state_dict(), checkpoint_id=path / sharding)
+        save(path / "ours", saved)
+        for target in None, "row_wise":
+            by_torch, by_us = packed(1, target), packed(1, target)
+            state = by_torch.state_dict()
+            dcp.load(state, checkpoint_id=path / sharding)
+            by_torch.load_state_dict(state)
+            load(path / "ours", by_us)
+            for loaded in by_torch, by_us:
+                assert torch.equal(loaded(*bags), saved(*bags))
+    sharded, states = packed(0, "row_wise"), [None, None]
+    dist.all_gather_object(states, sharded.state_dict())
+    with pytest.raises(RuntimeError, match="starts at row"):
+        sharded.load_state_dict(states[1 - dist.get_rank()])
+
+
+def test_a_shards_packed_rows_never_pass_for_floats(tmp_path):
+    ranks.run(2, keep_packed_rows_from_floats, tmp_path)
 
 
 def before_each_read(monkeypatch, action):

@@ -114,8 +114,28 @@ def count_each_row_once_in_a_fused_optimizer_that_came_late():
 
 def refuse_statistics_of_columns():
     sharded, _ = with_gradients("row_wise")
-    with pytest.raises(NotImplementedError, match="such as Adafactor, shard the table table-wise"):
-        torch.optim.Adafactor(sharded.parameters()).step()
+    with pytest.raises(NotImplementedError, match="shard the table table-wise"):
+        sharded.tables[0].weight.grad.norm(dim=0)
+
+
+def step_as_one_process_or_change_nothing():
+    for cls, refused in (
+        (torch.optim.Adafactor, ["row_wise"]),
+        (torch.optim.Muon, ["row_wise"]),
+        (functools.partial(torch.optim.LBFGS, max_iter=1), ["row_wise", "table_wise"]),
+    ):
+        for sharding in SHARDINGS:
+            models = with_gradients(["replicated", sharding, sharding, sharding])
+            ours, theirs = (cls(model.parameters()) for model in models)
+            if sharding in refused:
+                with pytest.raises(NotImplementedError, match="only one rank's rows of a table"):
+                    ours.step(lambda: 0.0)
+                assert not ours.state
+            else:
+                ours.step(lambda: 0.0)
+                theirs.step(lambda: 0.0)
+                close(*(clip_grad_norm_(model.parameters(), 1) for model in models))
+            workloads.compare_tables(*models, compare=functools.partial(close, atol=1e-4, rtol=0))
 
 
 def refuse_to_unscale_what_was_clamped():
@@ -138,6 +158,7 @@ CHECKS = (
     clip_and_step_in_compiled_code,
     count_each_row_once_in_a_fused_optimizer_that_came_late,
     refuse_statistics_of_columns,
+    step_as_one_process_or_change_nothing,
     refuse_to_unscale_what_was_clamped,
 )
 
