@@ -42,7 +42,8 @@ def test_a_delta_replaces_no_file_that_it_builds_on():
     assert_same(serving.load("base", ["first", "second"]).tables[0].weight, table.weight)
 
 
-def test_a_delta_that_was_interrupted_may_be_saved_again(monkeypatch):
+@pytest.mark.parametrize("trains_on", [False, True])
+def test_a_delta_that_was_interrupted_stays_in_the_chain(monkeypatch, trains_on):
     table = powers_of_two()
     exporter = serving.Exporter(table)
     exporter.save("base")
@@ -60,7 +61,12 @@ def test_a_delta_that_was_interrupted_may_be_saved_again(monkeypatch):
             exporter.save_delta("first")
     signal.signal(signal.SIGINT, handler)
     assert exporter.version == serving.load("base", ["first"]).version
-    assert exporter.save_delta("first") == 1
+    if trains_on:
+        table.weight[2] = 7
+        with pytest.raises(ValueError, match="interrupted: keep that file, choose another name"):
+            exporter.save_delta("first")
+    else:
+        assert exporter.save_delta("first") == 1
     table.weight[1] = 5
     exporter.save_delta("second")
     assert_same(serving.load("base", ["first", "second"]).tables[0].weight, table.weight)

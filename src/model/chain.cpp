@@ -42,8 +42,11 @@ std::optional<std::int64_t> Chain::rows_if_last(const std::string& path) const {
 void Chain::prepare_to_add(const std::string& path) {
   if (const auto earlier = description_at(path)) {
     if (!earlier->base) refuse_to_replace("a whole model, which a delta never replaces");
-    if (std::ranges::count(links_, Link(*earlier->base, earlier->version)) != 0)
-      refuse_to_replace("an earlier delta, without which this one cannot be loaded");
+    if (std::ranges::count(links_, Link(*earlier->base, earlier->version)) != 0) {
+      throw Error(ErrorCode::invalid_argument,
+                  "it holds an earlier delta, which is whole even if its call was interrupted: "
+                  "keep that file, choose another name for this delta, and load both in order");
+    }
   }
   if (links_.size() == links_.capacity()) links_.reserve(2 * links_.size() + 1);
 }
