@@ -82,7 +82,8 @@ class BAGJIT_API ModelFile {
   [[nodiscard]] const Model& model() const noexcept;
   [[nodiscard]] std::uint64_t version() const noexcept;
 
-  // Applies a delta to the tables in memory. Nothing may read them meanwhile.
+  // Applies a delta to the tables in memory. Nothing may read them meanwhile. Once `model` has been
+  // called, it refuses a delta that changes an FP8 scale, which copies of a table would miss.
   void apply(const std::string& delta_path);
 
  private:

@@ -150,6 +150,21 @@ void StoredModel::check_rows(std::size_t t) const {
     refuse_table(stored, "its bytes do not match their hash: the file is damaged");
 }
 
+const Model& StoredModel::lend() const {
+  if (!is_lent_) is_lent_ = true;  // threads that call this often then share the cache line
+  return model_;
+}
+
+void StoredModel::require_same_scales(const files::Description& next) const {
+  for (std::size_t t = 0; const StoredTable& table : next.tables) {
+    if (table.scale == model_.tables[t++].table.scale) continue;
+    throw Error(ErrorCode::wrong_base,
+                "it changes the scale of table " + safetensors::quoted(table.name) +
+                    ", which operations made from model() would miss: open the file again and "
+                    "apply its deltas before calling model(), or serve it as a PreparedModel");
+  }
+}
+
 Delta StoredModel::check(OpenedFile file) {
   const files::Description& next = file.description;
   if (!next.base) throw FormatError("it is a whole model, not a delta");
@@ -167,6 +182,7 @@ Delta StoredModel::check(OpenedFile file) {
     delta.changes.push_back(check_change(t, delta.file));
   require_all_taken(delta.file);
   require_own_version(delta.file.description);
+  if (is_lent_) require_same_scales(delta.file.description);
   if (std::ranges::any_of(delta.changes, &Change::count)) file_.allow_writes();
   return delta;
 }
@@ -231,7 +247,7 @@ ModelFile::ModelFile(ModelFile&& other) noexcept = default;
 ModelFile& ModelFile::operator=(ModelFile&& other) noexcept = default;
 ModelFile::~ModelFile() = default;
 
-const Model& ModelFile::model() const noexcept { return stored_->model(); }
+const Model& ModelFile::model() const noexcept { return stored_->lend(); }
 std::uint64_t ModelFile::version() const noexcept { return stored_->version(); }
 
 void ModelFile::apply(const std::string& delta_path) {

@@ -1,6 +1,7 @@
 // A model file in memory, checked, and the deltas that change it there.
 #pragma once
 
+#include <atomic>
 #include <deque>
 
 #include "bagjit/ids.hpp"
@@ -42,6 +43,9 @@ class StoredModel {
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] std::uint64_t version() const { return file_.description.version; }
 
+  // For a caller whose copies of the tables, scales included, no delta can reach.
+  [[nodiscard]] const Model& lend() const;
+
   // Does all that can fail, and changes no row.
   [[nodiscard]] Delta check(OpenedFile file);
   // Readers that go through the delta's overlays may run meanwhile.
@@ -50,12 +54,14 @@ class StoredModel {
  private:
   void add_table(const files::StoredTable& stored);
   void check_rows(std::size_t table) const;
+  void require_same_scales(const files::Description& next) const;
   [[nodiscard]] Change check_change(std::size_t table, OpenedFile& file) const;
   [[nodiscard]] std::uint64_t hash_of(std::size_t table, std::int64_t row) const;
 
   OpenedFile file_;
   Model model_;
   std::deque<IdMap> id_maps_;
+  mutable std::atomic<bool> is_lent_ = false;
 };
 
 }  // namespace bagjit

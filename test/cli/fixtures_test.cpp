@@ -94,9 +94,9 @@ TEST_F(Fixtures, ASavedModelAndItsDeltaKeepTheirResultsAndTheirBytes) {
     EXPECT_TRUE(same(result(command + " --update delta").tensors.at("output"),
                      recorded.tensors.at("next.output")));
   }
-  ModelFile file(path("base"));
   ModelExporter exporter;
-  exporter.save(path("base again"), file.model());
+  exporter.save(path("base again"), ModelFile(path("base")).model());
+  ModelFile file(path("base"));
   file.apply(path("delta"));
   exporter.save_delta(path("delta again"), file.model());
   for (const std::string name : {"base", "delta"})

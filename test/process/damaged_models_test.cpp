@@ -72,8 +72,8 @@ class DamagedModels : public ModelFiles {
   // padding.
   void check_damage(const std::string& base, const std::string& delta, int cases) {
     const std::string base_path = folder.write("base", base);
+    const std::string holds_before = all_that_it_holds(ModelFile(base_path));
     ModelFile file(base_path);
-    const std::string holds_before = all_that_it_holds(file);
     file.apply(folder.write("delta", delta));
     const std::string holds_after = all_that_it_holds(file);
     save_model(folder / "next", file.model());

@@ -66,8 +66,8 @@ TEST_F(ModelFiles, BasePlusDeltasEqualAFreshExportByteForByte) {
     ModelExporter exporter;
     exporter.save(folder / "base", trained.model);
     const std::string base = folder.read("base");
-    ModelFile file(folder / "base", loading);
     PreparedModel served(folder / "base", {}, loading);
+    std::vector<std::string> deltas;
     for (int round = 0; round < 8; ++round) {
       if (round != 3) trained.train();
       // Doubling an FP8 table changes its scale, and none of its bytes.
@@ -76,11 +76,12 @@ TEST_F(ModelFiles, BasePlusDeltasEqualAFreshExportByteForByte) {
         if (round != 3 || each.saved_as < Format::fp8_e4m3) continue;
         for (float& value : std::span(values, Trained::rows * Trained::width)) value *= 2;
       }
-      EXPECT_EQ(exporter.save_delta(folder / "delta", trained.model) == 0, round == 3);
-      EXPECT_LT(folder.read("delta").size(), base.size());
-      file.apply(folder / "delta");
-      served.update(folder / "delta");
-      std::filesystem::remove(folder / "delta");
+      const std::string& delta = deltas.emplace_back(text("delta ", round));
+      EXPECT_EQ(exporter.save_delta(folder / delta, trained.model) == 0, round == 3);
+      EXPECT_LT(folder.read(delta).size(), base.size());
+      ModelFile file(folder / "base", loading);
+      for (const std::string& each : deltas) file.apply(folder / each);
+      served.update(folder / delta);
 
       const std::uint64_t version = save_model(folder / "fresh", trained.model);
       save_model(folder / "followed", file.model());
@@ -94,6 +95,37 @@ TEST_F(ModelFiles, BasePlusDeltasEqualAFreshExportByteForByte) {
     }
     EXPECT_TRUE(folder.read("base") == base);
   }
+}
+
+TEST_F(ModelFiles, NoDeltaLeavesAPreparedOperationWithAnOldScale) {
+  std::vector<float> values{1, 2, 4, 8, 16};
+  const Model model{{{"t", Matrix(values.data(), 5, 1), Format::fp8_e4m3}}};
+  ModelExporter exporter;
+  exporter.save(folder / "base", model);
+  values[0] = 3;
+  exporter.save_delta(folder / "same scale", model);
+  const std::uint64_t version = exporter.version();
+  values[4] = 64;
+  exporter.save_delta(folder / "other scale", model);
+
+  const Ints all{0, 1, 2, 3, 4};
+  const auto sum_by = [&](const PreparedForward& prepared) {
+    float sum = 0;
+    prepared.run({all, Bags::fixed(1, 5)}, {&sum, 1, 1});
+    return sum;
+  };
+  ModelFile file(folder / "base");
+  const PreparedForward earlier = forward_of(file.model());
+  file.apply(folder / "same scale");
+  check_refused(ErrorCode::wrong_base, {"scale of table", "open the file again"},
+                [&] { file.apply(folder / "other scale"); });
+  EXPECT_EQ(file.version(), version);
+  EXPECT_EQ(sum_by(earlier), 33);
+
+  ModelFile again(folder / "base");
+  again.apply(folder / "same scale");
+  again.apply(folder / "other scale");
+  EXPECT_EQ(sum_by(forward_of(again.model())), 81);
 }
 
 TEST_F(ModelFiles, AnUpdateThatDoesNotFitIsRefusedAndChangesNothing) {
