@@ -99,6 +99,39 @@ def test_torchrecs_quantizer_refuses_raw_ids(prepare, hashed):
     assert "embedding_bags.t1.weight" in collection.state_dict()
 
 
+class WithOwnState(bagjit.nn.DynamicEmbeddingBag):
+    def state_dict(self, *arguments, **options):
+        return super().state_dict(*arguments, **options)
+
+
+@pytest.fixture
+def one_rank():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.filterwarnings("ignore")  # TorchRec's own
+@pytest.mark.parametrize("hashed", [True, False])
+def test_torchrecs_sharders_refuse_raw_ids_in_a_collection_but_not_beside_it(hashed):
+    def sharded(**modules):
+        model, cpu = nn.ModuleDict(modules), torch.device("cpu")
+        return torchrec.distributed.DistributedModelParallel(model, device=cpu)
+
+    bags, table = simple(), WithOwnState(ROWS, 8, include_last_offset=True, hashed=hashed)
+    bags.embedding_bags["t1"] = table
+    config = torchrec.EmbeddingConfig(ROWS, 8, "t1", feature_names=["a"])
+    rows = torchrec.EmbeddingCollection([config])
+    rows.embeddings["t1"] = bagjit.nn.DynamicEmbedding(ROWS, 8, hashed=hashed)
+    for collection in bags, rows:
+        with pytest.raises(NotImplementedError, match="t1 is keyed by raw ids"):
+            sharded(sparse=collection)
+    assert "beside.weight" in sharded(sparse=simple(), beside=table).state_dict()
+
+
 @pytest.mark.parametrize("variable", [False, True])
 @pytest.mark.parametrize("hooked", ["t0", "t1"])
 @pytest.mark.parametrize("cls", [bagjit.nn.DynamicEmbeddingBag, nn.EmbeddingBag, nn.Embedding])

@@ -13,7 +13,10 @@ _REBUILDERS = frozenset(
 
 
 def refuse_rebuilding(prefix: str) -> None:
-    """Call it while a state is saved. A table cannot tell otherwise that a collection holds it."""
+    """Call it while a state is saved, which is all that these tools ask of a member.
+
+    Every caller counts, since a subclass or a wrapper may stand between the tool and the table.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         caller = frame.f_globals.get("__name__", "")
@@ -22,6 +25,4 @@ def refuse_rebuilding(prefix: str) -> None:
                 f"{prefix.rstrip('.')} is keyed by raw ids, which {caller} would take for rows: "
                 "use bagjit.quantize or bagjit.distributed.shard"
             )
-        if not caller.startswith(("bagjit.", "torch.nn.")):
-            return
         frame = frame.f_back
