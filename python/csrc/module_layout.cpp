@@ -29,8 +29,4 @@ Packing packing_in(const TensorMemory& layout, std::int64_t code, std::int64_t w
   return Packing((code & format_bits) | (scale_and_width >> 32 << 8));
 }
 
-bool is_unpooled(std::int64_t code) {
-  return static_cast<Pooling>(code >> 8 & 15) == Pooling::none;
-}
-
 }  // namespace bagjit::python

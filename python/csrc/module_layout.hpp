@@ -9,7 +9,12 @@ namespace bagjit::python {
 // pools by: a layout that was overwritten with others is refused.
 Packing packing_in(const TensorMemory& layout, std::int64_t code, std::int64_t width);
 
-// Whether the code is that of a QuantizedEmbedding.
-bool is_unpooled(std::int64_t code);
+// The settings in a code.
+inline Pooling pooling_in(std::int64_t code) { return static_cast<Pooling>(code >> 8 & 15); }
+inline bool is_unpooled(std::int64_t code) { return pooling_in(code) == Pooling::none; }
+inline bool has_last_offset(std::int64_t code) { return (code >> 12 & 1) != 0; }
+inline std::optional<std::int64_t> padding_in(std::int64_t code) {
+  return code >> 16 == 0 ? std::nullopt : std::optional((code >> 16) - 1);
+}
 
 }  // namespace bagjit::python

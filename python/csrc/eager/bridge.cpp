@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include <array>
+#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -25,6 +26,7 @@ struct Connection {
   PyObject* put;
   PyObject* take;
   bool is_direct;
+  bool has_handles_within = false;  // once a tensor has shown it
   PyObject* is_nested = interned("is_nested");
   PyObject* requires_grad = interned("requires_grad");
 };
@@ -48,6 +50,13 @@ Tensor take() {
 
 bool has_flag(PyObject* tensor, PyObject* name) {
   return owned(PyObject_GetAttr(tensor, name)).get() == Py_True;
+}
+
+// A handle points to a pointer to the tensor, and PyTorch keeps such a pointer right after the
+// object's head. Asking for a handle of one's own allocates, and takes the interpreter's lock
+// again.
+AtenTensorHandle handle_within(PyObject* object) {
+  return reinterpret_cast<AtenTensorHandle>(object + 1);
 }
 
 std::optional<Values> values_by_operator(PyObject* object, const char* name) {
@@ -77,8 +86,10 @@ std::optional<Values> values_of(PyObject* object, const char* name) {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
   if (type != known.tensor_class && type != known.parameter_class) return std::nullopt;
   if (!known.is_direct) return values_by_operator(object, name);
+  if (known.has_handles_within) return values_of(handle_within(object), name);
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(torch_tensor_from_pyobject(object, &handle));
+  connection->has_handles_within = std::memcmp(handle, handle_within(object), sizeof(void*)) == 0;
   // Not a Tensor, which would allocate once more.
   const std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)> tensor(
       handle, aoti_torch_delete_tensor_object);

@@ -70,10 +70,13 @@ Object lookup_packed(Arguments arguments) {
       !arrays.read(indices, offsets, weights) || needs_gradient(weights)) {
     return nullptr;
   }
-  const std::optional<Table> table = packed_table_of(stored, map, layout, code, width);
+  const std::optional<std::int64_t> settings = integer_of(code);
+  if (!settings) return nullptr;
+  std::optional<Table> table = packed_table_of(stored, layout, *settings, width);
   const std::optional<Pooling> pooling = is_text(mode, "none") ? Pooling::none : pooling_of(mode);
   const std::optional<ScalarType> type = float_type_of(dtype);
   if (!table || !pooling || !type) return nullptr;
+  if (map) table->row_map = map.int32s();
   Feature feature{.pooling = *pooling};
   if (!read_padding(padding_idx, *table, feature)) return nullptr;
   const std::optional<FeatureInput> input = input_of(arrays, feature, include_last_offset);

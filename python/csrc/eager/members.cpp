@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "../module_layout.hpp"
+
 namespace bagjit::python {
 namespace {
 
@@ -24,6 +26,11 @@ struct Names {
   PyObject* width = interned("embedding_dim");
   PyObject* output_dtype = interned("output_dtype");
 };
+
+const Names& known_names() {
+  static const Names names;
+  return names;
+}
 
 // Borrowed. NotImplemented stands for a missing item, and is no valid setting.
 PyObject* item(PyObject* dictionary, PyObject* name) {
@@ -67,7 +74,7 @@ bool Members::read(PyObject* modules, PyObject* kind_of) {
 }
 
 bool Members::add(PyObject* module, Kind kind) {
-  static const Names names;
+  const Names& names = known_names();
   const Object attributes = owned(PyObject_GenericGetDict(module, nullptr));
   PyObject* own = attributes.get();
   const auto is = [&](PyObject* name, PyObject* value) { return item(own, name) == value; };
@@ -84,39 +91,58 @@ bool Members::add(PyObject* module, Kind kind) {
   const Object weight = shared(item(tensors.get(), names.weight));
   Operand& stored = alive_.emplace_back();
   if (!stored.read(weight.get())) return false;
-  std::optional<Table> table;
-  std::optional<ScalarType> type;
-  if (is_packed) {
-    Operand map;
-    if (!map.read_optional(shared(item(tensors.get(), names.row_map)).get())) return false;
-    table = packed_table_of(stored, map, shared(item(tensors.get(), names.layout)).get(),
-                            item(own, names.code), item(own, names.width));
-    type = float_type_of(item(own, names.output_dtype));
-    if (map) alive_.push_back(std::move(map));
-  } else if (is(names.max_norm, Py_None) && is(names.by_freq, Py_False)) {
-    trains = trains || needs_gradient(weight.get());
-    table = float_table_of(stored);
-    type = stored.type();
-  }
-  if (!table || !type) return false;
+  if (is_packed) return add_packed(own, tensors.get(), stored);
+  trains = trains || needs_gradient(weight.get());
+  return is(names.max_norm, Py_None) && is(names.by_freq, Py_False) &&
+         add_floats(own, stored, kind == Kind::bags);
+}
 
-  Feature feature{.table = std::ssize(tables), .whole_values = kind == Kind::packed_rows};
-  Bags::Form form = Bags::Form::starts;
-  if (kind == Kind::bags || kind == Kind::packed_bags) {  // the others read their padding row
+bool Members::add_floats(PyObject* own, Operand& weight, bool has_bags) {
+  const Names& names = known_names();
+  const std::optional<Table> table = float_table_of(weight);
+  if (!table) return false;
+  Feature& feature = features.emplace_back(Feature{.table = std::ssize(tables)});
+  const PyObject* last = has_bags ? item(own, names.include_last_offset) : Py_False;
+  if (has_bags) {  // the others read their padding row
     const std::optional<Pooling> pooling = pooling_of(item(own, names.mode));
-    const PyObject* last = item(own, names.include_last_offset);
     if (!pooling || (last != Py_True && last != Py_False) ||
         !read_padding(item(own, names.padding_idx), *table, feature)) {
       return false;
     }
     feature.pooling = *pooling;
-    if (last == Py_True) form = Bags::Form::offsets;
   }
-  tables.push_back(*table);
-  features.push_back(feature);
-  offsets_forms.push_back(form);
-  promoted = promote(promoted, *type);
+  keep(*table, weight.type(), last == Py_True);
   return true;
+}
+
+// Its code holds its settings, which spares a search of the attributes for each.
+bool Members::add_packed(PyObject* own, PyObject* buffers, Operand& weight) {
+  const Names& names = known_names();
+  const std::optional<std::int64_t> code = integer_of(item(own, names.code));
+  const std::optional<ScalarType> type = float_type_of(item(own, names.output_dtype));
+  if (!code || !type) return false;
+  const std::optional<Table> table = packed_table_of(
+      weight, shared(item(buffers, names.layout)).get(), *code, item(own, names.width));
+  if (!table) return false;
+  Feature& feature = features.emplace_back(Feature{.table = std::ssize(tables)});
+  feature.whole_values = is_unpooled(*code);
+  if (!feature.whole_values) {
+    feature.pooling = pooling_in(*code);
+    feature.padding_idx = padding_in(*code);
+  }
+  keep(*table, *type, has_last_offset(*code));
+  const Object row_map = shared(item(buffers, names.row_map));
+  if (row_map.get() == Py_None) return true;
+  Operand& map = alive_.emplace_back();
+  if (!map.read(row_map.get())) return false;
+  tables.back().row_map = map.int32s();
+  return true;
+}
+
+void Members::keep(const Table& table, ScalarType type, bool includes_last_offset) {
+  tables.push_back(table);
+  offsets_forms.push_back(includes_last_offset ? Bags::Form::offsets : Bags::Form::starts);
+  promoted = promote(promoted, type);
 }
 
 }  // namespace bagjit::python

@@ -23,6 +23,10 @@ struct Members {
   enum class Kind : std::uint8_t { other, bags, rows, packed_bags, packed_rows };
 
   [[nodiscard]] bool add(PyObject* module, Kind kind);
+  // `own` holds the module's attributes.
+  [[nodiscard]] bool add_floats(PyObject* own, Operand& weight, bool has_bags);
+  [[nodiscard]] bool add_packed(PyObject* own, PyObject* buffers, Operand& weight);
+  void keep(const Table& table, ScalarType type, bool includes_last_offset);
 
   std::vector<Operand> alive_;
 };

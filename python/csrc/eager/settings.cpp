@@ -27,16 +27,13 @@ std::optional<Table> float_table_of(Operand& weight) {
   return weight.matrix();
 }
 
-std::optional<Table> packed_table_of(Operand& weight, Operand& row_map, PyObject* layout,
-                                     PyObject* code, PyObject* width) {
+std::optional<Table> packed_table_of(Operand& weight, PyObject* layout, std::int64_t code,
+                                     PyObject* width) {
   const std::optional<std::int64_t> columns = integer_of(width);
-  const std::optional<std::int64_t> settings = integer_of(code);
   if (weight.dims() == 3) weight.squeeze_last();  // see bagjit/_pytorch/_packed_rows.py
-  Operand described;
-  if (!columns || !settings || weight.dims() != 2 || !described.read(layout)) return std::nullopt;
-  Table table = weight.packed_table(packing_in(described.memory(), *settings, *columns), *columns);
-  if (row_map) table.row_map = row_map.int32s();
-  return table;
+  const std::optional<Values> described = values_of(layout, "layout");
+  if (!columns || weight.dims() != 2 || !described) return std::nullopt;
+  return weight.packed_table(packing_in(described->memory, code, *columns), *columns);
 }
 
 bool Arrays::read(PyObject* given_indices, PyObject* given_bags, PyObject* given_weights) {

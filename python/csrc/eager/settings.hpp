@@ -11,8 +11,8 @@ std::optional<Pooling> pooling_of(PyObject* mode);
 [[nodiscard]] bool read_padding(PyObject* padding_idx, const Table& table, Feature& feature);
 
 std::optional<Table> float_table_of(Operand& weight);
-std::optional<Table> packed_table_of(Operand& weight, Operand& row_map, PyObject* layout,
-                                     PyObject* code, PyObject* width);
+std::optional<Table> packed_table_of(Operand& weight, PyObject* layout, std::int64_t code,
+                                     PyObject* width);
 
 // The tensors of one feature, or of all in the flat layout.
 struct Arrays {
