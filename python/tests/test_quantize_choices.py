@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_same, random_bags
+from support import TESTS, assert_same, random_bags
 from torch import nn
 
 import bagjit
@@ -39,6 +39,20 @@ def test_a_format_for_one_table_is_honoured_or_named():
         bagjit.quantize(tables_of([1]), {"0": "int4"})
     with pytest.warns(UserWarning, match="0 stays as it is: int4 cannot pack"):
         assert bagjit.quantize(tables_of([9, 8]), "int4")[1].format == "int4"
+
+
+def test_a_function_continues_the_narrow_tables_that_0_2_0_packed(tmp_path):
+    """0.2.0 saved the fixture from `tables_of([1, 16])`, with the format "int8"."""
+    old = torch.load(TESTS / "fixtures" / "narrow_int8_v0_2_0.pt")
+    quantized = bagjit.quantize(tables_of([1, 16]), lambda path, table: "int8")
+    quantized.load_state_dict(old["state"])
+    assert_same([table(torch.arange(6)) for table in quantized], old["rows"])
+
+    model = tables_of([1, 16])
+    model.load_state_dict(old["floats"])
+    exporter = bagjit.serving.Exporter(model, lambda path, table: "int8")
+    exporter.save(tmp_path / "model")
+    assert f"{exporter.version:x}" == old["version"]
 
 
 def test_the_report_counts_lost_rows():
