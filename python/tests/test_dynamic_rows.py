@@ -1,6 +1,7 @@
 """A dynamic table's rows change hands, and nothing of the old id reaches the new one."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -71,7 +72,9 @@ def test_ids_that_no_gradient_has_reached_make_room_first():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("way", ["plain", "eval", "compiled", "copied", "checkpoint", "reentrant"])
+@pytest.mark.parametrize(
+    "way", ["plain", "eval", "compiled", "copied", "compiled, copied", "checkpoint", "reentrant"]
+)
 def test_a_late_backward_misses_the_rows_new_id(kind, way):
     table, optimizer = table_and_optimizer(kind)
     first = table(ids(1))
@@ -81,9 +84,10 @@ def test_a_late_backward_misses_the_rows_new_id(kind, way):
         table.train()
     elif way == "compiled":
         second = torch.compile(table, backend="aot_eager")(ids(2, 1))
-    elif way == "copied":
+    elif way.endswith("copied"):
+        model = table if way == "copied" else torch.compile(table, backend="aot_eager")
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
-            second = table(ids(2, 1))
+            second = model(ids(2, 1))
     elif way == "plain":
         second = table(ids(2, 1))
     else:
@@ -336,3 +340,66 @@ def test_a_reused_row_trains_as_a_first_one(name):
         return table.weight.detach()
 
     assert_same(trained(5, 5, 6, 6), trained(6, 6))
+
+
+@pytest.mark.parametrize("offset", [0, 5])
+def test_a_flat_buffer_of_master_weights_is_refused(offset):
+    table = DynamicEmbedding(20, 12, dtype=BF16)
+    parts = torch.randn(offset), table.weight.detach().float().flatten(), torch.zeros(offset)
+    master, other = nn.Parameter(torch.cat(parts)), nn.Parameter(torch.zeros(300))
+    table(ids(1))
+    master.grad, other.grad = torch.ones_like(master), torch.ones_like(other)
+    torch.optim.SGD([other], lr=0.1).step()
+    with pytest.raises(RuntimeError, match="holds a copy"):
+        torch.optim.SGD([master], lr=0.1).step()
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("width", [2, 4])
+@pytest.mark.parametrize("constrain", [torch.sign, lambda weight: weight.clamp(-0.01, 0.01)])
+def test_a_constraint_is_not_taken_for_a_copy(dtype, width, constrain):
+    table = DynamicEmbedding(2, width, dtype=dtype, seed=7)
+    for id in range(100):
+        table(ids(id))
+        table.weight.detach().copy_(constrain(table.weight.detach()))
+    assert_same(row_of(table, 99), constrain(start_of(99, width=width, dtype=dtype)))
+
+
+def test_a_constraint_is_not_taken_for_an_initialization():
+    table, optimizer = table_and_optimizer("dense", capacity=20)
+    step(optimizer, table(ids(1)))
+    table.weight.detach().clamp_(min=0.01)
+    assert_same(table(ids(2)).detach(), start_of(2))
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adagrad, bagjit.optim.Adagrad])
+def test_ctrl_c_after_an_admission_leaves_a_reused_row_fresh(cls):
+    def trained(events):
+        """The interruption comes at this call or return, counted from the admission."""
+        table = DynamicEmbedding(1, 4, seed=7)
+        nn.init.constant_(table.weight, 3)
+        optimizer = cls(table.parameters(), lr=0.1)
+        step(optimizer, table(ids(5)))
+        header, left = table.state_dict()["id_map"][:10], events
+        before = header.tolist()
+
+        def interrupt(frame, event, argument):
+            nonlocal left
+            if event in ("call", "c_return") and header.tolist() != before:
+                left -= 1
+                if left == 0:
+                    raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            table(ids(6))
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        step(optimizer, table(ids(6)))
+        return table.weight.detach()
+
+    expected = trained(0)
+    for events in range(1, 40):
+        assert_same(trained(events), expected)

@@ -129,6 +129,6 @@ def _restart(optimizer: Optimizer, weight: Tensor, rows: Tensor) -> None:
             continue
         first = 0
         if name in _FIRST_VALUES:
-            group = next(g for g in optimizer.param_groups if id(weight) in map(id, g["params"]))
-            first = group.get(_FIRST_VALUES[name], 0)
+            groups = [g for g in optimizer.param_groups if id(weight) in map(id, g["params"])]
+            first = groups[0].get(_FIRST_VALUES[name], 0)
         fill_rows(state.data, rows, first)  # no new version, which would pass for a load

@@ -116,6 +116,37 @@ def data_parallel_refuses_a_map_and_takes_hashing():
     assert hashed.module.weight.grad.count_nonzero() == 4
 
 
+def data_parallel_keeps_a_frozen_tables_ids_with_its_rows():
+    table, ids = DynamicEmbeddingBag(2, 2, seed=7), torch.tensor([[3], [4], [5]])
+    for batch in ids:  # the last evicts
+        table(batch[None])
+        table.id_map.end_step()
+    table.requires_grad_(False)
+    expected = table(ids)
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(table, nn.Linear(2, 1)))
+    for _ in range(3):
+        assert_same(output := model(ids), model.module[1](expected))
+        output.sum().backward()
+        if dist.get_rank() == 0:
+            model.state_dict()  # which writes this rank's counts into the map's state
+
+
+def data_parallel_ignores_a_table_only_with_its_ids():
+    def wrapped(*ignored):
+        model = nn.Sequential(DynamicEmbeddingBag(4, 2), nn.Linear(2, 1))
+        wrapper = nn.parallel.DistributedDataParallel
+        wrapper._set_params_and_buffers_to_ignore_for_model(model, ignored)
+        return wrapper(model)
+
+    ids = torch.tensor([[5 + dist.get_rank()]])
+    with pytest.raises(RuntimeError, match=r"ignore the buffer 0\._id_map_state too"):
+        wrapped("0.weight")(ids)
+    model = wrapped("0.weight", "0._id_map_state")
+    for _ in range(2):
+        model(ids).sum().backward()
+    assert_same(model.module[0].id_map.ids(), ids[0])
+
+
 def test_on_two_ranks(tmp_path):
     calls = {
         starts_ids_by_init: (),
@@ -123,6 +154,8 @@ def test_on_two_ranks(tmp_path):
         too_many_ids_change_no_rank: (),
         quantized_tables_keep_their_ids_and_scales: (tmp_path / "quantized",),
         data_parallel_refuses_a_map_and_takes_hashing: (),
+        data_parallel_keeps_a_frozen_tables_ids_with_its_rows: (),
+        data_parallel_ignores_a_table_only_with_its_ids: (),
     }
     ranks.run_each(2, calls)
 
