@@ -256,10 +256,13 @@ def test_new_ids_follow_an_initialization(init, mean, deviation, resumes):
     assert table(torch.arange(500)).std().item() == pytest.approx(1, rel=0.1)
 
 
-def test_an_initialization_after_a_first_call_counts_too():
+@pytest.mark.parametrize("steps", [0, 3])
+def test_an_initialization_after_a_first_call_counts_too(steps):
     table = DynamicEmbedding(500, 16)
     table(ids(-1))
-    nn.init.normal_(table.weight, std=1e-4)
+    for _ in range(steps):
+        step(torch.optim.SGD(table.parameters(), lr=0.1), table(ids(-1)))
+    nn.init.normal_(table.weight.data if steps else table.weight, std=1e-4)
     assert table(torch.arange(500)).std().item() == pytest.approx(1e-4, rel=0.1)
 
 

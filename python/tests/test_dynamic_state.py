@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from support import TESTS, assert_same
@@ -149,6 +150,26 @@ def test_a_load_that_raises_has_changed_nothing(damage, message, strict):
     with pytest.raises((RuntimeError, ValueError), match=message):
         table.load_state_dict(state, strict=strict)
     assert_same(table.state_dict(), before)
+
+
+def test_from_pretrained_is_refused_by_name(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.table = DynamicEmbedding(3, 4)
+            self.post_init()
+
+    saved, built = (Model(transformers.PretrainedConfig()) for _ in range(2))
+    train(saved.table, [0, 1])
+    saved.save_pretrained(tmp_path)
+    with pytest.raises(AttributeError, match="from_pretrained cannot assign it"):
+        Model.from_pretrained(tmp_path)
+    built.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert_same(outputs(built.table), outputs(saved.table))
 
 
 def test_a_hashed_table_takes_no_rows_of_a_map():

@@ -188,6 +188,26 @@ def test_tables_over_the_same_bytes_keep_their_widths():
     assert_same(serving.load("model")(ids), model(ids))
 
 
+@pytest.mark.parametrize("format", ["fp32", "int8"])
+def test_a_server_follows_deltas_that_take_rows_out_of_use(format):
+    def state_with(*ids):
+        table = DynamicEmbeddingBag(6, 4, mode="sum")
+        table(torch.tensor([ids], dtype=torch.int64))
+        return table.state_dict()
+
+    table, updates = DynamicEmbeddingBag(6, 4, mode="sum").eval(), []
+    table.load_state_dict(state_with(1, 2, 3, 4, 5))
+    exporter = serving.Exporter(table, format)
+    exporter.save("base")
+    request = {"indices": torch.arange(8), "offsets": torch.arange(9)}
+    for number, ids in enumerate([(1, 2), (5, 1, 6), (), (3, 7, 2, 4)]):
+        table.load_state_dict(state_with(*ids))
+        exporter.save_delta(f"delta{number}")
+        updates += ["--update", f"delta{number}"]
+        expected = as_served(table, format)(request["indices"][:, None]).detach()
+        assert_same(from_cpp(request, "base", *updates), expected)
+
+
 def test_loaded_tables_outlive_the_model_and_never_write_to_the_file():
     table = nn.EmbeddingBag(5000, 8)
     serving.save("model", table)

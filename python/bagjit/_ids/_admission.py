@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bagjit._ids._copies import Reuse
-from bagjit._ids._first_values import learn_start
+from bagjit._ids._first_values import learn_start, tail_of
 from bagjit._ids._maps import IdMap
 from bagjit._pytorch._torch_private import version_of
 
@@ -35,7 +35,11 @@ class MapUse:
         if tracker.training.step_version is None:
             if trains and weight.is_inference():
                 raise RuntimeError("a dynamic table that was made in inference mode cannot train")
-            learn_start(weight, state, tracker.was_blank)
+            if tracker.was_blank:
+                learn_start(weight, state, was_blank=True)
+            elif state.may_learn_start and not ((tail := tail_of(weight)) and tail == state.tail):
+                learn_start(weight, state, was_blank=False)
+                state.tail = tail
         if trains:
             tracker.training.before_admission(weight, state)
         deviation = keys.init_std if state.start is None else state.start.deviation

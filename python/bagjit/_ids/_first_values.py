@@ -1,5 +1,6 @@
 """Finds out whether the user has initialized a dynamic table's weight, as with `torch.nn.init`."""
 
+import ctypes
 import math
 
 import torch
@@ -19,6 +20,14 @@ def make_blank(weight: Tensor) -> None:
 def is_blank(rows: Tensor) -> bool:
     sample = _sample_of(rows)
     return rows.is_cpu and bool(sample.signbit().all() and not sample.any())
+
+
+def tail_of(weight: Tensor) -> bytes | None:
+    """A few of its last bytes. While they stay the same, `learn_start` would find nothing new."""
+    if not weight.is_contiguous():
+        return None
+    size = min(weight.nbytes, 32)
+    return ctypes.string_at(weight.data_ptr() + weight.nbytes - size, size)
 
 
 def learn_start(weight: Tensor, state: LiveState, was_blank: bool) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._ids._first_values import make_blank
+from bagjit._ids._lock import changing
 from bagjit._ids._state import new_state, own_copy
-from bagjit._ids._tracker import Tracker, changing
+from bagjit._ids._tracker import Tracker
 from bagjit._operations._lookups import Form
 
 _NOT_PICKLED = {"_tracker", "_seed_tensor", "_written_seed"}

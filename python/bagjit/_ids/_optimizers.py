@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 
 from bagjit._gradients._holders import held
 from bagjit._ids._gradients import fill_rows
+from bagjit._ids._lock import changing
 from bagjit._pytorch._torch_private import never_compiled, version_of
 
 # The state in torch.optim that does not start at 0, and the setting that it starts at.
@@ -80,17 +81,19 @@ def restart_unless_loaded(weight: Tensor, rows: Tensor) -> None:
 
 @never_compiled
 def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
-    is_new = optimizer not in _known
-    parameters, listeners = _parameters_of(optimizer), _living_listeners()
+    listeners = _living_listeners()
+    parameters = _parameters_of(optimizer)
     if outside := [listener for listener in listeners if listener.weight_id not in parameters]:
         tables = {listener.weight_id for listener in listeners}
         for listener in outside:
             listener.training.require_no_copy(p for p in parameters.values() if id(p) not in tables)
-    for listener in listeners:
-        if (weight := parameters.get(listener.weight_id)) is not None:
-            listener.before_step(weight)
-            for rows in listener.training.started if is_new else ():
-                _restart(optimizer, weight, rows)
+    is_new = optimizer not in _known
+    if inside := [listener for listener in listeners if listener.weight_id in parameters]:
+        with changing:
+            for listener in inside:
+                listener.before_step(weight := parameters[listener.weight_id])
+                for rows in listener.training.started if is_new else ():
+                    _restart(optimizer, weight, rows)
     if is_new:
         _known[optimizer] = {}
 
@@ -98,10 +101,12 @@ def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
 @never_compiled
 def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
     parameters, marks = _parameters_of(optimizer), _known.get(optimizer, {})
-    for listener in _living_listeners():
-        if (weight := parameters.get(listener.weight_id)) is not None:
-            listener.after_step()
-            marks[listener.weight_id] = optimizer.param_groups, _versions(optimizer, weight)
+    if inside := [listener for listener in _living_listeners() if listener.weight_id in parameters]:
+        with changing:
+            for listener in inside:
+                listener.after_step()
+                versions = _versions(optimizer, parameters[listener.weight_id])
+                marks[listener.weight_id] = optimizer.param_groups, versions
 
 
 def _versions(optimizer: Optimizer, weight: Tensor) -> list[int]:

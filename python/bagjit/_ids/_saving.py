@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from bagjit._ids._first_values import is_blank, learn_start
+from bagjit._ids._lock import changing
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._state import LiveState, adopted, own_copy
 from bagjit._ids._torchrec_tools import refuse_rebuilding
-from bagjit._ids._tracker import changing
 
 
 class SavesKeys(torch.nn.Module):

@@ -40,23 +40,29 @@ class LiveState:
             # The same memory, but a write to it does not count as one to `tensor`.
             self.buffer = tensor.data if buffer is None else buffer
         # Every call reads it, and PyTorch would take several times as long.
-        self._header = (ctypes.c_int64 * _HEADER).from_address(tensor.data_ptr())
-        self._written = tensor.data_ptr(), version_of(tensor)
+        self._header = (ctypes.c_char * (8 * _HEADER)).from_address(tensor.data_ptr())
+        self._address, self._version = tensor.data_ptr(), version_of(tensor)
         self._buffer_version = version_of(self.buffer)
         self.note_own_change()
-        self.capacity = self._seen[_CAPACITY]
+        self.capacity = self._seen_value(_CAPACITY)
+        self.tail: bytes | None = None  # the weight's, when it last showed no start
         mean, marked = self.buffer.view(torch.float32)[_START].tolist()
         self.start = Start(mean, -marked) if math.copysign(1, marked) < 0 else None
 
     def note_own_change(self) -> None:
-        self._seen: list[int] = self._header[:]
+        self._seen = self._header.raw
+
+    def _seen_value(self, position: int) -> int:
+        return memoryview(self._seen).cast("q")[position]
 
     def was_overwritten(self) -> bool:
         """PyTorch does not count a write through `.data`, but the header has the ids' checksum."""
         tensor = self.tensor
-        if (tensor.data_ptr(), version_of(tensor)) != self._written:
-            return True
-        return self._header[:] != self._seen
+        return (
+            tensor.data_ptr() != self._address
+            or version_of(tensor) != self._version
+            or self._header.raw != self._seen
+        )
 
     def read_again(self) -> "LiveState":
         """Takes this one's place, which from now on is good only for `find`."""
@@ -77,19 +83,23 @@ class LiveState:
         """Whether a tool that copies a model's buffers has brought in other evictions."""
         if version_of(self.buffer) == self._buffer_version:
             return False
-        return version_of(self.tensor) == self._written[1] and (
-            int(self.tensor[_EVICTIONS]) != self._seen[_EVICTIONS]
+        return version_of(self.tensor) == self._version and (
+            int(self.tensor[_EVICTIONS]) != self._seen_value(_EVICTIONS)
         )
 
     @property
     def used(self) -> int:
-        return self._seen[_USED] & _LOW_HALF
+        return self._seen_value(_USED) & _LOW_HALF
+
+    @property
+    def may_learn_start(self) -> bool:
+        return self.start is None and self.used < self.capacity
 
     def settings(self) -> dict[str, int]:
         return {
             "capacity": self.capacity,
-            "admit_after": self._seen[_ADMIT_AFTER],
-            "admission_counters": self._seen[_COUNTERS] & _LOW_HALF,
+            "admit_after": self._seen_value(_ADMIT_AFTER),
+            "admission_counters": self._seen_value(_COUNTERS) & _LOW_HALF,
         }
 
     def saved(self) -> Tensor:
@@ -111,7 +121,7 @@ class LiveState:
 
     def steps_without(self, released: Tensor) -> Tensor:
         """A copy of `last_steps` with this step's rows in the mask moved to the step before."""
-        step, last_steps = self._seen[_STEP] & _LOW_HALF, self.last_steps()
+        step, last_steps = self._seen_value(_STEP) & _LOW_HALF, self.last_steps()
         now, before = torch.tensor([step, step - 1], device="cpu").int()
         return last_steps.masked_fill((last_steps == now) & released, before)
 

@@ -1,25 +1,14 @@
 """Keeps an id map up with what others do: writes to its state or its weight, and optimizers."""
 
-import functools
-import os
-import threading
 from collections.abc import Callable
 
 from torch import Tensor
 
 from bagjit import _C
 from bagjit._ids import _optimizers
+from bagjit._ids._lock import changing, wait_for_changes_at_fork
 from bagjit._ids._state import LiveState, adopted
 from bagjit._ids._training import Training
-
-# Held while any map changes, along with what must follow it.
-changing = threading.RLock()
-
-
-@functools.cache
-def _wait_for_changes_at_fork() -> None:
-    release = changing.release
-    os.register_at_fork(before=changing.acquire, after_in_parent=release, after_in_child=release)
 
 
 class Tracker:
@@ -30,7 +19,7 @@ class Tracker:
         self.was_blank = False  # its weight was, and has had no gradient since
         self._settings = self.state.settings()
         _optimizers.watch_steps()
-        _wait_for_changes_at_fork()
+        wait_for_changes_at_fork()
 
     def current(self) -> LiveState:
         if self.state.was_overwritten():
@@ -112,11 +101,9 @@ class Tracker:
             self.weight_id = id(weight)
 
     def before_step(self, weight: Tensor) -> None:
-        with changing:
-            self.training.follow_load(weight, self.settle(weight))
+        self.training.follow_load(weight, self.settle(weight))
 
     def after_step(self) -> None:
-        with changing:
-            self.training.note_own_optimizer()
-            if self.training.step_version is not None:
-                self.end_step()
+        self.training.note_own_optimizer()
+        if self.training.step_version is not None:
+            self.end_step()

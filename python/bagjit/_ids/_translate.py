@@ -1,6 +1,7 @@
 """Turns the raw ids of a call into rows, and admits the new ones."""
 
 import contextlib
+import functools
 import itertools
 import os
 import weakref
@@ -15,8 +16,8 @@ from bagjit._extension._ops import ops
 from bagjit._ids import _recompute
 from bagjit._ids._admission import MapUse, Started
 from bagjit._ids._data_parallel import require_same_map
+from bagjit._ids._lock import changing
 from bagjit._ids._maps import Hashing, IdMap, Keys, as_ids, as_int64, hash_settings, keys_of
-from bagjit._ids._tracker import changing
 from bagjit._operations._forward import renorm
 from bagjit._operations._gradient_kinds import is_exporting
 from bagjit._operations._lookups import Form, Lookups
@@ -37,8 +38,8 @@ NO_CAPTURE = (
     "serve it with bagjit.serving"
 )
 _ANY_INDEX = -1
-# The tables that have admitted ids, each with its process and the identities of its map and weight.
-_admitting = weakref.WeakKeyDictionary[Any, tuple[int, int, int]]()
+# The tables that have admitted ids, each with the identities of its map and its weight at the time.
+_admitting = weakref.WeakKeyDictionary[Any, tuple[int, int]]()
 
 
 def require_eager_or_compiled(input: object) -> None:
@@ -247,10 +248,17 @@ def _has_earlier_ids(error: RuntimeError) -> bool:
 
 
 def _require_may_admit(table: Any) -> None:
-    identity = os.getpid(), id(table.id_map), id(_stored_weight(table))
+    identity = id(table.id_map), id(_stored_weight(table))
     if _admitting.get(table) != identity:
         _require_own_rows(table)
         _admitting[table] = identity
+        _check_again_after_fork()
+
+
+@functools.cache
+def _check_again_after_fork() -> None:
+    """The weight may have moved to shared memory since."""
+    os.register_at_fork(after_in_child=_admitting.clear)
 
 
 def _require_own_rows(table: Any) -> None:

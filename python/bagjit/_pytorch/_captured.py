@@ -14,7 +14,9 @@ def in_onnx_export() -> bool:
 
 
 def is_capturing(input: object) -> bool:
-    return isinstance(input, torch.fx.Proxy) or torch.jit.is_tracing() or in_onnx_export()
+    if isinstance(input, torch.fx.Proxy) or torch.jit.is_tracing():
+        return True
+    return torch.compiler.is_compiling() and in_onnx_export()  # the last is slow to ask
 
 
 def embedding_bag(

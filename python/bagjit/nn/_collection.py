@@ -14,7 +14,7 @@ from bagjit._C import require_values
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
 from bagjit._ids._gradients import saving_rows
-from bagjit._ids._maps import IdMap, as_ids, keys_of
+from bagjit._ids._maps import Hashing, IdMap, as_ids, keys_of
 from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._autograd import Pooled
 from bagjit._operations._forward import after_checks, check_lookups, pool, renorm
@@ -241,10 +241,15 @@ class _OurFunction(TorchFunctionMode):
 def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: torch.dtype) -> Tensor:
     quantized = [isinstance(module, QuantizedTable) for module in modules]
     sparse = [is_sparse(module) for module in modules]
-    if any(keys_of(module) for module in modules):
+    kinds = [type(keys_of(module)) for module in modules]
+    if IdMap in kinds or Hashing in kinds:
         if dtype not in FLOATS:
             raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
-        lookups = translated(modules, [rows_of(module) for module in modules], lookups)
+        limits = [
+            rows_of(module) if is_quantized else table.shape[0]
+            for module, table, is_quantized in zip(modules, tables, quantized, strict=True)
+        ]
+        lookups = translated(modules, limits, lookups)
     capped = [
         not q and m.max_norm is not None and not keys_of(m)
         for m, q in zip(modules, quantized, strict=True)
@@ -269,8 +274,7 @@ def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: tor
             0
         ]
 
-    has_map = any(isinstance(keys_of(module), IdMap) for module in modules)
-    return saving_rows(look_up) if has_map else look_up()
+    return saving_rows(look_up) if IdMap in kinds else look_up()
 
 
 def _require_room(modules: list[Any], lookups: Lookups) -> None:
