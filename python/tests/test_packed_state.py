@@ -252,6 +252,37 @@ def test_the_state_is_the_newest_fixture():
     assert_same(saved_tables().state_dict(), torch.load(TESTS / "fixtures/quantized_state_v4.pt"))
 
 
+def tied_tables(size):
+    first, second = nn.EmbeddingBag.from_pretrained(torch.full((5, 8), size)), nn.Embedding(5, 8)
+    second.weight = first.weight
+    return bagjit.quantize(nn.ModuleList([first, second]), "fp8_e4m3")
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, copy.deepcopy])
+@pytest.mark.parametrize("loaded", [0, 1, "safetensors"])
+def test_tied_tables_all_take_the_scale_of_rows_that_are_loaded_once(loaded, prepare, tmp_path):
+    model, saved, apart = prepare(tied_tables(1.0)), tied_tables(2.0), tied_tables(1.0)
+    if loaded == "safetensors":
+        safetensors.torch.save_model(saved, tmp_path / "model")
+        safetensors.torch.load_model(model, tmp_path / "model")
+    else:
+        model[loaded].load_state_dict(saved[loaded].state_dict())
+    assert [table(IDS).unique().item() for table in (*model, *apart)] == [2, 2, 1, 1]
+
+
+def test_an_assigned_weight_brings_its_scale():
+    table, other = packed(1.0), packed(4.0)
+    table.weight = other.weight
+    assert_same(table(IDS), other(IDS))
+
+
+def test_no_float_is_written_as_a_byte():
+    table = packed()
+    with pytest.raises(RuntimeError, match="packed bytes"):
+        nn.init.constant_(table.weight, 1.5)
+    assert_same(table(IDS), packed()(IDS))
+
+
 def test_what_0_2_0_saved_gives_the_same_bits(tmp_path):
     old = torch.load(OLD / "saved.pt", weights_only=False)
     loaded, read, restored = saved_tables(8), saved_tables(8), saved_tables(8)

@@ -118,7 +118,9 @@ def _guarded(value: Any) -> Any:
 def _has_floats(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_floats, value))
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    if isinstance(value, Tensor):
+        return value.is_floating_point() or value.is_complex()
+    return isinstance(value, float)
 
 
 def _refuse(operation: str) -> NoReturn:

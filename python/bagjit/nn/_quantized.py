@@ -39,6 +39,7 @@ from bagjit.nn._quantized_layout import (
     scale_in,
     settings_of,
 )
+from bagjit.nn._tied_scales import note_table, tables_holding
 
 Self = TypeVar("Self", bound="QuantizedTable")
 
@@ -267,6 +268,8 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
             if value.dtype != torch.uint8:
                 raise TypeError(f"weight has type {value.dtype}: must be packed rows of uint8")
             value = stored_form(value, self.embedding_dim)
+            if self._has_scale() and self not in (holders := tables_holding(value)) and holders:
+                scale = holders[0]._fp8_scale()
         elif name in _DEFAULTS:
             self._given = (*(given for given in self._given if given != name), name)
         super().__setattr__(name, value)
@@ -275,6 +278,8 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_code" in state:
+            if self._has_scale():
+                note_table(self)
             return
         own = vars(self)  # as 0.1.0 or 0.2.0 pickled it, when the layout only described these
         own.pop("_packing", None)
@@ -321,6 +326,8 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         else:
             with torch.inference_mode(self.layout.is_inference()):
                 self.layout.copy_(layout)
+        if self._has_scale():
+            note_table(self)
 
     def _stored(self) -> Tensor:
         return self._buffers["weight"]  # type: ignore[return-value]
@@ -339,7 +346,7 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes the state of `torch.ao.nn.quantized.EmbeddingBag`."""
-        scale = self._fp8_scale()
+        earlier_scale = scale = self._fp8_scale()
         own = self._layout(scale)
         saved = saved_settings(state, prefix, own)
         given = {name: value for name, value in settings_of(own).items() if name in self._given}
@@ -375,6 +382,10 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
                 self.row_map = row_map.to(self._stored().device, copy=True)
             self._take(saved)
             self._write_layout(scale)
+            # A state may hold tied rows once, as safetensors saves them.
+            for tied in tables_holding(self._stored()) if scale != earlier_scale else ():
+                if tied._has_scale() and tied._fp8_scale() == earlier_scale:
+                    tied._write_layout(scale)
 
 
 class QuantizedEmbeddingBag(QuantizedTable):
