@@ -134,6 +134,7 @@ class Step:
         integers: list[float] = []
         reals: list[float] = []
         arrays, layouts = [], []
+        last_group, dtype = None, None
         for settings, updates in calls:
             if settings.clip < 0:
                 _join_dense_terms(updates)
@@ -147,7 +148,9 @@ class Step:
                     if table.data_ptr() != parameter.data_ptr():  # its strides made a copy
                         copied.append((len(tables), table))
                 state = self._states.get(parameter, {})
-                used = _state.arrays_of(group["rule"], group, parameter.dtype)
+                if group is not last_group or parameter.dtype is not dtype:
+                    last_group, dtype = group, parameter.dtype
+                    used = _state.arrays_of(group["rule"], group, dtype)
                 new = _state.lacking(group["rule"], parameter, state, used)
                 if new or ("low_half" in state and "low_half" not in used):
                     state = changed_states[len(tables)] = state | new
