@@ -14,9 +14,7 @@
 namespace bagjit::cli {
 namespace {
 
-constexpr std::int64_t kib = 1 << 10;
-constexpr std::int64_t mib = 1 << 20;
-constexpr std::int64_t largest_table = 256 * mib;
+constexpr std::int64_t largest_table = 256 << 20;
 constexpr double least_fitted_gain = 1.03;  // below this, a difference is taken for noise
 
 // Features on one fp32 table, whose k-th row is looked up with a chance of about 1/k.
@@ -115,6 +113,7 @@ std::string fit_tuning_row(int rounds) {
     return fitted.*field;
   };
 
+  const std::int64_t l2 = std::min(host_l2_bytes(), largest_table / 64);
   const CoreId core = core_id();
   const Traffic far{largest_table, 32, 256, {1, 4, 12}};
   std::ostringstream row;
@@ -124,7 +123,7 @@ std::string fit_tuning_row(int rounds) {
       << static_cast<int>(fit(&Tuning::level, std::array{CacheLevel::l1, CacheLevel::l2}, far));
   constexpr std::array ahead{16, 32, 48, 64, 96, 128, 256};
   row << ", .far_lines = " << fit(&Tuning::far_lines, ahead, far);
-  row << ", .near_lines = " << fit(&Tuning::near_lines, ahead, {1536 * kib, 64, 256, {1, 4, 12}});
+  row << ", .near_lines = " << fit(&Tuning::near_lines, ahead, {2 * l2, 64, 256, {1, 4, 12}});
   row << ", .lead_lines = "
       << fit(&Tuning::lead_lines, ahead, {largest_table, 64, 8, std::vector(50, 1.0)});
   row << ", .update_lines = "
@@ -132,8 +131,8 @@ std::string fit_tuning_row(int rounds) {
   const auto fit_dealing = [&](int Tuning::*field, std::int64_t table_bytes) {
     return fit(field, std::array{0, 2, 3, 5, 9}, {table_bytes, 16, 256, {1, 2.5, 4, 7}, true});
   };
-  row << ", .dealt_cached_lines = " << fit_dealing(&Tuning::dealt_cached_lines, 128 * kib);
-  row << ", .dealt_near_lines = " << fit_dealing(&Tuning::dealt_near_lines, 12 * mib);
+  row << ", .dealt_cached_lines = " << fit_dealing(&Tuning::dealt_cached_lines, l2 / 2);
+  row << ", .dealt_near_lines = " << fit_dealing(&Tuning::dealt_near_lines, 12 * l2);
   row << ", .dealt_far_lines = " << fit_dealing(&Tuning::dealt_far_lines, largest_table) << "}},";
   retune_host(shipped);
   return row.str();

@@ -13,7 +13,7 @@ struct Row {
   Tuning tuning;
 };
 
-// `bagjit-bench tune` prints the row of its host.
+// `bagjit-bench tune` prints the row of its host. The first row that matches is taken.
 // clang-format off
 constexpr std::array rows{
     // Large lookups reach 96% of the memory's speed with the defaults.

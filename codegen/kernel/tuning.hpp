@@ -1,5 +1,6 @@
-// Every number that was fitted to a processor. None changes a result's bits. tuning.cpp has a row for
-// each family of cores, and the values here serve the cores that it does not know.
+// The numbers that weigh a processor's memory, branches and threads against each other. None
+// changes a result's bits. tuning.cpp has a row for each family of cores, and the values here serve
+// the rest.
 #pragma once
 
 #include <string_view>
@@ -36,34 +37,45 @@ struct Tuning {
   int update_quarters = 2;
   int streamed_quarters = 1;
   int narrow_row_lines = 2;
-  int wide_row_lines = 12;  // from here the processor's own prefetch helps within a row
+  int wide_row_lines = 12;   // from here the processor's own prefetch helps within a row,
+  int wide_row_divisor = 2;  // so fewer lines are asked for
 
   // Limits on prefetching.
   int longest_distance = 192;
-  int converted_lines = 48;     // ahead within L2, where converting a row outlasts fetching it
-  int converted_distance = 16;  // the same in lookups
-  int gathered_bytes = 4096;    // of one row
-  int scattered_bytes = 1024;   // the same for a row of a stream
-  int streamed_bytes = 8192;    // ahead, in an array that is read from end to end
-  // A prefetch that misses the TLB holds up the core until its page is found, and a wide row has too
-  // many instructions for the next one's to begin meanwhile. So several pages are asked for at once.
+  int converted_lines = 48;        // ahead within L2, where converting a row outlasts fetching it
+  int converted_distance = 16;     // the same in lookups
+  int converted_width = 128;       // the least to which that applies, on AVX-512
+  int tiled_distance_factor = 16;  // the most by which a row of many tiles lengthens the distance
+  int ids_up_front = 8;            // a feature with no more raw ids cannot overlap its own misses
+  int gathered_bytes = 4096;       // of one row
+  int scattered_bytes = 1024;      // the same for a row of a stream
+  int streamed_bytes = 8192;       // ahead, in an array that is read from end to end
+  // A prefetch that misses the TLB holds up the core until its page is found, and a wide row has
+  // too many instructions for the next one's to begin meanwhile. So several pages are asked for at
+  // once.
   int grouped_rows = 4;  // a power of two
   int ungrouped_width = 32;
 
   // Shapes of bags.
-  int least_dealt_bags = 16;  // fewer have nearly as many lengths as bags
+  int least_dealt_bags = 16;     // fewer have nearly as many lengths as bags
   int dealt_output_bytes = 256;  // a wider row outweighs a wrong guess
   int hands_for_mean = 3;        // lengths up to this many times the mean get a hand of their own
-  int shared_call_samples = 3;   // up to here, one general call beats a special one for each feature
+  int shared_call_samples = 3;   // up to here, one general call beats one for each feature
+
+  // Up to so many vectors, one bag's chain of additions leaves the core idle, so two are summed.
+  int twin_vectors = 4;
+  int quantized_twin_vectors = 2;
 
   // Threads. A unit of work is about one cache line read.
   int work_for_worker = 8192;       // repays waking it
-  int work_for_extra_task = 49152;  // more tasks even out a slow one, but start with nothing fetched
+  int work_for_extra_task = 49152;  // more tasks even out a slow one, but start cold
   int tasks_for_worker = 8;
   int near_line_work = 3;
   int far_line_work = 6;
   int page_walk_work = 20;
   int page_walk_quarters = 1024;
+  int id_work = 6;
+  int bundled_lookups = 1024;    // short features share one count of their rows up to here
   int grouping_work = 8;         // for each lookup
   int sorted_lookups = 1 << 16;  // more are cut even for one thread, to stay in the cache
 };

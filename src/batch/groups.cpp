@@ -10,7 +10,6 @@ namespace bagjit {
 namespace {
 
 constexpr int bucket_bits = 8;
-constexpr std::int64_t most_bundled_lookups = 1024;
 
 using Buckets = std::array<std::uint32_t, 1 << bucket_bits>;
 
@@ -303,7 +302,7 @@ void Groups::make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles) {
     auto last = first + 1;
     for (std::int64_t lookups = first->range.lookups();
          last != chunks.end() && last->table == &table &&
-         (lookups += last->range.lookups()) <= most_bundled_lookups;)
+         (lookups += last->range.lookups()) <= call_.host.tuning.bundled_lookups;)
       ++last;
     const bool alone =
         first->range.bags() == table.bags && table.lookups <= call_.host.tuning.sorted_lookups;

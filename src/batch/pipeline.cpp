@@ -68,15 +68,19 @@ template <class Index, CacheLevel level, class Part>
 }
 
 // `length` is that of every bag, or -1.
-BagShape shape_of(const ForwardPlan& plan, const Piece& piece, std::int64_t length) {
+BagShape in_order(const Bags& bags, std::int64_t length) {
   if (length >= 0) return length == 1 ? BagShape::single : BagShape::fixed;
+  return bags.form == Bags::Form::lengths ? BagShape::lengths : BagShape::offsets;
+}
+
+// For a piece with a call of its own, which alone can be dealt.
+BagShape shape_of(const ForwardPlan& plan, const Piece& piece, std::int64_t length) {
   const Bags& bags = piece.arrays->bags;
   const BagRange& range = piece.range;
-  if (range.bags() >= plan.call().host.tuning.least_dealt_bags &&
-      16 * range.lookups() < range.bags() * piece.feature->dealt_sixteenths &&
-      lengths_vary(bags, range))
-    return BagShape::dealt;
-  return bags.form == Bags::Form::lengths ? BagShape::lengths : BagShape::offsets;
+  const bool dealt = length < 0 && range.bags() >= plan.call().host.tuning.least_dealt_bags &&
+                     16 * range.lookups() < range.bags() * piece.feature->dealt_sixteenths &&
+                     lengths_vary(bags, range);
+  return dealt ? BagShape::dealt : in_order(bags, length);
 }
 
 class Pipeline {
@@ -124,10 +128,14 @@ class Pipeline {
     const BagRange all{first->range.first, after[-1].range.last, first->range.position,
                        after[-1].range.limit};
     const std::int64_t length = common_length(bags, all);
-    if (length >= 0 || after == first + 1 ||
-        output_.rows <= plan_.call().host.tuning.shared_call_samples) {
-      const BagShape shape = shape_of(plan_, *first, length);
-      launch(*first, all, length, plan_.kernel(*first->feature, shape, prefetches), weights);
+    if (after == first + 1) {
+      launch(*first, all, length,
+             plan_.kernel(*first->feature, shape_of(plan_, *first, length), prefetches), weights);
+      return after;
+    }
+    if (length >= 0 || output_.rows <= plan_.call().host.tuning.shared_call_samples) {
+      launch(*first, all, length, plan_.kernel(*first->feature, in_order(bags, length), false),
+             weights);
       return after;
     }
     for (; first != after; ++first) {
@@ -170,7 +178,7 @@ class Pipeline {
   }
 
   // A kernel that prefetches asks for one later row at each lookup, in the order of the lookups.
-  // Whatever it has not reached when its turn comes is asked for here.
+  // It is kept the caller's distance ahead, or else one deal, by asking for the difference here.
   [[gnu::noinline]] std::int64_t run_dealt(const Piece& piece, const Kernel& kernel) const {
     DealtBags dealt;
     KernelArgs args{args_, piece.feature->args};
@@ -179,6 +187,7 @@ class Pipeline {
     args.hands = dealt.hands.data();
     const std::int64_t longest =
         plan_.call().host.tuning.hands_for_mean * piece.range.lookups() / piece.range.bags();
+    const std::optional<int> distance = plan_.call().prefetch.given_distance();
     std::int64_t status = kernel_done;
     for (BagRange rest = piece.range; rest.bags() > 0; rest.first += args.last) {
       args.last = std::min(rest.bags(), most_dealt_bags);
@@ -188,10 +197,12 @@ class Pipeline {
       args.streams[0] = {advance(args.output, start), args.output_stride};
       args.winners = advance(args_.winners, rest.first * args.winners_stride);
       rest.position = dealt.offsets[args.last];
-      if (is_long(piece) && args.position < rest.position) {
-        fetch_now(
-            {piece.feature, piece.arrays, {.position = args.position, .limit = rest.position}});
-        args.position = rest.position;
+      const std::int64_t wanted =
+          distance ? std::min(dealt.offsets[0] + std::int64_t{*distance}, rest.limit)
+                   : rest.position;
+      if (is_long(piece) && args.position < wanted) {
+        fetch_now({piece.feature, piece.arrays, {.position = args.position, .limit = wanted}});
+        args.position = wanted;
       }
       status |= kernel(args);
       args.position += rest.position - dealt.offsets[0];

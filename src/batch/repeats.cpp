@@ -37,7 +37,8 @@ struct Cells {
   // Of a multiple of eight words.
   [[gnu::target("avx2")]] void find(const Word* words, std::int64_t count, std::uint32_t size) {
     for (std::int64_t i = 0; i < count; i += 8) {
-      const __m256 rows = _mm256_shuffle_ps(__m256(load(words + i)), __m256(load(words + i + 4)), 0xdd);
+      const __m256 rows =
+          _mm256_shuffle_ps(__m256(load(words + i)), __m256(load(words + i + 4)), 0xdd);
       const Eight hash = Eight(_mm256_permute4x64_pd(__m256d(rows), 0xd8)) * 0x9e3779b1U;
       store(&numbers[i], __m256i((hash >> 16) * size >> 16));
       store(&seen[i], __m256i((Eight{} + 1) << (hash >> 11 & 30)));
@@ -107,9 +108,12 @@ constexpr auto partitions = [] {
     for (std::int64_t i = 0; i < taken; i += 8) verdicts[i / 8] = cells.judge(i, filter);
     for (std::int64_t i = 0; i < taken; i += 4) {
       const unsigned lone = verdicts[i >> 3] >> (i & 4) & 15;
-      const __m256i four = _mm256_permutevar8x32_epi32(load(words + done + i), load(partitions[lone].data()));
-      const __m128 rows = _mm_shuffle_ps(_mm256_castps256_ps128(__m256(four)), _mm256_extractf128_ps(__m256(four), 1), 0xdd);
-      const FourWords addresses = FourWords(_mm256_mul_epu32(four, __m256i(Eight{} + stride))) + first;
+      const __m256i four =
+          _mm256_permutevar8x32_epi32(load(words + done + i), load(partitions[lone].data()));
+      const __m128 rows = _mm_shuffle_ps(_mm256_castps256_ps128(__m256(four)),
+                                         _mm256_extractf128_ps(__m256(four), 1), 0xdd);
+      const FourWords addresses =
+          FourWords(_mm256_mul_epu32(four, __m256i(Eight{} + stride))) + first;
       _mm_storeu_ps(static_cast<float*>(advance<void>(spare, 4 * alone)), rows);
       store(words + alone, gradient ? __m256i(addresses) : four);
       store(others - 4, four);

@@ -9,9 +9,6 @@ namespace {
 using Block = std::span<const std::int64_t>;
 
 constexpr std::int64_t bad_row = -3;
-constexpr std::int64_t work_per_id = 6;
-// A feature with no more lookups than this cannot overlap its own misses.
-constexpr std::int64_t most_fetched_up_front = 8;
 
 // Some lookups of one feature.
 struct Job {
@@ -104,7 +101,7 @@ void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
   request.replace_arrays(own);
 
   const Team& team = plan.call().team;
-  const std::int64_t tasks = team.tasks_for(lookups * work_per_id);
+  const std::int64_t tasks = team.tasks_for(lookups * plan.call().host.tuning.id_work);
   List<Job> jobs(&arena);
   jobs.reserve(tasks + plan.features().size());
   request.for_each_feature([&](const Piece& piece, const Input&) {
@@ -117,7 +114,8 @@ void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
                       first + count * (i + 1) / parts});
     }
     const Keys* const keys = plan.tables().shapes()[piece.feature->feature.table].keys;
-    if (keys == nullptr || keys->ids == nullptr || count > most_fetched_up_front) return;
+    if (keys == nullptr || keys->ids == nullptr || count > plan.call().host.tuning.ids_up_front)
+      return;
     for (std::int64_t i = 0; i < count; ++i)
       IdTable::of(*keys->ids).index().prefetch(read(indices, first + i));
   });

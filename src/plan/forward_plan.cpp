@@ -108,6 +108,8 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
   if (made == nullptr) {
     KernelKey key = key_of(planned, shape);
     key.gather.prefetch = ahead;
+    // The pipeline sets the distance of dealt bags.
+    if (shape == BagShape::dealt && ahead.distance != 0) key.gather.prefetch.distance = 1;
     made = call_.kernel(key);
   }
   return made.get();

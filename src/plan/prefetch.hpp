@@ -51,6 +51,9 @@ class PrefetchPolicy {
   [[nodiscard]] bool streams(const Rows& view) const;
   // How many cache lines of short features are asked for before the earliest of them is pooled.
   [[nodiscard]] std::int64_t lead() const { return lines_.lead; }
+  [[nodiscard]] std::optional<int> given_distance() const {
+    return setting_ ? std::optional(setting_->distance) : std::nullopt;
+  }
   [[nodiscard]] CacheLevel level() const { return setting_ ? setting_->level : lines_.level; }
 
   // The mean length of ragged bags, in sixteenths, below which they are dealt. Often 0.
@@ -94,12 +97,13 @@ inline Prefetch PrefetchPolicy::choose(const Rows& table, std::int64_t bytes) co
   const auto past = [&](int quarters) { return bytes > lines_.l2_bytes / 4 * quarters; };
   const bool narrow = table.row_bytes <= std::int64_t{tuning.narrow_row_lines} * cache_line;
   const bool wide = table.row_bytes >= std::int64_t{tuning.wide_row_lines} * cache_line;
-  if (past(tuning.far_quarters)) return ahead_by(lines_.far / (wide ? 2 : 1), table.row_bytes);
+  if (past(tuning.far_quarters))
+    return ahead_by(lines_.far / (wide ? tuning.wide_row_divisor : 1), table.row_bytes);
   if (wide && table.format == Format::fp32) return {};
   if (past(narrow ? tuning.narrow_near_quarters : tuning.near_quarters))
     return ahead_by(lines_.near, table.row_bytes);
-  if (bytes <= host_->l1_bytes || table.format == Format::fp32 || table.width < 128 ||
-      isa_ != Isa::avx512)
+  if (bytes <= host_->l1_bytes || table.format == Format::fp32 ||
+      table.width < tuning.converted_width || isa_ != Isa::avx512)
     return {};
   const int distance = ahead_by(tuning.converted_lines, table.row_bytes).distance;
   return {std::min(tuning.converted_distance, distance), CacheLevel::l1};

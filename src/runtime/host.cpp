@@ -175,9 +175,12 @@ CoreId core_id() {
 
 Tuning host_tuning() { return host().tuning; }
 
+std::int64_t host_l2_bytes() { return host().l2_bytes; }
+
 void retune_host(const Tuning& tuning) {
   host();
   the_host.tuning = tuning;
+  the_host.prefetch.reset();
 }
 
 Isa default_isa() { return host().default_isa(); }

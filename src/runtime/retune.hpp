@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
 #include "kernel/tuning.hpp"
 
@@ -15,7 +16,9 @@ struct CoreId {
 
 BAGJIT_API CoreId core_id();
 BAGJIT_API Tuning host_tuning();
-// For later calls and preparations. No other thread may be in the library.
+BAGJIT_API std::int64_t host_l2_bytes();
+// For later calls and preparations, in place of BAGJIT_PREFETCH too. No other thread may be in the
+// library.
 BAGJIT_API void retune_host(const Tuning& tuning);
 
 }  // namespace bagjit

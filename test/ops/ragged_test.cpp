@@ -32,6 +32,13 @@ TEST(RaggedBags, RandomCasesMatchTheModel) {
   }
 }
 
+// Past the inner caches, the library's own choice prefetches one deal ahead.
+TEST(RaggedBags, ALargeTableIsPrefetched) {
+  BagTester tester;
+  tester.table({.rows = 70'000, .width = 16}).bags(300, 9).lengths(Lengths::mostly_short);
+  tester.on(every_isa()).check_forward();
+}
+
 TEST(RaggedBags, OneFeatureIsSharedAmongThreads) {
   Pool pool(3);
   BagTester tester;

@@ -4,11 +4,6 @@
 #include "x86/kernels/prefetch.hpp"
 
 namespace bagjit::codegen {
-namespace {
-
-constexpr int most_distance_factor = 16;
-
-}  // namespace
 
 Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count,
                bool skips_repeats)
@@ -74,7 +69,7 @@ void Gather::choose_distance(int tiles) {
   e_.op(kIdMov, distance_, key_.prefetch.distance);
   e_.op(kIdImul, spanned, distance_);
   const Label chosen = e_.label();
-  for (int factor = 2; factor <= std::min(tiles, most_distance_factor); factor *= 2) {
+  for (int factor = 2; factor <= std::min(tiles, e_.tuning().tiled_distance_factor); factor *= 2) {
     e_.op(kIdCmp, spanned, lookups);
     e_.op(kIdJg, chosen);
     e_.op(kIdAdd, spanned, spanned);
@@ -271,7 +266,7 @@ void Gather::prefetch_later_row(const Tile& tile, const std::optional<Gp>& origi
   if (dealt()) {
     e_.op(kIdCmp, later_, limit_);
     e_.op(kIdJge, done);
-    prefetch(row, later_, 0, tile, origin);
+    prefetch(row, later_, 0, {.columns = kernel_.width}, {});
     e_.op(kIdInc, later_);
   } else if (prefetches_by_tile()) {
     e_.op(kIdLea, row, later_lookup(1));
@@ -310,14 +305,10 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
     }
   } else {
     to_address(row);
-    // Unless it starts on a cache line, a tile may end in a line that steps of 64 bytes miss.
-    PrefetchKey how = key_.prefetch;
-    how.straddles |= parts.row_bytes(kernel_.width) % cache_line != 0 ||
-                     (parts.values_offset() + parts.bytes(tile.first)) % cache_line != 0 ||
-                     (origin && bytes % cache_line != 0);
-    prefetch_lines(e_, how, RowAddress{key_.format, row, origin}.at(tile.first), bytes);
+    prefetch_tile(e_, key_.prefetch, {key_.format, row, origin}, tile, kernel_.width);
     const auto header = static_cast<std::int32_t>(parts.header_offset(kernel_.width));
-    if (parts.has_header()) prefetch_lines(e_, {.level = how.level}, x86::ptr(row, header), 1);
+    if (parts.has_header())
+      prefetch_lines(e_, {.level = key_.prefetch.level}, x86::ptr(row, header), 1);
   }
   e_.bind(done);
 }

@@ -32,10 +32,11 @@ int rehearse(const KernelKey& key, const Formula& formula, const Tuning& tuning,
 
 // A narrow row's sum is a chain of additions that leaves the core idle, unless converting its codes
 // or waiting for memory takes longer.
-bool gains_from_twins(const GatherKey& gather, int row_vectors) {
+bool gains_from_twins(const GatherKey& gather, int row_vectors, const Tuning& tuning) {
   return gather.bags == BagShape::fixed && gather.reduce == Reduce::sum &&
          gather.every_lookup_adds() && !gather.by_position() && gather.prefetch.distance == 0 &&
-         row_vectors <= (layout(gather.format).quantized() ? 2 : 4);
+         row_vectors <= (layout(gather.format).quantized() ? tuning.quantized_twin_vectors
+                                                           : tuning.twin_vectors);
 }
 
 // Tries ever narrower tiles until the kernel fits, and then overlaps segments if it still does.
@@ -56,7 +57,7 @@ Plan make_plan(const KernelKey& key, const Formula& formula, const Tuning& tunin
   }
   const bool gathers_again =
       key.gather.reduce != Reduce::nothing && row_vectors > plan.tile_vectors;
-  if (!gathers_again && gains_from_twins(key.gather, row_vectors)) {
+  if (!gathers_again && gains_from_twins(key.gather, row_vectors, tuning)) {
     Plan twins{.tile_vectors = plan.tile_vectors, .twins = true};
     if (rehearse(key, formula, tuning, twins) <= 0) return twins;
   }

@@ -132,15 +132,9 @@ void Streams::prefetch_later_tile(const Tile& tile) {
   later = load_row_number(0, later);
   for (int stream = 0; stream < max_streams; ++stream) {
     if (!is_fetched(stream) || formula_.use(stream) != StreamUse::columns) continue;
-    const Format format = key_.streams[stream].format;
-    const auto bytes = static_cast<int>(layout(format).bytes(tile.columns));
-    // Unless it starts on a cache line, a tile may end in a line that steps of 64 bytes miss.
-    PrefetchKey how = key_.stream_prefetch;
-    how.straddles |= layout(format).bytes(tile.first) % cache_line != 0 ||
-                     (tile.origin && bytes % cache_line != 0);
     const HeldGp row = start_of(stream, borrow(later));
-    prefetch_lines(e_, how, RowAddress{format, row, tile.origin}.at(tile.first),
-                   std::min(bytes, e_.tuning().scattered_bytes));
+    prefetch_tile(e_, key_.stream_prefetch, {key_.streams[stream].format, row, tile.origin}, tile,
+                  key_.width);
   }
 }
 
