@@ -115,21 +115,23 @@ std::string fit_tuning_row(int rounds) {
 
   const std::int64_t l2 = std::min(host_l2_bytes(), largest_table / 64);
   const CoreId core = core_id();
-  const Traffic far{largest_table, 32, 256, {1, 4, 12}};
+  const Traffic far{largest_table, 32, 512, {8}};
   std::ostringstream row;
   row << "Row{\"" << core.vendor.data() << std::hex << "\", 0x" << core.family << ", 0x"
       << core.model << ", 0x" << core.model << std::dec << ", {.cores = \"" << cpu_name()
       << "\", .level = CacheLevel::l"
       << static_cast<int>(fit(&Tuning::level, std::array{CacheLevel::l1, CacheLevel::l2}, far));
-  constexpr std::array ahead{16, 32, 48, 64, 96, 128, 256};
+  constexpr std::array ahead{16, 32, 48, 64, 96, 128, 192, 256};
   row << ", .far_lines = " << fit(&Tuning::far_lines, ahead, far);
   row << ", .near_lines = " << fit(&Tuning::near_lines, ahead, {2 * l2, 64, 256, {1, 4, 12}});
   row << ", .lead_lines = "
       << fit(&Tuning::lead_lines, ahead, {largest_table, 64, 8, std::vector(50, 1.0)});
+  row << ", .request_lines = "
+      << fit(&Tuning::request_lines, ahead, {largest_table, 64, 64, {1, 1, 2, 1, 6, 1, 12, 1}});
   row << ", .update_lines = "
       << fit(&Tuning::update_lines, ahead, {largest_table, 32, 1024, {4}, false, true});
   const auto fit_dealing = [&](int Tuning::*field, std::int64_t table_bytes) {
-    return fit(field, std::array{0, 2, 3, 5, 9}, {table_bytes, 16, 256, {1, 2.5, 4, 7}, true});
+    return fit(field, std::array{0, 2, 3, 5, 12}, {table_bytes, 16, 256, {1, 2.5, 4, 7}, true});
   };
   row << ", .dealt_cached_lines = " << fit_dealing(&Tuning::dealt_cached_lines, l2 / 2);
   row << ", .dealt_near_lines = " << fit_dealing(&Tuning::dealt_near_lines, 12 * l2);

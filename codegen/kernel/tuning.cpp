@@ -20,11 +20,12 @@ constexpr std::array rows{
     Row{"GenuineIntel", 0x6, 0x55, 0x55, {.cores = "Skylake server"}},
     // It has few misses under way at once: requests are a twentieth faster with a short lead.
     Row{"AuthenticAMD", 0x17, 0x00, 0x2f, {.cores = "Zen 1", .far_lines = 64, .near_lines = 16,
-        .lead_lines = 32}},
+        .lead_lines = 32, .request_lines = 64}},
     // Fitted on Zen 3. A long burst of prefetches fills its queue of misses and stalls the pooling
     // behind it, which costs requests a tenth.
-    Row{"AuthenticAMD", 0x19, 0x00, 0xff, {.cores = "Zen 3 and 4", .far_lines = 96,
-        .near_lines = 32, .lead_lines = 32, .update_lines = 48}},
+    Row{"AuthenticAMD", 0x19, 0x00, 0xff, {.cores = "Zen 3 and 4", .level = CacheLevel::l1,
+        .far_lines = 192, .near_lines = 48, .lead_lines = 48, .request_lines = 96,
+        .update_lines = 48}},
     // With 48 KiB of L1, it does best fetching straight into that.
     Row{"AuthenticAMD", 0x1a, 0x00, 0xff, {.cores = "Zen 5", .level = CacheLevel::l1}},
 };

@@ -20,11 +20,13 @@ struct Tuning {
   int far_lines = 256;
   int near_lines = 64;
   int lead_lines = 128;
+  // In place of `far_lines` among several features, each of which starts with such a burst.
+  int request_lines = 256;
   // Rows that are written back take long to finish, so they have a count of their own.
   int update_lines = 96;
   // Dealing ragged bags by length saves a wrong guess for each, but scatters their reads and
   // writes. It pays up to so many cache lines in the average bag, by where the table lies.
-  int dealt_cached_lines = 9;
+  int dealt_cached_lines = 12;
   int dealt_near_lines = 5;
   int dealt_far_lines = 2;
 

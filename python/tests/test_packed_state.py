@@ -276,6 +276,16 @@ def test_an_assigned_weight_brings_its_scale():
     assert_same(table(IDS), other(IDS))
 
 
+@pytest.mark.parametrize("part", [lambda w: w, lambda w: w.data, lambda w: w[1:]])
+def test_bytes_are_not_copied_without_their_scale(part):
+    table, other = packed(1.0), packed(4.0)
+    with pytest.raises(RuntimeError, match="format or scale"):
+        part(table.weight).copy_(part(other.weight))
+    assert_same(table(IDS), packed(1.0)(IDS))
+    alike = packed(1.0)
+    part(table.weight).copy_(part(alike.weight))
+
+
 def test_no_float_is_written_as_a_byte():
     table = packed()
     with pytest.raises(RuntimeError, match="packed bytes"):

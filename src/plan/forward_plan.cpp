@@ -38,6 +38,7 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
       given_(features),
       features_(call.arena.array<FeaturePlan>(std::ssize(features)), features.size()),
       sets_(call.list<KernelSet>(2 * features.size())) {
+  if (features.size() > 1) call.prefetch.expect_several_features();
   const auto is_unpooled = [](const Feature& feature) { return feature.pooling == Pooling::none; };
   const FeatureRules rules{
       signature.sample_weights.has_value(),

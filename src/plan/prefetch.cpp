@@ -14,8 +14,8 @@ PrefetchPolicy::PrefetchPolicy(const Host& host, Isa isa, const std::optional<Pr
     : host_(&host),
       isa_(isa),
       setting_(setting ? setting : host.prefetch),
-      lines_{host.tuning.level, host.tuning.far_lines, host.tuning.near_lines,
-             host.tuning.lead_lines, host.l2_bytes} {
+      lines_{host.tuning.level,      host.tuning.far_lines,     host.tuning.near_lines,
+             host.tuning.lead_lines, host.tuning.request_lines, host.l2_bytes} {
   if (!setting_) return;
   if (setting_->distance < 0 || setting_->distance > max_prefetch_distance) {
     fail(ErrorCode::invalid_argument, "prefetch.distance = %d: must be in [0, %d]",
@@ -60,9 +60,10 @@ std::vector<PrefetchPolicy> PrefetchPolicy::alternatives() const {
   const Tuning& tuning = host_->tuning;
   for (const CacheLevel level : {CacheLevel::l1, CacheLevel::l2}) {
     for (const int far : {32, 64, 128, 256, 512})
-      add({level, far, far / 4, far / 2, host_->l2_bytes});
+      add({level, far, far / 4, far / 2, far, host_->l2_bytes});
     for (const std::int64_t l2_bytes : {host_->l1_bytes, 8 * host_->l2_bytes})
-      add({level, tuning.far_lines, tuning.near_lines, tuning.lead_lines, l2_bytes});
+      add({level, tuning.far_lines, tuning.near_lines, tuning.lead_lines, tuning.request_lines,
+           l2_bytes});
   }
   return all;
 }

@@ -33,6 +33,8 @@ class PrefetchPolicy {
   // Throws if the setting is not valid.
   PrefetchPolicy(const Host& host, Isa isa, const std::optional<Prefetch>& setting);
 
+  void expect_several_features() { lines_.far = lines_.request; }
+
   // For rows that are read from anywhere in `table`, with `bytes` competing for the caches.
   [[nodiscard]] PrefetchKey for_reads(const Rows& table, std::int64_t bytes) const;
   [[nodiscard]] UpFront up_front(const Rows& table, std::int64_t bytes) const {
@@ -70,6 +72,7 @@ class PrefetchPolicy {
     int far;
     int near;
     int lead;
+    int request;
     std::int64_t l2_bytes;  // as tables are judged by it
   };
 

@@ -217,9 +217,10 @@ TEST_F(Results, QuantizingGivesPyTorchsBytesAndPackedTablesPoolAsTheyAre) {
 TEST_F(Results, EveryCommandTakesATableOfFp8) {
   const std::map<std::string, std::vector<std::uint8_t>> powers_of_two{
       {"F8_E4M3", {0x38, 0x40, 0x48, 0x50}}, {"F8_E5M2", {0x3c, 0x40, 0x44, 0x48}}};
-  for (const auto& [dtype, bytes] : powers_of_two) {
+  for (const auto& table : powers_of_two) {
+    const std::string& dtype = table.first;
     save("in", {.tensors = {{"indices", tensor<int>("I32", {1, 2}, {1, 0})},
-                            {"weight", tensor(dtype, {2, 2}, bytes)},
+                            {"weight", tensor(dtype, {2, 2}, table.second)},
                             {"grad_output", tensor<float>("F32", {1, 2}, {1, 3})}}});
     const auto gives = [&](const std::string& arguments, const char* name,
                            const std::vector<float>& values) {

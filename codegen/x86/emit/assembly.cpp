@@ -34,8 +34,8 @@ void Assembly::bind(const Label& label) {
   if (mode_ != Mode::rehearse) assembler_.bind(label);
 }
 
-void Assembly::bind_loop(const Label& label) {
-  if (mode_ != Mode::rehearse) assembler_.align(asmjit::AlignMode::kCode, 16);
+void Assembly::bind_loop(const Label& label, bool jumped_into) {
+  if (mode_ != Mode::rehearse) assembler_.align(asmjit::AlignMode::kCode, jumped_into ? 64 : 16);
   bind(label);
 }
 

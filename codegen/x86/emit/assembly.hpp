@@ -29,7 +29,8 @@ class Assembly {
 
   Label label();
   void bind(const Label& label);
-  void bind_loop(const Label& label);
+  // Padding that is jumped over costs nothing, so such a loop starts on a cache line.
+  void bind_loop(const Label& label, bool jumped_into = false);
 
   // Throws if any instruction was refused.
   std::vector<std::uint8_t> finish();

@@ -11,7 +11,7 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
   HeldGp& in_order = prefetches_by_tile() ? distance_ : prefetch_limit_;
   if (key_.prefetch.distance != 0) (dealt() ? later_ : in_order) = e.gp();
   if (skips_repeats) previous_ = e.gp();
-  if (checks_offsets() && e.spare_gps() > cursor.working_gps) next_end_ = e.gp();
+  if (checks_offsets() && !tiled() && e.spare_gps() > cursor.working_gps) next_end_ = e.gp();
   indices_ = keep_close(BAGJIT_ARG(indices));
   if (!key_.addressed()) {
     stride_ = keep_close(BAGJIT_TABLE(cursor_, stride));
@@ -174,7 +174,7 @@ Gathered Gather::reduce(const Tile& tile) {
       e_.op(kIdCmp, position, cursor_.end);
       e_.op(kIdJe, done);
     }
-    e_.bind_loop(again);
+    e_.bind_loop(again, checks_offsets());
     exits.push_back(emit_lookup(totals, tile, origin, count, counts));
     e_.op(kIdInc, position);
     e_.bind(test);

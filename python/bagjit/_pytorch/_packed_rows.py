@@ -41,6 +41,8 @@ class PackedRows(Tensor):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "copy_":
+            _require_one_meaning([*args, *(kwargs or {}).values()])
         args = unguarded(args)
         kwargs = {key: unguarded(value) for key, value in (kwargs or {}).items()}
         is_explicit = name == "view" and isinstance(kwargs.get("dtype", args[-1]), torch.dtype)
@@ -82,6 +84,10 @@ class _Described:
 class HoldsPackedRows(Module):
     """Its buffer `weight` is a plain tensor, which reading the attribute wraps."""
 
+    def _meaning_of_bytes(self) -> tuple[str, float]:
+        """The format and the scale."""
+        raise NotImplementedError
+
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
         if name != "weight" or not isinstance(value, Tensor):
@@ -101,7 +107,7 @@ def table_of(module: Any) -> Tensor:
 
 # A weight is always the same object, also in the modules that share it.
 _by_id: weakref.WeakValueDictionary[int, PackedRows] = weakref.WeakValueDictionary()
-_kept: weakref.WeakKeyDictionary[Module, PackedRows] = weakref.WeakKeyDictionary()
+_kept: weakref.WeakKeyDictionary[HoldsPackedRows, PackedRows] = weakref.WeakKeyDictionary()
 
 
 def _guarded(value: Any) -> Any:
@@ -113,6 +119,21 @@ def _guarded(value: Any) -> Any:
         guard = _by_id[id(value)] = value.as_subclass(PackedRows)
         guard.stored = value
     return guard
+
+
+def _require_one_meaning(operands: Sequence[object]) -> None:
+    """Bytes that are copied between tables leave their format and scale behind."""
+    storages = [each.stored.untyped_storage() for each in operands if type(each) is PackedRows]
+    meanings = {
+        table._meaning_of_bytes()
+        for table, guard in list(_kept.items())
+        if any(guard.stored.untyped_storage() is storage for storage in storages)
+    }
+    if len(meanings) > 1:
+        raise RuntimeError(
+            "copy_ would read one quantized table's bytes in another's format or scale: "
+            "use load_state_dict, which copies those too"
+        )
 
 
 def _has_floats(value: object) -> bool:

@@ -297,6 +297,9 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         is_known = self._has_scale() and not self.layout.is_meta
         return scale_in(self.layout.tolist()) if is_known else 1.0
 
+    def _meaning_of_bytes(self) -> tuple[str, float]:
+        return self.format, self._fp8_scale()
+
     def _packing(self) -> int:
         """For reading the rows without the layout, which this checks as a lookup does."""
         own = self._layout(self._fp8_scale())
