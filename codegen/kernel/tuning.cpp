@@ -24,7 +24,7 @@ constexpr std::array rows{
     // Fitted on Zen 3. A long burst of prefetches fills its queue of misses and stalls the pooling
     // behind it, which costs requests a tenth.
     Row{"AuthenticAMD", 0x19, 0x00, 0xff, {.cores = "Zen 3 and 4", .level = CacheLevel::l1,
-        .far_lines = 192, .near_lines = 48, .lead_lines = 48, .request_lines = 96,
+        .far_lines = 192, .near_lines = 48, .lead_lines = 64, .request_lines = 96,
         .update_lines = 48}},
     // With 48 KiB of L1, it does best fetching straight into that.
     Row{"AuthenticAMD", 0x1a, 0x00, 0xff, {.cores = "Zen 5", .level = CacheLevel::l1}},

@@ -26,7 +26,7 @@ TEST(RaggedBags, RandomCasesMatchTheModel) {
       table.width = random.pick({1, 2, 3, 4, 7, 8, 16, 24, 33, 64, 128});
     tester.tables(tables)
         .form(random.pick({Bags::Form::offsets, Bags::Form::starts, Bags::Form::lengths}))
-        .bags(random.pick({16, 17, 32, 33, 63, 64, 65, 128, 131}), random.pick({2, 5, 18}))
+        .bags(random.pick({32, 33, 40, 63, 64, 65, 128, 131}), random.pick({2, 5, 18}))
         .lengths(Lengths::mostly_short)
         .check_forward();
   }

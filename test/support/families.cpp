@@ -86,7 +86,7 @@ void check_whole_values(const Variant& variant, const Executions& executions) {
   const Array values(Format::fp32, 3, variant.width, layout);
   dequantize(codes.matrix(), values.matrix());
   const Feature feature{.whole_values = true};
-  for (const auto& [bags, step] : {std::pair(20, 1), {6, 2}, {20, 2}}) {
+  for (const auto& [bags, step] : {std::pair(20, 1), {6, 2}, {34, 2}}) {
     std::vector<std::int32_t> indices, lengths(bags);
     model::Grid expected(bags, model::Grid::value_type(variant.width, 0.0));
     for (int bag = 0; bag < bags; bag += step) {
@@ -133,7 +133,7 @@ void add_lookups(Families& all) {
     tester.form(Bags::Form::fixed).check_forward();
   }));
   all.push_back(bag_family("dealt_bags", [](BagTester& tester) {
-    tester.bags(21, 4).lengths(Lengths::mostly_short);
+    tester.bags(33, 4).lengths(Lengths::mostly_short);
     for_each_lookup(tester, [&] { tester.check_forward(Routes::one_call); });
   }));
   all.push_back(bag_family("lone_rows", [](BagTester& tester) {

@@ -80,6 +80,11 @@ class Composer {
     streams_.emplace(e_, key_, formula_, cursor_);
     cursor_.working_gps -= essential;
     gather_.emplace(e_, key_, cursor_, formula_.has(Op::count), shared_passes() > 0);
+    if (!key_.takes_features()) start_table();
+  }
+
+  void start_table() {
+    gather_->start_table();
     gather_->start_prefetching(static_cast<int>(divide_up(key_.width, tile_columns_)));
   }
 
@@ -135,10 +140,12 @@ class Composer {
     const Label done = e_.label();
     cursor_.table = e_.gp(BAGJIT_ARG(tables));
     e_.op(kIdSub, cursor_.table, sizeof(BatchArgs));
-    e_.bind(next_feature);
-    cursor_.output = e_.gp(BAGJIT_ARG(output));
-    e_.op(kIdAdd, cursor_.output, BAGJIT_TABLE(cursor_, column_bytes));
+    cursor_.output = e_.gp();
     start_gather_and_streams();
+    e_.bind(next_feature);
+    e_.op(kIdMov, cursor_.output, BAGJIT_ARG(output));
+    e_.op(kIdAdd, cursor_.output, BAGJIT_TABLE(cursor_, column_bytes));
+    start_table();
     if (twins_) emit_twin_bags(done);
     e_.bind(again);
     emit_segment();

@@ -14,9 +14,9 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
   if (checks_offsets() && !tiled() && e.spare_gps() > cursor.working_gps) next_end_ = e.gp();
   indices_ = keep_close(BAGJIT_ARG(indices));
   if (!key_.addressed()) {
-    stride_ = keep_close(BAGJIT_TABLE(cursor_, stride));
-    source_ = keep_close(BAGJIT_TABLE(cursor_, source));
-    rows_ = keep_close(BAGJIT_TABLE(cursor_, rows));
+    stride_ = keep_for_table(BAGJIT_TABLE(cursor_, stride));
+    source_ = keep_for_table(BAGJIT_TABLE(cursor_, source));
+    rows_ = keep_for_table(BAGJIT_TABLE(cursor_, rows));
   }
   if (key_.weighted()) weights_ = keep_close(BAGJIT_ARG(weights));
   const bool reads_limit = checks_offsets() || key_.prefetch.distance != 0;
@@ -32,6 +32,15 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
 Operand Gather::keep_close(const Mem& field) {
   if (e_.spare_gps() <= cursor_.working_gps) return field;
   return kept_.emplace_back(e_.gp(field));
+}
+
+Operand Gather::keep_for_table(const Mem& field) {
+  if (e_.spare_gps() <= cursor_.working_gps) return field;
+  return table_fields_.emplace_back(kept_.emplace_back(e_.gp()), field).first;
+}
+
+void Gather::start_table() {
+  for (const auto& [kept, field] : table_fields_) e_.op(kIdMov, kept, field);
 }
 
 void Gather::start_prefetching(int tiles) {

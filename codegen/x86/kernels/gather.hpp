@@ -16,6 +16,8 @@ class Gather {
   Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool wants_count,
          bool skips_repeats);
 
+  // Loads the cursor's table, before its first segment.
+  void start_table();
   // Sets the distance, and prefetches the call's first rows, which no earlier lookup does.
   void start_prefetching(int tiles);
   // Sets the cursor's `end` for its segment, and stops the kernel past the last lookup. For a dealt
@@ -38,6 +40,7 @@ class Gather {
   };
 
   Operand keep_close(const Mem& field);
+  Operand keep_for_table(const Mem& field);
   [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
   [[nodiscard]] bool tiled() const { return cursor_.tiled; }
   [[nodiscard]] bool lone() const { return key_.bags == BagShape::lone; }
@@ -74,6 +77,7 @@ class Gather {
   // A wrongly guessed end of a bag costs least if the next one's end is already at hand.
   HeldGp next_end_;
   HeldGp previous_;  // the address that the last lone lookup gathered
+  std::vector<std::pair<Gp, Mem>> table_fields_;
   std::vector<HeldGp> kept_;
   // In a register while there are some to spare, and otherwise in the kernel's argument.
   Operand indices_;

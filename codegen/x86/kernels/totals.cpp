@@ -10,7 +10,9 @@ Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile, bool starts_w
       layout_(layout(key_.format)),
       width_(key.width),
       tile_(tile),
-      unset_(starts_with_a_row && key_.reduce != Reduce::max) {
+      // Adding to a zero takes a register, which a tile of sixteen would not leave.
+      unset_(starts_with_a_row && key_.reduce != Reduce::max &&
+             (e.avx512() || tile.vectors(e) < 16)) {
   if (codec(key_.format).load_pair != nullptr && !key_.masked) {
     paired_ = tile.columns / (2 * e.lanes()) * 2;
   }
