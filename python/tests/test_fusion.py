@@ -277,7 +277,7 @@ def test_a_saved_plan_of_version_1_still_runs(operator):
     assert output.tolist() == [[2, 20], [1, 10]]
 
 
-@pytest.mark.parametrize("plan", ["", "2 0", "1 1 0 -1 0", "1 0 9 0 0", "1 0 0 0 0"])
+@pytest.mark.parametrize("plan", ["", "3 0", "1 1 0 -1 0", "1 0 9 0 0", "1 0 0 0 0"])
 def test_a_plan_of_another_version_is_refused(plan):
     with pytest.raises(RuntimeError, match="capture the model again"):
         torch.ops.bagjit.pool_many([torch.zeros(1)], plan)

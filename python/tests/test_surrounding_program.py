@@ -1,5 +1,6 @@
 """What bagjit leaves as it was in the program around it, and compiled autograd."""
 
+import gc
 import json
 
 import pytest
@@ -153,3 +154,15 @@ def test_a_step_knows_each_wrapper_though_nothing_was_looked_up_under_it(monkeyp
             assert (model.table.weight != before).any(1).tolist() == [False, True, False]
     finally:
         dist.destroy_process_group()
+
+
+def test_collecting_an_optimizer_does_not_disturb_a_walk_through_the_held_tables():
+    """The compiler walks through them, and a collection may come at any moment."""
+    from bagjit._gradients._holders import held, wants_record
+
+    tables = [torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2)]
+    optimizers = [bagjit.optim.SGD([table], lr=1) for table in tables]
+    for _ in held:
+        optimizers.clear()
+        gc.collect()
+    assert not any(map(wants_record, tables))

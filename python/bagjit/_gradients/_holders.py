@@ -25,14 +25,18 @@ class _Holding:
     watched: bool | None = None  # autograd's nodes around it have hooks; None until first asked
 
 
-# An optimizer keeps its parameters alive, so their ids stay theirs until it is released.
-held: dict[int, _Holding] = {}
+# An optimizer keeps its parameters alive, so their ids stay theirs until it is released. That leaves
+# None, since a collection may come while the compiler is walking through this dictionary.
+held: dict[int, _Holding | None] = {}
 
 
 def hold(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+    for released in [key for key, holding in held.copy().items() if holding is None]:
+        held.pop(released, None)
     new = []
     for parameter in parameters:
-        optimizers = held.setdefault(id(parameter), _Holding()).optimizers
+        holding = held[id(parameter)] = held.get(id(parameter)) or _Holding()
+        optimizers = holding.optimizers
         if id(optimizer) not in optimizers:
             optimizers[id(optimizer)] = weakref.ref(optimizer)
             new.append(id(parameter))
@@ -42,9 +46,10 @@ def hold(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
 
 def _release(optimizer_id: int, parameter_ids: list[int]) -> None:
     for parameter_id in parameter_ids:
-        del held[parameter_id].optimizers[optimizer_id]
-        if not held[parameter_id].optimizers:
-            del held[parameter_id]
+        if holding := held[parameter_id]:
+            del holding.optimizers[optimizer_id]
+            if not holding.optimizers:
+                held[parameter_id] = None
 
 
 def group_of(parameter: Tensor) -> dict[str, Any] | None:

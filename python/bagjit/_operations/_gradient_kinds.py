@@ -77,7 +77,7 @@ def plan_routes(
         for position, table in enumerate(tables):
             if not (table.is_leaf and table.requires_grad):
                 routes[position] = DENSE
-            elif sparse[position] or (held and id(table) in held):
+            elif sparse[position] or (held and held.get(id(table)) is not None):
                 routes[position] = _ticket(id(table), table, sparse[position])
                 if routes[position] != DENSE:
                     inputs[position], anchor = table.detach(), _anchor

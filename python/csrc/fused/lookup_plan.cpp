@@ -38,7 +38,8 @@ class Reader {
 
 LookupPlan::LookupPlan(std::string_view text) {
   Reader next(text);
-  require_readable(next() == plan_version);
+  const std::int64_t version = next();
+  require_readable(version >= 1 && version <= plan_version);
   for (std::int64_t left = next(); left > 0; --left)
     arrays.push_back({next(), next(), next(), next()});
   while (!next.done()) {
@@ -46,8 +47,8 @@ LookupPlan::LookupPlan(std::string_view text) {
     require_readable(type >= 0 && type < std::ssize(output_types));
     Block& block = blocks.emplace_back(Block{output_types[type], next() != 0, {}});
     for (std::int64_t left = next(); left > 0; --left) {
-      block.lookups.push_back({next(), next(), next(), next(), next(), next(), next(), next(),
-                               next(), next(), next(), next()});
+      block.lookups.push_back({next(), next(), next(), version == 1 ? absent : next(), next(),
+                               next(), next(), next(), next(), next(), next(), next()});
       next();  // `sparse` and `by_freq` are for backward
       next();
     }

@@ -23,7 +23,7 @@ struct LookupPlan {
     std::int64_t number;
     std::int64_t table;
     std::int64_t row_map;
-    std::int64_t layout;
+    std::int64_t layout;  // absent in version 1, whose `format` is a whole Packing
     std::int64_t format;  // the layout's code; absent for a float table, whose own width counts
     std::int64_t width;
     std::int64_t indices;  // an array, like `bags`

@@ -33,7 +33,9 @@ const LookupPlan& decoded(std::string_view text) {
 
 Table table_of(const Lookup& lookup, TensorList& tensors) {
   if (lookup.format == absent) return tensors.table(lookup.table);
-  const Packing packing = packing_in(tensors.memory(lookup.layout), lookup.format, lookup.width);
+  const Packing packing = lookup.layout == absent ? Packing(lookup.format)
+                                                  : packing_in(tensors.memory(lookup.layout),
+                                                               lookup.format, lookup.width);
   Table table = tensors.packed_table(lookup.table, packing, lookup.width);
   if (lookup.row_map != absent) table.row_map = tensors.row_map(lookup.row_map);
   return table;
