@@ -57,6 +57,9 @@ struct Tuning {
   // once.
   int grouped_rows = 4;  // a power of two
   int ungrouped_width = 32;
+  // A wide 16-bit row with no state beside it has more instructions for each line that it misses.
+  int grouped_slow_rows = 8;
+  int slow_row_width = 64;
 
   // Shapes of bags.
   int least_dealt_bags = 32;     // fewer have nearly as many lengths as bags

@@ -159,7 +159,8 @@ void Gather::skip_if_repeated(const Label& skipped) {
 
 Gathered Gather::reduce(const Tile& tile) {
   const Gp& position = cursor_.position;
-  Totals totals(e_, kernel_, tile, length_ > 0 && key_.every_lookup_adds());
+  // Starting from a row takes a register for zero, which a formula on several tiles needs more.
+  Totals totals(e_, kernel_, tile, length_ > 0 && key_.every_lookup_adds() && !(lone() && tiled()));
   HeldGp scaled_origin;
   const std::optional<Gp> origin = source_origin(tile, scaled_origin);
   const bool counts = (wants_count_ && !kernel_.count_given) || key_.reduce == Reduce::max;

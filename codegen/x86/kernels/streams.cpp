@@ -89,7 +89,14 @@ Streams::Place Streams::place(int stream, HeldGp row) {
 }
 
 int Streams::group() const {
-  return shares_rows() && key_.width > e_.tuning().ungrouped_width ? e_.tuning().grouped_rows : 1;
+  const Tuning& tuning = e_.tuning();
+  if (!shares_rows() || key_.width <= tuning.ungrouped_width) return 1;
+  int whole_rows = 0;
+  for (int stream = 0; stream < max_streams; ++stream)
+    whole_rows += formula_.use(stream) == StreamUse::columns ? 1 : 0;
+  const bool slow_for_its_lines = whole_rows == 1 && layout(key_.streams[0].format).bits == 16 &&
+                                  key_.width > tuning.slow_row_width;
+  return slow_for_its_lines ? tuning.grouped_slow_rows : tuning.grouped_rows;
 }
 
 bool Streams::is_fetched(int stream) const {

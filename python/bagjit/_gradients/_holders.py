@@ -25,8 +25,8 @@ class _Holding:
     watched: bool | None = None  # autograd's nodes around it have hooks; None until first asked
 
 
-# An optimizer keeps its parameters alive, so their ids stay theirs until it is released. That leaves
-# None, since a collection may come while the compiler is walking through this dictionary.
+# An optimizer keeps its parameters alive, so their ids stay theirs until it is released. That
+# leaves None, since a collection may come while the compiler is walking through this dictionary.
 held: dict[int, _Holding | None] = {}
 
 
