@@ -26,7 +26,7 @@ constexpr std::time_t seconds_until_abandoned = 3600;
 std::uint64_t host_number() {
   std::array<char, 36> boot{};
   const int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-  if (file < 0 || read(Descriptor(file), boot.data(), boot.size()) <= 0)
+  if (file < 0 || ::read(Descriptor(file), boot.data(), boot.size()) <= 0)
     gethostname(boot.data(), boot.size());
   std::uint64_t number = 0;
   for (const char each : boot) number = scramble(number + each);

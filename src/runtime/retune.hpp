@@ -1,4 +1,4 @@
-// For `bagjit-bench tune` alone, which is why these are exported but not installed.
+// For `bagjit-bench tune`, which links the library's objects to reach these.
 #pragma once
 
 #include <array>
@@ -14,11 +14,11 @@ struct CoreId {
   int model = 0;
 };
 
-BAGJIT_API CoreId core_id();
-BAGJIT_API Tuning host_tuning();
-BAGJIT_API std::int64_t host_l2_bytes();
+CoreId core_id();
+Tuning host_tuning();
+std::int64_t host_l2_bytes();
 // For later calls and preparations, in place of BAGJIT_PREFETCH too. No other thread may be in the
 // library.
-BAGJIT_API void retune_host(const Tuning& tuning);
+void retune_host(const Tuning& tuning);
 
 }  // namespace bagjit
