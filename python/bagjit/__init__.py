@@ -7,9 +7,20 @@ from bagjit import functional, nn, optim, serving
 from bagjit._compile import fuse_lookups
 from bagjit._convert import convert, revert
 from bagjit._extension import _ops
+from bagjit._load_quantized import load_quantized
 from bagjit._quantize import quantize
 
-__all__ = ["convert", "functional", "fuse_lookups", "nn", "optim", "quantize", "revert", "serving"]
+__all__ = [
+    "convert",
+    "functional",
+    "fuse_lookups",
+    "load_quantized",
+    "nn",
+    "optim",
+    "quantize",
+    "revert",
+    "serving",
+]
 __version__: str = _ops.ops.version()
 
 if _typing.TYPE_CHECKING:

@@ -55,10 +55,13 @@ def quantize(
 ) -> Model:
     """Replaces each Embedding and EmbeddingBag in `model` with a quantized one, and returns it.
 
-    `format` may map tables' paths, or the ends of them, to formats, or be a function of a path and
-    its table. A table with no format stays, and so does one that a format for all would not shrink.
-    `report`, which may be `print`, gets each table's size
-    and error. After an error nothing has changed.
+    After an error nothing has changed.
+
+    Args:
+        model: It may be on the meta device, for `load_quantized`.
+        format: One for all the tables that it would shrink. Or a mapping from tables' paths, or the
+            ends of them, or a function of a path and its table. A table with no format stays.
+        report: Gets each table's size and error. It may be `print`.
     """
     tables = tables_among(modules_in(model), "quantize")
     formats = formats_of(tables, format)

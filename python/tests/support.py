@@ -14,7 +14,7 @@ TESTS = Path(__file__).parent
 FP32, BF16, FP16, FP64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
 TRAINED_TYPES = [FP32, BF16, FP16]
 MODES = ["sum", "mean", "max"]
-OPTIMIZERS = [name for name in bagjit.optim.__all__ if name[0].isupper()]
+OPTIMIZERS = [name for name in bagjit.optim.__all__ if name[0].isupper() and name != "Combined"]
 
 
 def random_bags(rows, bags=6, longest=5):

@@ -120,7 +120,8 @@ def _state_of(optimizer: Optimizer, weight: Tensor) -> dict[str, object]:
 
 
 def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
-    groups = optimizer.param_groups if _listeners else []
+    is_heard = _listeners and not hasattr(optimizer, "_steps_others")
+    groups = optimizer.param_groups if is_heard else []
     return {id(parameter): parameter for group in groups for parameter in group["params"]}
 
 

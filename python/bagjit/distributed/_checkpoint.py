@@ -21,6 +21,7 @@ from bagjit.distributed._chunks import has_plain_values
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._optimizer_state import describe, settings_of
 from bagjit.distributed._storage import Draft, Pickled, Stored, plain_errors
+from bagjit.optim._combined import parts_of, restored_on_error
 
 # A load reads this much of the matrices into new memory. It could not hold large tables twice.
 STAGED_BYTES = 64 << 20
@@ -127,7 +128,7 @@ def load(
 
         # Whatever can refuse the checkpoint does so here, while all can still be undone.
         with contextlib.ExitStack() as undone_on_error, exchange.together():
-            undone_on_error.enter_context(_optimizer_state.restored_on_error(optimizers))
+            undone_on_error.enter_context(restored_on_error(optimizers))
             undone_on_error.enter_context(_model_state.restored_on_error(model, state, read))
             # A hook may write to what it is given, which a second load would then start from.
             _model_state.load(model, state, _model_state.copies(read) if large else read)
@@ -186,7 +187,7 @@ def _unwrap(model: nn.Module, optimizers: Optimizers) -> tuple[nn.Module, list[O
     model = getattr(model, "_orig_mod", model)  # from torch.compile
     if isinstance(model, DistributedDataParallel):
         return _unwrap(model.module, optimizers)
-    return model, [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    return model, parts_of([optimizers] if isinstance(optimizers, Optimizer) else optimizers)
 
 
 def _new_room(key: str, metadata: Metadata) -> Tensor | None:

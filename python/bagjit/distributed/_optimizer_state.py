@@ -1,7 +1,5 @@
 """Optimizers in a checkpoint: their settings in the header, and their state by parameter name."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -44,18 +42,6 @@ def describe(settings: list[dict[str, Any]]) -> list[str]:
         + (" from bagjit.optim" if any("rule" in group for group in each["groups"]) else "")
         for each in settings
     ]
-
-
-@contextlib.contextmanager
-def restored_on_error(optimizers: list[Optimizer]) -> Iterator[None]:
-    """`load_state_dict` replaces these two, and leaves the old ones as they were."""
-    before = [(optimizer.state, optimizer.param_groups) for optimizer in optimizers]
-    try:
-        yield
-    except BaseException:
-        for optimizer, (state, groups) in zip(optimizers, before, strict=True):
-            optimizer.__setstate__({"state": state, "param_groups": groups})
-        raise
 
 
 def load_settings(optimizer: Optimizer, saved: dict[str, Any]) -> None:

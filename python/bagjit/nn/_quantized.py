@@ -128,11 +128,15 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         FP8 table's `scale` is by default the least power of two under which its values fit.
         """
         cls._require_quantizable(module)
-        weight = served_weight(module, packs=True)
         packing_of(format)
-        if is_fp8(format) and "scale" not in options:
-            options["scale"] = ops.fp8_scale(weight, FORMATS[format])
-        packed = ops.quantize(weight, packing_of(format, options.get("scale", 1.0)))
+        if (weight := evaluated_weight(module)).is_meta:
+            row_bytes = ops.row_bytes(FORMATS[format], weight.shape[1])
+            packed = weight.new_empty(len(weight), row_bytes, dtype=torch.uint8)
+        else:
+            weight = served_weight(module, packs=True)
+            if is_fp8(format) and "scale" not in options:
+                options["scale"] = ops.fp8_scale(weight, FORMATS[format])
+            packed = ops.quantize(weight, packing_of(format, options.get("scale", 1.0)))
         keys = copy.deepcopy(keys_of(module))
         return cls._in_place_of(module, packed, format, _id_map=keys, **options)
 
