@@ -27,6 +27,7 @@ from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
 from bagjit.nn._layouts import NO_LIMIT, lookups_of
+from bagjit.nn._names import in_order
 from bagjit.nn._plain import copy_hooks, has_own_forward
 
 
@@ -62,13 +63,13 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             if init and not any(t.weight.is_meta and t.weight.is_floating_point() for t in tables):
                 raise ValueError("init would be unused: no float table is on the meta device")
             super().__init__(
-                tables,
+                collection.tables,
                 collection.features,
                 output_dtype=collection.output_dtype,
                 skip_bad_indices=collection.skip_bad_indices,
             )
         _check_agreement(plan, collection, exchange)
-        self.plan = plan
+        self.plan, self.feature_names = plan, collection.feature_names
         self._exchange = exchange
 
         seed = torch.randint(2**31, (), device="cpu")
@@ -77,7 +78,8 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         if any(map(keys_of, tables)):
             exchange.copy_from_first(id_seeds)
         with exchange.together(), torch.device("cpu"):
-            self.tables = nn.ModuleList(self._build(int(seed), id_seeds.tolist(), init))
+            for position, shard in enumerate(self._build(int(seed), id_seeds.tolist(), init)):
+                self.tables[position] = shard
         for shard in self._shards:
             if shard._layout.replicated:
                 exchange.copy_from_first(shard.weight.detach())
@@ -90,7 +92,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
     def forward(
         self,
-        indices: Tensor | Sequence[Tensor],
+        indices: Tensor | Sequence[Tensor] | dict[str, Tensor],
         offsets: Arrays | None = None,
         per_sample_weights: Arrays | None = None,
         *,
@@ -101,21 +103,25 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
         Bad input on one rank raises the same error on all, and changes nothing.
         """
-        refuse_capture(indices[0] if isinstance(indices, list | tuple) and indices else indices)
+        given = list(indices.values()) if isinstance(indices, dict) else indices
+        refuse_capture(given[0] if isinstance(given, list | tuple) and given else given)
         output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights, skipped)
         return output
 
     @never_compiled
     def _exchanged(
         self,
-        indices: Tensor | Sequence[Tensor],
+        indices: Tensor | Sequence[Tensor] | dict[str, Tensor],
         offsets: Arrays | None,
         lengths: Arrays | None,
         per_sample_weights: Arrays | None,
         skipped: Tensor | None,
     ) -> Tensor:
         def split_batch() -> tuple[list[Bags], Tensor | None]:
-            flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
+            given = [indices, offsets, lengths, per_sample_weights]
+            if isinstance(indices, dict):
+                given = in_order(self.feature_names, indices, offsets, lengths, per_sample_weights)
+            flat = self._flat(given[0], given[1], given[2], given[3], skipped)
             with torch.no_grad():
                 return self._split(lookups_of(*flat, self._features())), flat[3]
 

@@ -21,6 +21,7 @@ from bagjit.distributed._plan import Placement, Plan, Sharding
 from bagjit.distributed._table import TableShard, require_plain, rows_per_seed
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import has_bags
+from bagjit.nn._names import table_names
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -100,8 +101,9 @@ def _collections_in(model: nn.Module) -> list[_Found]:
             raise ValueError(f"{name} is sharded already")
         if isinstance(module, EmbeddingBagCollection):
             tables = list(module.tables)
-            names = [f"{prefix}tables.{number}" for number in range(len(tables))]
-            found.append(_Found(module, module, tables, names, [None] * len(module.features)))
+            names = [f"{prefix}tables.{name}" for name in table_names(module.tables)]
+            features: list[str | None] = [*(module.feature_names or [None] * len(module.features))]
+            found.append(_Found(module, module, tables, names, features))
         elif _torchrec.class_of(module) is not None and not _torchrec.is_sharded(module):
             found.append(_from_torchrec(prefix, module))
     if not found:

@@ -1,7 +1,7 @@
 """Many tables in one call."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
@@ -34,11 +34,12 @@ from bagjit.nn._members import (
     scales_by_frequency,
     takes_last_offset,
 )
+from bagjit.nn._names import in_order, named_features, table_list
 from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
 from bagjit.nn._quantized import QuantizedTable
 
 # One tensor for all the features, or an entry for each.
-Arrays = Tensor | Sequence[Tensor | None]
+Arrays = Tensor | Sequence[Tensor | None] | dict[str, Tensor]
 
 
 class EmbeddingBagCollection(torch.nn.Module):
@@ -50,22 +51,26 @@ class EmbeddingBagCollection(torch.nn.Module):
     each. The output's type defaults to the one that the tables' types promote to. A table that has
     a hook or its own `forward` is called, and the features are then pooled one at a time.
 
+    Either may be a dictionary by names, and a feature may give its table's name. The `state_dict`
+    and a model file keep the names, and a call may then give dictionaries by the features' names.
+
     With `skip_bad_indices`, an index outside its table is left out of its bag, and is no error.
     """
 
     skip_bad_indices = False  # for a collection that 0.1.0 pickled
+    feature_names: tuple[str, ...] | None = None
 
     def __init__(
         self,
-        tables: Iterable[torch.nn.EmbeddingBag | torch.nn.Embedding | QuantizedTable],
-        features: Iterable[int] | None = None,
+        tables: Iterable[torch.nn.Module] | Mapping[str, torch.nn.Module],
+        features: Iterable[int | str] | Mapping[str, int | str] | None = None,
         *,
         output_dtype: torch.dtype | None = None,
         skip_bad_indices: bool = False,
     ) -> None:
         super().__init__()
-        self.tables = torch.nn.ModuleList(tables)
-        self.features = tuple(range(len(self.tables)) if features is None else features)
+        self.tables = table_list(tables)
+        self.features, self.feature_names = named_features(self.tables, features)
         self.output_dtype = output_dtype
         self.skip_bad_indices = skip_bad_indices
         for position, table in enumerate(self.tables):
@@ -78,16 +83,10 @@ class EmbeddingBagCollection(torch.nn.Module):
                 raise ValueError(f"tables[{position}]: a collection has no scale_grad_by_freq")
         if not self.features:
             raise ValueError("features is empty: a collection needs one or more")
-        for position, index in enumerate(self.features):
-            if not 0 <= index < len(self.tables):
-                raise ValueError(
-                    f"features[{position}] = {index}: must be in [0, {len(self.tables)}), "
-                    "the positions of the tables"
-                )
 
     def forward(
         self,
-        indices: Tensor | Sequence[Tensor],
+        indices: Tensor | Sequence[Tensor] | dict[str, Tensor],
         offsets: Arrays | None = None,
         per_sample_weights: Arrays | None = None,
         *,
@@ -105,6 +104,9 @@ class EmbeddingBagCollection(torch.nn.Module):
         Sample weights have the layout of the indices, and apply to the features that sum. The
         number of bad indices that were skipped is added to `skipped`, an int64 scalar.
         """
+        if isinstance(indices, dict):
+            named = in_order(self.feature_names, indices, offsets, lengths, per_sample_weights)
+            indices, offsets, lengths, per_sample_weights = named
         if not (is_watched() or has_global_hooks()):
             done = _native.pool_collection(
                 self.tables,

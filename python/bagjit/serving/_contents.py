@@ -166,7 +166,7 @@ def _features(module: Any, path: str, left_out: Container[Module]) -> Iterator[_
     if isinstance(module, EmbeddingBagCollection):
         for number, position in enumerate(module.features):
             name = f"{prefix}features.{number}"
-            if isinstance(module, LoadedModel):
+            if module.feature_names is not None:
                 name = module.feature_names[number]
             yield _Found(name, prefix + name, _unwrapped(module.tables[position]))
     elif _torchrec.class_of(module) is not None:
