@@ -498,10 +498,15 @@ BAGJIT_API bagjit_status bagjit_prepared_model_feature(const bagjit_prepared_mod
 
 /* Raw ids (ids.hpp). `rows` has room for one row for each id. `padding_id` may be NULL. */
 
+typedef int64_t bagjit_eviction;
+enum { BAGJIT_EVICTION_RECENCY = 0, BAGJIT_EVICTION_FREQUENCY = 1 };
+
 typedef struct bagjit_admission {
   size_t struct_size;
-  int64_t after;    /* 0 stands for 1 */
-  int64_t counters; /* 0 stands for the default */
+  int64_t after;     /* 0 stands for 1 */
+  int64_t counters;  /* 0 stands for the default */
+  int64_t half_life; /* the same */
+  bagjit_eviction eviction;
 } bagjit_admission;
 
 /* `admission` may be NULL. */
@@ -520,6 +525,37 @@ BAGJIT_API bagjit_status bagjit_id_map_require_room(const bagjit_id_map* map,
                                                     const bagjit_indices* ids,
                                                     const int64_t* padding_id);
 BAGJIT_API void bagjit_id_map_end_step(bagjit_id_map* map);
+BAGJIT_API bagjit_status bagjit_id_map_assign(bagjit_id_map* map, const bagjit_indices* ids,
+                                              int64_t* rows, const int64_t* padding_id,
+                                              const bagjit_execution* execution,
+                                              const int64_t** fresh, int64_t* fresh_count);
+
+typedef struct bagjit_row_moves {
+  size_t struct_size;
+  const int64_t* from; /* the map's own lists, of `count` rows each */
+  const int64_t* to;
+  int64_t count;
+  int64_t used_before;
+  int64_t used_after;
+} bagjit_row_moves;
+
+BAGJIT_API bagjit_status bagjit_id_map_remove(bagjit_id_map* map, const bagjit_indices* ids,
+                                              bagjit_row_moves* moves);
+BAGJIT_API bagjit_status bagjit_id_map_expire(bagjit_id_map* map, int64_t steps,
+                                              bagjit_row_moves* moves);
+/* With NULL for `admission`, the map keeps its rules. */
+BAGJIT_API bagjit_status bagjit_id_map_resize(bagjit_id_map* map, int64_t capacity,
+                                              const bagjit_admission* admission,
+                                              bagjit_row_moves* moves);
+BAGJIT_API bagjit_status bagjit_move_rows(const bagjit_trained_table* table,
+                                          const bagjit_row_moves* moves);
+
+/* The map's own list. */
+BAGJIT_API bagjit_status bagjit_id_map_evicted(const bagjit_id_map* map, const int64_t** ids,
+                                               int64_t* count);
+/* `last_steps` and `counts` have room for `size` values. Each of the three may be NULL. */
+BAGJIT_API bagjit_status bagjit_id_map_usage(const bagjit_id_map* map, int64_t* last_steps,
+                                             int64_t* counts, int64_t size, int64_t* step);
 
 typedef struct bagjit_id_counts {
   size_t struct_size;

@@ -89,6 +89,8 @@ inline constexpr std::size_t oldest_size<bagjit_optimizer> = offsetof(bagjit_opt
 template <>
 inline constexpr std::size_t oldest_size<bagjit_trained_table> = offsetof(bagjit_trained_table,
                                                                           low_halves);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_admission> = offsetof(bagjit_admission, half_life);
 
 // The `struct_size` at `source`, once it is known to be plausible.
 std::size_t checked_size(const void* source, std::size_t oldest, const Path& path);

@@ -1,8 +1,8 @@
-// An id map's saved state: a header, each row's id, each row's last step in 32 bits, and the
-// counters of admission.
+// An id map's saved state: a header, each row's id, each row's last step and perhaps its count in
+// 32 bits each, and the counters of admission.
 //
-// `save` writes version 1. An attached state has version 2 and the same size, so that a loader can
-// fill it from either. Its header fills three high halves that were zeros.
+// Version 2 fills five high halves of the header that were zeros. Without counts it has the size of
+// version 1, so that a loader can fill an attached state from either.
 #include <cstring>
 #include <limits>
 
@@ -12,13 +12,18 @@
 namespace bagjit {
 namespace {
 
-constexpr std::int64_t saved_version = 1;
-constexpr std::int64_t attached_version = 2;
+constexpr std::int64_t newest_version = 2;
+
+constexpr std::uint32_t by_frequency_flag = 1;
+constexpr std::uint32_t movable_tags_flag = 2;
+constexpr std::uint32_t following_counters_flag = 4;
 
 struct Header {
   std::int64_t version;
-  std::int64_t capacity;
-  std::int64_t admit_after;
+  std::uint32_t capacity;
+  std::uint32_t half_life;
+  std::uint32_t admit_after;
+  std::uint32_t flags;
   std::uint32_t counters;
   std::uint32_t checksum;
   std::uint32_t used;
@@ -32,8 +37,26 @@ struct Header {
 };
 constexpr std::int64_t header_size = sizeof(Header) / sizeof(std::int64_t);
 
-std::int64_t size_of_state(std::int64_t capacity, std::int64_t counters) {
-  return header_size + capacity + divide_up(capacity, 2) + counters;
+std::int64_t size_of_state(const IdSettings& settings) {
+  return header_size + settings.capacity + Uses::words_for(settings.capacity, settings.half_life) +
+         Sightings::words_for(settings.counters);
+}
+
+IdSettings settings_in(const Header& header) {
+  const bool has_first_tags = header.counters != 0 && (header.flags & movable_tags_flag) == 0;
+  // Version 1 does not tell whether the number of counters was the default.
+  const bool follow = has_first_tags ? header.counters == Sightings::words_for(header.capacity)
+                                     : (header.flags & following_counters_flag) != 0;
+  return {header.capacity,  static_cast<int>(header.admit_after),    header.counters,
+          header.half_life, (header.flags & by_frequency_flag) != 0, follow,
+          has_first_tags};
+}
+
+std::uint32_t flags_of(const IdSettings& settings) {
+  const std::uint32_t flags = settings.by_frequency ? by_frequency_flag : 0;
+  if (settings.counters == 0 || settings.has_first_tags) return flags;
+  return flags | movable_tags_flag |
+         (settings.counters_follow_capacity ? following_counters_flag : 0);
 }
 
 void require_within(const char* field, std::int64_t value, std::int64_t least, std::int64_t most) {
@@ -45,14 +68,16 @@ void require_within(const char* field, std::int64_t value, std::int64_t least, s
 Header checked_header(std::span<const std::int64_t> state) {
   require_within("a size", std::ssize(state), header_size, max_capacity * 4);
   const auto header = read<Header>(state.data(), 0);
-  require_within("version", header.version, saved_version, attached_version);
-  if (header.version == saved_version)
-    require_within("a high half", header.checksum | header.callers_first | header.callers_second, 0,
-                   0);
+  require_within("version", header.version, 1, newest_version);
+  const std::uint32_t high_halves = header.half_life | header.flags | header.checksum |
+                                    header.callers_first | header.callers_second;
+  if (header.version == 1) require_within("a high half", high_halves, 0, 0);
+  require_within("flags", header.flags, 0, 2 * following_counters_flag - 1);
+  require_within("half_life", header.half_life, header.flags & by_frequency_flag, max_steps);
   require_within("capacity", header.capacity, 1, max_capacity);
   require_within("admit_after", header.admit_after, 1, 255);
   require_within("counters", header.counters, header.admit_after > 1 ? 1 : 0, max_capacity + 1);
-  const std::int64_t size = size_of_state(header.capacity, Sightings::words_for(header.counters));
+  const std::int64_t size = size_of_state(settings_in(header));
   require_within("a size", std::ssize(state), size, size);
   require_within("used", header.used, 0, header.capacity);
   require_within("step", header.step, 1, std::numeric_limits<std::uint32_t>::max());
@@ -63,74 +88,67 @@ Header checked_header(std::span<const std::int64_t> state) {
 
 }  // namespace
 
-std::int64_t IdTable::state_size() const {
-  return size_of_state(capacity(), std::ssize(sightings_.words()));
-}
+std::int64_t IdTable::state_size() const { return size_of_state(settings_); }
 
 void IdTable::write_header(std::int64_t* state) const {
   const auto [hits, misses, admissions, evictions] = counts();
   const auto before = read<Header>(state, 0);
-  const bool is_attached = state == header_;
+  const std::uint32_t flags = flags_of(settings_);
+  const bool fits_version_1 = state != header_ && flags == 0 && !uses_.has_counts();
+  const auto half = [](std::int64_t value) { return static_cast<std::uint32_t>(value); };
   write(state, 0,
-        Header{is_attached ? attached_version : saved_version, capacity(), admit_after_,
-               static_cast<std::uint32_t>(sightings_.words().size()), is_attached ? checksum_ : 0,
-               static_cast<std::uint32_t>(used_), before.callers_first, recency_.step(),
+        Header{fits_version_1 ? 1 : newest_version, half(capacity()), settings_.half_life,
+               half(settings_.after), flags, half(settings_.counters),
+               fits_version_1 ? 0 : checksum_, half(used_), before.callers_first, uses_.step(),
                before.callers_second, hits, misses, admissions, evictions});
 }
 
 void IdTable::save(std::span<std::int64_t> state) const {
   if (state.data() == header_) return update_header();
   const auto counters = sightings_.words();
+  const auto uses = uses_.values(used_);
   std::ranges::fill(state, 0);
   write_header(state.data());
   std::ranges::copy(ids(), state.begin() + header_size);
-  std::int64_t* const steps = state.data() + header_size + capacity();
-  for (std::int64_t row = 0; row < used_; ++row) write(steps, row, recency_.last_used(row));
+  std::memcpy(state.data() + header_size + capacity(), uses.data(), uses.size_bytes());
   std::ranges::copy(counters, state.last(counters.size()).begin());
 }
 
-// Takes all but the counters of admission. It changes no value of an attached state.
+// The uses and the counters must be in place. It changes no value of a sound state.
 void IdTable::restore(std::span<const std::int64_t> state) {
   const auto header = read<Header>(state.data(), 0);
-  recency_.restore_step(header.step);
   const auto ids = state.subspan(header_size, std::min<std::int64_t>(header.used, capacity()));
-  const std::int64_t* const steps = ids.data() + capacity();
   for (std::int64_t row = 0; row < std::ssize(ids); ++row) {
     if (row + 16 < std::ssize(ids)) index_.prefetch(ids[row + 16]);
     if (index_.find(ids[row]) >= 0)
       fail(ErrorCode::invalid_argument, "the id map's state has id %ld twice", ids[row]);
-    const auto step = read<std::uint32_t>(steps, row);
-    require_within("a row's last step", step, 0, header.step);
+    require_within("a row's last step", uses_.of(row).step, 0, header.step);
     assign(row, ids[row]);
-    recency_.restore(row, step);
   }
-  if (header.version == attached_version && header.checksum != checksum_)
+  if (header.version != 1 && header.checksum != checksum_)
     fail(ErrorCode::invalid_argument, "the id map's state has ids that do not match its checksum");
-  tallies_[0].hits = header.hits;
-  tallies_[0].misses = header.misses;
-  admissions_ = header.admissions;
-  evictions_ = header.evictions;
+  uses_.resume(header.step, used_);
+  set_counts({header.hits, header.misses, header.admissions, header.evictions});
 }
 
 std::unique_ptr<IdTable> IdTable::load(std::span<const std::int64_t> state) {
   const Header header = checked_header(state);
-  auto table = std::make_unique<IdTable>(header.capacity, header.admit_after, header.counters);
-  table->restore(state);
+  auto table = std::make_unique<IdTable>(settings_in(header));
+  const auto uses = table->uses_.values(header.used);
+  std::memcpy(uses.data(), state.data() + header_size + header.capacity, uses.size_bytes());
   const auto counters = table->sightings_.words();
   std::ranges::copy(state.last(counters.size()), counters.begin());
+  table->restore(state);
   return table;
 }
 
 std::unique_ptr<IdTable> IdTable::attach(std::span<std::int64_t> state) {
-  const Header header = checked_header(state);
+  const IdSettings settings = settings_in(checked_header(state));
   std::int64_t* const ids = state.data() + header_size;
-  std::int64_t* const steps = ids + header.capacity;
-  auto table = std::make_unique<IdTable>(
-      header.capacity, header.admit_after, header.counters,
-      Attachment{state.data(), ids, steps, steps + divide_up(header.capacity, 2)});
+  std::int64_t* const uses = ids + settings.capacity;
+  std::int64_t* const counters = uses + Uses::words_for(settings.capacity, settings.half_life);
+  auto table = std::make_unique<IdTable>(settings, Attachment{state.data(), ids, uses, counters});
   table->restore(state);
-  for (std::int64_t row = header.used; row < header.capacity; ++row)
-    table->recency_.restore(row, 0);
   table->update_header();
   return table;
 }

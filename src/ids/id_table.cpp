@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <iterator>
+
 #include "kernel/fail.hpp"
 
 namespace bagjit {
@@ -31,14 +33,16 @@ void hash_block(std::span<const std::int64_t> ids, std::int64_t table_rows, std:
   for (const std::int64_t id : ids) *rows++ = place_of(scramble(id), table_rows);
 }
 
-IdTable::IdTable(std::int64_t capacity, int admit_after, std::int64_t counters,
-                 const Attachment& attachment)
-    : index_(capacity),
-      ids_(capacity, attachment.ids),
+IdTable::IdTable(const IdSettings& settings, const Attachment& attachment)
+    : index_(settings.capacity),
+      ids_(settings.capacity, attachment.ids),
       header_(attachment.header),
-      admit_after_(admit_after),
-      sightings_(counters, attachment.counters),
-      recency_(capacity, attachment.steps) {}
+      settings_(settings),
+      sightings_(settings.counters, settings.has_first_tags, attachment.counters),
+      uses_(settings.capacity, settings.half_life, attachment.uses) {
+  settings_.counters = Sightings::words_for(settings.counters);
+  (settings.by_frequency ? by_count_ : by_age_).reserve(settings.capacity);
+}
 
 void IdTable::find(std::span<const std::int64_t> block, std::optional<std::int64_t> padding_id,
                    std::int64_t* rows) const {
@@ -58,10 +62,10 @@ void IdTable::require_room(const Indices& ids, std::span<const std::int64_t> row
   if (misses == 0 || used_ + misses <= capacity()) return;
   std::vector<std::int64_t> new_ids;
   std::vector<bool> is_joining(used_);
-  std::int64_t distinct = recency_.used_in_step();
+  std::int64_t distinct = uses_.in_step();
   for (std::int64_t i = 0; const std::int64_t row : rows) {
     if (row == no_row) new_ids.push_back(read(ids, i));
-    if (row >= 0 && !is_joining[row] && !recency_.is_in_step(row)) {
+    if (row >= 0 && !is_joining[row] && !uses_.is_in_step(row)) {
       is_joining[row] = true;
       ++distinct;
     }
@@ -73,48 +77,102 @@ void IdTable::require_room(const Indices& ids, std::span<const std::int64_t> row
   fail(ErrorCode::too_large,
        "the step has %ld distinct ids, %ld of them from its earlier calls: must have at most %ld, "
        "the capacity",
-       distinct, recency_.used_in_step(), capacity());
+       distinct, uses_.in_step(), capacity());
+}
+
+// One large call must not leave the map larger for ever.
+void IdTable::empty_list(std::vector<std::int64_t>& list, std::int64_t room) const {
+  const auto held = static_cast<std::int64_t>(list.capacity());
+  if (held > std::max({4 * room, capacity() / 128, 1024L})) list = std::vector<std::int64_t>();
+  list.clear();
+  list.reserve(room);
+}
+
+// False if there are none.
+bool IdTable::prepare_for_misses(std::span<const std::int64_t> rows) {
+  const std::int64_t misses = std::ranges::count(rows, no_row);
+  empty_list(fresh_, std::min(misses, capacity()));
+  empty_list(moved_, 0);
+  empty_list(evicted_, std::clamp(used_ + misses - capacity(), 0L, capacity()));
+  return misses != 0;
 }
 
 std::span<const std::int64_t> IdTable::admit(const Indices& ids, std::span<std::int64_t> rows,
                                              bool evicts) {
-  const std::int64_t misses = std::ranges::count(rows, no_row);
-  fresh_.clear();
-  fresh_.reserve(std::min(misses, capacity()));
+  const bool has_misses = prepare_for_misses(rows);
   count(rows);
-  if (evicts) recency_.use(rows);
-  if (misses != 0) admit_misses(ids, rows, evicts);
+  if (evicts) uses_.use(rows);
+  if (has_misses) admit_misses(ids, rows, evicts, settings_.after);
   update_header();
   return fresh_;
 }
 
-void IdTable::admit_misses(const Indices& ids, std::span<std::int64_t> rows, bool evicts) {
+std::span<const std::int64_t> IdTable::admit_all(const Indices& ids, std::span<std::int64_t> rows) {
+  std::vector<std::int64_t> guests;  // in the step only while this call evicts
+  std::ranges::copy_if(rows, std::back_inserter(guests),
+                       [&](std::int64_t row) { return row >= 0 && !uses_.is_in_step(row); });
+  prepare_for_misses(rows);
+  uses_.use(rows);
+  admit_misses(ids, rows, true, 1);
+  for (const auto* const list : {&guests, &fresh_}) {
+    for (const std::int64_t row : *list) set_use(row, {uses_.step() - 1, uses_.of(row).count});
+  }
+  for (std::size_t i = 0; settings_.after > 1 && i < fresh_.size(); ++i)
+    sightings_.forget(ids_[fresh_[i]]);
+  update_header();
+  return fresh_;
+}
+
+void IdTable::admit_misses(const Indices& ids, std::span<std::int64_t> rows, bool evicts,
+                           int after) {
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
     if (i + 16 < std::ssize(rows) && rows[i + 16] == no_row) index_.prefetch(read(ids, i + 16));
     if (rows[i] != no_row) continue;
     const std::int64_t id = read(ids, i);
     rows[i] = index_.find(id);
+    if (rows[i] != no_row && evicts) uses_.use(rows[i]);
     // A step has no room only if another thread has changed the ids since they were counted.
-    if (rows[i] != no_row || (evicts ? recency_.used_in_step() : used_) == capacity()) continue;
-    if (admit_after_ > 1 && !sightings_.reaches(id, admit_after_)) continue;
+    if (rows[i] != no_row || (evicts ? uses_.in_step() : used_) == capacity()) continue;
+    if (after > 1 && !sightings_.reaches(id, after)) continue;
     assign(rows[i] = fresh_.emplace_back(make_room()), id);
-    if (evicts) recency_.use(rows[i]);
+    set_use(rows[i], evicts ? Use{uses_.step(), 1} : Use{});
   }
   // An id's lookups before the one that admitted it get its row too.
-  for (std::int64_t i = 0; admit_after_ > 1 && !fresh_.empty() && i < std::ssize(rows); ++i) {
-    if (rows[i] == no_row) rows[i] = index_.find(read(ids, i));
+  for (std::int64_t i = 0; after > 1 && !fresh_.empty() && i < std::ssize(rows); ++i) {
+    if (rows[i] != no_row) continue;
+    rows[i] = index_.find(read(ids, i));
+    if (rows[i] != no_row && evicts) uses_.use(rows[i]);
   }
   admissions_.fetch_add(std::ssize(fresh_), relaxed);
 }
 
 std::int64_t IdTable::make_room() {
   if (used_ < capacity()) return used_;
-  const std::int64_t row = recency_.oldest();
-  if (header_ != nullptr && (row < 0 || index_.find(ids_[row]) != row))
-    fail(ErrorCode::invalid_argument, "the id map's state was overwritten while in use: load one");
+  const std::int64_t row = (settings_.by_frequency ? by_count_ : by_age_).take();
+  require_intact(row);
+  evicted_.push_back(ids_[row]);
   release(row);
   evictions_.store(evictions_.load(relaxed) + 1, relaxed);
   return row;
+}
+
+void IdTable::require_intact(std::int64_t row) const {
+  if (header_ != nullptr && (row < 0 || index_.find(ids_[row]) != row))
+    fail(ErrorCode::invalid_argument, "the id map's state was overwritten while in use: load one");
+}
+
+void IdTable::set_use(std::int64_t row, Use use) {
+  uses_.set(row, use);
+  by_age_.note(row);
+  by_count_.note(row);
+}
+
+void IdTable::end_step() {
+  if (uses_.end_step(used_)) {
+    by_age_.clear();
+    by_count_.clear();
+  }
+  update_header();
 }
 
 void IdTable::assign(std::int64_t row, std::int64_t id) {
@@ -126,7 +184,18 @@ void IdTable::assign(std::int64_t row, std::int64_t id) {
 }
 
 void IdTable::keep_first(std::int64_t rows) {
-  for (; used_ > rows; --used_) checksum_ -= checksum_term(used_ - 1, ids_[used_ - 1]);
+  while (used_ > rows) {
+    --used_;
+    checksum_ -= checksum_term(used_, std::exchange(ids_[used_], 0));
+    uses_.set(used_, {});
+  }
+}
+
+void IdTable::set_counts(const IdCounts& counts) {
+  tallies_[0].hits = counts.hits;
+  tallies_[0].misses = counts.misses;
+  admissions_ = counts.admissions;
+  evictions_ = counts.evictions;
 }
 
 IdCounts IdTable::counts() const {
@@ -139,8 +208,9 @@ IdCounts IdTable::counts() const {
 }
 
 std::size_t IdTable::bytes() const {
-  return sizeof(IdTable) + index_.bytes() + ids_.bytes() + recency_.bytes() +
-         sightings_.words().size_bytes() + fresh_.capacity() * sizeof(std::int64_t);
+  return sizeof(IdTable) + index_.bytes() + ids_.bytes() + uses_.bytes() + by_age_.bytes() +
+         by_count_.bytes() + sightings_.words().size_bytes() +
+         (fresh_.capacity() + evicted_.capacity() + moved_.capacity()) * sizeof(std::int64_t);
 }
 
 }  // namespace bagjit

@@ -312,6 +312,11 @@ TEST(CApiHandles, OfModelsAndIdMapsRefuseNullAndBadArguments) {
   expect_refused(bagjit_id_map_admit(map, &ids, &row, nullptr, nullptr, nullptr, &row), "fresh");
   ASSERT_EQ(bagjit_id_map_find(map, &ids, &row, nullptr, nullptr), BAGJIT_OK);
   EXPECT_EQ(row, BAGJIT_NO_ROW);
+  expect_refused(bagjit_id_map_remove(map, &ids, nullptr), "moves");
+  expect_refused(bagjit_id_map_usage(map, &row, nullptr, 1, nullptr), "last_steps");
+  const bagjit_admission unknown{sizeof unknown, 0, 0, 0, 2};
+  bagjit_row_moves moves{sizeof moves};
+  expect_refused(bagjit_id_map_resize(map, 4, &unknown, &moves), "admission.eviction");
   bagjit_id_map_destroy(map);
 }
 

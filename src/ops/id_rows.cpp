@@ -1,4 +1,4 @@
-// The first values and state of a row that has got a new id.
+// Keeps a table up with its id map: starts the rows that got a new id, and moves others.
 #include <cmath>
 #include <cstring>
 
@@ -38,7 +38,42 @@ Rows state_by_row(const char* field, std::span<T> given, const Rows& weight) {
   return state;
 }
 
+std::array<Rows, 3> state_of_rows(const TrainedTable& table, const Rows& weight) {
+  return {state_by_row(".first_moment", table.first_moment, weight),
+          state_by_row(".second_moment", table.second_moment, weight),
+          state_by_row(".low_halves", table.low_halves, weight)};
+}
+
+void require_rows_within(const char* name, std::span<const std::int64_t> rows, std::int64_t first,
+                         std::int64_t last) {
+  const auto bad = std::ranges::find_if(rows, [&](auto row) { return row < first || row >= last; });
+  if (bad == rows.end()) return;
+  fail(ErrorCode::bad_index, "%s[%ld] = %ld: must be in [%ld, %ld)", name, bad - rows.begin(), *bad,
+       first, last);
+}
+
 }  // namespace
+
+void move_rows(const TrainedTable& table, const RowMoves& moves) {
+  const Rows weight = checked({"table.weight"}, table.weight, Accepts::any);
+  require_range({"moves"}, "used_before", moves.used_before, weight.rows);
+  require_range({"moves"}, "used_after", moves.used_after, moves.used_before);
+  const Rows to = checked({"moves.to"}, moves.to);
+  require_size(to, std::ssize(moves.from), "as many as moves.from");
+  if (weight.rows == 0) return;
+  const auto [first, second, low] = state_of_rows(table, weight);
+  std::array views{weight, first, second, low, to, checked({"moves.from"}, moves.from)};
+  require_all_apart(views);
+  require_rows_within("moves.from", moves.from, moves.used_after, moves.used_before);
+  require_rows_within("moves.to", moves.to, 0, moves.used_after);
+  for (const Rows& each : {weight, first, second, low}) {
+    if (each.row_bytes == 0) continue;
+    for (std::size_t i = 0; i < moves.from.size(); ++i)
+      std::memcpy(each.at(moves.to[i]), each.at(moves.from[i]), each.row_bytes);
+    for (std::int64_t row = moves.used_after; row < moves.used_before; ++row)
+      std::memset(each.at(row), 0, each.row_bytes);
+  }
+}
 
 void start_rows(const TrainedTable& table, const IdMap& map, std::span<const std::int64_t> rows,
                 const RowStart& start, const Execution& execution) {
@@ -46,9 +81,7 @@ void start_rows(const TrainedTable& table, const IdMap& map, std::span<const std
     require_not_negative("deviation", start.deviation);
     const Rows weight = checked({"table.weight"}, table.weight, Accepts::floats);
     require_shape(weight, map.capacity(), weight.width);
-    const std::array state{state_by_row(".first_moment", table.first_moment, weight),
-                           state_by_row(".second_moment", table.second_moment, weight),
-                           state_by_row(".low_halves", table.low_halves, weight)};
+    const std::array state = state_of_rows(table, weight);
     std::array views{weight, state[0], state[1], state[2], checked({"rows"}, rows)};
     require_all_apart(views);
     const std::span<const std::int64_t> ids = map.ids();
