@@ -25,7 +25,7 @@ target_link_options(bagjit_operator_objects INTERFACE LINKER:--exclude-libs,ALL)
 add_library(bagjit_operators SHARED)
 target_link_libraries(bagjit_operators PRIVATE bagjit_operator_objects)
 
-file(GLOB module_sources CONFIGURE_DEPENDS csrc/eager/*.cpp csrc/owned/*.cpp)
+file(GLOB module_sources CONFIGURE_DEPENDS csrc/eager/*.cpp csrc/owned/*.cpp csrc/record/*.cpp)
 add_library(bagjit_torch MODULE ${module_sources})
 target_link_libraries(bagjit_torch PRIVATE bagjit_operator_objects Python::Module)
 add_dependencies(bagjit_torch bagjit_operators)

@@ -1,7 +1,7 @@
-# Each function from `lookup` to `copy` gives None for a call that it leaves to the operators: see
-# csrc/eager/calls.hpp. The rest raise their errors: see csrc/owned/calls.hpp.
+# Each function from `lookup` to `pool_many` gives None for a call that it leaves to the operators:
+# see csrc/eager/calls.hpp. The rest raise their errors: see csrc/owned/calls.hpp.
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
 from typing import Any
 
@@ -75,10 +75,36 @@ def table_gradient(
     /,
 ) -> Tensor | None: ...
 def pool_many(tensors: list[Tensor], plan: str, /) -> list[Tensor] | None: ...
-def copy(tensor: Tensor, /) -> Tensor | None: ...
 def require_values(*tensors: object) -> None:
     """Raises for a tensor whose storage has shrunk, on which PyTorch's operators may crash."""
 
+def part_of_rows(rows: Tensor, values: Tensor, /) -> object: ...
+def rows_of_part(part: object, /) -> Tensor:
+    """Its lookups as int64 rows, which may be changed, to `NO_ROW` too."""
+
+def sum_parts(parts: list[object], rows: int, width: int, /) -> tuple[Tensor, Tensor]: ...
+def add_parts(parts: list[object], dense: Tensor, /) -> None: ...
+def record(
+    python: object,
+    tables: tuple[Tensor | None, ...],
+    arrays: tuple[Tensor | None, ...],
+    layouts: tuple[int, ...],
+    by_freq: bool,
+    /,
+) -> list[Tensor | None]: ...
+def deposit(
+    python: object,
+    tables: Sequence[Tensor | None],
+    gradients: list[Tensor | None],
+    may_write: bool,
+    waiting: list[Tensor | None] | None,
+    /,
+) -> bool: ...
+def is_due_to_fold(record: object, /) -> bool: ...
+def moments_of(rule: str, /) -> tuple[int, int]:
+    """The floats in each, for a row of two columns."""
+
+def step(python: object, groups: tuple[object, ...], settings: tuple[object, ...], /) -> None: ...
 def new_id_state(capacity: int, admit_after: int, counters: int | None, /) -> Tensor: ...
 def attach_id_map(state: Tensor, /) -> object: ...
 def save_id_map(id_map: object, state: Tensor, /) -> None: ...
@@ -93,7 +119,8 @@ def translate(
     # Each map, its padding id, its features and, to admit ids: the weight, whether it may evict, the
     # seed, the deviation, and whether a free row gets new values too.
     tables: tuple[
-        tuple[object, int | None, tuple[int, ...], tuple[Tensor, bool, int, float, bool] | None], ...
+        tuple[object, int | None, tuple[int, ...], tuple[Tensor, bool, int, float, bool] | None],
+        ...,
     ],
     only_checks: bool,
     /,

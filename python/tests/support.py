@@ -48,6 +48,17 @@ def operators_run_by(function):
     return [event.name for event in profile.events() if event.name.startswith("bagjit::")]
 
 
+def python_calls(function):
+    """How many functions of Python it enters."""
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return events.count("call")
+
+
 def built(program):
     """A C++ program that scripts/test builds."""
     path = ROOT / "build" / program

@@ -162,6 +162,13 @@ def test_revert_is_the_inverse_of_convert():
     assert types_in(bagjit.revert(model, everything=True)) == [*types[:-1], nn.EmbeddingBag]
 
 
+def test_repr_shows_which_modules_are_converted():
+    model = nn.Sequential(nn.EmbeddingBag(5, 4), Initialized(5, 4), Scaled(5, 4), nn.RMSNorm(4))
+    before, after = repr(model), repr(bagjit.convert(model))
+    assert ["[bagjit](" in line for line in after.splitlines()[1:-1]] == [True, True, False, True]
+    assert after.replace("[bagjit]", "") == before == repr(bagjit.revert(model))
+
+
 def test_revert_of_a_module_that_was_parametrized_since():
     module = bagjit.convert(nn.Embedding(5, 4))
     parametrize.register_parametrization(module, "weight", nn.Tanh())

@@ -1,8 +1,10 @@
 """The fused optimizers' groups: which settings they take, and that all step or none does."""
 
+import warnings
+
 import pytest
 import torch
-from support import FP64, leaf, operators_run_by, run_python
+from support import FP64, OPTIMIZERS, leaf, python_calls, run_python
 
 import bagjit
 from bagjit.functional import embedding
@@ -218,8 +220,37 @@ def test_bad_index_in_a_later_group_changes_nothing():
     assert not tables[0].any()
 
 
-def test_all_groups_take_one_native_call():
-    tables, optimizer = two_groups()
-    optimizer.step()
-    assert operators_run_by(optimizer.step) == ["bagjit::train_step"]
-    assert [table[0, 0].item() for table in tables] == pytest.approx([-1.70711, -3.41421], 1e-5)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_step_runs_no_python_for_each_parameter(name):
+    def calls(count):
+        tables = [leaf(torch.zeros(3, 2)) for _ in range(count)]
+        layers = [leaf(torch.zeros(shape)) for shape in [(), (3,), (2, 3, 4)] * count]
+        optimizer = getattr(bagjit.optim, name)(tables + layers, max_grad_norm=1)
+        outputs = [embedding(torch.tensor([1]), table) for table in tables]
+        sum(tensor.sum() for tensor in outputs + layers).backward()
+        return python_calls(optimizer.step)
+
+    calls(1)
+    assert calls(10) == calls(1)
+
+
+def test_a_large_unconverted_table_is_warned_of_once():
+    def train(module, input):
+        optimizer = bagjit.optim.SGD(module.parameters())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            optimizer.step()
+            for _ in range(2):
+                module(input).sum().backward()
+                optimizer.step()
+        return [str(warning.message) for warning in caught]
+
+    ids, weight = torch.tensor([[1]]), torch.zeros(2**18, 4)
+    for cls, sparse in (torch.nn.Embedding, False), (torch.nn.EmbeddingBag, True):
+        module = cls.from_pretrained(weight, freeze=False, sparse=sparse)
+        (message,) = train(module, ids)
+        assert f"{cls.__name__}(262144, 4" in message
+        module.zero_grad()
+        assert train(bagjit.convert(module), ids) == []
+    assert train(torch.nn.Embedding(9, 4), ids) == []
+    assert train(torch.nn.Linear(2**10, 2**10), torch.ones(2**10)) == []

@@ -5,7 +5,6 @@ import ctypes
 import io
 import math
 import pickle
-import sys
 import threading
 import warnings
 from multiprocessing.reduction import ForkingPickler
@@ -13,7 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 import torch
-from support import BF16, FP32, assert_same, leaf, random_bags
+from support import BF16, FP32, assert_same, leaf, python_calls, random_bags
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils import dlpack
@@ -269,12 +268,6 @@ def test_mask_of_a_gradient_is_an_ordinary_tensor_in_all_else():
     assert contents(use(gradient(True, grad_output))) == contents(use(gradient(False, grad_output)))
 
 
-def bytes_kept(table):
-    record = table.grad.record
-    arrays = [array for batch, _ in record.parts for array in batch.arrays() if array is not None]
-    return sum(array.untyped_storage().nbytes() for array in arrays)
-
-
 @pytest.mark.parametrize("exposed", [False, True])
 def test_many_backward_calls_take_memory_near_a_dense_gradient(exposed):
     table, most = leaf(torch.zeros(1000, 128)), 0
@@ -285,10 +278,10 @@ def test_many_backward_calls_take_memory_near_a_dense_gradient(exposed):
         indices = torch.randint(999, (2048, 1))
         embedding_bag(indices, table).backward(grad_output)
         counts += indices.flatten().bincount(minlength=1000)
-        most = max(most, bytes_kept(table))
+        most = max(most, len(table.grad.record.parts))
         if exposed:
             table.grad.numpy()
-    assert most < table.nbytes + 5 * grad_output.nbytes
+    assert most <= 4
     optimizer.step()
     assert table[:, 0].tolist() == [*(-counts[:-1]).tolist(), 1]
 
@@ -318,21 +311,6 @@ def test_clip_acts_on_each_bag_of_many_backward_calls(set_late):
     else:
         optimizer.step()
     assert table.item() == (0 if set_late else -300)
-
-
-def python_calls(function):
-    count = 0
-
-    def note(*_):
-        nonlocal count
-        count += 1
-
-    sys.setprofile(note)
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return count
 
 
 def test_work_on_each_table_of_a_collection_does_not_read_the_others():

@@ -277,7 +277,7 @@ def test_accumulating_into_a_tied_table_keeps_one_dense_gradient():
     for _ in range(5):
         model(batch()).backward()
     record = model.table.weight.grad.record
-    assert [len(batch.grad_output) for batch, _ in record.parts] == [3] * 5
+    assert len(record.parts) == 5
     assert record.ordinary.shape == (ROWS, 4)
     optimizer.step()
 

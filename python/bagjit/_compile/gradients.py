@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import ops
-from bagjit._gradients._deposit import recorded_gradient
 from bagjit._gradients._holders import wants_record
-from bagjit._gradients._snapshot import snapshot
 from bagjit._operations._gradient_kinds import table_gradients
 from bagjit._operations._lookups import Batch, Feature, Lookups, features_of
 
@@ -75,10 +73,6 @@ def gradients_of(
             continue
         # A record computes nothing yet, and a collection's tables already share a call.
         indices, bags, weights, winners, grad_output = own_arrays
-        if is_alone and table is not None and not by_freq:
-            copy = snapshot(indices, bags, weights, layout[0], features, grad_output, winners)
-            gradients[position] = recorded_gradient(table, (copy, 0))
-            continue
         own = [tables[position] for position in positions]
         found = table_gradients(
             own,

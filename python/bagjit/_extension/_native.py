@@ -4,7 +4,7 @@ import torch
 from torch.compiler import is_compiling
 
 from bagjit._C import connect as _connect
-from bagjit._C import copy, lookup, lookup_packed, pool_collection, table_gradient
+from bagjit._C import lookup, lookup_packed, pool_collection, table_gradient
 from bagjit._extension._ops import library, ops
 from bagjit._pytorch._torch_private import (
     bound_function,
@@ -17,7 +17,6 @@ from bagjit._pytorch._torch_private import (
 
 __all__ = [
     "connect",
-    "copy",
     "is_watched",
     "lookup",
     "lookup_packed",

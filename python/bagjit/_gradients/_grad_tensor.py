@@ -1,36 +1,54 @@
 """The tensor that stands in `.grad` for a table that a fused optimizer trains.
 
 Being a tensor, it is accumulated, cleared and hooked by PyTorch like any gradient. The operations
-of common training loops act on its record. Every other operation sees the dense gradient.
+of common training loops act on its record, and logging reads its rows. Every other operation sees
+the dense gradient.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bagjit._gradients._lazy import LazyTensor
-from bagjit._gradients._row_mask import row_mask
+from bagjit._C import part_of_rows
+from bagjit._gradients._by_rows import ByRows, Rows, viewed_shape
 from bagjit._gradients._terms import Record, record_of
-from bagjit._operations._lookups import batch_of_rows
 from bagjit._pytorch import _torch_private as private
 from bagjit._pytorch._handback import FP32_OR_LESS
 
 aten = torch.ops.aten
 
 
-class RecordedGradient(LazyTensor):
+class _OfRecord(ByRows):
     record: Record
 
+    def _is_dense(self) -> bool:
+        return self.record.every_row or self.record.dense is not None
+
+    def _rows(self) -> Rows | None:
+        if self._is_dense():
+            return None
+        rows, values = self.record.sums()
+        return Rows.among_zeros(rows, values.to(self.dtype), self.record.shape[0])
+
     def _lend(self) -> Tensor:
-        return self.record.to_dense(self.dtype)
+        return self.record.to_dense(self.dtype).view(self.shape)
 
     def _keep(self) -> Tensor:
-        return self.record.make_dense(self.dtype)
+        return self.record.make_dense(self.dtype).view(self.shape)
 
+
+class _RecordView(_OfRecord):
+    """A recorded gradient in another shape."""
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._lend())
+
+
+class RecordedGradient(_OfRecord):
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -70,6 +88,16 @@ def as_tensor(
 @_rule(aten.detach.default, aten.alias.default)
 def _alias(gradient: RecordedGradient) -> Any:
     return as_tensor(gradient.record, gradient.dtype, gradient.stride())
+
+
+@_rule(aten.view.default)
+@_RecordView._rule(aten.view.default, aten.detach.default)
+def _view(gradient: _OfRecord, shape: Sequence[int] | None = None) -> Any:
+    shape = gradient.shape if shape is None else viewed_shape(gradient, shape)
+    cls = RecordedGradient if shape == gradient.record.shape else _RecordView
+    view = private.tensor_without_memory(cls, shape, None, gradient.dtype)
+    view.record = gradient.record
+    return view
 
 
 @_rule(aten.clone.default)
@@ -137,7 +165,7 @@ def _accumulate(gradient: Tensor, other: Any, alpha: float = 1) -> Any:
     elif isinstance(other, RecordedGradient):
         gradient.record.add(other.record)
     elif other.layout == torch.strided:
-        gradient.record.add_ordinary(other)
+        gradient.record.add_ordinary(other.to_dense())
     else:
         gradient.record.add(record_of(other.detach().clone()))
     return gradient
@@ -179,12 +207,12 @@ _register_scaling(aten.div_, aten.div, -1)
 @_rule(aten.clamp_.default)
 def _clamp(gradient: RecordedGradient, low: Any = None, high: Any = None) -> Any:
     record = gradient.record
-    if record.every_row or record.dense is not None or (low or 0) > 0 or (high or 0) < 0:
+    if gradient._is_dense() or (low or 0) > 0 or (high or 0) < 0:
         return NotImplemented
     rows, values = record.sums()
     values.clamp_(low, high)
     record.clear()
-    record.parts.append((batch_of_rows(rows, values), 0))
+    record.parts.append(part_of_rows(rows, values))
     return gradient
 
 
@@ -225,40 +253,11 @@ def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tens
         gradient.record.multiply(float(inverse_scale))
 
 
-def _with_rows(like: Record, rows: Tensor, values: Tensor) -> Record:
-    parts = [(batch_of_rows(rows, values), 0)]
-    return Record(like.shape, parts, like.shard, like.table_id)
-
-
-# `isfinite` arrives as `(g == g) * (g.abs() != inf)`.
+# Still a gradient, so that an optimizer that is given it updates the same rows.
 @_rule(aten.abs.default)
 def _abs(gradient: RecordedGradient) -> Any:
-    record = gradient.record
-    if record.every_row or record.dense is not None:
+    if gradient._is_dense():
         return NotImplemented
-    rows, values = record.sums()
-    return as_tensor(_with_rows(record, rows, values.abs_()), gradient.dtype)
-
-
-def _predicate(func: Any) -> Callable[..., Any]:
-    def rule(gradient: Any, *others: Any) -> Any:
-        if any(isinstance(other, Tensor) and other is not gradient for other in others):
-            return NotImplemented
-        if gradient.record.every_row or gradient.record.dense is not None:
-            return NotImplemented
-
-        def apply(values: Tensor) -> Any:
-            return func(values, *(values if other is gradient else other for other in others))
-
-        rows, values = gradient.record.sums()
-        values = values.to(gradient.dtype)
-        return row_mask(gradient.shape, rows, apply(values), apply(values.new_zeros(())))
-
-    return rule
-
-
-for _func in (
-    *(getattr(aten, f"is{kind}").default for kind in ("finite", "nan", "inf", "posinf", "neginf")),
-    *(overload for op in (aten.eq, aten.ne) for overload in (op.Tensor, op.Scalar)),
-):
-    _rule(_func)(_predicate(_func))
+    like, (rows, values) = gradient.record, gradient.record.sums()
+    parts = [part_of_rows(rows, values.abs_())]
+    return as_tensor(Record(like.shape, parts, like.shard, like.table_id), gradient.dtype)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bagjit._gradients._data_parallel import has_wrappers, is_being_averaged
+from bagjit._gradients._data_parallel import is_being_averaged
 from bagjit._pytorch._handback import FP32_OR_LESS
 from bagjit._pytorch._torch_private import running_data_parallel
 
@@ -80,12 +80,6 @@ def is_averaged(table: Tensor) -> bool:
 def is_looked_up(table: Tensor) -> bool:
     holding = held.get(id(table))
     return holding is not None and holding.looked_up
-
-
-def expect_dense(table: Tensor, expected: bool) -> None:
-    if holding := held.get(id(table)):
-        # A wrapper's hook would average the dense gradient before the lookups had joined it.
-        holding.expects_dense = expected and not has_wrappers()
 
 
 def wants_record(table: Tensor) -> bool:

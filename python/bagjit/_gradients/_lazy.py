@@ -1,5 +1,6 @@
 """Tensors that stand for a table-sized one, and take its memory only when somebody needs it."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from bagjit._pytorch._torch_private import arguments_of
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
+_FEWEST_VALUES_WARNED_OF = 1 << 20
+_has_warned = False
 
 
 class LazyTensor(Tensor):
@@ -27,6 +30,26 @@ class LazyTensor(Tensor):
 
         return register
 
+    @classmethod
+    def _without_rule(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return NotImplemented
+
+    def _is_dense(self) -> bool:
+        """Whether it has a table's memory already."""
+        raise NotImplementedError
+
+    def _going_dense(self, cause: object) -> "LazyTensor":
+        global _has_warned
+        if not _has_warned and self.numel() >= _FEWEST_VALUES_WARNED_OF and not self._is_dense():
+            _has_warned = True
+            warnings.warn(
+                f"{cause} needs the whole of a recorded gradient of shape {list(self.shape)}, "
+                "which takes a table's memory and may cost many times the step. Norms, reductions, "
+                "elementwise arithmetic and to_sparse() read only the rows that were looked up.",
+                stacklevel=1,
+            )
+        return self
+
     def _lend(self) -> Tensor:
         """The dense form, to read."""
         raise NotImplementedError
@@ -42,12 +65,14 @@ class LazyTensor(Tensor):
         kwargs = kwargs or {}
         rule = cls._rules.get(func)
         result = NotImplemented if rule is None else rule(*args, **kwargs)
+        if result is NotImplemented:
+            result = cls._without_rule(func, args, kwargs)
         return _run_densely(func, args, kwargs) if result is NotImplemented else result
 
     # These reach for the memory without the dispatcher. Whatever else does so gets an exception.
 
     def data_ptr(self) -> int:
-        return self._keep().data_ptr()
+        return self._going_dense("data_ptr")._keep().data_ptr()
 
     def const_data_ptr(self) -> int:
         return self.data_ptr()
@@ -60,10 +85,10 @@ class LazyTensor(Tensor):
         return self._lend().is_shared()  # type: ignore[no-any-return]
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._keep().numpy(force=force)
+        return self._going_dense("numpy")._keep().numpy(force=force)
 
     def __dlpack__(self, *args: Any, **options: Any) -> Any:
-        return self._keep().__dlpack__(*args, **options)
+        return self._going_dense("DLPack")._keep().__dlpack__(*args, **options)
 
     def tolist(self) -> list[Any]:
         return self._lend().tolist()
@@ -88,6 +113,7 @@ def _run_densely(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return [dense(argument, element) for element in value]
         if not isinstance(value, LazyTensor):
             return value
+        value._going_dense(func)
         return value._lend() if argument.alias_info is None else value._keep()
 
     arguments = arguments_of(func)

@@ -8,16 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bagjit._C import require_values
-from bagjit._extension._ops import ops
+from bagjit import _C
 from bagjit._gradients._holders import group_by_id
-from bagjit._gradients._snapshot import encode_tables, own_parts
-from bagjit._operations._backward import sparse_gradient
-from bagjit._operations._lookups import Part, batch_of_rows
 from bagjit._pytorch._torch_private import sparse_entries
-
-# Accumulated batches are summed into one once they outweigh the dense gradient, or are many.
-_FEWEST_FOLDED, _MOST_PARTS, _FEWEST_BYTES_FOLDED = 4, 256, 1 << 20
 
 # Backward may run in several threads.
 _adding = threading.RLock()
@@ -42,16 +35,17 @@ def shard_of(parameter: Tensor) -> Shard:
     return getattr(parameter, "_bagjit_shard", _WHOLE_TABLE)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Record:
     """The gradient is `scale` times the sum of `parts` and `ordinary`.
 
     Once somebody needs its memory, for a view or a write, it is `dense` instead, and the parts only
-    tell which rows were looked up.
+    tell which rows were looked up. The parts are C++ objects, and csrc/record/ makes, extends and
+    applies the usual record by itself.
     """
 
     shape: Sequence[int]
-    parts: list[Part]
+    parts: list[object]
     shard: Shard = _WHOLE_TABLE
     table_id: int = 0  # the `id` of its parameter
     scale: float = 1.0
@@ -59,8 +53,7 @@ class Record:
     every_row: bool = False  # there was one
     dense: Tensor | None = None
     folded: bool = False  # some bags have been summed, so `clip` can no longer act on each
-    new_parts: int = 0  # since the last fold
-    new_bytes: int = 0
+    old_parts: int = 0  # how many were there after the last `fold`
 
     def copy(self) -> "Record":
         ordinary, dense = (None if t is None else t.clone() for t in (self.ordinary, self.dense))
@@ -69,7 +62,7 @@ class Record:
     def clear(self) -> None:
         self.parts, self.scale, self.ordinary = [], 1.0, None
         self.every_row = self.folded = False
-        self.new_parts = self.new_bytes = 0
+        self.old_parts = 0
         if self.dense is not None:
             self.dense.zero_()
 
@@ -98,7 +91,9 @@ class Record:
                     self.add_ordinary(other.ordinary)
             self.every_row |= other.every_row
             self.folded |= other.folded
-            self._add_parts(list(other.parts))
+            self.parts += other.parts
+            if _C.is_due_to_fold(self):
+                self.fold()
 
     def add_ordinary(self, gradient: Tensor) -> None:
         gradient = gradient.detach() if gradient.requires_grad else gradient
@@ -115,21 +110,16 @@ class Record:
     def _apply_scale(self) -> None:
         if self.scale != 1 and self.dense is None:
             own = self.unscaled()
-            self.parts, self.ordinary, self.scale = own.parts, own.ordinary, 1.0
+            self.parts, self.ordinary, self.old_parts, self.scale = own.parts, own.ordinary, 0, 1.0
 
-    def _add_parts(self, parts: list[Part]) -> None:
-        self.parts += parts
-        self.new_parts += len(parts)
-        self.new_bytes += sum(a.nbytes for b, _ in parts for a in b.arrays() if a is not None)
-        if self.new_parts < _MOST_PARTS and (
-            self.new_parts < _FEWEST_FOLDED
-            or self.new_bytes < max(4 * math.prod(self.shape), _FEWEST_BYTES_FOLDED)
-        ):
-            return
-        self.new_parts = self.new_bytes = 0
-        # `clip` acts on each bag, at a scale that GradScaler may yet change.
-        if (group_by_id(self.table_id) or {}).get("clip") is None:
-            self.parts, self.folded = [(batch_of_rows(*self._sums_of_parts()), 0)], True
+    def fold(self) -> None:
+        """Sums the parts into one. Another thread may append more meanwhile."""
+        with _adding:
+            self.old_parts = count = len(self.parts)
+            # `clip` acts on each bag, at a scale that GradScaler may yet change.
+            if (group_by_id(self.table_id) or {}).get("clip") is None:
+                sums = _C.sum_parts(self.parts[:count], *self.shape)
+                self.parts[:count], self.old_parts, self.folded = [_C.part_of_rows(*sums)], 1, True
 
     def add_to(self, dense: Tensor) -> None:
         if self.every_row:
@@ -146,21 +136,18 @@ class Record:
         if self.every_row:
             record.ordinary = self.to_dense(torch.float32)
         else:
-            record.parts.append((batch_of_rows(*self.sums()), 0))
+            record.parts.append(_C.part_of_rows(*self.sums()))
         return record
 
     def sums(self) -> tuple[Tensor, Tensor]:
         """The touched rows, and their gradients in fp32, to read."""
         if self.every_row:
-            return all_rows(self.shape), self.to_dense(torch.float32)
-        rows, values = self._sums_of_parts()
+            return torch.arange(self.shape[0], device="cpu"), self.to_dense(torch.float32)
+        rows, values = _C.sum_parts(self.parts, *self.shape)
         if self.dense is None:
             return rows, values if self.scale == 1 else values.mul_(self.scale)
         rows = self.dense.any(dim=1).index_fill_(0, rows, True).nonzero().squeeze(1)
         return rows, self.dense[rows].float()
-
-    def _sums_of_parts(self) -> tuple[Tensor, Tensor]:
-        return sparse_gradient(self.shape, own_parts(self.parts))
 
     def to_dense(self, dtype: torch.dtype) -> Tensor:
         """A new tensor, or `dense`."""
@@ -171,7 +158,7 @@ class Record:
             return values.new_zeros(self.shape, dtype=dtype).index_copy_(0, rows, values.to(dtype))
         total = self.ordinary.to(torch.float32, copy=True)
         if self.parts:
-            ops.add_gradients.default([total], *encode_tables([self.parts]))
+            _C.add_parts(self.parts, total)
         return (total if self.scale == 1 else total.mul_(self.scale)).to(dtype)
 
     def make_dense(self, dtype: torch.dtype) -> Tensor:
@@ -195,22 +182,10 @@ class Record:
         return norm.pow_(1 / order)
 
 
-def all_rows(shape: Sequence[int]) -> Tensor:
-    return torch.arange(shape[0], device="cpu")
-
-
 def record_of(gradient: Tensor, shard: Shard = _WHOLE_TABLE) -> Record:
-    """A view of an ordinary 2-D gradient. A dense one touches every row."""
-    require_values(gradient)
+    """Of an ordinary 2-D gradient. A dense one touches every row, and is not copied."""
+    _C.require_values(gradient)
     if gradient.is_sparse and gradient.sparse_dim() == 1:
         rows, values = sparse_entries(gradient)
-        return Record(gradient.shape, [(batch_of_rows(rows[0], values), 0)], shard)
+        return Record(gradient.shape, [_C.part_of_rows(rows[0], values)], shard)
     return Record(gradient.shape, [], shard, ordinary=gradient.to_dense(), every_row=True)
-
-
-def add_parts_to_ordinary(records: Sequence[Record]) -> None:
-    """Leaves each with one dense term, which must be fp32."""
-    sums = [record.ordinary for record in records]
-    ops.add_gradients.default(sums, *encode_tables([record.parts for record in records]))
-    for record in records:
-        record.parts = []

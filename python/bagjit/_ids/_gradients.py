@@ -12,9 +12,7 @@ from torch import Tensor
 
 from bagjit import _C
 from bagjit._gradients._grad_tensor import RecordedGradient
-from bagjit._gradients._snapshot import own_parts
 from bagjit._gradients._terms import Record
-from bagjit._operations._lookups import PADDING_ROW, TRANSLATED, Batch, gradient_padding
 from bagjit._pytorch._checkpointing import may_copy_saved_tensors
 from bagjit._pytorch._torch_private import never_compiled, sparse_entries
 
@@ -117,20 +115,5 @@ def _clear_record(record: Record, rows: Tensor) -> None:
     for dense in record.ordinary, record.dense:
         if dense is not None:
             fill_rows(dense, rows, 0)
-    parts = own_parts(record.parts)  # views of the record's own copies
-    if any(batch.lookups.features[0].padding_idx != TRANSLATED for batch, _ in parts):
-        record.parts = parts = [(_as_translated(batch), table) for batch, table in parts]
-    for batch, _ in parts:
-        _C.forget_rows(batch.lookups.indices, rows)
-
-
-def _as_translated(batch: Batch) -> Batch:
-    """The same gradient, in the form in which a lookup can have no row."""
-    lookups = batch.lookups
-    (feature,) = lookups.features
-    if feature.padding_idx == TRANSLATED:
-        return batch
-    rows = lookups.indices.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-    rows.masked_fill_(rows == gradient_padding(feature.padding_idx), PADDING_ROW)
-    features = (feature._replace(padding_idx=TRANSLATED),)
-    return batch._replace(lookups=lookups._replace(indices=rows, features=features))
+    for part in record.parts:
+        _C.forget_rows(_C.rows_of_part(part), rows)

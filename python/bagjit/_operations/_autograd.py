@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from bagjit._extension import _native
 from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops
-from bagjit._gradients._deposit import record_lookup
+from bagjit._gradients._deposit import deposit, recorded
 from bagjit._gradients._holders import held, note_data_parallel, wants_record
 from bagjit._operations._backward import sample_weights_gradient
 from bagjit._operations._forward import pool
@@ -98,9 +98,11 @@ class _Lookup(torch.autograd.Function):
                     if sparse and (count := indices.numel()) > 1:
                         ctx.kept = found if count * table.shape[1] <= _MOST_COPIED else None
                     return found, None, None
-            elif not by_freq:
-                found = record_lookup(table, indices, bags, weights, winners, grad_output, settings)
-                return found, None, None
+            elif type(grad_output) is Tensor:
+                layout = settings & 3, 1, 0, settings >> 2 & 3, settings >> 4, table.shape[1]
+                arrays = indices, bags, weights, winners, grad_output
+                deposit([table], left := recorded([table], arrays, layout, by_freq))
+                return left[0], None, None
         feature = Feature(0, settings >> 2 & 3, settings >> 4, table.shape[1])
         lookups = Lookups(indices, bags, weights, settings & 3, (feature,))
         batch = Batch(lookups, grad_output, winners)

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import library, ops
-from bagjit._gradients._deposit import deposit, recorded_gradient
+from bagjit._gradients._deposit import deposit, recorded
 from bagjit._gradients._holders import group_of, held, note_data_parallel, wants_record
-from bagjit._gradients._snapshot import snapshot
-from bagjit._operations._backward import ordinary_gradients, sparse_gradient
-from bagjit._operations._lookups import Batch, Lookups, batch_of_rows, features_of
+from bagjit._operations._backward import ordinary_gradients
+from bagjit._operations._lookups import Batch, Lookups, features_of
 from bagjit._pytorch._torch_private import (
     after_backward_pass,
     constant_when_compiled,
@@ -46,20 +45,12 @@ def table_gradients(
 ) -> list[Tensor | None]:
     """What a backward function returns for the tables of `batch`."""
     used = {feature.table for feature in batch.lookups.features}
-    copy = None
+    wanted = [p for p in sorted(used) if needed[p]]
+    ordinary = [p for p in wanted if not wants_record(tables[p])]
     gradients: list[Tensor | None] = [None] * len(tables)
-    ordinary = []
-    for position, table in enumerate(tables):
-        if not needed[position] or position not in used:
-            continue
-        if not wants_record(table):
-            ordinary.append(position)
-        elif by_freq:  # the counts are this call's, not the whole step's
-            rows, values = sparse_gradient(table.shape, [(batch, position)], by_freq=True)
-            gradients[position] = recorded_gradient(table, (batch_of_rows(rows, values), 0))
-        else:
-            copy = copy or snapshot(*batch.lookups, batch.grad_output, batch.winners)
-            gradients[position] = recorded_gradient(table, (copy, position))
+    if len(ordinary) < len(wanted):
+        own = [table if need else None for table, need in zip(tables, needed, strict=False)]
+        gradients = recorded(own, batch.arrays(), batch.layout(), by_freq)
     for position, found in ordinary_gradients(tables, batch, ordinary, sparse, by_freq).items():
         gradients[position] = found
     return gradients
@@ -94,7 +85,8 @@ def routed_gradients(
     """The gradients of the tables and of the anchor."""
     gradients = table_gradients(tables, batch, needed, [r == SPARSE for r in routes], by_freq)
     if max(routes) < _FIRST_TICKET:
-        return list(map(deposit, tables, gradients)), None
+        deposit(tables, gradients)
+        return gradients, None
     return gradients, ops.defer.default(batch.arrays(), batch.layout(), routes, by_freq)
 
 
@@ -145,7 +137,11 @@ def leave_for_anchor(tables: Sequence[Tensor], gradients: Sequence[Tensor | None
 def _deliver(grad_anchor: Tensor) -> None:
     waiting = _deferred.pop(current_backward_pass(), [])
     exposed = {t for t, _ in waiting if t.grad is None} if in_compiled_autograd() else ()
-    waiting[:] = [(t, g) for t, g in waiting if deposit(t, g) is not None]
+    tables = [table for table, _ in waiting]
+    left: list[Tensor | None] = [gradient for _, gradient in waiting]
+    deposit(tables, left)
+    waiting[:] = [(t, g) for t, g in zip(tables, left, strict=True) if g is not None]
+    del left
     if waiting:
         with torch.enable_grad():
             root = _Delivery.apply(waiting, *(table for table, _ in waiting))

@@ -8,6 +8,7 @@ nothing of bagjit's.
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -246,9 +247,15 @@ def call_backward_directly(function: Any) -> None:
     function._backward_cls.apply = function.backward
 
 
-@_needs("torch:Tensor._backward_hooks", "torch:Tensor._post_accumulate_grad_hooks", otherwise=_yes)
+gradient_hooks: Callable[[Tensor], tuple[object, ...]] = _needs(
+    "torch:Tensor._backward_hooks",
+    "torch:Tensor._post_accumulate_grad_hooks",
+    otherwise=lambda tensor: (True,),
+)(attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return any(gradient_hooks(tensor))
 
 
 def has_node_hooks(register: Callable[..., Any]) -> bool:
@@ -264,31 +271,31 @@ def version_of(tensor: Tensor) -> int:
 
 # Tensors with no memory, and the operators that they answer
 
-_make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
-_storage_address = _find("torch._C:_storage_address")
-_forbid_writing = _find("torch._C:_set_throw_on_mutable_data_ptr")
+make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
+storage_address = _find("torch._C:_storage_address")
+forbid_writing = _find("torch._C:_set_throw_on_mutable_data_ptr")
 # Older builds for the CPU lack it.
-_forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 # An operator that PyTorch lacks never arrives, so its rule is not missed.
 to_copy = _find("torch:ops.aten._to_copy.default")
-is_any_true = _find("torch:ops.aten._is_any_true.default")
+is_any_true = _find("torch:ops.aten._is_any_true")
 foreach_zero = _find("torch:ops.aten._foreach_zero_.default")
 foreach_norm = _find("torch:ops.aten._foreach_norm.Scalar")
 foreach_mul = [_find(f"torch:ops.aten._foreach_mul_.{kind}") for kind in ("Tensor", "Scalar")]
 unscale = _find("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default")
-_CPU = torch.device("cpu")
-_NO_MEMORY = "a recorded gradient has no memory of its own: use its to_dense()"
+CPU, STRIDED = torch.device("cpu"), torch.strided
+NO_MEMORY = "a recorded gradient has no memory of its own: use its to_dense()"
 
 
 def tensor_without_memory(
     cls: type, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype
 ) -> Any:
     """Native code that asks for its data gets an exception, where it would get a null pointer."""
-    tensor = _make_wrapper(cls, shape, strides, dtype=dtype, device=_CPU)
-    if _forbid_access is None:
-        _forbid_writing(tensor)
+    tensor = make_wrapper(cls, shape, strides, dtype=dtype, device=CPU)
+    if forbid_access is None:
+        forbid_writing(tensor)
     else:
-        _forbid_access(_storage_address(tensor), _NO_MEMORY)
+        forbid_access(storage_address(tensor), NO_MEMORY)
     return tensor
 
 

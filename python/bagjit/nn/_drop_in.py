@@ -19,7 +19,10 @@ _Class = TypeVar("_Class")
 
 
 def _drop_in(cls: _Class) -> _Class:
-    """Marks the modules that the class builds, so `revert` can tell them from converted ones."""
+    """Marks the modules that the class builds, so `revert` can tell them from converted ones.
+
+    Either kind prints as ours.
+    """
     ours: Any = cls
 
     @functools.wraps(ours.__init__)  # tools such as `skip_init` read its signature
@@ -27,7 +30,10 @@ def _drop_in(cls: _Class) -> _Class:
         super(ours, self).__init__(*args, **kwargs)
         self._built_as_ours = True
 
-    ours.__init__ = build
+    def describe(self: torch.nn.Module) -> str:
+        return super(ours, self).__repr__().replace("(", "[bagjit](", 1)
+
+    ours.__init__, ours.__repr__ = build, describe
     known_forwards.add(ours.forward)
     return cls
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from bagjit import _C
 from bagjit._gradients import _holders
 from bagjit._pytorch._torch_private import never_compiled, version_of
-from bagjit.optim import _initial_sum, _settings, _sparse_adam, _state, _torch_state
+from bagjit.optim import _initial_sum, _settings, _sparse_adam, _state, _torch_state, _unconverted
 from bagjit.optim._settings import Group
 from bagjit.optim._step import Step
 
@@ -19,7 +20,9 @@ from bagjit.optim._step import Step
 class FusedOptimizer(Optimizer):
     _rule: ClassVar[str]
     _torch_class: ClassVar[str | None] = None  # the one in torch.optim with the same steps
-    _has_warned = False
+    _has_warned_of_dense = False
+    # The large matrices that have had no gradient yet. None once one was warned of.
+    _unseen: tuple[Tensor, ...] | None = ()
     # What a failed step has updated: each parameter, its gradient and that gradient's version.
     _stepped: tuple[tuple[Tensor, "weakref.ref[Tensor]", int], ...] = ()
 
@@ -40,6 +43,8 @@ class FusedOptimizer(Optimizer):
     def _hold(self, group: Group) -> None:
         _holders.hold(self, group["params"])
         _sparse_adam.register()
+        if self._unseen is not None:
+            self._unseen += tuple(_unconverted.large_matrices(group["params"]))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the rows that were looked up, and every row of an ordinary dense gradient."""
@@ -59,21 +64,34 @@ class FusedOptimizer(Optimizer):
             and grad is reference()
             and version_of(grad) == version
         }
-        with torch.no_grad():
-            step = Step(self._rule, self.param_groups, self.state, skipped)
-            if step.dense_table is not None and not self._has_warned:
-                self._has_warned = True
-                _warn_of_dense_gradient(step.dense_table)
+        groups = tuple(self.param_groups)
+        for group in groups:
+            _settings.check(group, self._rule)
+        if self._unseen:
+            seen = [p for p in self._unseen if p.grad is not None]
+            self._unseen = tuple(p for p in self._unseen if p.grad is None)
+            if _unconverted.warn_of_unconverted(seen):
+                self._unseen = None
+        step = Step(self.state, skipped, self._note_dense)
+        try:
             try:
-                step.take()
-            except BaseException:
-                self._stepped += tuple(
-                    (parameter, weakref.ref(grad), version_of(grad))
-                    for parameter in step.stepped
-                    if (grad := parameter.grad) is not None
-                )
-                raise
+                with torch.no_grad():
+                    _C.step(step, groups, tuple(map(_settings.for_library, groups)))
+            finally:
+                torch.autograd.graph.increment_version(step.stepped)
+        except BaseException:
+            self._stepped += tuple(
+                (parameter, weakref.ref(grad), version_of(grad))
+                for parameter in step.stepped
+                if (grad := parameter.grad) is not None
+            )
+            raise
         self._stepped = ()
+
+    def _note_dense(self, table: Tensor) -> None:
+        if not self._has_warned_of_dense:
+            self._has_warned_of_dense = True
+            _warn_of_dense_gradient(table)
 
     def state_dict(self) -> dict[str, Any]:
         """It has the state of each parameter that requires a gradient, before any step too."""

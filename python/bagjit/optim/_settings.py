@@ -1,11 +1,8 @@
 """The settings of a parameter group."""
 
-import functools
 import math
 import warnings
-from typing import Any, Literal, NamedTuple, TypedDict
-
-from bagjit._extension._ops import ops
+from typing import Any, Literal, TypedDict
 
 Group = dict[str, Any]
 
@@ -155,67 +152,10 @@ def kernel_rule(rule: str, group: Group) -> str:
     return "adam" if rule == "sparse_adam" else rule
 
 
-@functools.cache
-def _number_of(rule: str) -> int:
-    number: int = ops.state_layout(rule, 0, 0)[0]
-    return number
-
-
-REALS = 15
-
-
-class Settings(NamedTuple):
-    """As `take_optimizer` in csrc/train.cpp reads them: `REALS` reals, then integers."""
-
-    lr: float
-    eps: float
-    beta1: float
-    beta2: float
-    eta: float
-    momentum: float
-    weight_decay: float
-    clip: float  # negative for none
-    grad_scale: float
-    max_row_norm: float  # negative for none
-    dampening: float
-    initial_accumulator_value: float
-    lr_decay: float
-    l1: float
-    l2: float
-    rule: int
-    decoupled: int
-    stochastic: int
-    seed: int
-    nesterov: int
-    maximize: int
-    eps_before_correction: int
-
-
-def encode(group: Group, grad_scale: float, clip: float | None) -> Settings:
+def for_library(group: Group) -> Group:
+    """The settings that its rule reads, by the names that csrc/record/step.cpp knows."""
     rule = kernel_rule(group["rule"], group)
-    own = {} if rule == "sgd" else {name: group[name] for name in _OWN.get(group["rule"], ())}
-    beta1, beta2 = group.get("betas", (0.9, 0.999))
-    return Settings(
-        float(group["lr"]),
-        float(own["beta"] if rule == "ftrl" else group.get("eps", 1e-8)),
-        float(beta1),
-        float(beta2),
-        float(group.get("eta", 1e-3)),
-        float(own.get("momentum", 0)),
-        float(group["weight_decay"]),
-        -1.0 if clip is None else float(clip),
-        float(grad_scale),
-        float(group["max_row_norm"] or -1),
-        float(own.get("dampening", 0)),
-        float(own.get("initial_accumulator_value", 0)),
-        float(own.get("lr_decay", 0)),
-        float(own.get("l1", 0)),
-        float(own.get("l2", 0)),
-        _number_of(rule),
-        int(group["decay"] == "decoupled"),
-        int(group["rounding"] == "stochastic"),
-        (group["seed"] + 2**63) % 2**64 - 2**63,  # the same bits, as the operator's signed integer
-        1 if own.get("nesterov") else 0,
-        1 if group["maximize"] else 0,
-        int(group["rule"] == "sparse_adam"),
-    )
+    own = () if rule == "sgd" else _OWN.get(group["rule"], ())
+    settings = {name: group.get(name) for name in ("lr", "eps", "eta", *DEFAULT_OPTIONS, *own)}
+    settings["beta1"], settings["beta2"] = group.get("betas", (None, None))
+    return settings | {"rule": rule, "eps_before_correction": group["rule"] == "sparse_adam"}

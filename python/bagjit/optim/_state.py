@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._operations._lookups import MAX_WIDTH
 from bagjit._pytorch._handback import FP32_OR_LESS
@@ -49,7 +50,10 @@ def check_trainable(parameter: Tensor, group: Group) -> None:
 
 
 def as_rows(shape: torch.Size) -> tuple[int, int]:
-    """The first dimension counts the rows, and a vector is one. Too wide a row is cut evenly."""
+    """The first dimension counts the rows, and a vector is one. Too wide a row is cut evenly.
+
+    `rows_and_width` in csrc/record/ agrees.
+    """
     rows, width = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, shape.numel())
     if width <= MAX_WIDTH:
         return rows, width
@@ -65,7 +69,7 @@ def _widest_piece(width: int) -> int:
 @functools.cache
 def _moments(rule: str) -> dict[str, bool]:
     """Each that the library's rule has, and whether it is one number for a row."""
-    sizes = ops.state_layout(rule, 1, 2)[1:]
+    sizes = _C.moments_of(rule)
     return {name: size == 1 for name, size in zip(MOMENTS, sizes, strict=True) if size}
 
 

@@ -104,6 +104,17 @@ Object require_values(Arguments arguments) {
   return nullptr;
 }
 
+Tensor tensor_of(PyObject* object) {
+  if (!pytorch().is_direct) {
+    call(pytorch().put, object);
+    return take();
+  }
+  if (PyObject_IsInstance(object, pytorch().tensor_class) != 1) refuse("not a tensor");
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_tensor_from_pyobject(object, &handle));
+  return Tensor(handle);
+}
+
 Object to_python(const Tensor& tensor) {
   if (!pytorch().is_direct) {
     put(tensor);

@@ -13,6 +13,8 @@ Object connect(Arguments arguments);
 std::optional<Values> values_of(PyObject* object, const char* name);
 // Throws LostValues for any of its arguments, before Python gives them to PyTorch's operators.
 Object require_values(Arguments arguments);
+// Takes any tensor.
+Tensor tensor_of(PyObject* object);
 Object to_python(const Tensor& tensor);
 
 // Whether autograd would record an operation on this tensor. None is allowed.

@@ -13,6 +13,5 @@ Object lookup_packed(Arguments arguments);
 Object pool_collection(Arguments arguments);
 Object pool_many_directly(Arguments arguments);
 Object table_gradient(Arguments arguments);
-Object copy(Arguments arguments);
 
 }  // namespace bagjit::python

@@ -89,14 +89,4 @@ Object table_gradient(Arguments arguments) {
                                    : dense_gradient(table, batch, options));
 }
 
-// For small tensors, whose `clone` is mostly overhead.
-Object copy(Arguments arguments) {
-  constexpr std::int64_t most_elements = 1 << 16;
-  Operand source;
-  if (!source.read(unpack<1>(arguments)[0]) || source.count() > most_elements) return nullptr;
-  const Tensor result = allocate(source.sizes(), source.type());
-  source.copy_to(result.mutable_data_ptr());
-  return to_python(result);
-}
-
 }  // namespace bagjit::python

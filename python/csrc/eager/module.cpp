@@ -1,5 +1,6 @@
 // bagjit._C as a Python module.
 #include "../owned/calls.hpp"
+#include "../record/calls.hpp"
 #include "bagjit/error.hpp"
 #include "calls.hpp"
 
@@ -66,7 +67,6 @@ PyMODINIT_FUNC PyInit__C() {
                             method<pool_collection>("pool_collection"),
                             method<pool_many_directly>("pool_many"),
                             method<table_gradient>("table_gradient"),
-                            method<copy>("copy"),
                             method<require_values>("require_values"),
                             method<new_id_state, OnError::raises>("new_id_state"),
                             method<attach_id_map, OnError::raises>("attach_id_map"),
@@ -79,6 +79,15 @@ PyMODINIT_FUNC PyInit__C() {
                             method<new_exporter, OnError::raises>("new_exporter"),
                             method<save_model_file, OnError::raises>("save_model_file"),
                             method<open_model_file, OnError::raises>("open_model_file"),
+                            method<part_of_rows, OnError::raises>("part_of_rows"),
+                            method<rows_of_part, OnError::raises>("rows_of_part"),
+                            method<sum_parts, OnError::raises>("sum_parts"),
+                            method<add_parts, OnError::raises>("add_parts"),
+                            method<record, OnError::raises>("record"),
+                            method<deposit, OnError::raises>("deposit"),
+                            method<is_due_to_fold, OnError::raises>("is_due_to_fold"),
+                            method<moments_of, OnError::raises>("moments_of"),
+                            method<step, OnError::raises>("step"),
                             PyMethodDef{}};
   static PyModuleDef definition{PyModuleDef_HEAD_INIT,
                                 "bagjit._C",
