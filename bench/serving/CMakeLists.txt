@@ -3,6 +3,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_executable(bagjit-updates updates.cpp)
 target_link_libraries(bagjit-updates PRIVATE bagjit::bagjit bagjit_bench_common)
 
+add_executable(bagjit-scores scores.cpp)
+target_link_libraries(bagjit-scores PRIVATE bagjit::bagjit bagjit_bench_common)
+
 # Built only where both of its rivals are installed.
 find_package(absl CONFIG QUIET)
 find_path(BOOST_UNORDERED_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp)

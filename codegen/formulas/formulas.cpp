@@ -1,4 +1,4 @@
-// The register of formulas, and the three that take a line or two.
+// The register of formulas, and the two that take a line or two.
 #include "formulas/formulas.hpp"
 
 #include <array>
@@ -16,10 +16,6 @@ void convert_formula::build(Formula& f, const KernelKey& /*key*/) {
   f.store(output, f.load(input));
 }
 
-void dot_formula::build(Formula& f, const KernelKey& /*key*/) {
-  f.store_row(output, dot(f.load(left), f.load(right)));
-}
-
 namespace {
 
 struct Registration {
@@ -28,10 +24,9 @@ struct Registration {
 };
 
 // In the order of FormulaKind.
-constexpr std::array<Registration, 7> registrations{{
+constexpr std::array<Registration, 6> registrations{{
     {"pool", pool_formula::build},
     {"convert", convert_formula::build},
-    {"dot", dot_formula::build},
     {"quantize", quantize_formula::build},
     {"train", train_formula::build},
     {"norm", norm_formula::build_forward},

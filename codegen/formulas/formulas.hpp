@@ -27,12 +27,6 @@ enum Stream { output, input };
 void build(Formula& f, const KernelKey& key);
 }  // namespace convert_formula
 
-// One number for each segment.
-namespace dot_formula {
-enum Stream { output, left, right };
-void build(Formula& f, const KernelKey& key);
-}  // namespace dot_formula
-
 // A row that cannot be represented gets a scale or a bias that is not finite, or in FP8 a
 // code past the largest.
 namespace quantize_formula {

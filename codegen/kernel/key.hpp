@@ -26,7 +26,11 @@ struct PrefetchKey {
 };
 
 // `sum` adds the biases of quantized rows apart from their codes, and `sum_of_values` does not.
-enum class Reduce : std::uint8_t { nothing, sum, max, copy, sum_of_values };
+// `dot` reduces along each row instead: it multiplies the row by the segment's row of stream 1, and
+// stores that one number at the lookup's place in stream 0. No formula follows it.
+enum class Reduce : std::uint8_t { nothing, sum, max, copy, sum_of_values, dot };
+inline constexpr int scores_stream = 0;
+inline constexpr int queries_stream = 1;
 
 // How lookups fall into segments. The first four shapes are forward's, and pool a run of features.
 enum class BagShape : std::uint8_t {
@@ -83,7 +87,7 @@ struct StreamKey {
   bool prefetched = false;
 };
 
-enum class FormulaKind : std::uint8_t { pool, convert, dot, quantize, train, norm, norm_backward };
+enum class FormulaKind : std::uint8_t { pool, convert, quantize, train, norm, norm_backward };
 
 struct KernelKey {
   std::int32_t width = 0;

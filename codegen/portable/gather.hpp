@@ -20,11 +20,16 @@ template <class Real>
 class Gather {
  public:
   Gather(const KernelKey& key, const KernelArgs& args)
-      : key_(key.gather), args_(args), layout_(layout(key_.format)), width_(key.width) {}
+      : key_(key.gather),
+        args_(args),
+        layout_(layout(key_.format)),
+        width_(key.width),
+        query_format_(key.streams[queries_stream].format) {}
 
   // Returns a kernel status.
   std::int64_t run(std::int64_t segment, std::int64_t begin, std::int64_t end, int first,
                    int columns) {
+    segment_ = segment;
     first_ = first;
     first_weighted_ = key_.by_position() ? begin : 0;
     columns_ = columns;
@@ -77,12 +82,13 @@ class Gather {
   }
 
   void reduce(const void* row, std::int64_t position, std::int64_t index) {
-    load(key_.format, row, first_, columns_, row_.data());
     std::array<Real, 2> header{};  // the scale and the bias
     if (layout_.has_header()) {
       load(layout_.header_format(), advance(row, layout_.header_offset(width_)), 0, 2,
            header.data());
     }
+    if (key_.reduce == Reduce::dot) return score(row, header[0], header[1]);
+    load(key_.format, row, first_, columns_, row_.data());
     if (key_.reduce == Reduce::sum) {
       add(position, header[0], header[1]);
     } else {
@@ -93,6 +99,32 @@ class Gather {
       if (key_.reduce == Reduce::copy) std::copy_n(row_.begin(), columns_, totals_.begin());
     }
     ++count_;
+  }
+
+  // The whole row gives the first total.
+  void score(const void* row, Real scale, Real bias) {
+    using Lanes = std::array<Real, reduction_lanes>;
+    const StreamArgs& queries = args_.streams[queries_stream];
+    Lanes query{};
+    Lanes products{};
+    Lanes sums{};
+    for (std::int64_t first = 0; first < width_; first += reduction_lanes) {
+      const auto count = static_cast<int>(std::min<std::int64_t>(width_ - first, reduction_lanes));
+      load(key_.format, row, first, count, row_.data());
+      load(query_format_, advance(queries.data, segment_ * queries.stride), first, count,
+           query.data());
+      for (int l = 0; l < count; ++l) {
+        products[l] = std::fma(row_[l], query[l], products[l]);
+        sums[l] += query[l];
+      }
+    }
+    for (int half = reduction_lanes / 2; half > 0; half /= 2) {
+      for (int l = 0; l < half; ++l) {
+        products[l] += products[l + half];
+        sums[l] += sums[l + half];
+      }
+    }
+    totals_[0] = layout_.has_header() ? std::fma(products[0], scale, bias * sums[0]) : products[0];
   }
 
   [[nodiscard]] Real weight_at(std::int64_t position) const {
@@ -151,6 +183,8 @@ class Gather {
   const KernelArgs& args_;
   const Layout& layout_;
   std::int64_t width_;
+  Format query_format_;
+  std::int64_t segment_ = 0;
   int first_ = 0;
   int columns_ = 0;
   std::int64_t first_weighted_ = 0;  // the lookup that takes the first weight

@@ -32,9 +32,11 @@ class Interpreter {
   std::int64_t run(std::int64_t last) {
     for (; segment_ < last; ++segment_) {
       if (!find_lookups()) return kernel_stopped;
-      for (const Pass& pass : formula_.passes()) {
-        if (!run_pass(pass)) return kernel_stopped;
-      }
+      const auto runs = [&](const Pass& pass) { return run_pass(pass); };
+      const bool finished = key_.gather.reduce == Reduce::dot
+                                ? score_lookups()
+                                : std::ranges::all_of(formula_.passes(), runs);
+      if (!finished) return kernel_stopped;
     }
     return status_;
   }
@@ -59,6 +61,16 @@ class Interpreter {
     }
     if (end_ < begin_ || end_ > args_.limit) return false;
     return !key_.gather.by_position() || end_ - begin_ <= args_.positions;
+  }
+
+  bool score_lookups() {
+    void* const scores = const_cast<void*>(args_.streams[scores_stream].data);
+    for (std::int64_t position = begin_; position < end_; ++position) {
+      status_ |= gather_.run(segment_, position, position + 1, 0, 1);
+      if ((status_ & kernel_stopped) != 0) return false;
+      store(key_.streams[scores_stream].format, scores, position, 1, gather_.totals());
+    }
+    return true;
   }
 
   bool run_pass(const Pass& pass) {

@@ -461,6 +461,32 @@ BAGJIT_API bagjit_status bagjit_prepared_training_step(bagjit_prepared_training*
                                                        const bagjit_step_options* options,
                                                        bagjit_report* report);
 
+/* Scores (scores.hpp) */
+
+BAGJIT_API bagjit_status bagjit_score(const bagjit_table* table, const bagjit_lookups* lookups,
+                                      const bagjit_matrix* queries,
+                                      const bagjit_mutable_vector* scores,
+                                      const bagjit_execution* execution, bagjit_report* report);
+BAGJIT_API bagjit_status bagjit_score_all(const bagjit_table* table, const bagjit_matrix* queries,
+                                          const bagjit_mutable_matrix* scores,
+                                          const bagjit_execution* execution);
+
+typedef struct bagjit_prepared_scores bagjit_prepared_scores;
+
+/* `padding_idx` may be NULL. Without an `execution`, each run stays on the thread that calls it. */
+BAGJIT_API bagjit_status bagjit_prepared_scores_create(const bagjit_table* table,
+                                                       const bagjit_signature* signature,
+                                                       const int64_t* padding_idx,
+                                                       const bagjit_execution* execution,
+                                                       bagjit_prepared_scores** prepared);
+BAGJIT_API void bagjit_prepared_scores_destroy(bagjit_prepared_scores* prepared);
+BAGJIT_API bagjit_status bagjit_prepared_scores_run(
+    const bagjit_prepared_scores* prepared, const bagjit_indices* indices, const bagjit_bags* bags,
+    const bagjit_matrix* queries, const bagjit_mutable_vector* scores, bagjit_report* report);
+BAGJIT_API bagjit_status bagjit_prepared_scores_run_all(const bagjit_prepared_scores* prepared,
+                                                        const bagjit_matrix* queries,
+                                                        const bagjit_mutable_matrix* scores);
+
 /* Model files (model.hpp) */
 
 typedef int32_t bagjit_loading;

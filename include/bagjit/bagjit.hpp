@@ -13,6 +13,7 @@
 #include "bagjit/prepared.hpp"
 #include "bagjit/prepared_training.hpp"
 #include "bagjit/runtime.hpp"
+#include "bagjit/scores.hpp"
 #include "bagjit/train.hpp"
 #include "bagjit/version.h"
 #include "bagjit/views.hpp"

@@ -115,6 +115,18 @@ BagRange Input::cut_front(BagRange& rest, std::int64_t pieces) const {
   return front;
 }
 
+Input Input::without_lengths(Arena& arena) const {
+  if (bags_.form != Bags::Form::lengths) return *this;
+  auto* offsets = arena.array<std::int32_t>(count_ + 1);
+  offsets[0] = 0;
+  for (std::int64_t bag = 0; bag < count_; ++bag) {
+    const std::int64_t length = read(bags_.values, bag);
+    if (length < 0 || length > indices_.size - offsets[bag]) fail_for_bags();
+    offsets[bag + 1] = offsets[bag] + static_cast<std::int32_t>(length);
+  }
+  return {owner_, indices_, Bags::offsets(std::span<const std::int32_t>(offsets, count_ + 1))};
+}
+
 void Input::scan_bags() const {
   if (bags_.form == Bags::Form::lengths) scan_lengths();
   if (bags_.form <= Bags::Form::starts) scan_offsets();

@@ -175,6 +175,9 @@ class Input {
     if (rest.bags() > 0) take(rest);
   }
 
+  // The same bags, with lengths turned into offsets in `arena`.
+  [[nodiscard]] Input without_lengths(Arena& arena) const;
+
   // Throws at the first bad offset or length.
   void scan_bags() const;
   // Throws at the first of these bags that has more lookups than its feature has weights.

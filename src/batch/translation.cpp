@@ -58,17 +58,7 @@ void run(const ForwardPlan& plan, const Job& job) {
   for_id_blocks(*job.indices, job.first, job.last, [&](Block indices, std::int64_t position) {
     std::int64_t* const rows = job.rows + position;
     if (keys == nullptr) return static_cast<void>(std::ranges::copy(indices, rows));
-    if (keys->ids != nullptr) {
-      IdTable::of(*keys->ids).index().find(indices, rows);
-    } else if (keys->hashed) {
-      hash_block(indices, table.rows, rows);
-    } else {
-      follow_row_map(table, indices, rows);
-    }
-    if (keys->overlay != nullptr)
-      find_addresses(plan.tables().weights()[feature.table], *keys, indices, rows);
-    mark_padding(indices, padding, rows);
-    if (keys->ids != nullptr) IdTable::of(*keys->ids).count({rows, indices.size()});
+    translate_block(plan.tables().weights()[feature.table], table, padding, indices, rows);
   });
 }
 
@@ -88,6 +78,21 @@ std::span<FeatureInput> with_own_bags(std::span<const FeatureInput> given, Arena
 }
 
 }  // namespace
+
+void translate_block(const Rows& weight, const TableShape& table,
+                     std::optional<std::int64_t> padding, Block indices, std::int64_t* rows) {
+  const Keys* const keys = table.keys;
+  if (keys->ids != nullptr) {
+    IdTable::of(*keys->ids).index().find(indices, rows);
+  } else if (keys->hashed) {
+    hash_block(indices, table.rows, rows);
+  } else {
+    follow_row_map(table, indices, rows);
+  }
+  if (keys->overlay != nullptr) find_addresses(weight, *keys, indices, rows);
+  mark_padding(indices, padding, rows);
+  if (keys->ids != nullptr) IdTable::of(*keys->ids).count({rows, indices.size()});
+}
 
 void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
   const std::span<const FeatureInput> given = request.arrays();

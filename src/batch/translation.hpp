@@ -6,6 +6,11 @@
 
 namespace bagjit {
 
+// One block of the indices of a table that has keys.
+void translate_block(const Rows& weight, const TableShape& table,
+                     std::optional<std::int64_t> padding, std::span<const std::int64_t> indices,
+                     std::int64_t* rows);
+
 // The request then has arrays in `arena`, and its own are untouched.
 void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena);
 

@@ -91,6 +91,24 @@ bagjit_status bagjit_sample_weights_backward(const bagjit_matrix* tables, int64_
   });
 }
 
+bagjit_status bagjit_score(const bagjit_table* table, const bagjit_lookups* lookups,
+                           const bagjit_matrix* queries, const bagjit_mutable_vector* scores,
+                           const bagjit_execution* execution, bagjit_report* report) {
+  return run_and_report(execution, report, [&](Arguments& in, const bagjit::Execution& how) {
+    return bagjit::score(in.one(table, "table"), in.one(lookups, "lookups"),
+                         in.one(queries, "queries"), in.one(scores, "scores"), how);
+  });
+}
+
+bagjit_status bagjit_score_all(const bagjit_table* table, const bagjit_matrix* queries,
+                               const bagjit_mutable_matrix* scores,
+                               const bagjit_execution* execution) {
+  return run(execution, [&](Arguments& in, const bagjit::Execution& how) {
+    bagjit::score_all(in.one(table, "table"), in.one(queries, "queries"), in.one(scores, "scores"),
+                      how);
+  });
+}
+
 bagjit_status bagjit_get_state_size(bagjit_rule rule, int64_t rows, int64_t width,
                                     bagjit_state_size* size) {
   return guarded([&] {

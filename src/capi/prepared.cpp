@@ -19,6 +19,11 @@ struct bagjit_prepared_model {
   bagjit::PreparedModel operation;
 };
 
+struct bagjit_prepared_scores {
+  std::shared_ptr<bagjit::Executor> executor;
+  bagjit::PreparedScores operation;
+};
+
 struct bagjit_prepared_training {
   std::shared_ptr<bagjit::Executor> executor;
   bagjit::PreparedTraining operation;
@@ -100,6 +105,46 @@ bagjit_status bagjit_prepared_forward_tuned(const bagjit_prepared_forward* prepa
 
 int64_t bagjit_prepared_forward_output_width(const bagjit_prepared_forward* prepared) {
   return prepared == nullptr ? 0 : prepared->operation.output_width();
+}
+
+bagjit_status bagjit_prepared_scores_create(const bagjit_table* table,
+                                            const bagjit_signature* signature,
+                                            const int64_t* padding_idx,
+                                            const bagjit_execution* execution,
+                                            bagjit_prepared_scores** prepared) {
+  if (prepared != nullptr) *prepared = nullptr;
+  return run(execution, [&](Arguments& in, bagjit::Execution how) {
+    auto& result = required(prepared, "prepared");
+    if (execution == nullptr) how.threads = 1;
+    const auto padding = padding_idx != nullptr ? std::optional(*padding_idx) : std::nullopt;
+    result = new bagjit_prepared_scores{
+        keep_executor(how), {in.one(table, "table"), in.one(signature, "signature"), padding, how}};
+  });
+}
+
+void bagjit_prepared_scores_destroy(bagjit_prepared_scores* prepared) { delete prepared; }
+
+bagjit_status bagjit_prepared_scores_run(const bagjit_prepared_scores* prepared,
+                                         const bagjit_indices* indices, const bagjit_bags* bags,
+                                         const bagjit_matrix* queries,
+                                         const bagjit_mutable_vector* scores,
+                                         bagjit_report* report) {
+  return run(nullptr, [&](Arguments& in, const bagjit::Execution& /*how*/) {
+    bagjit::capi::report_to(report, [&] {
+      return required(prepared, "prepared")
+          .operation.run(in.one(indices, "indices"), in.one(bags, "bags"),
+                         in.one(queries, "queries"), in.one(scores, "scores"));
+    });
+  });
+}
+
+bagjit_status bagjit_prepared_scores_run_all(const bagjit_prepared_scores* prepared,
+                                             const bagjit_matrix* queries,
+                                             const bagjit_mutable_matrix* scores) {
+  return run(nullptr, [&](Arguments& in, const bagjit::Execution& /*how*/) {
+    required(prepared, "prepared")
+        .operation.run_all(in.one(queries, "queries"), in.one(scores, "scores"));
+  });
 }
 
 bagjit_status bagjit_prepared_training_create(

@@ -1,52 +1,55 @@
 // The gradient of the sample weights.
+#include <atomic>
 #include <cstring>
+#include <list>
 
 #include "bagjit/backward.hpp"
 #include "batch/bags.hpp"
-#include "formulas/formulas.hpp"
+#include "batch/scoring.hpp"
 #include "portable/codecs.hpp"
 
 namespace bagjit {
 namespace {
 
-struct Task {
-  KernelRef kernel;
-  const Slice* slice;
-  BagRange range;
+// One of the parts of one feature's lookups.
+struct ScoringTask {
+  const Scoring* scoring;
+  std::int64_t part;
+  std::int64_t parts;
 };
 
-// One kernel call for each stretch of lookups between padding and skipped indices. Another thread
-// may have changed the arrays since their scan, so the kernel gets a checked copy of each index.
-void run(const Task& task, const CheckedLookups& lookups, const Rows& table, const Rows& gradient,
-         const Rows& output) {
-  const Indices& indices = lookups.given().indices;
-  const Slice& slice = *task.slice;
-  std::array<std::uint32_t, 1024> rows;  // NOLINT(*-member-init): written before it is read
-  std::array<std::uint32_t, 1024> bags;  // NOLINT(*-member-init)
-  const Rows own = slice.part_of(gradient, table.width);
-  KernelArgs args;
-  args.streams[dot_formula::left] = {table.data, table.stride, rows.data()};
-  args.streams[dot_formula::right] = {own.data, own.stride, bags.data()};
-  std::int64_t position = task.range.position;
-  std::int64_t taken = 0;  // the lookups just before `position`
-  const auto flush = [&] {
-    args.streams[dot_formula::output] = {output.at(0, position - taken),
-                                         layout(output.format).bytes(1)};
-    args.last = std::exchange(taken, 0);
-    (*task.kernel)(args);
-  };
-  for (std::int64_t bag = task.range.first; bag < task.range.last; ++bag) {
-    for (const std::int64_t end = std::min(lookups.start(bag + 1), task.range.limit);
-         position < end; ++position) {
-      const std::int64_t index = read(indices, position);
-      const bool counts = index >= 0 && index < table.rows && index != slice.padding;
-      if (taken == std::ssize(rows) || (!counts && taken > 0)) flush();
-      if (!counts) continue;
-      rows[taken] = static_cast<std::uint32_t>(index);
-      bags[taken++] = static_cast<std::uint32_t>(bag - slice.range.first);
-    }
+// A sample weight's gradient is its row's score against the gradient of its bag.
+void score_gradients(Call& call, const CheckedLookups& lookups, std::span<const Rows> tables,
+                     const Rows& gradient, const Rows& output) {
+  std::list<ScorePlan, ArenaAllocator<ScorePlan>> plans(&call.arena);
+  List<Scoring> scorings = call.list<Scoring>(lookups.slices().size());
+  List<ScoringTask> tasks(&call.arena);
+  std::int64_t work = 0;
+  for (const Slice& slice : lookups.slices()) {
+    const Rows& table = tables[slice.table];
+    const auto& features = lookups.given().features;
+    const bool weighted = features.empty() || features[&slice - lookups.slices().data()].weighted;
+    if (!weighted || slice.pooling != Pooling::sum || table.width == 0 ||
+        slice.range.lookups() == 0)
+      continue;
+    Feature feature;
+    if (slice.padding >= 0) feature.padding_idx = slice.padding;
+    // The indices have been scanned, so whatever names no row is skipped.
+    const ScorePlan& plan =
+        plans.emplace_back(call, table, TableShape{table.rows, table.width}, feature, true);
+    const Scoring& scoring =
+        scorings.emplace_back(plan, lookups.given().indices, lookups.bags(), slice.range,
+                              slice.part_of(gradient, table.width), output);
+    const std::int64_t parts = call.team.tasks_for(scoring.work());
+    for (std::int64_t part = 0; part < parts; ++part) tasks.push_back({&scoring, part, parts});
+    work += scoring.work();
   }
-  flush();
+  if (output.bytes() != 0) std::memset(output.data, 0, output.bytes());
+  std::atomic<std::int64_t> status = kernel_done;
+  call.team.run(std::ssize(tasks), call.team.tasks_for(work) > 1, [&](std::int64_t i) {
+    status |= tasks[i].scoring->run(tasks[i].part, tasks[i].parts);
+  });
+  if ((status & kernel_stopped) != 0) fail_for_changing_input();
 }
 
 // Adds up each feature's lookups by their place in the bag, bag after bag, and rounds once.
@@ -106,30 +109,7 @@ Report differentiate(Call& call, std::span<const Matrix> given, const Batch& bat
                               fp64 ? 8 : 4, true, fp64 ? Format::fp64 : Format::fp32);
   }
 
-  List<Task> tasks(&call.arena);
-  std::int64_t work = 0;
-  for (const Slice& slice : lookups.slices()) {
-    const Rows& table = tables[slice.table];
-    const auto& features = batch.lookups.features;
-    const bool weighted = features.empty() || features[&slice - lookups.slices().data()].weighted;
-    if (!weighted || slice.pooling != Pooling::sum || table.width == 0) continue;
-    KernelKey key{.width = static_cast<std::int32_t>(table.width), .formula = FormulaKind::dot};
-    key.streams[dot_formula::output] = {.format = by_lookup.format, .dense = true};
-    key.streams[dot_formula::left] = {table.format, Integer::uint32,
-                                      table.stride == table.row_bytes, true};
-    key.streams[dot_formula::right] = {gradient.format, Integer::uint32};
-    key.stream_prefetch = call.prefetch.for_reads(table, table.bytes());
-    const KernelRef kernel = call.kernel(key);
-    const std::int64_t own_work = slice.range.lookups() * call.work_of_lookup(table);
-    lookups.split(slice.range, call.team.tasks_for(own_work), [&](const BagRange& range) {
-      tasks.push_back({kernel, &slice, range});
-    });
-    work += own_work;
-  }
-  if (by_lookup.bytes() != 0) std::memset(by_lookup.data, 0, by_lookup.bytes());
-  call.team.run(std::ssize(tasks), call.team.tasks_for(work) > 1, [&](std::int64_t i) {
-    run(tasks[i], lookups, tables[tasks[i].slice->table], gradient, by_lookup);
-  });
+  score_gradients(call, lookups, tables, gradient, by_lookup);
   if (by_position) {
     by_lookup.format == Format::fp64 ? sum_by_position<double>(call, lookups, by_lookup, output)
                                      : sum_by_position<float>(call, lookups, by_lookup, output);

@@ -13,22 +13,22 @@ namespace {
 constexpr std::ptrdiff_t sets_searched = 32;
 constexpr std::int64_t every_address = std::numeric_limits<std::int64_t>::max();
 
-// An address is the number of a row in a table that starts at 0 and has a stride of 1.
-void take_translated(TableArgs& args, const Keys* keys) {
-  args.padding = padding_row;
-  args.row_map = nullptr;
-  if (keys == nullptr || keys->overlay == nullptr) return;
-  args.source = nullptr;
-  args.stride = 1;
-  args.rows = args.stored_rows = every_address;
-}
-
 // A code times an fp16 scale is exact, so in the other formats every sum of one row is its values.
 bool sums_values(const Feature& feature, const Rows& table) {
   return feature.whole_values && feature.pooling == Pooling::sum && table.format == Format::int8;
 }
 
 }  // namespace
+
+// An address is the number of a row in a table that starts at 0 and has a stride of 1.
+void take_translated(TableArgs& args, const Keys* keys) {
+  args.padding = padding_row;
+  args.row_map = nullptr;
+  if (keys == nullptr || !keys->by_address()) return;
+  args.source = nullptr;
+  args.stride = 1;
+  args.rows = args.stored_rows = every_address;
+}
 
 ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<const Feature> features,
                          const Signature& signature, Source source)

@@ -29,6 +29,9 @@ struct FeaturePlan {
   [[nodiscard]] bool is_translated() const { return args.padding == padding_row; }
 };
 
+// Suits a table's arguments to indices that have been translated. `keys` may be null.
+void take_translated(TableArgs& args, const Keys* keys);
+
 class ForwardPlan {
  public:
   // Where the features were given. They may all be unpooled, except in `Lookups::features`.

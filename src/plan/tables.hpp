@@ -19,6 +19,7 @@ struct Keys {
   const Overlay* overlay = nullptr;  // with one, they become the addresses of rows
 
   [[nodiscard]] bool raw() const { return ids != nullptr || hashed; }
+  [[nodiscard]] bool by_address() const { return overlay != nullptr; }
 };
 
 // What the lookups need to know of a table.

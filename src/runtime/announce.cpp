@@ -34,7 +34,7 @@ std::string kernel_name(const Kernel& kernel) {
   if (key.gather.bags == BagShape::dealt) add("dealt");
   if (key.gather.bags == BagShape::lone) add("lone");
   if (key.gather.reduce != Reduce::nothing) {
-    constexpr std::array reductions{"", "sum", "max", "copy", "values"};
+    constexpr std::array reductions{"", "sum", "max", "copy", "values", "dot"};
     add(reductions.at(static_cast<int>(key.gather.reduce)));
     add(name(key.gather.format));
     add("to");

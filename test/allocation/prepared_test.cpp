@@ -33,6 +33,22 @@ TEST(PreparedRun, AllocatesNothingEvenTheFirstTime) {
   }
 }
 
+TEST(PreparedScores, AllocateNothingEvenTheFirstTimeAndWithRawIds) {
+  const Array weight = powers_of_two();
+  Table table = weight.matrix();
+  table.hashed = true;
+  const PreparedScores prepared(table, {});
+  const Ints ones(4000, 1);
+  const Array queries(Format::fp32, model::zeros(4000, example_width), example_width);
+  const Array some(Format::fp32, 1, 4000), all(Format::fp32, 4000, 5);
+  const std::function runs = [&] {
+    for (const Bags& bags : {Bags::lengths(ones), Bags::fixed(4000, 1)})
+      prepared.run(ones, bags, queries.matrix(), some.vector());
+    prepared.run_all(queries.matrix(), all.matrix());
+  };
+  EXPECT_EQ(watch_heap(runs).allocations, 0);
+}
+
 TEST(WarmCall, Of64TablesAllocatesNothing) {
   std::vector<TableSpec> tables;
   std::vector<Feature> features;

@@ -376,6 +376,38 @@ TEST_F(CApi, SampleWeightsBackward) {
   EXPECT_TRUE(gradient.changed_alike());
 }
 
+TEST_F(CApi, ScoresInOneCallAndPrepared) {
+  lookups.sample_weights = {};
+  c_lookups.sample_weights = {};
+  const bagjit_table c_table{sizeof c_table, table.in()};
+  const bagjit_signature signature{.struct_size = sizeof signature,
+                                   .index_type = BAGJIT_INDEX_INT32,
+                                   .has_bags_type = 1,
+                                   .bags_type = BAGJIT_INDEX_INT16,
+                                   .skip_bad_indices = 1};
+  bagjit_prepared_scores* prepared = nullptr;
+  ASSERT_OK(bagjit_prepared_scores_create(&c_table, &signature, &c_lookups.padding_idx, nullptr,
+                                          &prepared));
+  for (const bool one_call : {true, false}) {
+    Pair some(1, 8, 5), all(4, rows, 6);
+    const bagjit_matrix queries = grad.in();
+    const bagjit_mutable_vector scores = some.actual.flat_out();
+    const bagjit_mutable_matrix every = all.actual.out();
+    report.skipped = -1;
+    ASSERT_OK(one_call ? bagjit_score(&c_table, &c_lookups, &queries, &scores, nullptr, &report)
+                       : bagjit_prepared_scores_run(prepared, &c_lookups.indices, &c_lookups.bags,
+                                                    &queries, &scores, &report));
+    ASSERT_OK(one_call ? bagjit_score_all(&c_table, &queries, &every, nullptr)
+                       : bagjit_prepared_scores_run_all(prepared, &queries, &every));
+    score(table.cpp(), lookups, grad.cpp(), some.expected.values);
+    score_all(table.cpp(), grad.cpp(), all.expected.cpp());
+    EXPECT_TRUE(some.changed_alike());
+    EXPECT_TRUE(all.changed_alike());
+    EXPECT_EQ(report.skipped, 1);
+  }
+  bagjit_prepared_scores_destroy(prepared);
+}
+
 TEST_F(CApi, TrainStepWithEveryRule) {
   for (bagjit_rule rule = BAGJIT_RULE_SGD; rule <= BAGJIT_RULE_LARS; ++rule) {
     SCOPED_TRACE(bagjit_rule_name(rule));

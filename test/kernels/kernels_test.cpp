@@ -24,9 +24,9 @@ using Bytes = std::vector<std::uint8_t>;
 // The streams that each kind of kernel may write, by the start of its name. Longer names come
 // first.
 const std::vector<std::pair<std::string, std::vector<int>>> declared_outputs{
+    {"pool_dot", {scores_stream}},
     {"pool", {pool_formula::output}},
     {"convert", {convert_formula::output}},
-    {"dot", {dot_formula::output}},
     {"quantize", {quantize_formula::codes, quantize_formula::scale, quantize_formula::bias}},
     {"train",
      {train_formula::weight, train_formula::first_moment, train_formula::second_moment,

@@ -215,18 +215,21 @@ std::vector<RowGradients> backward(const Tables& tables, const std::vector<Batch
   return gradients;
 }
 
-Row sample_weights_backward(const Tables& tables, const Batch& batch) {
-  Row gradient(batch.indices.size());
+Row scores(const Tables& tables, const Batch& batch) {
+  Row all(batch.indices.size());
   for (const Bag& bag : bags_of(tables, batch)) {
     if (bag.feature.pooling != Pooling::sum || !bag.feature.weighted) continue;
     const Table& table = tables[bag.feature.table];
+    const Row query = bag_gradient(table, batch, bag);
     for (const Member& member : bag.members) {
       if (member.index == no_row) continue;
-      gradient[member.position] =
-          sum(products(table.values[member.index], bag_gradient(table, batch, bag)));
+      const std::int64_t row = table.row_map ? (*table.row_map)[member.index] : member.index;
+      if (row < 0) continue;
+      Bounded& score = all[member.position] = sum(products(table.values[row], query));
+      if (!table.bias.empty()) score = score + table.bias[row] * sum(query);
     }
   }
-  return gradient;
+  return all;
 }
 
 Grid renorm(const Tables& tables, const Batch& batch, double max_norm, double p) {

@@ -51,7 +51,8 @@ using RowGradients = std::map<std::int64_t, Row>;
 std::vector<RowGradients> backward(const Tables& tables, const std::vector<Batch>& batches,
                                    const GradientOptions& options);
 
-Row sample_weights_backward(const Tables& tables, const Batch& batch);
+// The batch's gradient holds the queries, so these are also the sample weights' gradients.
+Row scores(const Tables& tables, const Batch& batch);
 
 // Scales each row that is looked up, and whose p-norm is above `max_norm`.
 Grid renorm(const Tables& tables, const Batch& batch, double max_norm, double p);

@@ -204,9 +204,51 @@ void BagTester::check_sample_weights_backward() const {
                     work.pooled[0].skipped);
       return Arrays{gradient};
     });
-    result[0].check_close(
-        {model::sample_weights_backward(work.model_tables, work.model_batches[0])},
-        tolerance_of(spec_));
+    result[0].check_close({model::scores(work.model_tables, work.model_batches[0])},
+                          tolerance_of(spec_));
+  });
+}
+
+void BagTester::check_scores() const {
+  check("scores", [&](const Workload& work, const Executions& executions) {
+    const Table& table = work.tables[0];
+    const Lookups& lookups = work.batches[0].lookups;
+    const Matrix& queries = work.batches[0].grad_output;
+    // Every row, for a few queries, is the same as bags that list them all.
+    model::Batch listed{
+        .offsets = {0}, .features = {{}}, .grad_output = work.model_batches[0].grad_output};
+    const Matrix few(queries.data, queries.format,
+                     std::min<std::int64_t>(queries.rows, 1 + spec_.seed % 3), queries.width,
+                     queries.stride_bytes);
+    const std::int64_t rows = work.model_tables[0].rows();
+    for (std::int64_t i = 0; i < few.rows * rows; ++i) listed.indices.push_back(i % rows);
+    for (std::int64_t bag = 1; bag <= few.rows; ++bag) listed.offsets.push_back(bag * rows);
+
+    const Arrays result = same_bits_on(executions, [&](const Execution& execution) {
+      const Array some(spec_.output, 1, lookups.indices.size, {spec_.layout.placement});
+      const Array all(spec_.output, few.rows, rows, spec_.layout);
+      check_skipped(score(table, lookups, queries, some.vector(), execution),
+                    work.pooled[0].skipped);
+      score_all(table, few, all.matrix(), execution);
+      if (&execution != &executions.back() || lookups.translated) return Arrays{some, all};
+      const PreparedScores prepared(table, signature_of(lookups, spec_.output), lookups.padding_idx,
+                                    {.threads = 1, .isa = execution.isa});
+      const Array some_again(spec_.output, 1, some.width()),
+          all_again(spec_.output, few.rows, rows);
+      check_skipped(prepared.run(lookups.indices, lookups.bags, queries, some_again.vector()),
+                    work.pooled[0].skipped);
+      prepared.run_all(few, all_again.matrix());
+      some_again.check_same_bits(some);
+      all_again.check_same_bits(all);
+      return Arrays{some, all};
+    });
+    result[0].check_close({model::scores(work.model_tables, work.model_batches[0])},
+                          tolerance_of(spec_));
+    const model::Row flat = model::scores(work.model_tables, listed);
+    model::Grid by_query;
+    for (auto row = flat.begin(); row != flat.end(); row += rows)
+      by_query.emplace_back(row, row + rows);
+    result[1].check_close(by_query, tolerance_of(spec_));
   });
 }
 

@@ -63,6 +63,8 @@ class BagTester {
   void check_backward(const BackwardOptions& options = {}) const;
   void check_sparse_backward(const BackwardOptions& options = {}) const;
   void check_sample_weights_backward() const;
+  // Of the lookups and of every row, in one call and prepared. It needs a sum without weights.
+  void check_scores() const;
   // Each step has fresh batches.
   void check_training(const Optimizer& optimizer, int steps) const;
 

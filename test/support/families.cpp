@@ -161,6 +161,12 @@ void add_lookups(Families& all) {
     tester.form(Bags::Form::fixed).bags(2, 270).hot_share(1).check_backward();
     tester.check_training({.rule = Rule::rowwise_adagrad}, 1);
   }));
+  all.push_back(bag_family("scores", [](BagTester& tester) {
+    tester.bags(3, 11).check_scores();
+    tester.padding(1).bad_indices();
+    for (const Format format : {Format::int8, Format::int4_tbe, Format::fp8_e4m3})
+      with_table(tester, format, format == Format::int4_tbe).check_scores();
+  }));
   all.push_back(bag_family("sample_weights", [](BagTester& tester) {
     tester.weights(tester.spec().output).check_sample_weights_backward();
     tester.padding(1).bad_indices().check_sample_weights_backward();

@@ -124,6 +124,16 @@ void load_broadcast(Emitter& e, const Vec& target, const Mem& at) {
   e.op(kIdVpslld, target, target, 16);
 }
 
+int mixed_column(int lane) { return lane / 4 % 2 * 8 + lane / 8 * 4 + lane % 4; }
+
+void load_mixed(Emitter& e, const Vec& target, const Mem& at) {
+  LaneBytes picks{};
+  for (int lane = 0; lane < e.lanes(); ++lane)
+    picks[lane] = e.avx512() ? mixed_column(lane) % 8 : lane;
+  e.op(e.avx512() ? kIdVbroadcasti64x4 : kIdVbroadcasti128, target, sized(at, e.lanes() * 2));
+  e.op(kIdVpshufb, target, target, e.half_picks(picks));
+}
+
 }  // namespace bf16_rows
 
 // Rounds to whole codes and packs them: first one to a byte, then neighbours into each other.
@@ -189,6 +199,17 @@ void load_pair(Emitter& e, const Vec& even, const Vec& odd, const Mem& at) {
   low_bits_to_float(e, even, odd, 4);
   e.op(kIdVpsrld, odd, odd, 4);
   e.op(kIdVcvtdq2ps, odd, odd);
+}
+
+int mixed_column(int lane) { return lane % 2 * 8 + lane / 2; }
+
+void load_mixed(Emitter& e, const Vec& target, const Mem& at) {
+  if (!e.avx512()) return load(e, target, at, e.lanes());
+  LaneBytes shifts{};
+  for (int lane = 0; lane < e.lanes(); ++lane) shifts[lane] = mixed_column(lane) % 8 * 4;
+  e.op(kIdVpbroadcastq, target, sized(at, 8));
+  e.op(kIdVpsrlvd, target, target, e.lane_bytes(shifts));
+  low_bits_to_float(e, target, target, 4);
 }
 
 }  // namespace int4_rows
@@ -272,10 +293,16 @@ const Codec& codec(Format format) {
   static constexpr Codec fp16{.load = fp16_rows::load,
                               .store = fp16_rows::store,
                               .load_broadcast = fp16_rows::load_broadcast};
-  static constexpr Codec bf16{bf16_rows::load, bf16_rows::store, bf16_rows::load_pair,
-                              bf16_rows::store_pair, bf16_rows::load_broadcast};
+  static constexpr Codec bf16{bf16_rows::load,           bf16_rows::store,
+                              bf16_rows::load_pair,      bf16_rows::store_pair,
+                              bf16_rows::load_broadcast, bf16_rows::load_mixed,
+                              bf16_rows::mixed_column};
   static constexpr Codec int8{int8_rows::load, store_codes<8>};
-  static constexpr Codec int4{int4_rows::load, store_codes<4>, int4_rows::load_pair};
+  static constexpr Codec int4{.load = int4_rows::load,
+                              .store = store_codes<4>,
+                              .load_pair = int4_rows::load_pair,
+                              .load_mixed = int4_rows::load_mixed,
+                              .mixed_column = int4_rows::mixed_column};
   static constexpr Codec int2{int2_rows::load, store_codes<2>};
   // clang-format off
   switch (format) {

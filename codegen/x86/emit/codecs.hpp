@@ -25,6 +25,9 @@ struct Codec {
   void (*store_pair)(Emitter& e, const Mem& at, const Vec& even, const Vec& odd,
                      Narrowing narrowing) = nullptr;
   void (*load_broadcast)(Emitter& e, const Vec& target, const Mem& at) = nullptr;
+  // One whole vector, for formats where that is cheaper if AVX-512 may mix up its columns.
+  void (*load_mixed)(Emitter& e, const Vec& target, const Mem& at) = nullptr;
+  int (*mixed_column)(int lane) = nullptr;
 };
 
 const Codec& codec(Format format);

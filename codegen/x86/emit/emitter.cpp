@@ -73,6 +73,10 @@ HeldVec Emitter::half_lane_bytes(const LaneBytes& bytes) {
   return constant({Constant::Kind::half_lanes, std::bit_cast<decltype(Constant::words)>(bytes)});
 }
 
+HeldVec Emitter::half_picks(const LaneBytes& bytes) {
+  return constant({Constant::Kind::half_picks, std::bit_cast<decltype(Constant::words)>(bytes)});
+}
+
 void Emitter::broadcast(const Vec& target, const Gp& value) {
   if (avx512()) return op(kIdVpbroadcastd, target, low32(value));
   op(kIdVmovd, xmm(target), low32(value));
@@ -123,6 +127,10 @@ HeldVec Emitter::build(const Constant& wanted) {
     insert(result, 0, lanes() / 4);
     op(kIdVpmovzxbd, result, xmm(result));
     if (wanted.kind == Constant::Kind::float_lanes) op(kIdVcvtdq2ps, result, result);
+    if (wanted.kind == Constant::Kind::half_picks) {  // the bytes 0x80, 0x80, 2 n and 2 n + 1
+      op(kIdVpmulld, result, result, build({Constant::Kind::splat, {0x02020000}}));
+      op(kIdVpaddd, result, result, build({Constant::Kind::splat, {0x01008080}}));
+    }
   }
   return result;
 }

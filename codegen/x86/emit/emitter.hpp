@@ -16,7 +16,7 @@ namespace bagjit::codegen {
 
 // A vector that is the same for a whole call.
 struct Constant {
-  enum class Kind { splat, lanes, float_lanes, half_lanes, argument };
+  enum class Kind { splat, lanes, float_lanes, half_lanes, half_picks, argument };
 
   Kind kind = Kind::splat;
   // The bits of every lane, or one byte for each lane or half lane, or the argument's offset.
@@ -75,6 +75,8 @@ class Emitter : public Assembly {
   // Lane l holds the integer bytes[l]; or, on AVX-512, each 16-bit half lane does.
   HeldVec lane_bytes(const LaneBytes& bytes);
   HeldVec half_lane_bytes(const LaneBytes& bytes);
+  // For vpshufb: lane l takes the bytes[l]-th 16 bits of its 128 as its high half, above zeros.
+  HeldVec half_picks(const LaneBytes& bytes);
   // Sets every lane of `target` from a general register.
   void broadcast(const Vec& target, const Gp& value);
 

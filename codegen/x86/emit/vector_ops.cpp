@@ -172,6 +172,44 @@ void fold(Emitter& e, Instruction instruction, const Vec& total) {
   }
 }
 
+void sum_four(Emitter& e, const Vec& a, const Vec& b, const Vec& c, const Vec& d,
+              const LaneBytes* places) {
+  const HeldVec spare = e.vec();
+  // Halves what each sum has left, and puts the sums of both vectors into the first.
+  const auto merge = [&](Instruction shuffle, const Vec& x, const Vec& y, int low, int high) {
+    e.op(shuffle, spare, x, y, high);
+    e.op(shuffle, x, x, y, low);
+    e.op(kIdVaddps, x, x, spare);
+  };
+  if (!e.avx512()) {
+    merge(kIdVperm2f128, a, c, 0x20, 0x31);
+    merge(kIdVperm2f128, b, d, 0x20, 0x31);
+    merge(kIdVshufps, a, b, 0x44, 0xee);
+    e.op(kIdVextractf128, xmm(b), a, 1);
+    return e.op(kIdVhaddps, xmm(a), xmm(a), xmm(b));
+  }
+  const auto merge_moved = [&](const Vec& x, const Vec& y) {
+    const auto picks = [&](int first) {
+      LaneBytes bytes{};
+      for (int lane = 0; lane < 16; ++lane)
+        bytes[lane] = (*places)[first + lane % 8] + lane / 8 * 16;
+      return e.lane_bytes(bytes);
+    };
+    copy(e, spare, x);
+    e.op(kIdVpermt2ps, spare, picks(8), y);
+    e.op(kIdVpermt2ps, x, picks(0), y);
+    e.op(kIdVaddps, x, x, spare);
+  };
+  places != nullptr ? merge_moved(a, b) : merge(kIdVshuff32x4, a, b, 0x44, 0xee);
+  places != nullptr ? merge_moved(c, d) : merge(kIdVshuff32x4, c, d, 0x44, 0xee);
+  merge(kIdVshuff32x4, a, c, 0x88, 0xdd);
+  for (const int swap : {0x4e, 0xb1}) {
+    e.op(kIdVpermilps, spare, a, swap);
+    e.op(kIdVaddps, a, a, spare);
+  }
+  e.op(kIdVpermps, a, e.ramp(4), a);
+}
+
 void interleave(Emitter& e, const Vec& even, const Vec& odd) {
   const HeldVec spare = e.vec();
   if (!e.avx512()) {

@@ -44,6 +44,10 @@ void accumulate(Emitter& e, Instruction instruction, const Vec& total, const Vec
                 int count);
 // Folds a vector's halves together until one value is left, in the low lane.
 void fold(Emitter& e, Instruction instruction, const Vec& total);
+// The sums that `fold` gives for each of four vectors, in the first lanes of `a`. It overwrites
+// all. On AVX-512, `places` may tell where each lane of theirs has been moved to.
+void sum_four(Emitter& e, const Vec& a, const Vec& b, const Vec& c, const Vec& d,
+              const LaneBytes* places);
 
 // From the even and the odd columns of two vectors' worth of a row, to its first and second half.
 void interleave(Emitter& e, const Vec& even, const Vec& odd);

@@ -2,6 +2,7 @@
 
 #include "x86/emit/vector_ops.hpp"
 #include "x86/kernels/finish.hpp"
+#include "x86/kernels/scores.hpp"
 
 namespace bagjit::codegen {
 namespace {
@@ -43,6 +44,7 @@ class Composer {
  private:
   [[nodiscard]] bool one_tile() const { return key_.width <= tile_columns_; }
 
+  [[nodiscard]] bool scores() const { return key_.gather.reduce == Reduce::dot; }
   [[nodiscard]] bool lone() const { return key_.gather.bags == BagShape::lone; }
 
   // The lookups of one bag share whatever depends on its gradient alone.
@@ -57,6 +59,10 @@ class Composer {
     const Gp& segment = cursor_.segment;
     cursor_.position = lone() ? HeldGp(segment) : e_.gp(BAGJIT_ARG(position));
     if (!key_.gather.one_lookup_each()) cursor_.end = e_.gp();
+    if (scores()) {
+      cursor_.working_gps = gps_for_scores(one_tile());
+      return;
+    }
     cursor_.tiled = !one_tile();
     if ((cursor_.tiled && !lone()) || key_.gather.by_position()) cursor_.begin = e_.gp();
 
@@ -237,6 +243,7 @@ class Composer {
 
   // A row that fits the registers is gathered once. A wider one is gathered again by each pass.
   void emit_segment(std::optional<int> length = {}) {
+    if (scores()) return emit_scores(e_, key_, cursor_, *gather_, *streams_, tile_columns_);
     Finish finish(e_, key_, formula_, *streams_, one_tile());
     const Pass& last = formula_.passes().back();
     const Label catch_up = e_.label();
@@ -276,7 +283,7 @@ class Composer {
   void sweep(Finish& finish, const Pass& pass) {
     finish.begin(pass);
     if (pass.column_nodes.empty()) return;
-    for_each_tile([&](const Tile& tile) {
+    for_each_tile(e_, key_.width, tile_columns_, [&](const Tile& tile) {
       if (whole_ || !pass.gathers) return finish.sweep(pass, tile, whole_ ? &*whole_ : nullptr);
       Gathered part = gather_->reduce(tile);
       finish.sweep(pass, tile, &part);
@@ -312,23 +319,6 @@ class Composer {
     e_.op(kIdInc, cursor_.segment);
     e_.bind(swept);
     for (std::size_t i = 0; i < live.size(); ++i) copy(e_, carried[i], *live[i]);
-  }
-
-  template <class Body>
-  void for_each_tile(Body body) {
-    const int covered = key_.width / tile_columns_ * tile_columns_;
-    if (covered == tile_columns_) {
-      body(Tile{.columns = tile_columns_});
-    } else if (covered > 0) {
-      const HeldGp origin = e_.gp(Imm(0));
-      const Label again = e_.label();
-      e_.bind_loop(again);
-      body(Tile{.columns = tile_columns_, .origin = origin});
-      e_.op(kIdAdd, origin, tile_columns_);
-      e_.op(kIdCmp, origin, covered);
-      e_.op(kIdJb, again);
-    }
-    if (covered < key_.width) body(Tile{.first = covered, .columns = key_.width - covered});
   }
 
   Emitter& e_;

@@ -48,4 +48,22 @@ struct Tile {
   }
 };
 
+// Calls body(tile) for the code of each kind of tile in a row: the whole ones share a loop.
+template <class Body>
+void for_each_tile(Emitter& e, int width, int tile_columns, Body body) {
+  const int covered = width / tile_columns * tile_columns;
+  if (covered == tile_columns) {
+    body(Tile{.columns = tile_columns});
+  } else if (covered > 0) {
+    const HeldGp origin = e.gp(Imm(0));
+    const Label again = e.label();
+    e.bind_loop(again);
+    body(Tile{.columns = tile_columns, .origin = origin});
+    e.op(kIdAdd, origin, tile_columns);
+    e.op(kIdCmp, origin, covered);
+    e.op(kIdJb, again);
+  }
+  if (covered < width) body(Tile{.first = covered, .columns = width - covered});
+}
+
 }  // namespace bagjit::codegen

@@ -250,7 +250,8 @@ void Gather::take_lookup(Totals& totals, const Gp& position, const std::optional
   e_.mark_hot(true);
   const HeldGp row = previous_.owned() ? HeldGp(static_cast<const Gp&>(previous_)) : e_.gp();
   if (row.owned()) e_.load_integer(row, key_.indices, e_.in_gp(indices_), position);
-  if (!key_.addressed()) check_index(row, totals, exits);
+  totals.note_index(row);
+  if (!key_.addressed()) check_index(row, exits);
   to_address(row);
   HeldGp place(position);
   if (key_.by_position()) {
@@ -259,6 +260,28 @@ void Gather::take_lookup(Totals& totals, const Gp& position, const std::optional
   }
   totals.take_row({key_.format, row, origin}, weights_, std::move(place), count);
   e_.mark_hot(false);
+}
+
+HeldGp Gather::find_row(int ahead, const Exits& exits) {
+  HeldGp row = e_.gp();
+  e_.load_integer(row, key_.indices, e_.in_gp(indices_), cursor_.position, ahead);
+  check_index(row, exits);
+  to_address(row);
+  return row;
+}
+
+void Gather::prefetch_later_rows(int count) {
+  if (key_.prefetch.distance == 0) return;
+  const Label done = e_.label();
+  const HeldGp row = e_.gp();
+  e_.op(kIdLea, row, x86::ptr(cursor_.position, count));
+  e_.op(kIdCmp, row, prefetch_limit_);
+  e_.op(kIdJg, done);
+  for (int ahead = 0; ahead < count; ++ahead) {
+    if (key_.mapped()) prefetch_map_entry(ahead);
+    prefetch(row, cursor_.position, key_.prefetch.distance + ahead, {.columns = kernel_.width}, {});
+  }
+  e_.bind(done);
 }
 
 std::optional<Gp> Gather::source_origin(const Tile& tile, HeldGp& scaled) {
@@ -324,20 +347,19 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
 }
 
 // The map entry must arrive before its row can be asked for.
-void Gather::prefetch_map_entry() {
+void Gather::prefetch_map_entry(int ahead) {
   const HeldGp index = e_.gp();
-  look_ahead(e_, index, cursor_.position, later_lookup(2), limit_);
+  look_ahead(e_, index, cursor_.position, compat::shifted(later_lookup(2), ahead), limit_);
   e_.load_integer(index, key_.indices, e_.in_gp(indices_), index);
   e_.op(kIdPrefetcht0, x86::ptr(e_.gp(BAGJIT_TABLE(cursor_, row_map)), index, 2));
 }
 
 // One unsigned compare rules out both a negative index and one that is too large.
-void Gather::check_index(const Gp& row, Totals& totals, const Exits& exits) {
+void Gather::check_index(const Gp& row, const Exits& exits) {
   if (key_.padded) {
     e_.op(kIdCmp, row, BAGJIT_TABLE(cursor_, padding));
     e_.op(kIdJe, exits.next);
   }
-  totals.note_index(row);
   if (key_.zeros == Zeros::by_index) {
     e_.op(kIdCmp, row, -1);
     e_.op(kIdJe, exits.pruned);

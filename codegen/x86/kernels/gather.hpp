@@ -30,7 +30,6 @@ class Gather {
   // have a fixed length and one tile, and every lookup adds a row.
   std::array<Gathered, 2> reduce_two();
 
- private:
   // Where a lookup goes that adds no row.
   struct Exits {
     Label next{};
@@ -39,9 +38,16 @@ class Gather {
     Label taken{};
   };
 
+  // The parts of a gather, for a loop that takes several whole rows at once.
+  // The address of the row that is looked up so far past the cursor.
+  HeldGp find_row(int ahead, const Exits& exits);
+  // What so many lookups from the cursor on would prefetch.
+  void prefetch_later_rows(int count);
+  [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
+
+ private:
   Operand keep_close(const Mem& field);
   Operand keep_for_table(const Mem& field);
-  [[nodiscard]] std::optional<Gp> source_origin(const Tile& tile, HeldGp& scaled);
   [[nodiscard]] bool tiled() const { return cursor_.tiled; }
   [[nodiscard]] bool lone() const { return key_.bags == BagShape::lone; }
   [[nodiscard]] bool dealt() const { return key_.bags == BagShape::dealt; }
@@ -58,10 +64,10 @@ class Gather {
   void prefetch_later_row(const Tile& tile, const std::optional<Gp>& origin);
   void prefetch(const Gp& row, const Gp& position, int ahead, const Tile& tile,
                 const std::optional<Gp>& origin);
-  void prefetch_map_entry();
+  void prefetch_map_entry(int ahead = 0);
   void take_lookup(Totals& totals, const Gp& position, const std::optional<Gp>& origin,
                    const Gp& count, const Exits& exits);
-  void check_index(const Gp& row, Totals& totals, const Exits& exits);
+  void check_index(const Gp& row, const Exits& exits);
   void to_address(const Gp& row);
   HeldVec count_as_float(const Gp& count);
 
