@@ -67,6 +67,11 @@ struct Tuning {
   int hands_for_mean = 3;        // lengths up to this many times the mean get a hand of their own
   int shared_call_samples = 3;   // up to here, one general call beats one for each feature
 
+  // Bags that a caller repeats.
+  int searched_lookups = 256;  // a feature with fewer is pooled too quickly to repay a look
+  int probed_lookups = 1024;   // another look for each so many, in case the first bag is alone
+  int repeated_lookups = 32;   // saving so many repays a kernel call, and its start of prefetching
+
   // Up to so many vectors, one bag's chain of additions leaves the core idle, so two are summed.
   int twin_vectors = 4;
   int quantized_twin_vectors = 2;

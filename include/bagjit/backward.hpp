@@ -57,6 +57,7 @@ inline Report sparse_backward(SparseGradient& gradient, const Batch& batch,
 // For each index, the dot product of its row and its bag's gradient. It is 0 at padding, at a
 // skipped index, outside every bag and in a feature that is not a weighted sum. With
 // `weights_by_position` it has the size of the sample weights, and sums those products by position.
+// By feature, it holds each feature's in turn. A shared bag's sums those of its samples, in order.
 BAGJIT_API Report sample_weights_backward(std::span<const Matrix> tables, const Batch& batch,
                                           const MutableVector& grad_sample_weights,
                                           const Execution& execution = {});

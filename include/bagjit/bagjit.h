@@ -178,6 +178,15 @@ typedef struct bagjit_feature {
   int64_t translated;
 } bagjit_feature;
 
+typedef struct bagjit_feature_input {
+  size_t struct_size;
+  bagjit_indices indices;
+  bagjit_bags bags;
+  bagjit_vector sample_weights;
+  int64_t shared;
+  bagjit_indices choices;
+} bagjit_feature_input;
+
 typedef struct bagjit_lookups {
   size_t struct_size;
   bagjit_indices indices;
@@ -194,11 +203,16 @@ typedef struct bagjit_lookups {
   int32_t translated;
   const int64_t* batch_sizes;
   int64_t batch_sizes_size;
+  const bagjit_feature_input* by_feature;
+  int64_t by_feature_count;
+  bagjit_indices choices;
 } bagjit_lookups;
 
 typedef struct bagjit_report {
   size_t struct_size;
   int64_t skipped;
+  int64_t unknown;
+  uint64_t version;
 } bagjit_report;
 
 /* Forward (forward.hpp) */
@@ -383,13 +397,6 @@ BAGJIT_API bagjit_status bagjit_train_step(const bagjit_trained_table* tables, i
  * One copies the structs that describe it. The memory of its tables, row maps, optimizer state and
  * counts of steps must outlive it, and so must an executor's pool. */
 
-typedef struct bagjit_feature_input {
-  size_t struct_size;
-  bagjit_indices indices;
-  bagjit_bags bags;
-  bagjit_vector sample_weights;
-} bagjit_feature_input;
-
 /* Give either the indices, bags and sample weights of all the features, or `by_feature`. */
 typedef struct bagjit_request {
   size_t struct_size;
@@ -400,6 +407,7 @@ typedef struct bagjit_request {
   int64_t feature_count;
   const int64_t* batch_sizes;
   int64_t batch_sizes_size;
+  bagjit_indices choices;
 } bagjit_request;
 
 typedef struct bagjit_signature {

@@ -42,11 +42,24 @@ inline constexpr std::int64_t padding_row = -2;  // is left out of its bag, or r
 // One feature of a many-table call. Features may share a table.
 struct Feature {
   std::int64_t table = 0;          // its position in the call's tables
-  Pooling pooling = Pooling::sum;  // sum, mean or max
+  Pooling pooling = Pooling::sum;  // none only in a prepared operation, or `by_feature`
   std::optional<std::int64_t> padding_idx{};
   bool weighted = true;       // false leaves the call's sample weights out of this feature
   bool translated = false;    // its indices may be `no_row` or `padding_row`; it has no padding_idx
   bool whole_values = false;  // in forward, a sum of one quantized row has the bits of no pooling
+  // Optional, in forward: the i-th lookup of every bag takes the i-th of these, in place of any
+  // sample weights. No bag may be longer. A prepared operation refers to their memory.
+  std::span<const float> position_weights{};
+};
+
+// One feature's own arrays. It has one bag for each sample, unless the samples share its bags:
+// each bag is then pooled once, and all results have the bits that repeating the bags would give.
+struct FeatureInput {
+  Indices indices{};
+  Bags bags{};
+  Vector sample_weights{};
+  bool shared = false;  // it has one bag, which every sample takes
+  Indices choices{};    // or it has any number, and this is the one that each sample takes
 };
 
 struct Lookups {
@@ -70,11 +83,19 @@ struct Lookups {
   // the i-th lookup of every bag takes its feature's i-th. No weighted bag may be longer.
   bool weights_by_position = false;
   bool translated = false;  // as in Feature, for a call without features
+
+  // In place of indices, bags, sample_weights and choices: each feature's own.
+  std::span<const FeatureInput> by_feature{};
+  // Optional, as TorchRec's `inverse_indices`: for each feature in turn, the bag that each of N
+  // samples takes. The output then has N rows, with or without `batch_sizes`.
+  Indices choices{};
 };
 
 // What a call reports besides its outputs.
 struct Report {
-  std::int64_t skipped = 0;  // the bad indices that `skip_bad_indices` passed over
+  std::int64_t skipped = 0;   // the bad indices that `skip_bad_indices` passed over
+  std::int64_t unknown = 0;   // in forward, the raw ids that have no row
+  std::uint64_t version = 0;  // of the model that answered, in a run of a PreparedModel
 };
 
 }  // namespace bagjit

@@ -10,13 +10,6 @@
 
 namespace bagjit {
 
-// One feature's own arrays, with one bag for each sample.
-struct FeatureInput {
-  Indices indices{};
-  Bags bags{};
-  Vector sample_weights{};
-};
-
 // What changes from run to run. Give either the first three fields, in the flat layout of
 // `Lookups`, or `by_feature`.
 struct Request {
@@ -25,6 +18,7 @@ struct Request {
   Vector sample_weights{};
   std::span<const FeatureInput> by_feature{};   // one for each feature
   std::span<const std::int64_t> batch_sizes{};  // with either, as in `Lookups`
+  Indices choices{};                            // in the flat layout, as in `Lookups`
 };
 
 // What all the requests of an operation share, since it shapes the kernels. A request that differs
@@ -49,7 +43,8 @@ class BAGJIT_API PreparedForward {
   PreparedForward(std::span<const Table> tables, std::span<const Feature> features,
                   const Signature& signature, const Execution& execution = {.threads = 1});
 
-  // `output` is [B, output_width()]. On one thread a run never locks, and only raw ids allocate.
+  // `output` is [B, output_width()]. On one thread a run never locks. Only raw ids allocate, and
+  // choices among bags whose pooled rows take more than 64 KiB.
   Report run(const Request& request, const MutableMatrix& output,
              const ForwardOptions& options = {}) const;
 

@@ -21,7 +21,8 @@ struct StepOptions {
 // steps.
 class BAGJIT_API PreparedTraining {
  public:
-  // Without features, each table has one, summed. A lone feature may have no pooling.
+  // Without features, each table has one, summed. Among several, a feature without pooling
+  // needs requests by feature.
   // `execution` holds for every step, and takes no workspace.
   PreparedTraining(std::span<const TrainedTable> tables, std::span<const Feature> features,
                    const Optimizer& optimizer, const Signature& signature,

@@ -1,5 +1,6 @@
 // The lookups of a call other than forward, checked and cut into features. Any bag's start can be
-// read from them directly.
+// read from them directly. Shared bags are written out for each sample, so that every sum over them
+// has the order and the bits of the repeated batch.
 #pragma once
 
 #include <span>
@@ -28,18 +29,24 @@ struct Slice : CheckedFeature {
 
 class CheckedLookups {
  public:
-  // `owner` starts the names in errors, and may be empty.
+  // `owner` starts the names in errors, and may be empty. They are flat. `samples` is -1, or how
+  // many share the bags of a lone feature that may have no choices.
   CheckedLookups(Call& call, const Lookups& lookups, std::span<const TableShape> tables,
-                 const Name& owner = {""});
+                 const Name& owner = {""}, std::int64_t samples = -1);
 
   [[nodiscard]] const Lookups& given() const { return lookups_; }
+  // Those that the slices refer to: the given ones, unless bags are shared.
+  [[nodiscard]] const Indices& indices() const { return input_.indices(); }
+  // If bags are shared: where each sample's bag starts in the given indices.
+  [[nodiscard]] std::span<const std::int32_t> origins() const { return origins_; }
+  [[nodiscard]] bool shared() const { return skipped_ >= 0; }
   [[nodiscard]] std::span<const Slice> slices() const { return slices_; }
   [[nodiscard]] std::int64_t output_rows() const { return batch_; }
   [[nodiscard]] std::int64_t output_width() const { return width_; }
   // One for each lookup, however they were given.
   [[nodiscard]] const Vector& weights() const { return weights_; }
-  // The indices, the bags and the sample weights.
-  [[nodiscard]] std::array<Rows, 3> arrays() const;
+  // The indices, the bags, the sample weights and the choices.
+  [[nodiscard]] std::array<Rows, 4> arrays() const;
   [[nodiscard]] Name name(const char* field) const { return owner_.field(field); }
 
   // Never as lengths.
@@ -61,6 +68,7 @@ class CheckedLookups {
  private:
   Input read_input(Call& call);
   void spread_weights(Call& call);
+  void repeat_bags(Call& call);
 
   const Lookups& lookups_;
   std::span<const TableShape> tables_;
@@ -70,6 +78,8 @@ class CheckedLookups {
   Vector weights_;
   std::int64_t batch_ = 0;
   std::int64_t width_ = 0;
+  std::span<std::int32_t> origins_;
+  std::int64_t skipped_ = -1;  // of the given indices, if bags are shared
 };
 
 }  // namespace bagjit

@@ -1,8 +1,11 @@
 // A forward request whose arrays have passed every check that does not read them.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
+#include "batch/choices.hpp"
+#include "batch/equal_bags.hpp"
 #include "batch/pipeline.hpp"
 #include "batch/signature.hpp"
 
@@ -10,44 +13,57 @@ namespace bagjit {
 
 class CheckedRequest {
  public:
-  // Calls visit(Rows) on each of its arrays.
+  // Calls visit(Rows) on each of its arrays. `output_rows` counts only where every feature has one
+  // bag for all the samples.
   template <class Visit>
   [[gnu::always_inline]] CheckedRequest(const ForwardPlan& plan, const Request& request,
-                                        Visit visit)
+                                        std::int64_t output_rows, Visit visit)
       : plan_(plan), request_(request), arrays_(request.by_feature), width_(plan.output_width()) {
     if (!arrays_.empty()) require_one_layout(request, plan.features().size());
     if (arrays_.size() <= 1) {
-      const auto take = [&](const auto& given) {
+      const auto take = [&](const auto& given, bool shared) {
         const Pooling pooling = plan.features()[0].feature.pooling;
-        lone_ = {given.indices, bags_of(given.indices, given.bags, pooling), given.sample_weights};
+        lone_ = {given.indices, bags_of(given.indices, given.bags, pooling), given.sample_weights,
+                 shared, given.choices};
       };
-      arrays_.empty() ? take(request) : take(arrays_[0]);
+      arrays_.empty() ? take(request, false) : take(arrays_[0], arrays_[0].shared);
       arrays_ = {&lone_, 1};
+    }
+    if (arrays_.size() > 1 && plan.unpooled()) require_bags_of_one();
+    if (plan.by_position()) [[unlikely]] {
+      for (std::int64_t f = 0; const FeaturePlan& feature : plan.features())
+        visit(checked({"features", f++, ".position_weights"}, plan.own_weights_of(feature)));
     }
     const Signature& signature = plan.signature();
     const std::int64_t features = std::ssize(plan.features());
     const std::int64_t features_of_each = arrays_.size() == 1 ? features : 1;
+    bool uneven = varies();
     for (std::int64_t i = 0; const FeatureInput& arrays : arrays_) {
+      const CheckedFeature& first = plan.features()[i].feature;
       check_arrays(owner(i), arrays, signature.weights_by_position ? features_of_each : 0, visit);
       require_signature(
           owner(i), arrays, signature,
-          arrays_.size() == 1 ? plan.weighted() : plan.features()[i].feature.weighted);
-      if (i != 0 && !varies()) require_same_batch(i, count_of(arrays.bags), batch_);
-      batch_ = count_of(arrays.bags);
-      rows_read_and_written_ += arrays.indices.size + batch_;
+          arrays_.size() == 1 ? plan.weighted() : first.weighted && !first.has_own_weights);
+      if (i == 0) batch_ = count_of(arrays.bags);
+      uneven |= count_of(arrays.bags) != batch_;
+      shares_ |= is_shared(arrays);
+      rows_read_and_written_ += arrays.indices.size + count_of(arrays.bags);
       ++i;
     }
-    if (varies()) [[unlikely]] {
-      check_batch_sizes();
-    } else if (features_of_each != 1) {
-      batch_ = batch_of({""}, batch_, features);
+    if (uneven || shares_) [[unlikely]] {
+      check_uneven(output_rows);
+    } else {
+      rows_ = batch_ = features_of_each == 1 ? batch_ : batch_of({""}, batch_, features);
     }
   }
   CheckedRequest(const CheckedRequest&) = delete;
 
-  // Whether each feature has its own batch size.
-  [[nodiscard]] bool varies() const { return !request_.batch_sizes.empty(); }
-  [[nodiscard]] std::int64_t output_rows() const { return varies() ? 1 : batch_; }
+  // Whether the output is one row, with a block for each feature.
+  [[nodiscard]] bool in_blocks() const { return varies() && !shares_; }
+  // Whether some feature is shared, and whether its samples choose among several bags.
+  [[nodiscard]] bool shares() const { return shares_; }
+  [[nodiscard]] bool chooses() const { return chooses_; }
+  [[nodiscard]] std::int64_t output_rows() const { return rows_; }
   [[nodiscard]] std::int64_t output_width() const { return width_; }
   [[nodiscard]] std::int64_t most_work() const {
     return rows_read_and_written_ * plan_.most_work();
@@ -59,9 +75,16 @@ class CheckedRequest {
 
   // A feature's own sample weights if they go by position, and otherwise all of its array's.
   [[nodiscard]] Vector weights_of(const Piece& piece) const {
+    if (piece.feature->feature.has_own_weights) return plan_.own_weights_of(*piece.feature);
     const Vector& all = piece.arrays->sample_weights;
     if (!plan_.signature().weights_by_position || arrays_.size() != 1) return all;
     return positions_of(all, piece.feature - plan_.features().data(), std::ssize(plan_.features()));
+  }
+
+  // Of a whole feature that is shared.
+  [[nodiscard]] Choices choices_of(const Piece& piece) const {
+    const std::int64_t number = arrays_.size() == 1 ? piece.feature - plan_.features().data() : 0;
+    return {piece.arrays->choices, number, rows_, piece.range.bags()};
   }
 
   // Calls visit(piece, its input) for the next `count` features. `cursor` starts empty.
@@ -88,7 +111,8 @@ class CheckedRequest {
       const FeatureInput& arrays = arrays_[arrays_.size() == 1 ? 0 : number];
       const Input input(owner(number), arrays.indices, arrays.bags);
       const BagRange before = arrays_.size() == 1 ? cursor.range : BagRange{};
-      const std::int64_t bags = varies() ? request_.batch_sizes[number] : batch_;
+      std::int64_t bags = input.count();
+      if (arrays_.size() == 1) bags = request_.batch_sizes[number];
       cursor.range = input.range(before.last, before.last + bags, before.limit);
       visit(Piece{feature, &arrays, cursor.range}, input);
     }
@@ -100,46 +124,77 @@ class CheckedRequest {
     for_features(cursor, std::ssize(plan_.features()), visit);
   }
 
-  // From the statuses of the kernels that ran, or'ed together. Throws at the first fault.
-  [[nodiscard, gnu::noinline]] Report conclude(std::int64_t status) const {
-    Report report;
-    const FeatureInput* scanned = nullptr;
-    for_each_feature([&](const Piece& piece, const Input& input) {
-      if (std::exchange(scanned, piece.arrays) != piece.arrays) input.scan_bags();
-      if (plan_.signature().weights_by_position && piece.feature->feature.weighted)
-        input.scan_positions(piece.range, weights_of(piece).size);
-      report.skipped +=
-          input.scan_indices(piece.range, piece.feature->feature, plan_.tables().shapes(),
-                             plan_.signature().skip_bad_indices);
-    });
-    if ((status & kernel_stopped) != 0) fail_for_changing_input();
-    return report;
+  [[nodiscard]] bool looks_for_repeats() const {
+    return !searched_ && (rows_ > 1 || varies()) &&
+           rows_read_and_written_ >= plan_.call().host.tuning.searched_lookups;
+  }
+  // Whether a whole feature repeats a bag in consecutive samples, by a few probes.
+  [[nodiscard]] bool seems_to_repeat(const Piece& piece, const Input& input) const {
+    return piece.range.lookups() >= plan_.call().host.tuning.searched_lookups &&
+           probe(piece, input);
+  }
+  // Finds the repeats now, so that all later steps see the same.
+  void keep_repeats(Arena& arena);
+  [[nodiscard]] bool has_kept_repeats() const { return !repeats_.empty(); }
+
+  // Calls take(range, times) on the bags of a whole feature that must be pooled. Where `times` is
+  // above 1, the range is one bag, which stands for so many.
+  template <class Take>
+  void for_stretches(const Piece& piece, const Input& input, Take take) const {
+    BagRange rest = piece.range;
+    const auto take_up_to = [&](const BagRange& run) {
+      if (run.first > rest.first)
+        take(BagRange{rest.first, run.first, rest.position, run.position}, 1);
+      rest = {run.last, rest.last, run.limit, rest.limit};
+      if (run.bags() == 0) return;
+      take(BagRange{run.first, run.first + 1, run.position,
+                    run.position + run.lookups() / run.bags()},
+           run.bags());
+    };
+    if (searched_) {
+      for (const Repeat& kept :
+           std::ranges::equal_range(repeats_, piece.feature, {}, &Repeat::feature))
+        take_up_to(kept.run);
+    } else if (seems_to_repeat(piece, input)) {
+      for (const EqualBags equal = equal_bags(piece, input); rest.bags() > 0;)
+        take_up_to(equal.first_run(rest));
+    }
+    if (rest.bags() > 0) take(rest, 1);
   }
 
+  // From the statuses of the kernels that ran, or'ed together. Throws at the first fault.
+  [[nodiscard]] Report conclude(std::int64_t status) const;
+
  private:
+  struct Repeat {
+    const FeaturePlan* feature;
+    BagRange run;
+  };
+
   [[nodiscard]] Name owner(std::int64_t arrays) const {
     return request_.by_feature.empty() ? Name{""} : Name{"by_feature", arrays};
   }
+  [[nodiscard]] bool varies() const { return !request_.batch_sizes.empty(); }
 
-  [[gnu::noinline]] void check_batch_sizes() {
-    const std::span<const std::int64_t> sizes = request_.batch_sizes;
-    require_batch_size_count({""}, sizes, plan_.features().size());
-    for (std::int64_t i = 0; i < std::ssize(arrays_); ++i) {
-      require_batch_sizes(owner(i), arrays_.size() == 1 ? sizes : sizes.subspan(i, 1),
-                          count_of(arrays_[i].bags));
-    }
-    width_ = 0;
-    for (std::size_t i = 0; i < sizes.size(); ++i)
-      width_ += sizes[i] * plan_.width_of(plan_.features()[i]);
-  }
+  void require_bags_of_one() const;
+  // Where the features may differ in their numbers of bags.
+  void check_uneven(std::int64_t output_rows);
+  void check_batch_sizes();
+  [[nodiscard]] EqualBags equal_bags(const Piece& piece, const Input& input) const;
+  [[nodiscard]] bool probe(const Piece& piece, const Input& input) const;
 
   const ForwardPlan& plan_;
   const Request& request_;
   FeatureInput lone_;
   std::span<const FeatureInput> arrays_;  // one for all features, or one for each
-  std::int64_t batch_ = 0;
+  std::int64_t batch_ = 0;                // the bags of each feature in one array for all
+  std::int64_t rows_ = 0;
   std::int64_t width_;
   std::int64_t rows_read_and_written_ = 0;
+  std::span<const Repeat> repeats_;
+  bool searched_ = false;
+  bool shares_ = false;
+  bool chooses_ = false;
 };
 
 }  // namespace bagjit

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "batch/repeats.hpp"
+#include "batch/side_by_side.hpp"
 
 namespace bagjit {
 namespace {
@@ -47,7 +48,7 @@ struct Groups::Chunk {
   template <class Index, bool plain>
   void pack_as(auto end_of) {
     const Lookups& given = source->lookups->given();
-    const void* const indices = given.indices.data;
+    const void* const indices = source->lookups->indices().data;
     const auto rows = static_cast<std::uint64_t>(table->rows);
     const auto padding = static_cast<std::uint64_t>(source->slice.padding);
     const std::int64_t to_number = lookup_number(0);
@@ -153,43 +154,37 @@ Groups::Groups(Call& call, std::span<const Rows> targets, Order order)
 
 Report Groups::sort(std::span<const Batch> batches, List<Rows>& views) {
   std::size_t features = 0;
+  std::size_t arrays = 0;
   for (const Batch& batch : batches) {
     require_at_most("features", std::ssize(batch.lookups.features), max_tables);
+    require_at_most("features", std::ssize(batch.lookups.by_feature), max_tables);
     features += std::max<std::size_t>(1, batch.lookups.features.size());
+    arrays += side_by_side_count(batch.lookups);
   }
+  views.reserve(views.size() + views_per_batch * arrays);
   const WrittenViews written(views);
   sources_.reserve(features);
-  lookups_.reserve(batches.size());  // the sources point into it
+  lookups_.reserve(arrays);  // the sources point into it
   for (const Batch& batch : batches) {
-    const Name name = one_of("", "batches", std::ssize(lookups_), batches.size());
-    add_sources({&lookups_.emplace_back(call_, batch.lookups, shapes_, name), 1}, name,
-                batch.grad_output, batch.winners, written, views);
+    const Name name = one_of("", "batches", &batch - batches.data(), batches.size());
+    add_sources(
+        add_side_by_side(call_, batch.lookups, shapes_, name, batch.grad_output.rows, lookups_),
+        name, batch.grad_output, batch.winners, written, views);
   }
-  require_all_apart(views);
-  return sort();
-}
-
-Report Groups::sort(const SplitBatch& batch, List<Rows>& views) {
-  const WrittenViews written(views);
-  sources_.reserve(batch.features.size());
-  lookups_.reserve(batch.features.size());
-  for (const Lookups& feature : batch.features) {
-    const std::int64_t number = std::ssize(lookups_);
-    lookups_.emplace_back(call_, feature, shapes_, Name{"by_feature", number});
-    require_same_batch(number, lookups_.back().output_rows(), lookups_[0].output_rows());
-  }
-  add_sources(lookups_, {""}, batch.grad_output, batch.winners, written, views);
   require_all_apart(views);
   return sort();
 }
 
 Report Groups::sort(const Lookups& lookups, const Rows& written) {
-  const CheckedLookups& added = lookups_.emplace_back(call_, lookups, shapes_);
-  for (Slice slice : added.slices()) {
-    slice = {{.table = slice.table, .translated = slice.translated}, 0, slice.range};
-    sources_.push_back({&added, slice});
+  require_at_most("features", std::ssize(lookups.by_feature), max_tables);
+  lookups_.reserve(side_by_side_count(lookups));
+  for (const CheckedLookups& added : add_side_by_side(call_, lookups, shapes_, {""}, 1, lookups_)) {
+    for (Slice slice : added.slices()) {
+      slice = {{.table = slice.table, .translated = slice.translated}, 0, slice.range};
+      sources_.push_back({&added, slice});
+    }
+    for (const Rows& input : added.arrays()) require_apart(written, input);
   }
-  for (const Rows& input : added.arrays()) require_apart(written, input);
   return sort();
 }
 
@@ -362,10 +357,10 @@ Report Groups::sort() {
   Report report;
   std::int64_t status = kernel_done;
   for (const Chunk& chunk : chunks) status |= chunk.status;
-  if (status != kernel_done) {
-    for (const CheckedLookups& lookups : lookups_) report.skipped += lookups.scan();
-    if ((status & kernel_stopped) != 0) fail_for_changing_input();
+  for (const CheckedLookups& lookups : lookups_) {
+    if (status != kernel_done || lookups.shared()) report.skipped += lookups.scan();
   }
+  if ((status & kernel_stopped) != 0) fail_for_changing_input();
 
   parts_.reserve(2 * (tasks + lookup_count_ / call_.host.tuning.sorted_lookups) + tables_.size());
   for (auto first = bundles.begin(); first != bundles.end();) {

@@ -80,24 +80,16 @@ struct Part {
   }
 };
 
-// A batch whose features have their own arrays, and share the gradient of one output.
-struct SplitBatch {
-  std::span<const Lookups> features;
-  Matrix grad_output;
-  std::span<const std::int32_t> winners;
-};
-
 class Groups {
  public:
   // `targets` are what the gradients go to: they give each table's shape and arithmetic.
   enum class Order : std::uint8_t { any, ascending };  // of a part's rows
   Groups(Call& call, std::span<const Rows> targets, Order order = Order::any);
 
-  // Call one of these once. `views` holds what the call writes, and has room for what the batches
+  // Call one of these once. `views` holds what the call writes, and receives what the batches
   // read.
-  static constexpr std::size_t views_per_batch = 5;
+  static constexpr std::size_t views_per_batch = 6;
   Report sort(std::span<const Batch> batches, List<Rows>& views);
-  Report sort(const SplitBatch& batch, List<Rows>& views);
   // For lookups with no gradient, whose padding counts as any row does.
   Report sort(const Lookups& lookups, const Rows& written);
 

@@ -39,8 +39,9 @@ namespace refuse {
 template <class Visit>
 [[gnu::always_inline]] inline void check_arrays(const Name& owner, const FeatureInput& arrays,
                                                 std::int64_t positioned, Visit visit) {
-  const auto& [indices, bags, weights] = arrays;
+  const auto& [indices, bags, weights, shared, choices] = arrays;
   visit(checked(owner.field(".indices"), indices));
+  if (choices.size != 0) visit(checked(owner.field(".choices"), choices));
   if (weights.data != nullptr) {
     const Rows array = checked(owner.field(".sample_weights"), weights, Accepts::floats);
     if (positioned == 0) require_size(array, indices.size, "one for each index");
@@ -95,17 +96,17 @@ inline Vector positions_of(const Vector& all, std::int64_t feature, std::int64_t
   return {advance(all.data, layout(all.format).bytes(feature * each)), all.format, each};
 }
 
-// For a request by feature: it has one input for each, and no arrays of its own.
-inline void require_one_layout(const Request& request, std::size_t features) {
+// For a Request or Lookups by feature: it has one input for each, and no arrays of its own.
+inline void require_one_layout(const auto& request, std::size_t features) {
   if (request.by_feature.size() != features) {
     fail(ErrorCode::invalid_argument, "by_feature.size = %zu: must be %zu, one for each feature",
          request.by_feature.size(), features);
   }
   if (request.indices.size != 0 || request.bags.values.size != 0 || request.bags.count != 0 ||
-      request.sample_weights.size != 0) {
+      request.sample_weights.size != 0 || request.choices.size != 0) {
     fail(ErrorCode::invalid_argument,
-         "by_feature: each has its own indices, bags and sample_weights, so the request's must "
-         "not be set");
+         "by_feature: each has its own indices, bags, sample_weights and choices, so the "
+         "request's must not be set");
   }
 }
 

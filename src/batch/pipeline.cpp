@@ -85,8 +85,8 @@ BagShape shape_of(const ForwardPlan& plan, const Piece& piece, std::int64_t leng
 
 class Pipeline {
  public:
-  Pipeline(const ForwardPlan& plan, const Rows& output, void* winners)
-      : plan_(plan), output_(output), winners_(winners) {
+  // Settled pieces need no `output`.
+  Pipeline(const ForwardPlan& plan, const Rows& output) : plan_(plan), samples_(output.rows) {
     args_.tables_stride = sizeof(FeaturePlan);
     args_.output = output.data;
     args_.output_end = advance(output.data, output.rows * output.stride);
@@ -133,7 +133,7 @@ class Pipeline {
              plan_.kernel(*first->feature, shape_of(plan_, *first, length), prefetches), weights);
       return after;
     }
-    if (length >= 0 || output_.rows <= plan_.call().host.tuning.shared_call_samples) {
+    if (length >= 0 || samples_ <= plan_.call().host.tuning.shared_call_samples) {
       launch(*first, all, length, plan_.kernel(*first->feature, in_order(bags, length), false),
              weights);
       return after;
@@ -148,15 +148,12 @@ class Pipeline {
 
   const SettledPiece* pool_some(const SettledPiece* piece, const SettledPiece* /*end*/) {
     const BagRange& range = piece->range;
-    // The output's own rows may lie apart.
-    const std::int64_t stride =
-        output_.rows > 1 ? output_.stride : layout(output_.format).bytes(piece->stride);
-    void* const start = output_.at(piece->start / output_.width, piece->start % output_.width);
-    args_.output = advance(start, -piece->feature->args.column_bytes);
-    args_.output_end = advance(start, range.bags() * stride);
-    args_.output_stride = stride;
-    args_.winners = advance(winners_, (piece->start - range.first * piece->stride) * 4);
-    args_.winners_stride = piece->stride * 4;
+    const Target& target = piece->target;
+    args_.output = advance(target.rows, -piece->feature->args.column_bytes);
+    args_.output_end = advance(target.rows, range.bags() * target.stride);
+    args_.output_stride = target.stride;
+    args_.winners = advance(target.winners, -range.first * target.winners_stride);
+    args_.winners_stride = target.winners_stride;
     args_.positions = piece->weights.size;
     launch(*piece, range, piece->length, piece->kernel, piece->weights.data);
     return piece + 1;
@@ -218,29 +215,27 @@ class Pipeline {
   }
 
   const ForwardPlan& plan_;
-  const Rows& output_;
-  void* winners_;
+  std::int64_t samples_;
   BatchArgs args_;
   std::int64_t status_ = kernel_done;
 };
 
 }  // namespace
 
-SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t start,
-                    std::int64_t stride, const Vector& weights) {
+SettledPiece settle(const ForwardPlan& plan, const Piece& piece, const Target& target,
+                    const Vector& weights) {
   const Bags& bags = piece.arrays->bags;
   const std::int64_t length = common_length(bags, piece.range);
   const Kernel* kernel = plan.kernel(*piece.feature, shape_of(plan, piece, length), is_long(piece));
-  return {piece, kernel, length, start, stride, weights};
+  return {piece, kernel, length, target, weights};
 }
 
 std::int64_t pool(const ForwardPlan& plan, std::span<const Piece> pieces, const Rows& output) {
-  return Pipeline(plan, output, nullptr).run(pieces);
+  return Pipeline(plan, output).run(pieces);
 }
 
-std::int64_t pool(const ForwardPlan& plan, std::span<const SettledPiece> pieces, const Rows& output,
-                  void* winners) {
-  return Pipeline(plan, output, winners).run(pieces);
+std::int64_t pool(const ForwardPlan& plan, std::span<const SettledPiece> pieces) {
+  return Pipeline(plan, {}).run(pieces);
 }
 
 void evict_rows(const Piece& piece) {

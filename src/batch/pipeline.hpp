@@ -19,27 +19,35 @@ struct Piece {
   BagRange range;
 };
 
+// Where bags go, one after another. The strides are in bytes.
+struct Target {
+  void* rows;
+  std::int64_t stride;
+  void* winners;  // may be null
+  std::int64_t winners_stride;
+
+  [[nodiscard]] Target after(std::int64_t bags) const {
+    return {advance(rows, bags * stride), stride,
+            winners == nullptr ? nullptr : advance(winners, bags * winners_stride), winners_stride};
+  }
+};
+
 // A piece that has a call of its own, with all decided. Any thread may pool it.
 struct SettledPiece : Piece {
   const Kernel* kernel;
   std::int64_t length;  // of each bag, if they have one
-  // In elements of the output, or of the winners: where its first bag goes, and the step to the
-  // next.
-  std::int64_t start;
-  std::int64_t stride;
+  Target target;
   Vector weights;
 };
 
-// Makes the kernel. `start`, `stride` and `weights` are as above.
-SettledPiece settle(const ForwardPlan& plan, const Piece& piece, std::int64_t start,
-                    std::int64_t stride, const Vector& weights);
+// Makes the kernel.
+SettledPiece settle(const ForwardPlan& plan, const Piece& piece, const Target& target,
+                    const Vector& weights);
 
 // Both return the kernels' statuses, or'ed together. The first takes whole features of one batch
-// size, with a weight for each lookup if any. `winners` is null, or dense and of the output's
-// shape.
+// size, with a weight for each lookup if any.
 std::int64_t pool(const ForwardPlan& plan, std::span<const Piece> pieces, const Rows& output);
-std::int64_t pool(const ForwardPlan& plan, std::span<const SettledPiece> pieces, const Rows& output,
-                  void* winners);
+std::int64_t pool(const ForwardPlan& plan, std::span<const SettledPiece> pieces);
 
 // Drops from every cache the rows that a piece looks up.
 void evict_rows(const Piece& piece);

@@ -5,8 +5,8 @@
 
 namespace bagjit {
 
-// With every kernel made, it takes no lock. Only several threads need working memory, which comes
-// from `arena`, or else from the stack and then the heap.
+// With every kernel made, it takes no lock. Only several threads, raw ids and choices need
+// working memory, which comes from `arena`, or else from the stack and then the heap.
 Report run_request(const ForwardPlan& plan, const Request& given, const MutableMatrix& matrix,
                    std::span<std::int32_t> given_winners, Arena* arena);
 

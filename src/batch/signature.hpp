@@ -15,7 +15,7 @@ namespace refuse {
 [[gnu::always_inline]] inline void require_signature(const Name& owner, const FeatureInput& input,
                                                      const Signature& signature,
                                                      bool needs_weights) {
-  const auto& [indices, bags, weights] = input;
+  const auto& [indices, bags, weights, shared, choices] = input;
   if (indices.type != signature.index_type && indices.size != 0)
     refuse::signature_type(owner.field(".indices"), indices.type, "index_type",
                            signature.index_type);

@@ -17,6 +17,8 @@ struct Job {
   std::int64_t* rows;  // for all of those indices
   std::int64_t first;
   std::int64_t last;
+  std::int64_t times;        // that the caller repeats them
+  std::int64_t unknown = 0;  // receives the ids without a row
 };
 
 void follow_row_map(const TableShape& table, Block indices, std::int64_t* rows) {
@@ -48,7 +50,7 @@ void find_addresses(const Rows& table, const Keys& keys, Block indices, std::int
   }
 }
 
-void run(const ForwardPlan& plan, const Job& job) {
+void run(const ForwardPlan& plan, Job& job) {
   const CheckedFeature& feature = job.feature->feature;
   const TableShape& table = plan.tables().shapes()[feature.table];
   const Keys* const keys = table.keys;
@@ -58,7 +60,8 @@ void run(const ForwardPlan& plan, const Job& job) {
   for_id_blocks(*job.indices, job.first, job.last, [&](Block indices, std::int64_t position) {
     std::int64_t* const rows = job.rows + position;
     if (keys == nullptr) return static_cast<void>(std::ranges::copy(indices, rows));
-    translate_block(plan.tables().weights()[feature.table], table, padding, indices, rows);
+    job.unknown += translate_block(plan.tables().weights()[feature.table], table, padding, indices,
+                                   rows, job.times);
   });
 }
 
@@ -79,8 +82,9 @@ std::span<FeatureInput> with_own_bags(std::span<const FeatureInput> given, Arena
 
 }  // namespace
 
-void translate_block(const Rows& weight, const TableShape& table,
-                     std::optional<std::int64_t> padding, Block indices, std::int64_t* rows) {
+std::int64_t translate_block(const Rows& weight, const TableShape& table,
+                             std::optional<std::int64_t> padding, Block indices, std::int64_t* rows,
+                             std::int64_t times) {
   const Keys* const keys = table.keys;
   if (keys->ids != nullptr) {
     IdTable::of(*keys->ids).index().find(indices, rows);
@@ -91,33 +95,37 @@ void translate_block(const Rows& weight, const TableShape& table,
   }
   if (keys->overlay != nullptr) find_addresses(weight, *keys, indices, rows);
   mark_padding(indices, padding, rows);
-  if (keys->ids != nullptr) IdTable::of(*keys->ids).count({rows, indices.size()});
+  return keys->ids == nullptr ? 0 : IdTable::of(*keys->ids).count({rows, indices.size()}, times);
 }
 
-void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
+std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
   const std::span<const FeatureInput> given = request.arrays();
   const std::span<FeatureInput> own = with_own_bags(given, arena);
+  request.replace_arrays(own);
+  request.keep_repeats(arena);
   std::int64_t lookups = 0;
   for (FeatureInput& arrays : own) {
     lookups += arrays.indices.size;
     arrays.indices.data = arena.array<std::int64_t>(arrays.indices.size);
     arrays.indices.type = IndexType::int64;
   }
-  request.replace_arrays(own);
 
   const Team& team = plan.call().team;
   const std::int64_t tasks = team.tasks_for(lookups * plan.call().host.tuning.id_work);
   List<Job> jobs(&arena);
   jobs.reserve(tasks + plan.features().size());
-  request.for_each_feature([&](const Piece& piece, const Input&) {
+  request.for_each_feature([&](const Piece& piece, const Input& input) {
     const Indices& indices = given[piece.arrays - own.data()].indices;
     auto* const rows = static_cast<std::int64_t*>(const_cast<void*>(piece.arrays->indices.data));
+    request.for_stretches(piece, input, [&](const BagRange& range, std::int64_t times) {
+      const std::int64_t count = range.lookups();
+      for (std::int64_t i = 0, parts = share(tasks, count, lookups); i < parts; ++i) {
+        jobs.push_back({piece.feature, &indices, rows, range.position + count * i / parts,
+                        range.position + count * (i + 1) / parts, times});
+      }
+    });
     const std::int64_t first = piece.range.position;
     const std::int64_t count = piece.range.lookups();
-    for (std::int64_t i = 0, parts = share(tasks, count, lookups); i < parts; ++i) {
-      jobs.push_back({piece.feature, &indices, rows, first + count * i / parts,
-                      first + count * (i + 1) / parts});
-    }
     const Keys* const keys = plan.tables().shapes()[piece.feature->feature.table].keys;
     if (keys == nullptr || keys->ids == nullptr || count > plan.call().host.tuning.ids_up_front)
       return;
@@ -125,6 +133,9 @@ void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
       IdTable::of(*keys->ids).index().prefetch(read(indices, first + i));
   });
   team.run(std::ssize(jobs), tasks > 1, [&](std::int64_t i) { run(plan, jobs[i]); });
+  std::int64_t unknown = 0;
+  for (const Job& job : jobs) unknown += job.unknown;
+  return unknown;
 }
 
 }  // namespace bagjit

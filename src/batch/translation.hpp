@@ -6,12 +6,15 @@
 
 namespace bagjit {
 
-// One block of the indices of a table that has keys.
-void translate_block(const Rows& weight, const TableShape& table,
-                     std::optional<std::int64_t> padding, std::span<const std::int64_t> indices,
-                     std::int64_t* rows);
+// One block of the indices of a table that has keys. Each counts so many `times`. Returns
+// the raw ids that have no row.
+std::int64_t translate_block(const Rows& weight, const TableShape& table,
+                             std::optional<std::int64_t> padding,
+                             std::span<const std::int64_t> indices, std::int64_t* rows,
+                             std::int64_t times = 1);
 
-// The request then has arrays in `arena`, and its own are untouched.
-void translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena);
+// The request then has arrays in `arena`, and its own are untouched. Of a repeated bag only the
+// first is written: read them by `for_stretches`. Returns how many raw ids have no row.
+std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena);
 
 }  // namespace bagjit

@@ -103,7 +103,10 @@ Lookups Arguments::read(const bagjit_lookups& lookups, const Path& path) {
           .batch_sizes = read_span(lookups.batch_sizes, lookups.batch_sizes_size,
                                    path.field("batch_sizes_size")),
           .weights_by_position = lookups.weights_by_position != 0,
-          .translated = lookups.translated != 0};
+          .translated = lookups.translated != 0,
+          .by_feature = many(lookups.by_feature, lookups.by_feature_count, path.field("by_feature"),
+                             path.field("by_feature_count")),
+          .choices = read(lookups.choices, path.field("choices"))};
 }
 
 Table Arguments::read(const bagjit_table& table, const Path& path) {
@@ -183,7 +186,9 @@ TrainedTable Arguments::read(const bagjit_trained_table& table, const Path& path
 FeatureInput Arguments::read(const bagjit_feature_input& input, const Path& path) {
   return {.indices = read(input.indices, path.field("indices")),
           .bags = read(input.bags, path.field("bags")),
-          .sample_weights = read(input.sample_weights, path.field("sample_weights"))};
+          .sample_weights = read(input.sample_weights, path.field("sample_weights")),
+          .shared = input.shared != 0,
+          .choices = read(input.choices, path.field("choices"))};
 }
 
 Request Arguments::read(const bagjit_request& request, const Path& path) {
@@ -193,7 +198,8 @@ Request Arguments::read(const bagjit_request& request, const Path& path) {
           .by_feature = many(request.by_feature, request.feature_count, path.field("by_feature"),
                              path.field("feature_count")),
           .batch_sizes = read_span(request.batch_sizes, request.batch_sizes_size,
-                                   path.field("batch_sizes_size"))};
+                                   path.field("batch_sizes_size")),
+          .choices = read(request.choices, path.field("choices"))};
 }
 
 Signature Arguments::read(const bagjit_signature& signature, const Path& path) {

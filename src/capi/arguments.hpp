@@ -112,9 +112,10 @@ bagjit_status run(const bagjit_execution* execution, Body body) noexcept {
 // Stores the Report that body() returns.
 template <class Body>
 void report_to(bagjit_report* report, Body body) {
-  bagjit_report unwanted{sizeof unwanted, 0};
+  bagjit_report unwanted{sizeof unwanted, 0, 0, 0};
   const Output output(report != nullptr ? report : &unwanted, "report");
-  output.store({.struct_size = 0, .skipped = body().skipped});
+  const Report result = body();
+  output.store({0, result.skipped, result.unknown, result.version});
 }
 
 }  // namespace bagjit::capi

@@ -91,6 +91,13 @@ inline constexpr std::size_t oldest_size<bagjit_trained_table> = offsetof(bagjit
                                                                           low_halves);
 template <>
 inline constexpr std::size_t oldest_size<bagjit_admission> = offsetof(bagjit_admission, half_life);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_feature_input> = offsetof(bagjit_feature_input,
+                                                                          shared);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_request> = offsetof(bagjit_request, choices);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_report> = offsetof(bagjit_report, unknown);
 
 // The `struct_size` at `source`, once it is known to be plausible.
 std::size_t checked_size(const void* source, std::size_t oldest, const Path& path);

@@ -50,10 +50,13 @@ void IdTable::find(std::span<const std::int64_t> block, std::optional<std::int64
   mark_padding(block, padding_id, rows);
 }
 
-void IdTable::count(std::span<const std::int64_t> rows) const {
+std::int64_t IdTable::count(std::span<const std::int64_t> rows, std::int64_t times) const {
   Tally& tally = tallies_[static_cast<unsigned>(sched_getcpu()) % tallies_.size()];
-  tally.hits.fetch_add(std::ranges::count_if(rows, [](auto row) { return row >= 0; }), relaxed);
-  if (const auto misses = std::ranges::count(rows, no_row)) tally.misses.fetch_add(misses, relaxed);
+  tally.hits.fetch_add(times * std::ranges::count_if(rows, [](auto row) { return row >= 0; }),
+                       relaxed);
+  const std::int64_t misses = times * std::ranges::count(rows, no_row);
+  if (misses != 0) tally.misses.fetch_add(misses, relaxed);
+  return misses;
 }
 
 void IdTable::require_room(const Indices& ids, std::span<const std::int64_t> rows) const {

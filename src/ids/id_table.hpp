@@ -67,7 +67,9 @@ class IdTable {
   void find(std::span<const std::int64_t> block, std::optional<std::int64_t> padding_id,
             std::int64_t* rows) const;
   // Counts the hits and the misses among rows that `find` gave.
-  void count(std::span<const std::int64_t> rows) const;
+  // Each counts so many `times`. Returns the misses.
+  // NOLINTNEXTLINE(modernize-use-nodiscard)
+  std::int64_t count(std::span<const std::int64_t> rows, std::int64_t times = 1) const;
 
   // Both take what `find` gave for these ids. Only the first can fail.
   [[nodiscard]] bool surely_has_room(std::int64_t lookups) const {

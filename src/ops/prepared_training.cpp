@@ -44,8 +44,10 @@ class PreparedTraining::State {
         kernels_(tables.size()) {
     execution_.workspace = &workspace_;
     // An empty batch goes through the checks of the features, and shows which kernels they need.
-    Lookups empty = lookups_of(Request{}, features_);
-    if (signature.sample_weights) empty.sample_weights = {this, *signature.sample_weights, 0};
+    FeatureInput none;
+    if (signature.sample_weights) none.sample_weights = {this, *signature.sample_weights, 0};
+    const std::vector inputs(features_.size(), none);
+    const Lookups empty = lookups_of({.by_feature = inputs});
     std::int64_t width = 0;
     for (const Feature& feature : features_) {
       if (feature.table >= 0 && feature.table < std::ssize(tables))
@@ -62,54 +64,49 @@ class PreparedTraining::State {
         fail(ErrorCode::invalid_argument, "grad_output.format = %s: must be %s, the signature's",
              name(grad_output.format), name(signature_.output));
       }
-      if (request.by_feature.empty()) {
-        Batch batch{checked_lookups({""}, request, features_), grad_output, options.winners};
-        batch.lookups.batch_sizes = request.batch_sizes;
-        return trainer_.step(call, {&batch, 1}, options.lr);
-      }
-      require_one_layout(request, features_.size());
-      const std::span<const std::int64_t> sizes = request.batch_sizes;
-      if (!sizes.empty()) require_batch_size_count({""}, sizes, features_.size());
-      List<Lookups> features = call.list<Lookups>(features_.size());
-      for (std::int64_t f = 0; f < std::ssize(features_); ++f) {
-        features.push_back(
-            checked_lookups({"by_feature", f}, request.by_feature[f], {&features_[f], 1}));
-        if (!sizes.empty()) features.back().batch_sizes = sizes.subspan(f, 1);
-      }
-      return trainer_.step(call, SplitBatch{features, grad_output, options.winners}, options.lr);
+      require_fitting(request);
+      const Batch batch{lookups_of(request), grad_output, options.winners};
+      return trainer_.step(call, {&batch, 1}, options.lr);
     });
   }
 
  private:
-  [[nodiscard]] Lookups lookups_of(const auto& arrays, std::span<const Feature> features) const {
-    Lookups lookups{.indices = arrays.indices,
-                    .bags = arrays.bags,
-                    .sample_weights = arrays.sample_weights,
+  [[nodiscard]] Lookups lookups_of(const Request& request) const {
+    Lookups lookups{.indices = request.indices,
+                    .bags = request.bags,
+                    .sample_weights = request.sample_weights,
                     .skip_bad_indices = signature_.skip_bad_indices,
-                    .weights_by_position =
-                        signature_.weights_by_position && arrays.sample_weights.data != nullptr};
-    if (features_.size() > 1 || features[0].pooling != Pooling::none) {
-      lookups.features = features;
+                    .batch_sizes = request.batch_sizes,
+                    .by_feature = request.by_feature,
+                    .choices = request.choices};
+    lookups.weights_by_position =
+        signature_.weights_by_position && some_weights(lookups).data != nullptr;
+    const Feature& first = features_[0];
+    if (features_.size() > 1 || first.pooling != Pooling::none || !request.by_feature.empty()) {
+      lookups.features = features_;
       return lookups;
     }
-    // A list of features must be pooled.
-    lookups.table = features[0].table;
+    // In the flat layout, a list of features must be pooled.
+    lookups.table = first.table;
     lookups.pooling = Pooling::none;
-    lookups.padding_idx = features[0].padding_idx;
-    lookups.translated = features[0].translated;
-    lookups.bags = {};
-    if (!features[0].weighted) lookups.sample_weights = {};
+    lookups.padding_idx = first.padding_idx;
+    lookups.translated = first.translated;
+    if (!first.weighted) lookups.sample_weights = {};
     return lookups;
   }
 
-  [[nodiscard]] Lookups checked_lookups(const Name& owner, const auto& arrays,
-                                        std::span<const Feature> features) const {
-    const Lookups lookups = lookups_of(arrays, features);
-    const bool weighted =
-        signature_.sample_weights && std::ranges::any_of(features, &Feature::weighted);
-    require_signature(owner, {arrays.indices, lookups.bags, arrays.sample_weights}, signature_,
-                      weighted);
-    return lookups;
+  void require_fitting(const Request& request) const {
+    const auto require = [&](const Name& owner, const auto& arrays, std::span<const Feature> own) {
+      require_signature(owner,
+                        {arrays.indices, bags_of(arrays.indices, arrays.bags, own[0].pooling),
+                         arrays.sample_weights},
+                        signature_,
+                        signature_.sample_weights && std::ranges::any_of(own, &Feature::weighted));
+    };
+    if (request.by_feature.empty()) return require({""}, request, features_);
+    require_one_layout(request, features_.size());
+    for (std::int64_t f = 0; f < std::ssize(features_); ++f)
+      require({"by_feature", f}, request.by_feature[f], {&features_[f], 1});
   }
 
   std::vector<Feature> features_;

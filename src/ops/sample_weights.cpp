@@ -6,6 +6,7 @@
 #include "bagjit/backward.hpp"
 #include "batch/bags.hpp"
 #include "batch/scoring.hpp"
+#include "ops/shared_weights.hpp"
 #include "portable/codecs.hpp"
 
 namespace bagjit {
@@ -123,6 +124,8 @@ Report sample_weights_backward(std::span<const Matrix> tables, const Batch& batc
                                const MutableVector& grad_sample_weights,
                                const Execution& execution) {
   require_at_most("tables", std::ssize(tables), max_tables);
+  if (!batch.lookups.by_feature.empty() || batch.lookups.choices.size != 0)
+    return sample_weights_by_parts(tables, batch, grad_sample_weights, execution);
   return with_call(execution, [&](Call& call) {
     return differentiate(call, tables, batch, grad_sample_weights);
   });

@@ -17,6 +17,8 @@ void require_plain_bags(const Lookups& lookups) {
   refuse_for_scores(!lookups.features.empty(), "features");
   refuse_for_scores(lookups.table != 0, "lookups.table");
   refuse_for_scores(!lookups.batch_sizes.empty(), "batch_sizes");
+  refuse_for_scores(!lookups.by_feature.empty(), "by_feature");
+  refuse_for_scores(lookups.choices.size != 0, "choices");
 }
 
 const Execution& without_a_workspace(const Execution& execution) {

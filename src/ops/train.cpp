@@ -1,5 +1,6 @@
 #include "bagjit/train.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "formulas/formulas.hpp"
@@ -18,10 +19,13 @@ std::int64_t floats_per_row(Moment moment, std::int64_t width) {
 }
 
 void require_no_fp64(std::span<const Batch> batches) {
+  const auto has_fp64 = [](const auto& arrays) {
+    return arrays.sample_weights.data != nullptr && arrays.sample_weights.format == Format::fp64;
+  };
   for (const Batch& batch : batches) {
-    const Vector& weights = batch.lookups.sample_weights;
-    if (batch.grad_output.format == Format::fp64 ||
-        (weights.data != nullptr && weights.format == Format::fp64)) {
+    require_at_most("features", std::ssize(batch.lookups.by_feature), max_tables);
+    if (batch.grad_output.format == Format::fp64 || has_fp64(batch.lookups) ||
+        std::ranges::any_of(batch.lookups.by_feature, has_fp64)) {
       fail(ErrorCode::invalid_argument,
            "grad_output or sample_weights is fp64: training takes fp32, bf16 or fp16");
     }
@@ -107,15 +111,6 @@ Report Trainer::step(Call& call, std::span<const Batch> batches, std::optional<d
   List<Rows> views = written_views(call, batches.size());
   Groups groups(call, weights_);
   const Report report = groups.sort(batches, views);
-  update(call, groups);
-  return report;
-}
-
-Report Trainer::step(Call& call, const SplitBatch& batch, std::optional<double> lr) {
-  begin(lr);
-  List<Rows> views = written_views(call, batch.features.size());
-  Groups groups(call, weights_);
-  const Report report = groups.sort(batch, views);
   update(call, groups);
   return report;
 }

@@ -24,7 +24,6 @@ class Trainer {
 
   // `lr` replaces the optimizer's.
   Report step(Call& call, std::span<const Batch> batches, std::optional<double> lr = {});
-  Report step(Call& call, const SplitBatch& batch, std::optional<double> lr);
 
  private:
   struct Counter {

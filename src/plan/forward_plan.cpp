@@ -42,7 +42,8 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
   const auto is_unpooled = [](const Feature& feature) { return feature.pooling == Pooling::none; };
   const FeatureRules rules{
       signature.sample_weights.has_value(),
-      source != Source::lookups_features && std::ranges::all_of(features, is_unpooled)};
+      source != Source::lookups_features && std::ranges::all_of(features, is_unpooled),
+      signature.weights_by_position, true};
   const std::int64_t value_bytes = known(signature.output) ? layout(signature.output).bytes(1) : 0;
   for (std::int64_t i = 0; i < std::ssize(features); ++i) {
     const Name name = source == Source::lookups ? Name{""} : Name{"features", i};
@@ -60,12 +61,14 @@ ForwardPlan::ForwardPlan(Call& call, const CheckedTables& tables, std::span<cons
         .dealt_sixteenths = call.prefetch.dealt_sixteenths(
             table, pressure, table.width * value_bytes, up_front.most_up_front >= 0),
         .feature = {feature.table, feature.pooling, feature.padding, feature.weighted,
-                    feature.translated, sums_values(features[i], table)}};
+                    feature.translated, sums_values(features[i], table), feature.by_position,
+                    feature.has_own_weights}};
     if (feature.translated || shape.keys != nullptr) [[unlikely]]
       take_translated(planned.args, shape.keys);
     if (table.width != 0) planned.kernels[0] = kernels_for(planned, {});
     width_ += table.width;
-    weighted_ |= feature.weighted;
+    weighted_ |= feature.weighted && !feature.has_own_weights;
+    by_position_ |= feature.by_position;
     most_work_ = std::max(most_work_, call.work_of_lookup(table));
   }
 }
@@ -82,11 +85,13 @@ inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
     kind = kind << bits | static_cast<std::uint64_t>(value);
   };
   add(table.width, std::bit_width(std::uint64_t{max_width}));
-  add(table.format, 7);
+  add(table.format, 5);
   add(planned.feature.pooling, 2);
   add(planned.feature.padding >= 0, 1);
   add(planned.args.row_map != nullptr, 1);
   add(planned.feature.weighted, 1);
+  add(planned.feature.by_position, 1);
+  add(planned.feature.has_own_weights, 1);
   add(planned.feature.whole_values, 1);
   add(planned.is_translated(), 1);
   // Features of one kind share a call, in which a bad offset can lead one into the next's lookups.
@@ -133,9 +138,8 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
   gather.format = table.format;
   gather.indices = integer(index_type());
   if (feature.weighted) {
-    gather.weighting =
-        signature_.weights_by_position ? Weighting::by_position : Weighting::by_lookup;
-    gather.weight_format = *signature_.sample_weights;
+    gather.weighting = feature.by_position ? Weighting::by_position : Weighting::by_lookup;
+    gather.weight_format = feature.has_own_weights ? Format::fp32 : *signature_.sample_weights;
   }
   gather.bags = gather.by_position() && shape == BagShape::single ? BagShape::fixed : shape;
   if (shape == BagShape::offsets || shape == BagShape::lengths)

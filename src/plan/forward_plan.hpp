@@ -34,7 +34,8 @@ void take_translated(TableArgs& args, const Keys* keys);
 
 class ForwardPlan {
  public:
-  // Where the features were given. They may all be unpooled, except in `Lookups::features`.
+  // Where the features were given. They may all be unpooled, except in the features of flat
+  // `Lookups`.
   enum class Source { lookups, lookups_features, prepared };
 
   // It refers to its first three arguments.
@@ -64,14 +65,19 @@ class ForwardPlan {
   [[nodiscard]] std::optional<std::int64_t> padding_of(const FeaturePlan& feature) const {
     return given_[&feature - features_.data()].padding_idx;
   }
+  [[nodiscard]] std::span<const float> own_weights_of(const FeaturePlan& feature) const {
+    return given_[&feature - features_.data()].position_weights;
+  }
   [[nodiscard]] std::int64_t output_width() const { return width_; }
   [[nodiscard]] std::int64_t width_of(const FeaturePlan& feature) const {
     return tables_.shapes()[feature.feature.table].width;
   }
   // The work of a lookup in the costliest table.
   [[nodiscard]] std::int64_t most_work() const { return most_work_; }
-  // Whether some feature reads sample weights.
+  // Whether some feature reads a request's sample weights.
   [[nodiscard]] bool weighted() const { return weighted_; }
+  // Whether some feature has weights by position.
+  [[nodiscard]] bool by_position() const { return by_position_; }
   [[nodiscard]] bool unpooled() const {
     return !features_.empty() && features_[0].feature.pooling == Pooling::none;
   }
@@ -92,6 +98,7 @@ class ForwardPlan {
   std::int64_t width_ = 0;
   std::int64_t most_work_ = 0;
   bool weighted_ = false;
+  bool by_position_ = false;
 };
 
 }  // namespace bagjit

@@ -52,10 +52,18 @@ void refuse::translated(Name name) {
        name.field(".translated").text().data());
 }
 
+void refuse::own_weights(Name name) {
+  fail(ErrorCode::invalid_argument,
+       "%s: only forward takes them; give them as sample_weights with weights_by_position",
+       name.field(".position_weights").text().data());
+}
+
 void require_one_description(const Lookups& lookups, const Name& owner) {
   require_at_most("features", std::ssize(lookups.features), max_tables);
-  if (lookups.weights_by_position && lookups.sample_weights.data == nullptr &&
-      lookups.indices.size != 0) {
+  require_at_most("features", std::ssize(lookups.by_feature), max_tables);
+  const auto has_indices = [](const auto& arrays) { return arrays.indices.size != 0; };
+  if (lookups.weights_by_position && some_weights(lookups).data == nullptr &&
+      (has_indices(lookups) || std::ranges::any_of(lookups.by_feature, has_indices))) {
     fail(ErrorCode::invalid_argument, "%s: must not be set without sample_weights",
          owner.field(".weights_by_position").text().data());
   }

@@ -41,12 +41,16 @@ struct CheckedFeature {
   bool weighted = false;
   bool translated = false;
   bool whole_values = false;
+  bool by_position = false;      // only if weighted
+  bool has_own_weights = false;  // by position
 };
 
 // What the call around a feature allows.
 struct FeatureRules {
   bool has_weights = false;
   bool may_be_unpooled = false;
+  bool by_position = false;  // all its weights
+  bool may_have_own_weights = false;
 };
 
 namespace refuse {
@@ -55,6 +59,7 @@ namespace refuse {
 [[noreturn]] void padding(Name name, std::int64_t padding, std::int64_t rows);
 [[noreturn]] void weighted_pooling(Name name);
 [[noreturn]] void translated(Name name);
+[[noreturn]] void own_weights(Name name);
 }  // namespace refuse
 
 inline CheckedFeature checked(const Name& name, const Feature& feature,
@@ -71,14 +76,31 @@ inline CheckedFeature checked(const Name& name, const Feature& feature,
   if (feature.translated &&
       (feature.padding_idx || table.row_map != nullptr || table.keys != nullptr))
     refuse::translated(name);
-  const bool weighted = feature.weighted && rules.has_weights;
+  const bool has_own_weights = !feature.position_weights.empty();
+  const bool weighted = has_own_weights || (feature.weighted && rules.has_weights);
   if (weighted && feature.pooling != Pooling::sum) refuse::weighted_pooling(name);
-  return {feature.table, feature.pooling, padding, weighted, feature.translated};
+  if (has_own_weights && !rules.may_have_own_weights) refuse::own_weights(name);
+  return {feature.table,
+          feature.pooling,
+          padding,
+          weighted,
+          feature.translated,
+          false,
+          has_own_weights || (weighted && rules.by_position),
+          has_own_weights};
 }
 
 // The feature of a call that lists none.
 inline Feature lone_feature(const Lookups& lookups) {
   return {lookups.table, lookups.pooling, lookups.padding_idx, true, lookups.translated};
+}
+
+// The call's sample weights, or those of the first feature that has its own.
+inline Vector some_weights(const Lookups& lookups) {
+  for (const FeatureInput& input : lookups.by_feature) {
+    if (input.sample_weights.data != nullptr) return input.sample_weights;
+  }
+  return lookups.sample_weights;
 }
 
 // Refuses lookups that set both their own table, pooling or padding, and features, or that say how

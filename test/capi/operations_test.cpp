@@ -140,6 +140,58 @@ TEST(CApiFeatures, HaveTheirOwnBatchSizesAndWeightsByPosition) {
   EXPECT_EQ(output, (std::array<float, 3>{210, 40, 8}));
 }
 
+TEST(CApiFeatures, ShareTheirBagsInForwardAndBackward) {
+  const std::array<float, 3> table{1, 2, 4};
+  const std::array<std::int64_t, 3> indices{0, 1, 2};
+  const std::array<std::int32_t, 4> choices{0, 0, 1, 0};
+  const bagjit_indices all{indices.data(), BAGJIT_INDEX_INT64, 3};
+  const std::array<bagjit_feature_input, 2> inputs{
+      {{.struct_size = sizeof inputs[0],
+        .indices = all,
+        .bags = {.form = BAGJIT_BAGS_FIXED, .count = 1, .length = 3},
+        .shared = 1},
+       {.struct_size = sizeof inputs[0],
+        .indices = all,
+        .bags = {.form = BAGJIT_BAGS_FIXED, .count = 2, .length = 1},
+        .choices = {&choices[2], BAGJIT_INDEX_INT32, 2}}}};
+  const bagjit_feature feature{.struct_size = sizeof feature};
+  const std::array features{feature, feature};
+  const bagjit_table c_table{sizeof c_table,
+                             {table.data(), BAGJIT_FORMAT_FP32, 3, 1, BAGJIT_DENSE}};
+  const bagjit_lookups lookups{.struct_size = sizeof lookups,
+                               .features = features.data(),
+                               .feature_count = 2,
+                               .by_feature = inputs.data(),
+                               .by_feature_count = 2};
+  Array output(2, 2, 0);
+  ASSERT_OK(
+      bagjit_forward(&c_table, 1, &lookups, address(output.out()), nullptr, nullptr, nullptr));
+  EXPECT_EQ(output.values, (Floats{7, 2, 7, 1}));
+
+  Array gradient(3, 1, 0);
+  const bagjit_batch batch{sizeof batch, &lookups, output.in()};
+  ASSERT_OK(bagjit_backward(address(gradient.out()), 1, &batch, 1, nullptr, nullptr, nullptr));
+  EXPECT_EQ(gradient.values, (Floats{15, 16, 14}));
+
+  const bagjit_signature signature{.struct_size = sizeof signature,
+                                   .index_type = BAGJIT_INDEX_INT64};
+  const std::array<std::int64_t, 2> sizes{1, 2};
+  const bagjit_request request{.struct_size = sizeof request,
+                               .indices = all,
+                               .bags = {.form = BAGJIT_BAGS_FIXED, .count = 3, .length = 1},
+                               .batch_sizes = sizes.data(),
+                               .batch_sizes_size = 2,
+                               .choices = {choices.data(), BAGJIT_INDEX_INT32, 4}};
+  bagjit_prepared_forward* prepared = nullptr;
+  ASSERT_OK(bagjit_prepared_forward_create(&c_table, 1, features.data(), 2, &signature, nullptr,
+                                           &prepared));
+  EXPECT_EQ(
+      bagjit_prepared_forward_run(prepared, &request, address(output.out()), nullptr, nullptr),
+      BAGJIT_OK);
+  bagjit_prepared_forward_destroy(prepared);
+  EXPECT_EQ(output.values, (Floats{1, 4, 1, 2}));
+}
+
 TEST_F(CApi, ForwardWithFeaturesAndAPrunedTable) {
   Array narrow(3, 5, 5);
   const std::vector<std::int32_t> row_map{2, -1, 0, 1, 1, 0, 2};
