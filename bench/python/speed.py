@@ -1,6 +1,6 @@
 """Times bagjit beside PyTorch, from Python.
 
-    python bench/python/speed.py [lookups] [norms] [block] [--threads N] [--compile]
+    python bench/python/speed.py [lookups] [steps] [norms] [block] [--threads N] [--compile]
 
 The rivals of a line take turns on the same inputs, and a ratio is the median over the rounds.
 """
@@ -107,6 +107,36 @@ def adagrad_steps(starts: Tensor, grad: Tensor, rows: int = 1_000_000) -> dict[s
     }
 
 
+def steps(arguments: argparse.Namespace) -> Iterator[Line]:
+    for widths in (16, 64, 64, 64, 1), (429, 400, 400, 400, 1), (1024, 4096, 1024):
+        rivals = {}
+        for name, optim in ("bagjit", bagjit.optim), ("fused", torch.optim):
+            layers = nn.Sequential(*itertools.starmap(nn.Linear, itertools.pairwise(widths)))
+            layers(torch.randn(8, widths[0])).sum().backward()
+            rivals[name] = optim.Adam(layers.parameters(), fused=True).step
+        yield f"Adam on layers of {', '.join(map(str, widths))}", rivals, 3
+
+    table = bagjit.nn.EmbeddingBag(1_000_000, 64, mode="sum")
+    optimizer = bagjit.optim.Adagrad(table.parameters())
+    ids, grad = torch.randint(1_000_000, (256, BAG_LENGTH)), torch.randn(256, 64)
+
+    def step(log: Callable[[Any], object]) -> None:
+        optimizer.zero_grad()
+        table(ids).backward(grad)
+        log(table.weight.grad)
+        optimizer.step()
+
+    logs: dict[str, Callable[[Tensor], object]] = {
+        "bagjit": lambda g: None,
+        "abs().max()": lambda g: g.abs().max(),
+        "pow(2).sum()": lambda g: g.pow(2).sum(),
+        "view(-1).norm()": lambda g: g.view(-1).norm(),
+        "to_sparse()": lambda g: g.to_sparse(),
+    }
+    rivals = {name: functools.partial(step, log) for name, log in logs.items()}
+    yield "a step on 1M x 64, alone and with logging", rivals, 1
+
+
 def norms(arguments: argparse.Namespace) -> Iterator[Line]:
     for function, width in itertools.product(("layer_norm", "rms_norm"), arguments.widths):
         input, grad = torch.randn(2, arguments.tokens, width, dtype=BF16).unbind()
@@ -156,7 +186,7 @@ def block(arguments: argparse.Namespace) -> Iterator[Line]:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (lookups, norms, block)}
+    suites = {suite.__name__: suite for suite in (lookups, steps, norms, block)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; default: all")
     parser.add_argument("--threads", type=int, default=1)

@@ -96,7 +96,7 @@ def draw_batches(draw: Callable[[], Any], size: int) -> list[Any]:
 def model_cells(name: str, mode: str, size: int, options: argparse.Namespace) -> Iterator[Result]:
     model = MODELS[name]
     ours = {r: row.way for r, row in ROWS.items() if r in options.rows and mode in row.modes}
-    if not ours or (model.is_penalized and mode == INFERENCE):
+    if not ours or (model.only_trains and mode == INFERENCE):
         return
     peers = {"PyTorch": Way()}
     if model.is_penalized:  # the sum is dense either way, and either may be the faster

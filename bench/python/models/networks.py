@@ -1,4 +1,4 @@
-"""Three published models in plain PyTorch, with one module for each table, and data for them.
+"""Published models in plain PyTorch, with one module for each table, and data for them.
 
 A network is a `lookups` module, which is its embedding part, and a `head`.
 """
@@ -163,17 +163,23 @@ class Model(NamedTuple):
     optimizer: str  # a class of both torch.optim and bagjit.optim, which takes sparse gradients
     lr: float
     is_penalized: bool = False  # so that its tables' gradients are dense
+    only_trains: bool = False  # its inference is another model's
 
 
 MODELS = {
     "dlrm": Model(lambda: Network(ClickLookups(), DlrmHead()), clicks, "SGD", 0.1),
     "deepfm": Model(lambda: Network(FieldLookups(), DeepFmHead()), clicks, "Adagrad", 1e-3),
+    # 52 sparse Embeddings under the rule that costs PyTorch least.
+    "deepfm-sgd": Model(
+        lambda: Network(FieldLookups(), DeepFmHead()), clicks, "SGD", 0.01, only_trains=True
+    ),
     "deepfm-l2": Model(
         lambda: Network(FieldLookups(PENALIZED_ROWS, L2), DeepFmHead()),
         lambda size: clicks(size, PENALIZED_ROWS),
         "Adagrad",
         1e-3,
         is_penalized=True,
+        only_trains=True,
     ),
     "fasttext": Model(
         lambda: Network(TextLookups(), TextHead(TEXT_WIDTH, CLASSES)), texts, "SGD", 0.5

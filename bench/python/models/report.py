@@ -36,22 +36,22 @@ class Result(NamedTuple):
             f"{t.bagjit_us:9,.1f} {t.peer_us:9,.1f} {t.ratio:6.2f}x {t.peer:16}"
             for t in filter(None, self[1:])
         ]
-        return f"{row:13} {model:9} {mode:9} {batch:5} {threads:7} {' '.join(timings)}".rstrip()
+        return f"{row:13} {model:10} {mode:9} {batch:5} {threads:7} {' '.join(timings)}".rstrip()
 
 
 HEADING = (
-    f"{'':48}{'embedding part, µs':45}whole step, µs\n"
-    f"{'row':13} {'model':9} {'mode':9} {'batch':>5} threads"
+    f"{'':49}{'embedding part, µs':45}whole step, µs\n"
+    f"{'row':13} {'model':10} {'mode':9} {'batch':>5} threads"
     + f" {'bagjit':>9} {'peer':>9} {'ratio':>7} {'':16}"
     * 2
 ).rstrip()
 
-MANY_TABLES = "dlrm", "deepfm"
+MANY_TABLES = "dlrm", "deepfm", "deepfm-sgd"
 # The models that a row's summary covers, and the least for its worst cell and its mean.
 TARGETS = {
-    ("convert", (*MANY_TABLES, "fasttext")): (1, 1.3),
+    ("convert", (*MANY_TABLES, "fasttext")): (1, 1.4),
     ("convert", ("deepfm-l2",)): (1, 1),
-    ("optim", (*MANY_TABLES, "fasttext")): (1.5, 3),
+    ("optim", (*MANY_TABLES, "fasttext")): (1.5, 2.5),
     ("optim", ("deepfm-l2",)): (1, 1),
     ("compile", MANY_TABLES): (1, 2),
     ("collection", MANY_TABLES): (3, 5),
@@ -91,11 +91,11 @@ def _summary(results: list[Result], target: tuple[float, float] | None) -> dict[
 def print_summaries(rows: list[dict[str, Any]]) -> None:
     print("\nThe worst cell and the geometric mean")
     print(
-        f"{'row':13} {'models':22} cells {'embedding part':>15} {'whole step':>15} {'target':>15}"
+        f"{'row':13} {'models':34} cells {'embedding part':>15} {'whole step':>15} {'target':>15}"
     )
     for row in rows:
         pairs = (row[name] for name in ("embedding_part", "whole_step", "target"))
         figures = [f"{p['worst']:6.2f}x {p['mean']:6.2f}x" if p else " " * 15 for p in pairs]
         verdict = {True: "met", False: "missed", None: ""}[row["met"]]
-        start = f"{row['row']:13} {', '.join(row['models']):22} {row['cells']:5}"
+        start = f"{row['row']:13} {', '.join(row['models']):34} {row['cells']:5}"
         print(" ".join([start, *figures, verdict]).rstrip())
