@@ -255,7 +255,7 @@ class OptimizerStep {
     return update.scale * real_of(call_method<"norm">(python_, values.get()).get());
   }
 
-  // The library takes all parameters that share their settings at once: nearly always, all.
+  // The library takes all parameters that share their settings at once.
   void place(Update& update, double norm) {
     const GroupSettings& settings = *update.settings;
     Optimizer own = settings.optimizer;
@@ -267,14 +267,16 @@ class OptimizerStep {
     // The kernel clamps before it scales.
     own.clip = update.clamps ? std::optional(*own.clip / update.scale) : std::nullopt;
     if (update.is_undamped) own.dampening = 0;
+    const bool sweeps = update.dense && !update.parts && can_sweep(own, update.weight);
     auto call = std::ranges::find_if(calls_, [&](const Call& other) {
       const Optimizer& theirs = other.tables.optimizer();
-      return own.lr == theirs.lr && own.grad_scale == theirs.grad_scale &&
+      return sweeps == other.tables.sweeps() && std::ssize(other.updates) < max_tables / 2 &&
+             own.lr == theirs.lr && own.grad_scale == theirs.grad_scale &&
              own.clip == theirs.clip && own.dampening == theirs.dampening &&
              PyObject_RichCompareBool(settings.given.get(), other.updates[0]->settings->given.get(),
                                       Py_EQ) == 1;
     });
-    if (call == calls_.end()) call = calls_.insert(call, Call{TableGroup(own)});
+    if (call == calls_.end()) call = calls_.insert(call, Call{TableGroup(own, sweeps)});
     call->updates.push_back(&update);
     call->tables.add(update.weight, update.table, update.parts.get(),
                      update.dense ? OptionalTensor(tensor_of(update.dense.get())) : std::nullopt);

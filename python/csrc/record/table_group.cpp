@@ -3,12 +3,16 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <numeric>
-#include <type_traits>
 
 #include "../runtime.hpp"
 
 namespace bagjit::python {
 namespace {
+
+// A sweep goes through memory in rows of this width, whatever the parameter's own. Narrow rows each
+// have a fixed cost, and the next of these is in the first cache when its turn comes.
+constexpr std::int64_t swept_width = 512;
+constexpr Prefetch swept_prefetch{.distance = 1, .level = CacheLevel::l1};
 
 // As `matrix_of`, for a tensor of any shape.
 Matrix as_rows(Tensor& tensor, const char* name) {
@@ -20,22 +24,16 @@ Matrix as_rows(Tensor& tensor, const char* name) {
   return {values.data, values.format, rows, width, row_bytes(values.format, width)};
 }
 
-template <class Void>
-BasicMatrix<Void> joined(const BasicMatrix<Void>& matrix, std::int64_t together) {
-  return {matrix.data, matrix.format, matrix.rows / together, matrix.width * together,
-          matrix.stride_bytes * together};
-}
-
-// The rows from `first` on, as one.
-template <class Void>
-BasicMatrix<Void> tail_of(const BasicMatrix<Void>& matrix, std::int64_t first) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
-  return joined<Void>({static_cast<Byte*>(matrix.data) + first * matrix.stride_bytes, matrix.format,
-                       matrix.rows - first, matrix.width, matrix.stride_bytes},
-                      matrix.rows - first);
-}
-
 }  // namespace
+
+bool can_sweep(const Optimizer& optimizer, const Tensor& parameter) {
+  using enum Rule;
+  constexpr std::array elementwise_rules{sgd, momentum_sgd, adagrad, adam, ftrl};
+  return std::ranges::count(elementwise_rules, optimizer.rule) != 0 && !optimizer.max_row_norm &&
+         (parameter.scalar_type() == ScalarType::Float ||
+          optimizer.rounding == Rounding::nearest) &&
+         parameter.is_contiguous();
+}
 
 std::pair<std::int64_t, std::int64_t> rows_and_width(const Tensor& parameter) {
   const Shape sizes = parameter.sizes();
@@ -54,58 +52,47 @@ void TableGroup::add(const Tensor& parameter, TrainedTable table, PyObject* part
   const Matrix view = as_rows(rows, "weight");
   if (rows.get() != parameter.get()) copied_.emplace_back(parameter, rows);
   table.weight = {rows.mutable_data_ptr(), view.format, view.rows, view.width, view.stride_bytes};
-  const std::int64_t number = std::ssize(tables_);
-  tables_.push_back(table);
-  const std::size_t earlier_terms = terms_.batches.size();
-  if (parts != nullptr) terms_.add(parts, number);
-  if (!dense) return;
-  const Matrix gradient = as_rows(viewed_.emplace_back(*dense), "a gradient");
-  const bool is_alone = terms_.batches.size() == earlier_terms;
-  add_dense(number, gradient, is_alone ? rows_to_join(table, gradient) : 1);
-}
-
-// A dense gradient looks up each row once. Narrow rows are joined, since each has a fixed cost.
-void TableGroup::add_dense(std::int64_t number, const Matrix& gradient, std::int64_t together) {
-  const auto add_term = [&](const Matrix& rows, std::int64_t table) {
-    dense_terms_.push_back(terms_.batches.size());
-    terms_.add(batch_of_rows({}, rows), table);
-  };
-  add_term(joined(gradient, together), number);
-  TrainedTable& table = tables_[number];
-  TrainedTable tail = table;
-  table.weight = joined(table.weight, together);
-  const std::int64_t body = gradient.rows - gradient.rows % together;
-  if (body == gradient.rows) return;
-  tail.weight = tail_of(tail.weight, body);
-  const auto divide = [&](auto state) {
-    const auto size = std::min<std::size_t>((table.*state).size(), body * gradient.width);
-    table.*state = (table.*state).first(size);
-    tail.*state = (tail.*state).subspan(size);
-  };
-  divide(&TrainedTable::first_moment);
-  divide(&TrainedTable::second_moment);
-  divide(&TrainedTable::low_halves);
-  add_term(tail_of(gradient, body), std::ssize(tables_));
-  tables_.push_back(tail);
-}
-
-// More than 1 only where no bit of the result depends on the row that an element is in.
-std::int64_t TableGroup::rows_to_join(const TrainedTable& table, const Matrix& gradient) const {
-  constexpr std::int64_t joined_width = 4096;
-  const MutableMatrix& weight = table.weight;
-  using enum Rule;
-  constexpr std::array elementwise_rules{sgd, momentum_sgd, adagrad, adam, ftrl};
-  const bool is_elementwise =
-      std::ranges::count(elementwise_rules, optimizer_.rule) != 0 && !optimizer_.max_row_norm &&
-      (weight.format == Format::fp32 || optimizer_.rounding == Rounding::nearest);
-  const bool is_contiguous = gradient.rows == weight.rows && gradient.width == weight.width &&
-                             weight.stride_bytes == row_bytes(weight.format, weight.width) &&
-                             gradient.stride_bytes == row_bytes(gradient.format, gradient.width);
-  if (!is_elementwise || !is_contiguous || weight.rows * weight.width == 0 ||
-      std::ssize(tables_) >= max_tables) {
-    return 1;
+  if (dense && dense->numel() != parameter.numel())
+    refuse("a gradient: must have its parameter's shape");
+  if (sweeps_) {
+    add_swept(table, vector_of(dense, "a gradient"));
+  } else {
+    tables_.push_back(table);
+    if (parts != nullptr) terms_.add(parts, std::ssize(tables_) - 1);
+    if (dense) add_dense(as_rows(*dense, "a gradient"));
   }
-  return std::clamp<std::int64_t>(joined_width / weight.width, 1, weight.rows);
+  viewed_.push_back(dense);
+}
+
+// As a table of whole rows, and another for what is left. They share the count of steps.
+void TableGroup::add_swept(TrainedTable rest, const Vector& gradient) {
+  const auto add_rows = [&](std::int64_t first, std::int64_t rows, std::int64_t width) {
+    TrainedTable& table = tables_.emplace_back(rest);
+    const Format format = rest.weight.format;
+    table.weight = {static_cast<std::byte*>(rest.weight.data) + first * row_bytes(format, 1),
+                    format, rows, width, row_bytes(format, width)};
+    // The last piece takes all, so that the library sees a state that is too long.
+    const auto divide = [&](auto state) {
+      if (first + rows * width == gradient.size) return;
+      table.*state = (rest.*state).first(std::min<std::size_t>((rest.*state).size(), rows * width));
+      rest.*state = (rest.*state).subspan((table.*state).size());
+    };
+    divide(&TrainedTable::first_moment);
+    divide(&TrainedTable::second_moment);
+    divide(&TrainedTable::low_halves);
+    add_dense({static_cast<const std::byte*>(gradient.data) + first * row_bytes(gradient.format, 1),
+               gradient.format, rows, width, row_bytes(gradient.format, width)});
+  };
+  const std::int64_t rows = gradient.size / swept_width;
+  const std::int64_t left = gradient.size % swept_width;
+  if (rows != 0 || left == 0) add_rows(0, rows, swept_width);
+  if (left != 0) add_rows(rows * swept_width, 1, left);
+}
+
+// Of the last table. It looks up each row once.
+void TableGroup::add_dense(const Matrix& gradient) {
+  dense_terms_.push_back(terms_.batches.size());
+  terms_.add(batch_of_rows({}, gradient), std::ssize(tables_) - 1);
 }
 
 std::int64_t TableGroup::lookups() const {
@@ -154,7 +141,9 @@ void TableGroup::check() const {
 }
 
 void TableGroup::step() {
-  train_step(tables_, terms_.batches, optimizer_, execution());
+  Execution how = execution();
+  if (sweeps_) how.prefetch = swept_prefetch;
+  train_step(tables_, terms_.batches, optimizer_, how);
   for (auto& [parameter, rows] : copied_) torch::stable::copy_(parameter, rows);
 }
 

@@ -8,7 +8,8 @@ namespace bagjit::python {
 
 class TableGroup {
  public:
-  explicit TableGroup(const Optimizer& optimizer) : optimizer_(optimizer) {}
+  // One that `sweeps` takes only parameters that `can_sweep`, each with a dense gradient alone.
+  TableGroup(const Optimizer& optimizer, bool sweeps) : optimizer_(optimizer), sweeps_(sweeps) {}
 
   // Its gradient is the sum of `parts`, which may be null, and `dense`.
   void add(const Tensor& parameter, TrainedTable table, PyObject* parts, OptionalTensor dense);
@@ -20,20 +21,25 @@ class TableGroup {
   void step();
 
   [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
+  [[nodiscard]] bool sweeps() const { return sweeps_; }
   [[nodiscard]] std::int64_t lookups() const;
 
  private:
-  void add_dense(std::int64_t number, const Matrix& gradient, std::int64_t together);
-  [[nodiscard]] std::int64_t rows_to_join(const TrainedTable& table, const Matrix& gradient) const;
+  void add_swept(TrainedTable rest, const Vector& gradient);
+  void add_dense(const Matrix& gradient);
 
   Optimizer optimizer_;
+  bool sweeps_;
   std::vector<TrainedTable> tables_;
   Terms terms_;
   std::vector<std::size_t> dense_terms_;  // their positions
   Integers dense_rows_;
-  std::vector<Tensor> viewed_;
+  std::vector<OptionalTensor> viewed_;
   std::vector<std::pair<Tensor, Tensor>> copied_;  // each parameter whose rows are a copy, and that
 };
+
+// Whether no bit of the result depends on the row that an element is in.
+bool can_sweep(const Optimizer& optimizer, const Tensor& parameter);
 
 // The first dimension counts the rows, and a vector is one. Too wide a row is cut evenly.
 std::pair<std::int64_t, std::int64_t> rows_and_width(const Tensor& parameter);
