@@ -13,8 +13,8 @@ target_link_libraries(bagjit_peers_method PUBLIC bagjit::bagjit bagjit_bench_com
 # A shared library, so that the Python driver can time its own peers in the same process. FBGEMM
 # is loaded at run time, so the build needs nothing of it.
 add_library(bagjit_peers SHARED dlrm.cpp entry.cpp fbgemm.cpp forward.cpp fp8.cpp race.cpp
-                                ragged.cpp report.cpp request_report.cpp serving.cpp single.cpp
-                                training.cpp version.cpp)
+                                ragged.cpp ranking.cpp report.cpp request_report.cpp served.cpp
+                                serving.cpp single.cpp training.cpp version.cpp)
 target_link_libraries(bagjit_peers PRIVATE bagjit_peers_method CLI11::CLI11
                                            nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 set_target_properties(bagjit_peers bagjit_peers_method PROPERTIES CXX_VISIBILITY_PRESET hidden)

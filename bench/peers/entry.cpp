@@ -20,7 +20,8 @@ const std::map<std::string, Suite> suites{
     {"quantize", compare_quantize}, {"backward", measure_backward},
     {"adagrad", compare_adagrad},   {"parallel", measure_parallelism},
     {"requests", compare_requests}, {"ragged", compare_ragged},
-    {"sharing", measure_sharing},   {"fp8", compare_fp8}};
+    {"sharing", measure_sharing},   {"fp8", compare_fp8},
+    {"ranking", compare_ranking}};
 
 void add_filters(CLI::App& app, Filter& filter) {
   const auto add = [&](const char* flag, auto& values, const char* help) {
@@ -34,7 +35,7 @@ void add_filters(CLI::App& app, Filter& filter) {
   add("--table", filter.table_bytes, "Such as 256K,1G")->transform(CLI::AsSizeValue(false));
   add("--pattern", filter.patterns, "uniform, zipf or trace");
   add("--threads", filter.threads, "1 or 2");
-  add("--tables", filter.tables, "Of a request")->check(CLI::IsMember({8, 26, 200}));
+  add("--tables", filter.tables, "Of a request")->check(CLI::IsMember({3, 8, 26, 200}));
   add("--batch", filter.batches, "Samples of a request, or bags of one table");
   add("--lengths", filter.lengths, "Of a request's bags")
       ->check(CLI::IsMember({"one-hot", "dlrm", "ragged"}));

@@ -14,19 +14,6 @@ using bagjit::Format;
 constexpr int dlrm_tables = dlrm_v2::rows.size();
 constexpr std::array ragged_means{0.5, 1.0, 2.0, 4.0, 8.0, 15.0};
 
-// Rank k comes with probability about 1/k. Floats' bits are evenly spread over each doubling, so
-// uniform bits give that without a logarithm, at a fraction of a lookup's cost.
-void draw_skewed(std::int64_t rows, std::span<std::int32_t> indices, Random& random) {
-  constexpr auto one = std::bit_cast<std::uint32_t>(1.0F);
-  const auto range = std::bit_cast<std::uint32_t>(static_cast<float>(rows + 1)) - one;
-  for (auto& index : indices) {
-    const auto bits = static_cast<std::uint32_t>(one + random.below(range));
-    const auto rank = static_cast<std::uint32_t>(std::bit_cast<float>(bits));
-    const std::uint32_t scattered = rank * 2'654'435'761U;
-    index = static_cast<std::int32_t>(scattered * rows >> 32);
-  }
-}
-
 void add_cells(std::vector<RequestCell>& cells, std::initializer_list<Lengths> kinds) {
   for (const Format format : {Format::fp32, Format::bf16, Format::int8, Format::int4}) {
     for (const std::int64_t width : {16L, 32L, 64L, 128L, mixed_widths}) {
@@ -43,6 +30,19 @@ void add_cells(std::vector<RequestCell>& cells, std::initializer_list<Lengths> k
 }
 
 }  // namespace
+
+// Rank k comes with probability about 1/k. Floats' bits are evenly spread over each doubling, so
+// uniform bits give that without a logarithm, at a fraction of a lookup's cost.
+void draw_skewed(std::int64_t rows, std::span<std::int32_t> indices, Random& random) {
+  constexpr auto one = std::bit_cast<std::uint32_t>(1.0F);
+  const auto range = std::bit_cast<std::uint32_t>(static_cast<float>(rows + 1)) - one;
+  for (auto& index : indices) {
+    const auto bits = static_cast<std::uint32_t>(one + random.below(range));
+    const auto rank = static_cast<std::uint32_t>(std::bit_cast<float>(bits));
+    const std::uint32_t scattered = rank * 2'654'435'761U;
+    index = static_cast<std::int32_t>(scattered * rows >> 32);
+  }
+}
 
 const char* name(Lengths lengths) {
   return std::array{"one-hot", "dlrm", "ragged"}[static_cast<int>(lengths)];

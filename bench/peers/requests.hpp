@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,8 @@ struct FeatureShape {
 };
 
 std::vector<FeatureShape> shapes_of(const RequestCell& cell);
+
+void draw_skewed(std::int64_t rows, std::span<std::int32_t> indices, Random& random);
 
 // One request's arrays, which are filled again for each run as a server's would be.
 class RequestArrays {

@@ -2,43 +2,20 @@
 #include <algorithm>
 #include <array>
 #include <deque>
-#include <map>
-#include <stdexcept>
 
-#include "fbgemm.hpp"
 #include "race.hpp"
+#include "served.hpp"
 #include "suites.hpp"
 #include "threads.hpp"
 
 namespace bench::peers {
 namespace {
 
-// 4 serves a feature's 16 lookups, which the longer distances mostly overshoot.
-constexpr std::array distances{0, 4, 8, 16, 32, 64, 128};
-
-// A cell's tables, one after another in the session's memory.
-struct Model {
-  Model(SharedTable& memory, const RequestCell& cell) : cell(cell), shapes(shapes_of(cell)) {
-    std::int64_t start = 0;
-    for (const FeatureShape& shape : shapes) {
-      features.push_back({.table = std::ssize(tables)});
-      tables.emplace_back(memory.view(cell.format, shape.rows, shape.width, start));
-      start += (shape.rows * bagjit::row_bytes(cell.format, shape.width) + 63) / 64 * 64;
-      width += shape.width;
-    }
-  }
-
-  [[nodiscard]] bagjit::PreparedForward prepare() const {
-    return {tables,
-            features,
-            {.output = output_for(cell.format), .index_type = bagjit::IndexType::int32}};
-  }
+struct Model : ServedTables {
+  Model(SharedTable& memory, const RequestCell& cell)
+      : ServedTables(memory, cell.format, shapes_of(cell)), cell(cell) {}
 
   RequestCell cell;
-  std::vector<FeatureShape> shapes;
-  std::vector<bagjit::Table> tables;
-  std::vector<bagjit::Feature> features;
-  std::int64_t width = 0;
 };
 
 // What one thread serves: every rival reads these arrays and writes this output.
@@ -68,107 +45,6 @@ struct Client {
   const Action refresh = [this] { arrays.refresh(); };
 };
 
-// FBGEMM's kernels, one for each table, writing their own columns of the output.
-class FbgemmLoop {
- public:
-  FbgemmLoop(const Model& model, const Client& client, int distance)
-      : indices_(client.arrays.indices.data()),
-        offsets_(client.arrays.offsets.data()),
-        batch_(model.cell.batch) {
-    const auto output = client.output.view;
-    auto* columns = static_cast<std::byte*>(output.data);
-    std::map<std::int64_t, fbgemm::Forward> kernels;
-    for (const bagjit::Table& table : model.tables) {
-      const auto& weight = table.weight;
-      auto& kernel = kernels[weight.width];
-      if (!kernel) {
-        kernel = fbgemm::forward(
-            {.format = weight.format, .output = output.format, .width = weight.width}, distance,
-            output.width);
-      }
-      steps_.push_back({kernel, weight.rows, weight.data, columns});
-      columns += bagjit::row_bytes(output.format, weight.width);
-    }
-  }
-
-  void operator()() const {
-    const auto* offsets = offsets_;
-    for (const Step& step : steps_) {
-      run(step, offsets);
-      offsets += batch_;
-    }
-  }
-
-  void run_table(std::size_t table) const { run(steps_[table], offsets_ + table * batch_); }
-
-  void take_kernel(std::size_t table, const FbgemmLoop& other) {
-    steps_[table] = other.steps_[table];
-  }
-
- private:
-  struct Step {
-    fbgemm::Forward kernel;
-    std::int64_t rows;
-    const void* table;
-    void* output;
-  };
-
-  void run(const Step& step, const std::int32_t* offsets) const {
-    if (!step.kernel(batch_, offsets[batch_] - offsets[0], step.rows, step.table,
-                     indices_ + offsets[0], offsets, nullptr, step.output)) {
-      throw std::runtime_error("FBGEMM refused a request");
-    }
-  }
-
-  std::vector<Step> steps_;
-  const std::int32_t* indices_;
-  const std::int32_t* offsets_;
-  std::int64_t batch_;
-};
-
-// Times each table inside whole requests, at each distance. Tables of one shape pool their times.
-FbgemmLoop best_for_each_table(const Model& model, const Client& client,
-                               const std::vector<FbgemmLoop>& uniform, const Budget& budget) {
-  std::map<FeatureShape, std::array<Samples, distances.size()>> seconds;
-  take_turns(uniform.size(), budget, [&](std::size_t setting) {
-    Samples own(model.shapes.size());
-    for (int request = 0; request < client.turn(); ++request) {
-      client.refresh();
-      for (std::size_t table = 0; table < own.size(); ++table) {
-        own[table] = seconds_of([&] { uniform[setting].run_table(table); });
-      }
-      for (std::size_t table = 0; table < own.size(); ++table) {
-        seconds[model.shapes[table]][setting].push_back(own[table]);
-      }
-    }
-  });
-  std::map<FeatureShape, std::size_t> best;
-  for (const auto& [shape, settings] : seconds) {
-    best[shape] = std::ranges::min_element(settings, {}, smooth_median) - settings.begin();
-  }
-  FbgemmLoop mixed = uniform.front();
-  for (std::size_t table = 0; table < model.shapes.size(); ++table) {
-    mixed.take_kernel(table, uniform[best[model.shapes[table]]]);
-  }
-  return mixed;
-}
-
-// Timing a table alone hides how it overlaps the next, so the tables' own choices must also beat
-// every single distance on whole requests.
-std::pair<std::string, Action> fastest_loop(const Model& model, const Client& client,
-                                            double effort) {
-  const auto budget = Budget{.min_rounds = 5, .max_rounds = 40, .seconds = 0.02}.times(effort);
-  std::vector<FbgemmLoop> uniform;
-  uniform.reserve(distances.size());
-  for (const int distance : distances) uniform.emplace_back(model, client, distance);
-  std::vector<Action> loops(uniform.begin(), uniform.end());
-  loops.emplace_back(best_for_each_table(model, client, uniform, budget));
-  const auto latencies = time_requests(loops, client.refresh, client.turn(), budget);
-  const std::size_t best =
-      std::ranges::min_element(latencies, {}, &Latency::p50) - latencies.begin();
-  return {best < distances.size() ? std::to_string(distances[best]) : "by table", loops[best]};
-}
-
 // On the requests of later seeds, which are never timed.
 bagjit::PreparedForward tune(const bagjit::PreparedForward& operation, const Model& model,
                              const Client& client, std::uint64_t seed) {
@@ -188,7 +64,11 @@ RequestResult::Speed speed_of(const std::vector<Latency>& rivals, bool has_relea
 RequestResult compare(Session& session, const RequestCell& cell, const Version* release) {
   const Model model(session.table, cell);
   const Client client(model, session.seed);
-  const auto [prefetch, loop] = fastest_loop(model, client, session.effort);
+  const auto [prefetch, loop] = fastest_loop(
+      model,
+      {client.arrays.indices.data(), offsets_by_table(client.arrays.offsets, cell.batch),
+       client.output.view, client.refresh, client.turn()},
+      session.effort);
   RequestResult result{.cell = cell, .fbgemm_prefetch = prefetch, .forms = {{"prepared"}}};
   std::vector<Action> rivals{loop, client.run(present, model)};
 

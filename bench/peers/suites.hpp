@@ -56,6 +56,8 @@ void measure_scaling(Session& session, const std::string& suite);
 void compare_fp8(Session& session, const std::string& suite);
 // ragged.cpp
 void compare_ragged(Session& session, const std::string& suite);
+// ranking.cpp
+void compare_ranking(Session& session, const std::string& suite);
 // serving.cpp
 void compare_requests(Session& session, const std::string& suite);
 void measure_sharing(Session& session, const std::string& suite);

@@ -29,7 +29,7 @@ AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2", "BA
 
 # Each part is a process of its own, since these variables are read once.
 PARTS = {
-    "requests": ("bagjit-peers", ["--suite", "requests,sharing"], TUNED),
+    "requests": ("bagjit-peers", ["--suite", "requests,ranking,sharing"], TUNED),
     "ragged": ("bagjit-peers", ["--suite", "ragged"], TUNED),
     "grid": ("native.py", ["--suite", "grid"], TUNED),
     "confirm": ("native.py", ["--suite", "confirm"], TUNED),

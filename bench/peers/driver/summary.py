@@ -19,6 +19,7 @@ from results import (
 
 GIB = 1 << 30
 FIGURES = {
+    "Ranking": ("ranking",),
     "Ragged bags on one table": ("ragged",),
     "Training": ("backward", "adagrad", "dlrm"),
     "Threads": ("sharing", "scaling", "parallel"),
