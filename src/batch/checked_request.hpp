@@ -128,11 +128,8 @@ class CheckedRequest {
     return !searched_ && (rows_ > 1 || varies()) &&
            rows_read_and_written_ >= plan_.call().host.tuning.searched_lookups;
   }
-  // Whether a whole feature repeats a bag in consecutive samples, by a few probes.
-  [[nodiscard]] bool seems_to_repeat(const Piece& piece, const Input& input) const {
-    return piece.range.lookups() >= plan_.call().host.tuning.searched_lookups &&
-           probe(piece, input);
-  }
+  // Whether one of these whole features repeats a bag in consecutive samples, by a few probes.
+  [[nodiscard]] bool any_seems_to_repeat(std::span<const Piece> pieces) const;
   // Finds the repeats now, so that all later steps see the same.
   void keep_repeats(Arena& arena);
   [[nodiscard]] bool has_kept_repeats() const { return !repeats_.empty(); }
@@ -155,7 +152,7 @@ class CheckedRequest {
       for (const Repeat& kept :
            std::ranges::equal_range(repeats_, piece.feature, {}, &Repeat::feature))
         take_up_to(kept.run);
-    } else if (seems_to_repeat(piece, input)) {
+    } else if (any_seems_to_repeat({&piece, 1})) {
       for (const EqualBags equal = equal_bags(piece, input); rest.bags() > 0;)
         take_up_to(equal.first_run(rest));
     }
@@ -181,7 +178,6 @@ class CheckedRequest {
   void check_uneven(std::int64_t output_rows);
   void check_batch_sizes();
   [[nodiscard]] EqualBags equal_bags(const Piece& piece, const Input& input) const;
-  [[nodiscard]] bool probe(const Piece& piece, const Input& input) const;
 
   const ForwardPlan& plan_;
   const Request& request_;

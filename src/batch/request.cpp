@@ -43,44 +43,32 @@ constexpr std::int64_t pieces_at_once = 128;
   return status | pooled;
 }
 
-// Returns nothing if it meets a feature that repeats its bags.
-template <bool looks_for_repeats>
-[[gnu::noinline]] std::optional<std::int64_t> run_together(const ForwardPlan& plan,
-                                                           const CheckedRequest& request,
-                                                           const Rows& output) {
+[[gnu::noinline]] std::int64_t run_serially(const ForwardPlan& plan, const CheckedRequest& request,
+                                            const Results& results) {
+  if (results.winners != nullptr || request.in_blocks() || plan.by_position() || request.shares() ||
+      request.has_kept_repeats())
+    return run_one_by_one(plan, request, results);
   ArenaBuffer<pieces_at_once * sizeof(Piece)> memory;
   auto* const pieces = reinterpret_cast<Piece*>(memory.data());
   std::int64_t status = kernel_done;
   CheckedRequest::Cursor cursor;
   for (std::int64_t left = std::ssize(plan.features()); left > 0; left -= pieces_at_once) {
     Piece* end = pieces;
-    bool repeats = false;
     request.for_features(
         cursor, std::min(left, pieces_at_once),
-        [&](const Piece& piece, const Input& input) __attribute__((always_inline)) {
-          repeats = looks_for_repeats && (repeats || request.seems_to_repeat(piece, input));
+        [&](const Piece& piece, const Input&) __attribute__((always_inline)) {
           if (piece.feature->kernels[0] == nullptr) [[unlikely]] {
             status |= unread_lookups;
           } else {
             new (end++) Piece(piece);
           }
         });
-    if (repeats) return std::nullopt;
-    status |= pool(plan, std::span<const Piece>(pieces, end), output);
+    const std::span<const Piece> taken(pieces, end);
+    if (request.looks_for_repeats() && request.any_seems_to_repeat(taken))
+      return run_one_by_one(plan, request, results);
+    status |= pool(plan, taken, results.output);
   }
   return status;
-}
-
-std::int64_t run_serially(const ForwardPlan& plan, const CheckedRequest& request,
-                          const Results& results) {
-  if (results.winners == nullptr && !request.in_blocks() && !plan.by_position() &&
-      !request.shares() && !request.has_kept_repeats()) {
-    const auto status = request.looks_for_repeats()
-                            ? run_together<true>(plan, request, results.output)
-                            : run_together<false>(plan, request, results.output);
-    if (status) return *status;
-  }
-  return run_one_by_one(plan, request, results);
 }
 
 // Each task takes some of the copies if there are many, and otherwise some rows of each.
