@@ -11,7 +11,7 @@ if(NOT torch_include)
   message(FATAL_ERROR "bagjit needs PyTorch 2.10 or later: pip install --upgrade torch")
 endif()
 
-file(GLOB operator_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/fused/*.cpp)
+file(GLOB operator_sources CONFIGURE_DEPENDS csrc/*.cpp)
 add_library(bagjit_operator_objects OBJECT ${operator_sources})
 # Anything newer than the stable ABI of PyTorch 2.10 is a compile error.
 target_compile_definitions(bagjit_operator_objects PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)

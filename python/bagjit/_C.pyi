@@ -1,8 +1,7 @@
-# Each function from `lookup` to `pool_many` gives None for a call that it leaves to the operators:
+# Each function from `pool` to `read_tables` gives None for a call left to the operators:
 # see csrc/eager/calls.hpp. The rest raise their errors: see csrc/owned/calls.hpp.
 
 from collections.abc import Callable, Iterable, Sequence
-from types import EllipsisType
 from typing import Any
 
 import torch
@@ -20,61 +19,27 @@ def connect(
     direct: bool,
     /,
 ) -> None: ...
-def lookup(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    sample_weights: Tensor | None,
-    mode: str | EllipsisType,  # `...` for no pooling
-    include_last_offset: bool,
-    padding_idx: int | None,
-    sparse: bool,
-    by_freq: bool,
-    attach: Callable[..., Tensor],  # gives the output its gradient, if it needs one
+def pool(
+    plan: str | None,
+    tensors: Sequence[Tensor | None],
+    # If a tensor needs a gradient, attach(plan, results, *tensors) gives the results theirs.
+    attach: Callable[..., tuple[Tensor, ...]] | None,
     /,
-) -> Tensor | None: ...
-def lookup_packed(
-    indices: Tensor,
-    offsets: Tensor | None,
-    sample_weights: Tensor | None,
-    weight: Tensor,
-    row_map: Tensor | None,
-    layout: Tensor,
-    code: int,
-    width: int,
-    mode: str,
-    include_last_offset: bool,
-    padding_idx: int | None,
-    dtype: torch.dtype,
+) -> tuple[Tensor, ...] | None: ...
+def pool_backward(
+    plans: str,
+    tensors: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    needed: Sequence[bool],
     /,
-) -> Tensor | None: ...
-def pool_collection(
+) -> tuple[Tensor | None, ...] | None: ...
+def read_tables(
     modules: Iterable[torch.nn.Module],
-    features: tuple[int, ...],
-    dtype: torch.dtype | None,
-    skip_bad_indices: bool,
-    indices: object,
-    offsets: object,
-    lengths: object,
-    sample_weights: object,
-    kind_of: Callable[[type], int],
+    reading_of: Callable[[type[torch.nn.Module]], tuple[object, ...] | None],
     /,
-) -> tuple[Tensor, int, tuple[Tensor, Tensor, Tensor | None] | None] | None:
-    """The output and the skipped count. In training also flat indices, offsets and winners."""
+) -> tuple[tuple[object, ...], tuple[Tensor, ...]] | None:
+    """A key that stands for the modules' settings; their weights, and then their other tensors."""
 
-def table_gradient(
-    table: Tensor,
-    grad_output: Tensor,
-    indices: Tensor,
-    bags: Tensor | None,
-    sample_weights: Tensor | None,
-    winners: Tensor | None,
-    settings: int,
-    sparse: bool,
-    by_freq: bool,
-    /,
-) -> Tensor | None: ...
-def pool_many(tensors: list[Tensor], plan: str, /) -> list[Tensor] | None: ...
 def require_values(*tensors: object) -> None:
     """Raises for a tensor whose storage has shrunk, on which PyTorch's operators may crash."""
 
@@ -86,12 +51,12 @@ def sum_parts(parts: list[object], rows: int, width: int, /) -> tuple[Tensor, Te
 def add_parts(parts: list[object], dense: Tensor, /) -> None: ...
 def record(
     python: object,
-    tables: tuple[Tensor | None, ...],
-    arrays: tuple[Tensor | None, ...],
-    layouts: tuple[int, ...],
-    by_freq: bool,
+    plans: str,
+    tensors: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    needed: Sequence[bool],
     /,
-) -> list[Tensor | None]: ...
+) -> tuple[list[Tensor | None], tuple[bool, ...]]: ...
 def deposit(
     python: object,
     tables: Sequence[Tensor | None],

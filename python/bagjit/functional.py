@@ -10,16 +10,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as _pytorch
 
-from bagjit._extension import _native
+from bagjit import _C
 from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import as_ids, hash_settings
 from bagjit._operations import _norm
-from bagjit._operations._autograd import attach, lookup
-from bagjit._operations._forward import renorm
-from bagjit._operations._lookups import NO_PADDING, NO_POOLING, Form
+from bagjit._operations._checks import renorm
+from bagjit._operations._pool import attach, pool
+from bagjit._plan import NO_POOLING, Feature, Form, Lookups
 from bagjit._pytorch import _captured
-from bagjit._pytorch._arguments import check_sample_weights, form_of, padding_of, pooling_of, unnest
+from bagjit._pytorch._arguments import (
+    check_sample_weights,
+    form_of,
+    padding_of,
+    plan_of_table,
+    pooling_of,
+    unnest,
+)
 from bagjit._pytorch._handback import can_run, is_table, own_bags
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
@@ -41,20 +48,12 @@ def embedding_bag(
 ) -> Tensor:
     """The sum, mean or max of each bag of rows, computed in fp32 and rounded once."""
     if max_norm is None and not is_watched():
-        output = _native.lookup(
-            weight,
-            input,
-            offsets,
-            per_sample_weights,
-            mode,
-            include_last_offset,
-            padding_idx,
-            sparse,
-            scale_grad_by_freq,
-            attach,
+        row = padding_idx and _from_the_start(padding_idx, weight)
+        plan = plan_of_table(
+            mode, offsets is not None, include_last_offset, row, sparse, scale_grad_by_freq
         )
-        if output is not None:
-            return output
+        if results := _C.pool(plan, (weight, input, offsets, per_sample_weights), attach):
+            return results[0]
 
     if type(input) is NestedTensor and input.ndim == 2:
         input, offsets, per_sample_weights = unnest(input, per_sample_weights)
@@ -79,22 +78,13 @@ def embedding_bag(
         )
     form = form_of(input, offsets, include_last_offset)
     pooling = pooling_of(mode, sparse, scale_grad_by_freq)
-    padding = NO_PADDING if padding_idx is None else padding_of(padding_idx, weight.shape[0])
+    padding = padding_of(padding_idx, weight.shape[0])
     if per_sample_weights is not None:
         check_sample_weights(per_sample_weights, input, pooling)
     if max_norm is not None:
         renorm(weight, input, offsets, form, max_norm, norm_type)
-    return lookup(
-        weight,
-        input,
-        offsets,
-        per_sample_weights,
-        form,
-        pooling,
-        padding,
-        sparse,
-        scale_grad_by_freq,
-    )
+    feature = Feature(0, pooling, padding, gradient=bool(sparse), by_freq=bool(scale_grad_by_freq))
+    return pool([weight], Lookups(input, offsets, per_sample_weights, form, (feature,)))[0]
 
 
 def embedding(
@@ -108,11 +98,10 @@ def embedding(
 ) -> Tensor:
     """The row of each index. A row's gradient is summed in fp32 and rounded once."""
     if max_norm is None and not is_watched():
-        output = _native.lookup(
-            weight, input, None, None, ..., False, padding_idx, sparse, scale_grad_by_freq, attach
-        )
-        if output is not None:
-            return output
+        row = padding_idx and _from_the_start(padding_idx, weight)
+        plan = plan_of_table(..., False, False, row, sparse, scale_grad_by_freq)
+        if results := _C.pool(plan, (weight, input, None, None), attach):
+            return results[0]
 
     options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
     if type(input) is NestedTensor and jagged_dimension(input) == 1:
@@ -126,9 +115,15 @@ def embedding(
     padding = padding_of(padding_idx, weight.shape[0], AssertionError)
     if max_norm is not None:
         renorm(weight, input, None, Form.FIXED, max_norm, norm_type)
-    return lookup(
-        weight, input, None, None, Form.FIXED, NO_POOLING, padding, sparse, scale_grad_by_freq
+    feature = Feature(
+        0, NO_POOLING, padding, gradient=bool(sparse), by_freq=bool(scale_grad_by_freq)
     )
+    return pool([weight], Lookups(input, None, None, Form.FIXED, (feature,)))[0]
+
+
+def _from_the_start(padding_idx: int, weight: Tensor) -> int:
+    is_from_the_end = type(padding_idx) is int and padding_idx < 0 and isinstance(weight, Tensor)
+    return padding_idx + len(weight) if is_from_the_end and weight.ndim else padding_idx
 
 
 def hash_ids(ids: Tensor, rows: int) -> Tensor:

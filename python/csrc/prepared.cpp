@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime.hpp"
+#include "tensors.hpp"
 
 namespace bagjit::python {
 namespace {
@@ -26,7 +27,7 @@ struct KeyHash {
 void describe(Key& key, std::span<const Table> tables, std::span<const Feature> features,
               const Signature& signature) {
   const auto word = [](auto value) { return static_cast<std::int64_t>(value); };
-  key.resize(7 + 8 * tables.size() + 5 * features.size());
+  key.resize(7 + 8 * tables.size() + 6 * features.size());
   auto next = key.begin();
   const auto add = [&](auto... values) { ((*next++ = word(values)), ...); };
   add(tables.size(), signature.output, signature.index_type,
@@ -42,7 +43,7 @@ void describe(Key& key, std::span<const Table> tables, std::span<const Feature> 
   }
   for (const Feature& feature : features) {
     add(feature.table, feature.pooling, feature.padding_idx.value_or(-1), feature.weighted,
-        feature.whole_values);
+        feature.translated, feature.whole_values);
   }
 }
 
@@ -95,13 +96,15 @@ Report run_prepared(std::span<const Table> tables, std::span<const Feature> feat
   if (const PreparedForward* operation = operations.find(tables, features, signature)) {
     return operation->run(request, output, options);
   }
-  if (!request.by_feature.empty()) throw std::invalid_argument("rows overlap: join the features");
+  if (!request.by_feature.empty()) refuse("the rows of a table overlap: give flat indices");
   Lookups lookups{.indices = request.indices,
                   .bags = request.bags,
                   .sample_weights = request.sample_weights,
                   .skip_bad_indices = skip_bad_indices};
   if (features[0].pooling == Pooling::none) {
     lookups.pooling = Pooling::none;
+    lookups.padding_idx = features[0].padding_idx;
+    lookups.translated = features[0].translated;
   } else {
     lookups.features = features;
   }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "bagjit/ids.hpp"
-#include "batches.hpp"
 #include "runtime.hpp"
 
 namespace bagjit::python {

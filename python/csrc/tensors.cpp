@@ -5,51 +5,19 @@
 
 #include <algorithm>
 #include <fstream>
-#include <functional>
-#include <numeric>
-#include <stdexcept>
+
+#include "reader.hpp"
 
 namespace bagjit::python {
 namespace {
 
-[[noreturn]] void refuse_type(const Tensor& tensor, const char* name, const char* allowed) {
-  refuse(std::string(name) + " has type " + toString(tensor.scalar_type()) + ": must be " +
-         allowed);
-}
-
-Format format_of(const Tensor& tensor, const char* name) {
-  const std::optional<Format> format = float_format(tensor.scalar_type());
-  if (!format) refuse_type(tensor, name, "float32, bfloat16, float16 or float64");
-  return *format;
-}
-
-void make_contiguous(Tensor& tensor) {
-  if (!tensor.is_contiguous()) tensor = torch::stable::contiguous(tensor);
-}
-
-std::int64_t product(Shape sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies{});
-}
-
-Matrix rows_of(Tensor& tensor, Format format, const char* name, std::int64_t row_dims) {
-  const Shape sizes = tensor.sizes();
-  const std::int64_t outer_dims = std::ssize(sizes) - row_dims;
-  if (row_dims < 1 || outer_dims < 0) refuse(std::string(name) + ": has too few dimensions");
-  const std::int64_t rows = product(sizes.slice(0, outer_dims));
-  const std::int64_t width = product(sizes.slice(outer_dims));
-
-  std::int64_t stride = width;
-  if (!tensor.is_contiguous()) {
-    const std::optional<std::int64_t> step =
-        row_dims == 1 ? row_stride(sizes, tensor.strides()) : std::nullopt;
-    if (step) {
-      stride = *step;
-    } else {
-      make_contiguous(tensor);
-    }
-  }
-  return {tensor.const_data_ptr(), format, rows, width,
-          stride * static_cast<std::int64_t>(tensor.element_size())};
+// `tensor` becomes whichever tensor the view points into.
+template <class View>
+auto view_of(Tensor& tensor, const char* name, View view) {
+  TensorReader reader(tensor, name);
+  const auto result = view(reader);
+  tensor = reader.held().value_or(tensor);
+  return result;
 }
 
 MutableMatrix writable(const Tensor& tensor, const Matrix& view) {
@@ -68,7 +36,7 @@ void advise(const Tensor& tensor, int advice) {
 
 }  // namespace
 
-void refuse(const std::string& message) { throw std::runtime_error(message); }
+void refuse(const std::string& message) { throw Refusal(message); }
 
 void require_within_limit(std::int64_t count, const char* what) {
   if (count > max_lookups) {
@@ -92,74 +60,54 @@ std::optional<Format> float_format(ScalarType type) {
   }
 }
 
-std::optional<std::int64_t> row_stride(Shape sizes, Shape strides) {
-  if (strides.back() != 1 && sizes.back() != 1) return std::nullopt;
-  std::int64_t stride = sizes.back();
-  std::int64_t rows = 1;
-  for (std::size_t dim = sizes.size() - 1; dim-- > 0; rows *= sizes[dim]) {
-    if (sizes[dim] == 1) continue;
-    if (rows == 1) stride = strides[dim];
-    if (strides[dim] != rows * stride) return std::nullopt;
-  }
-  if (stride != 0 && stride < sizes.back()) return std::nullopt;
-  return stride;
-}
-
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims) {
-  resolve(tensor, name);
-  return rows_of(tensor, format_of(tensor, name), name, row_dims);
+  return view_of(tensor, name, [&](TensorReader& reader) { return reader.matrix(name, row_dims); });
 }
 
 Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width) {
-  if (tensor.scalar_type() != ScalarType::Byte) refuse_type(tensor, "weight", "uint8");
-  resolve(tensor, "weight");
-  Matrix matrix = rows_of(tensor, packing.format, "weight", 1);
-  const std::int64_t needed = row_bytes(matrix.format, width);
-  if (matrix.width < needed) {
-    refuse("weight has rows of " + std::to_string(matrix.width) + " bytes: " + name(matrix.format) +
-           " needs " + std::to_string(needed) + " for a width of " + std::to_string(width));
-  }
-  matrix.width = width;
-  return packing.table_of(matrix);
+  return view_of(tensor, "weight",
+                 [&](TensorReader& reader) { return reader.packed_table(packing, width); });
 }
 
 Vector vector_of(OptionalTensor& tensor, const char* name) {
   if (!tensor) return {};
-  resolve(*tensor, name);
-  make_contiguous(*tensor);
-  return {tensor->const_data_ptr(), format_of(*tensor, name), tensor->numel()};
+  return view_of(*tensor, name, [&](TensorReader& reader) { return reader.vector(name); });
 }
 
 Indices indices_of(Tensor& tensor, const char* name) {
-  require_within_limit(tensor.numel(), name);
-  resolve(tensor, name);
-  IndexType type = IndexType::int64;
-  switch (tensor.scalar_type()) {
-    case ScalarType::Long:
-      break;
-    case ScalarType::Int:
-      type = IndexType::int32;
-      break;
-    case ScalarType::Short:
-      type = IndexType::int16;
-      break;
-    case ScalarType::Byte:
-    case ScalarType::Char:
-      tensor = torch::stable::to(tensor, ScalarType::Long);
-      break;
-    default:
-      refuse_type(tensor, name, "int64, int32, int16, int8 or uint8");
-  }
-  make_contiguous(tensor);
-  return {tensor.const_data_ptr(), type, tensor.numel()};
+  return view_of(tensor, name, [&](TensorReader& reader) { return reader.indices(name); });
 }
 
 std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name) {
-  if (tensor.scalar_type() != ScalarType::Int) refuse_type(tensor, name, "int32");
-  resolve(tensor, name);
-  make_contiguous(tensor);
-  return {static_cast<const std::int32_t*>(tensor.const_data_ptr()),
-          static_cast<std::size_t>(tensor.numel())};
+  return view_of(tensor, name, [&](TensorReader& reader) { return reader.int32s(name); });
+}
+
+std::int64_t element(const Indices& values, std::int64_t position) {
+  switch (values.type) {
+    case IndexType::int16:
+      return static_cast<const std::int16_t*>(values.data)[position];
+    case IndexType::int32:
+      return static_cast<const std::int32_t*>(values.data)[position];
+    default:
+      return static_cast<const std::int64_t*>(values.data)[position];
+  }
+}
+
+Lookups lookups_of(Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
+                   std::int64_t form) {
+  Lookups lookups{.indices = indices_of(indices, "indices"),
+                  .sample_weights = vector_of(sample_weights, "per_sample_weights")};
+  if (bags) {
+    lookups.bags = {.form = static_cast<Bags::Form>(form), .values = indices_of(*bags, "offsets")};
+  } else if (indices.dim() == 2) {
+    lookups.bags = Bags::fixed(indices.size(0), indices.size(1));
+  }
+  return lookups;
+}
+
+std::int64_t bag_count(const Bags& bags) {
+  if (bags.form == Bags::Form::fixed) return bags.count;
+  return std::max<std::int64_t>(bags.values.size - (bags.form == Bags::Form::offsets ? 1 : 0), 0);
 }
 
 Tensor allocate(Shape shape, ScalarType type) {
@@ -175,7 +123,8 @@ Tensor allocate(Shape shape, ScalarType type) {
   if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
                                to<std::int32_t>(from(type)), aoti_torch_device_type_cpu(), 0,
                                &handle) != AOTI_TORCH_SUCCESS) {
-    refuse("not enough memory for a tensor of " + std::to_string(product(shape)) + " elements");
+    const std::int64_t count = shape.empty() ? 1 : shape[0] * strides[0];
+    refuse("not enough memory for a tensor of " + std::to_string(count) + " elements");
   }
   Tensor tensor(handle);
   advise_huge_pages(tensor);
@@ -199,17 +148,19 @@ void move_to_huge_pages(const Tensor& tensor) {
 }
 
 MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims) {
-  Tensor handle = tensor;
-  return writable(tensor, rows_of(handle, format_of(handle, "output"), "output", row_dims));
+  TensorReader reader(Values{{nullptr, tensor.scalar_type(), tensor.sizes(), tensor.strides()}});
+  return writable(tensor, reader.matrix("output", row_dims));
 }
 
 MutableVector output_vector(const Tensor& tensor) {
-  return {tensor.mutable_data_ptr(), format_of(tensor, "output"), tensor.numel()};
+  const std::optional<Format> format = float_format(tensor.scalar_type());
+  if (!format) refuse("an output must have a float type");
+  return {tensor.mutable_data_ptr(), *format, tensor.numel()};
 }
 
 WritableTable::WritableTable(const Tensor& table) : table_(table), rows_(table) {
   require_resolved(table, "weight");
-  const Matrix view = rows_of(rows_, format_of(rows_, "weight"), "weight", 1);
+  const Matrix view = matrix_of(rows_, "weight");
   matrix_ = writable(rows_, view);
 }
 

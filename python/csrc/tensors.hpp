@@ -32,14 +32,15 @@ struct Packing {
   }
 };
 
-// Becomes a RuntimeError.
+// Of bad input. It becomes a RuntimeError.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 [[noreturn]] void refuse(const std::string& message);
 // The library checks this limit too, but only after a copy or an output has been allocated.
 void require_within_limit(std::int64_t count, const char* what);
 
 std::optional<Format> float_format(ScalarType type);
-// From one row to the next, in elements, if the last dimension makes rows that a Matrix can view.
-std::optional<std::int64_t> row_stride(Shape sizes, Shape strides);
 
 // The last `row_dims` dimensions make a row.
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims = 1);
@@ -48,6 +49,12 @@ Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width);
 Vector vector_of(OptionalTensor& tensor, const char* name);
 Indices indices_of(Tensor& tensor, const char* name);
 std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name);
+
+// Without `bags`, each row of `indices` is a bag.
+Lookups lookups_of(Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
+                   std::int64_t form);
+std::int64_t element(const Indices& values, std::int64_t position);
+std::int64_t bag_count(const Bags& bags);
 
 // Contiguous and uninitialized.
 Tensor allocate(Shape shape, ScalarType type);

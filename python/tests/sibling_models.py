@@ -28,7 +28,6 @@ class Case(NamedTuple):
     function: Callable  # of the tables, and [B, 6] indices
     forward_calls: int = 1
     cats: int = 0  # that are left
-    gradient_kinds: int = 1
 
 
 def draw(batch):
@@ -148,7 +147,7 @@ CASES = {
     "unused": Case(embeddings(2, 3, 4), lambda tables, ids: tuple(columns(tables, ids)[::2])),
     "dependent": Case(embeddings(4, 4, 4, 4), dependent, forward_calls=2),
     "tied": Case(lambda sparse: embeddings(5)(sparse) * 4, side_by_side),
-    "mixed types and sizes": Case(mixed_tables, mixed, gradient_kinds=3),
+    "mixed types and sizes": Case(mixed_tables, mixed),
     "weighted and max": Case(weighted_tables, weighted, cats=1),
     "quantized": Case(quantized_tables, in_pairs),
     "by frequency": Case(embeddings(3, 3, scale_grad_by_freq=True), side_by_side),

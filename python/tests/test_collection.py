@@ -121,7 +121,7 @@ def test_a_training_step_is_two_calls(batch):
         optimizer.step()
 
     step()
-    assert set(operators_run_by(step)) == {"bagjit::pool"}
+    assert set(operators_run_by(step)) == {"bagjit::pool_forward"}
 
 
 def test_hands_back_under_torch_func_and_in_double_backward(batch):

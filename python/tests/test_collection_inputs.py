@@ -14,7 +14,6 @@ from support import BF16, FP32, MODES, assert_same, leaf, random_bags
 from torch import nn
 
 import bagjit
-from bagjit._extension import _native
 from bagjit.nn import Embedding, EmbeddingBag, EmbeddingBagCollection, QuantizedEmbeddingBag
 
 ROWS = 9
@@ -23,7 +22,7 @@ ROWS = 9
 @pytest.fixture(params=["inference", "training", "inference by operators", "training by operators"])
 def trains(request, monkeypatch):
     if "operators" in request.param:
-        monkeypatch.setattr(_native, "pool_collection", lambda *arguments: None)
+        monkeypatch.setattr(bagjit._C, "pool", lambda *arguments: None)
     with torch.set_grad_enabled("training" in request.param):
         yield torch.is_grad_enabled()
 

@@ -9,7 +9,7 @@ from support import BF16, assert_same, leaf, operators_run_by
 from torch import nn
 
 import bagjit
-from bagjit._operations._lookups import MAX, MEAN, NO_POOLING, SUM, Form
+from bagjit._plan import MAX, MEAN, NO_POOLING, SUM, Feature, Form, Lookups, call_of
 
 ops = torch.ops.bagjit
 
@@ -27,14 +27,15 @@ def operator_calls():
     indices, offsets = torch.tensor([0, 4, 4, 1]), torch.tensor([0, 1, 4])
 
     def pool(tables, bags, weights, form, features):
-        rest = [], [], torch.float32, MAX in features[1::4], [0] * len(tables), False, None
-        return ops.pool, (tables, indices, bags, weights, form, features, *rest)
+        lookups = Lookups(indices, bags, weights, form, tuple(Feature(*own) for own in features))
+        plan, tensors = call_of(tables, lookups, torch.float32, winners=True)
+        return ops.pool, (tensors, plan)
 
     block = [table, other], [indices, offsets[[0, 1, 2, 2]]], 0, vector, None, 1e-5, torch.float32
     return {
-        "weighted": pool([table], offsets, leaf(torch.rand(4)), Form.STARTS, [0, SUM, 1, 4]),
-        "no pooling": pool([table], None, None, Form.FIXED, [0, NO_POOLING, -1, 4]),
-        "many": pool([table, other], offsets, None, Form.OFFSETS, [1, MAX, -1, 4, 0, MEAN, -1, 4]),
+        "weighted": pool([table], offsets, leaf(torch.rand(4)), Form.STARTS, [(0, SUM, 1)]),
+        "no pooling": pool([table], None, None, Form.FIXED, [(0, NO_POOLING)]),
+        "many": pool([table, other], offsets, None, Form.OFFSETS, [(1, MAX), (0, MEAN)]),
         "renorm": (ops.renorm_, (table.detach(), indices, None, Form.FIXED, 1.0, 2.0)),
         "norm": (ops.norm, (table, 1, 0, vector, leaf(vector), 1e-5)),
         "input block": (ops.input_block, (*block, [0, -1], [0, 0], [False, False], None)),

@@ -175,7 +175,7 @@ def test_removing_a_hook_brings_back_the_one_call():
     collection = EmbeddingBagCollection([powers()], [0, 0])
     with collection.tables[0].register_forward_hook(lambda _, __, output: -output):
         assert collection(BAG[0], torch.arange(3)).tolist() == [[-1, -2]]
-    assert operators_run_by(lambda: collection(BAG[0], torch.arange(3))) == ["bagjit::pool"]
+    assert operators_run_by(lambda: collection(BAG[0], torch.arange(3))) == ["bagjit::pool_forward"]
 
 
 @pytest.mark.parametrize(

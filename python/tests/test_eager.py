@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import bagjit
 from bagjit._extension import _native
-from bagjit._operations import _autograd
+from bagjit._operations import _backward
 from bagjit.nn import Embedding, EmbeddingBag, EmbeddingBagCollection, QuantizedEmbeddingBag
 
 ROWS, WIDTH = 9, 4
@@ -167,8 +167,8 @@ def test_gives_the_bits_of_the_operators(seed, monkeypatch):
     with Watching() as watching:
         expected = run()
     assert sum(name.startswith("bagjit.") for name in watching.seen) == 2
-    monkeypatch.setattr(bagjit.functional, "lookup", None)
-    monkeypatch.setattr(_autograd, "gradients_of", None)
+    monkeypatch.setattr(bagjit.functional, "pool", None)
+    monkeypatch.setattr(_backward, "ops", None)
     found = run()
     assert_same(found, expected)
     assert not found[1].is_sparse or found[1].is_coalesced()

@@ -19,8 +19,8 @@ import bagjit
 from bagjit._compile import inductor
 from bagjit._pytorch import _torch_private
 
-FORWARD = "pool", "pool_many", "pool_many_with_gradients"
-BACKWARD = "dense_gradients", "sparse_gradients"
+FORWARD = "pool", "pool_forward"
+BACKWARD = ("pool_backward",)
 # Inductor takes seconds for each C++ loop of its own, so most tests run our pass without it.
 BACKENDS = ["pass alone", pytest.param("inductor", marks=pytest.mark.slow)]
 
@@ -112,12 +112,9 @@ def test_training(name, kind, backend):
             optimizer.step()
         model.zero_grad(), reference.zero_grad()
     assert_same(model.state_dict(), reference.state_dict())
-    assert calls["bagjit::defer"] + calls["bagjit::defer_many"] == (kind != "dense")
-    if kind == "dense":
-        assert calls["bagjit::dense_gradients"] == CASES[name].gradient_kinds
-    if kind == "sparse":
-        expected = CASES[name].gradient_kinds + (name == "collection")
-        assert calls["bagjit::sparse_gradients"] == expected
+    assert calls["bagjit::defer"] == (kind != "dense")
+    has_both = kind == "sparse" and name == "weighted and max"  # max's gradient is dense
+    assert kind == "recorded" or calls["bagjit::pool_backward"] == 1 + has_both
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -135,7 +132,7 @@ def test_an_exported_program(name):
     outputs, expected = fused(ids), model(ids)
     assert_same_outputs(outputs, expected)
     calls = calls_in(lambda: backward(outputs), BACKWARD)
-    assert calls == CASES[name].gradient_kinds + (name in ("collection", "dependent"))
+    assert calls == CASES[name].forward_calls
     backward(expected)
     assert_same_gradients(fused, model)
 
@@ -265,11 +262,12 @@ def test_random_graphs(seed):
     assert_same_outputs(program.module()(ids), model(ids))
 
 
-@pytest.mark.parametrize("operator", FORWARD[1:])
-def test_a_saved_plan_of_version_1_still_runs(operator):
+@pytest.mark.parametrize("operator", FORWARD)
+def test_a_saved_plan_of_version_2_runs(operator):
     """Column 1 of the indices in one table, beside the mean of each row's pair in another."""
     plan = (
-        "1 2 2 1 1 1 2 -1 0 -1 0 0 2 0 0 -1 -1 0 0 -1 -1 3 0 -1 0 0 1 1 -1 -1 0 1 -1 -1 3 1 -1 0 0"
+        "2 3 2 0 1 0 2 0 0 -1 0 0 0 0 0 -1 -1 -1 0 1 1 -1 0 0 0 0 0 -1 -1 -1 1 "
+        "2 2 1 1 1 -1 -1 0 -1 -1 3 2 -1 0 -1 -1 -1 0 -1 -1 3"
     )
     tables = torch.tensor([[1.0], [2.0]]), torch.tensor([[10.0], [30.0]])
     ids = torch.tensor([[0, 1], [0, 0]])
@@ -277,10 +275,12 @@ def test_a_saved_plan_of_version_1_still_runs(operator):
     assert output.tolist() == [[2, 20], [1, 10]]
 
 
-@pytest.mark.parametrize("plan", ["", "3 0", "1 1 0 -1 0", "1 0 9 0 0", "1 0 0 0 0"])
+@pytest.mark.parametrize(
+    "plan", ["", "3 0", "1 1 0 -1 0", "2 1 1 0", "2 1 1 0 9", "2 1 1 0 1 0 1 5"]
+)
 def test_a_plan_of_another_version_is_refused(plan):
     with pytest.raises(RuntimeError, match="capture the model again"):
-        torch.ops.bagjit.pool_many([torch.zeros(1)], plan)
+        torch.ops.bagjit.pool([torch.zeros(1)], plan)
 
 
 class CountingPass(CustomGraphPass):
@@ -303,7 +303,7 @@ def test_inductor_fuses_beside_a_users_pass_and_its_caches_know_our_version(tmp_
         fused = torch.compile(model, options={"post_grad_custom_post_pass": theirs})
         with torch.no_grad():
             assert_same(fused(ids), model(ids))
-            assert operators_run_by(lambda: fused(ids)) == ["bagjit::pool_many"]
+            assert operators_run_by(lambda: fused(ids)) == ["bagjit::pool_forward"]
 
     step(), step()
     assert theirs.seen == [3]
@@ -347,4 +347,4 @@ def test_aot_inductor(name, fuses_first, tmp_path):
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
     loaded, ids = torch._inductor.aoti_load_package(path), draw(9)
     assert_same(tuple(loaded(ids)), model(ids))
-    assert operators_run_by(lambda: loaded(ids)) == ["bagjit::pool_many"]
+    assert operators_run_by(lambda: loaded(ids)) == ["bagjit::pool_forward"]

@@ -126,10 +126,10 @@ def test_a_tensor_dict_is_an_input_too():
     assert_close(converted(theirs)(features), theirs(features))
 
 
-@pytest.mark.parametrize(("pooled", "operator"), [(True, "pool"), (False, "look_up_many")])
-def test_a_collection_is_one_call(pooled, operator):
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_collection_is_one_call(pooled):
     ours = converted(simple(pooled))
-    assert operators_run_by(lambda: ours(batch(0))) == [f"bagjit::{operator}"]
+    assert operators_run_by(lambda: ours(batch(0))) == ["bagjit::pool_forward"]
     bagjit.revert(ours)
     assert operators_run_by(lambda: ours(batch(0))) == []
 

@@ -1,4 +1,4 @@
-"""Replaces each group of independent lookups with one call of `bagjit::pool_many`."""
+"""Merges the plans of each group of independent lookups into one call."""
 
 import itertools
 import operator
@@ -12,22 +12,21 @@ from bagjit._compile.calls import Call, is_lookup
 from bagjit._compile.graphs import add_call, aten, erase_unused, sibling_groups, stretch_around
 from bagjit._compile.joins import Join, joins_of
 from bagjit._compile.pieces import pieces_of
-from bagjit._compile.plan import ABSENT, Array, Block, Lookup, Plan, encode
 from bagjit._extension._ops import ops
+from bagjit._plan import ABSENT, Array, Block, Input, Plan, encode
 
 
 def fuse_forward(graph: Graph, with_gradients: bool) -> None:
     """`with_gradients` is for a graph that autograd has yet to see."""
     groups = sibling_groups(
-        graph, lambda node: is_lookup(node) or None, lambda node: [Call.of(node).table]
+        graph, lambda node: is_lookup(node) or None, lambda node: [Call(node).table]
     )
     for group in groups:
-        calls = [Call.of(node, with_gradients) for node in group]
+        calls = [Call(node, with_gradients) for node in group]
         stretch = stretch_around(group[0])
         blocks, joins = _arrange(calls, joins_of(calls, stretch))
-        target = ops.pool_many_with_gradients if with_gradients else ops.pool_many
         with graph.inserting_before(group[0]):
-            fused = add_call(group[0], target.default, *_arguments(blocks, stretch))
+            fused = add_call(group[0], ops.pool.default, *_arguments(blocks, stretch))
             _replace_results(fused, blocks, joins)
 
 
@@ -45,44 +44,57 @@ def _arrange(calls: list[Call], joins: list[Join]) -> tuple[list[list[Call]], li
 
 
 def _arguments(blocks: list[list[Call]], stretch: Container[Node]) -> tuple[list[Node], str]:
-    calls = itertools.chain(*blocks)
-    pieces = pieces_of((n for c in calls for n in (c.indices, c.bags) if n is not None), stretch)
-    tensors: dict[Node, int] = {}
-    arrays: dict[Array, int] = {}
+    # Each lookup has a position of its own for what may get a gradient. The last comes first, which
+    # is the order in which autograd sums the gradients of a tied table in eager mode.
+    calls = sorted(itertools.chain(*blocks), key=lambda call: -call.number)
+    pieces = pieces_of(
+        (n for call in calls[::-1] for n in call.arrays[:2] if n is not None), stretch
+    )
+    tensors: list[Node] = []
+    shared: dict[Node, int] = {}
 
-    def tensor(node: Node | None) -> int:
-        return ABSENT if node is None else tensors.setdefault(node, len(tensors))
-
-    def array(node: Node | None) -> int:
+    def add(node: Node | None) -> int:
         if node is None:
             return ABSENT
+        tensors.append(node)
+        return len(tensors) - 1
+
+    def array(node: Node | None) -> Array:
+        if node is None:
+            return Array()
         whole, *part = pieces[node]
-        return arrays.setdefault(Array(tensor(whole), *part), len(arrays))
+        if whole not in shared:
+            shared[whole] = add(whole)
+        return Array(shared[whole], *part)
 
-    def lookup(call: Call) -> Lookup:
-        return Lookup(
-            call.number,
-            tensor(call.table),
-            tensor(call.row_map),
-            tensor(call.layout),
-            *call.packing,
-            array(call.indices),
-            array(call.bags),
-            tensor(call.sample_weights),
-            call.form,
-            call.feature.pooling,
-            call.feature.padding_idx,
-            call.sparse,
-            call.by_freq,
+    features, inputs = {}, {}
+    for call in calls:
+        own = call.feature
+        table, layout, row_map = (
+            add(call.tensor(at)) for at in (own.table, own.layout, own.row_map)
         )
-
-    planned = [Block(own[0].dtype, own[0].keeps_winners, list(map(lookup, own))) for own in blocks]
-    return list(tensors), encode(Plan(list(arrays), planned))
+        features[call] = own._replace(
+            table=table, layout=layout, row_map=row_map, number=call.number
+        )
+    tables = len(tensors)
+    for call in calls:
+        indices, bags, weights = call.arrays
+        inputs[call] = Input(array(indices), array(bags), add(weights), call.input.form)
+    planned = tuple(
+        Block(
+            own[0].dtype,
+            tuple(features[c] for c in own),
+            tuple(inputs[c] for c in own),
+            own[0].keeps_winners,
+        )
+        for own in blocks
+    )
+    return tensors, encode(Plan(len(tensors), tables, planned))
 
 
 def _replace_results(fused: Node, blocks: list[list[Call]], joins: list[Join]) -> None:
     """Each replacement is contiguous and shares no memory with another, like what it replaces."""
-    positions = itertools.count()
+    winners = itertools.count(len(blocks))
     replaced: list[Node] = []
 
     def replace(nodes: list[Node], new: Node) -> None:
@@ -94,12 +106,12 @@ def _replace_results(fused: Node, blocks: list[list[Call]], joins: list[Join]) -
         return add_call(fused, aten.clone.default, node, memory_format=torch.contiguous_format)
 
     joined: dict[Node, list[tuple[Join, Node]]] = {}
-    for block in blocks:
-        result = add_call(fused, operator.getitem, fused, next(positions))
+    for position, block in enumerate(blocks):
+        result = add_call(fused, operator.getitem, fused, position)
         if len(block) == 1:
             replace(block[0].outputs, result)
             if block[0].keeps_winners:
-                replace(block[0].winners, add_call(fused, operator.getitem, fused, next(positions)))
+                replace(block[0].winners, add_call(fused, operator.getitem, fused, next(winners)))
             continue
         for number, join in enumerate(join for join in joins if join.calls == block):
             own = result if number == 0 else copy(result)
@@ -108,7 +120,7 @@ def _replace_results(fused: Node, blocks: list[list[Call]], joins: list[Join]) -
             joined.setdefault(join.cat, []).append((join, own))
         start = 0
         for call in block:
-            end = start + call.feature.width
+            end = start + call.width
             replace(call.outputs, copy(add_call(fused, aten.slice.Tensor, result, -1, start, end)))
             start = end
 

@@ -36,11 +36,9 @@ class _FuseLookups(_Pass):  # type: ignore[misc, valid-type]
         if self._earlier is not None:
             self._earlier(module)
         graph = module.graph
-        for node in graph.find_nodes(
-            op="call_function", target=ops.pool_many_with_gradients.default
-        ):
-            node.target = ops.pool_many.default
         fuse_forward(graph, with_gradients=False)
+        for node in graph.find_nodes(op="call_function", target=ops.pool.default):
+            node.target = ops.pool_forward.default
         fuse_backward(graph)
 
     def uuid(self) -> object:

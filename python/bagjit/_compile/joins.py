@@ -73,7 +73,7 @@ def _joins_in(cat: Any, calls: list[Any]) -> Iterator[Join]:
         call, row = calls[position], shapes[position][dim:]
         if call is None or len(shapes[position]) != len(whole):
             return None
-        is_row = all(isinstance(n, int) for n in row) and math.prod(row) == call.feature.width
+        is_row = all(isinstance(n, int) for n in row) and math.prod(row) == call.width
         return call.kind() if is_row else None
 
     for kind, run in itertools.groupby(range(len(calls)), kind_at):

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from bagjit._compile.graphs import add_call, aten, value
-from bagjit._compile.plan import ABSENT
+from bagjit._plan import ABSENT
 
 _INDEX_TYPES = torch.int64, torch.int32, torch.int16
 _CASTS = aten.to.dtype, aten._to_copy.default, torch.ops.prims.convert_element_type.default
@@ -19,7 +19,7 @@ _LEAST_SHARE_CAST = 0.25
 
 
 class Piece(NamedTuple):
-    """The fields of `plan.Array`, with a node as the tensor."""
+    """The fields of `Array`, with a node as the tensor."""
 
     tensor: Node
     dim: int = ABSENT

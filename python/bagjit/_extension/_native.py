@@ -4,7 +4,6 @@ import torch
 from torch.compiler import is_compiling
 
 from bagjit._C import connect as _connect
-from bagjit._C import lookup, lookup_packed, pool_collection, table_gradient
 from bagjit._extension._ops import library, ops
 from bagjit._pytorch._torch_private import (
     bound_function,
@@ -14,15 +13,6 @@ from bagjit._pytorch._torch_private import (
     is_tracing,
     is_transformed,
 )
-
-__all__ = [
-    "connect",
-    "is_watched",
-    "lookup",
-    "lookup_packed",
-    "pool_collection",
-    "table_gradient",
-]
 
 
 def is_watched() -> bool:

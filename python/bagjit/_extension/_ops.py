@@ -7,8 +7,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from bagjit._operations._lookups import NO_POOLING, Form, features_of
-
 _Shapes = TypeVar("_Shapes", bound=Callable[..., object])
 
 torch.ops.load_library(str(Path(__file__).parents[1] / "_C.so"))
@@ -16,12 +14,12 @@ ops = torch.ops.bagjit
 library = torch.library.Library("bagjit", "FRAGMENT")
 
 # Only our own autograd functions call these, so PyTorch's guard against a missing formula is waste.
-for _name in ("pool_one", "pool_one_with_winners", "norm_forward"):
+for _name in ("pool_forward", "norm_forward"):
     library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 # These read a negated tensor themselves. PyTorch would copy it, even from a storage that is gone.
 for _name in (
-    *("pool", "pool_many", "pool_many_with_gradients", "look_up_many", "hash_ids"),
+    *("pool", "pool_forward", "pool_backward", "hash_ids"),
     *("norm_backward", "input_block_backward", "quantize", "dequantize", "fp8_scale"),
 ):
     library.impl(_name, torch.library.fallthrough_kernel, "Negative")
@@ -49,35 +47,6 @@ def _devices_of(value: object) -> set[str]:
     return {value.device.type} if isinstance(value, Tensor) else set()
 
 
-@register_shapes("bagjit::pool")
-def _pool(
-    weights: Sequence[Tensor],
-    indices: Tensor,
-    bags: Tensor | None,
-    sample_weights: Tensor | None,
-    form: int,
-    feature_codes: Sequence[int],
-    packing: object,
-    companions: object,
-    dtype: torch.dtype,
-    keep_winners: bool,
-    *for_backward: object,
-) -> tuple[Tensor, Tensor]:
-    from bagjit._compile.inductor import install  # here, since only a capture needs it
-
-    install()
-    features = features_of(feature_codes)
-    if features[0].pooling == NO_POOLING:
-        rows = list(indices.shape)
-    elif bags is None:
-        rows = [indices.shape[0] // len(features)]
-    else:
-        rows = [(bags.numel() - int(form == Form.OFFSETS)) // len(features)]
-    shape = [*rows, sum(feature.width for feature in features)]
-    winners = indices.new_empty(shape if keep_winners else [0], dtype=torch.int32)
-    return indices.new_empty(shape, dtype=dtype), winners
-
-
 @register_shapes("bagjit::hash_ids")
 def _hash_ids(ids: Tensor, *settings: object) -> Tensor:
     return ids.new_empty(ids.shape, dtype=torch.int64)
@@ -86,20 +55,6 @@ def _hash_ids(ids: Tensor, *settings: object) -> Tensor:
 @register_shapes("bagjit::renorm_")
 def _renorm(*arguments: object) -> None:
     return None
-
-
-@register_shapes("bagjit::dense_gradients")
-def _dense_gradients(
-    arrays: Sequence[Tensor], layouts: object, shapes: Sequence[int], dtype: torch.dtype, _: bool
-) -> list[Tensor]:
-    return [
-        arrays[0].new_empty(shapes[at : at + 2], dtype=dtype) for at in range(0, len(shapes), 2)
-    ]
-
-
-@register_shapes("bagjit::sample_weights_gradient")
-def _sample_weights_gradient(weights: object, arrays: Sequence[Tensor], layouts: object) -> Tensor:
-    return arrays[2].new_empty(arrays[2].shape)
 
 
 @register_shapes("bagjit::norm")

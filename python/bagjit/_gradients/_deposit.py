@@ -18,13 +18,13 @@ from bagjit._pytorch import _torch_private as private
 
 
 def recorded(
-    tables: Sequence[Tensor | None],
-    arrays: Sequence[Tensor | None],
-    layouts: Sequence[int],
-    by_freq: bool,
-) -> list[Tensor | None]:
-    """The gradient of each table that a fused optimizer holds, and None for any other."""
-    return _C.record(_NEEDS, tuple(tables), tuple(arrays), tuple(layouts), by_freq)
+    plans: str,
+    tensors: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> tuple[list[Tensor | None], Sequence[bool]]:
+    """By position: the gradients of the tables that a fused optimizer holds, and what is left."""
+    return _C.record(_NEEDS, plans, tensors, grads, needed)
 
 
 def deposit(tables: Sequence[Tensor | None], gradients: list[Tensor | None]) -> None:

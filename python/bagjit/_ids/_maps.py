@@ -13,7 +13,7 @@ from bagjit._ids._first_values import make_blank
 from bagjit._ids._lock import changing
 from bagjit._ids._state import new_state, own_copy
 from bagjit._ids._tracker import Tracker
-from bagjit._operations._lookups import Form
+from bagjit._plan import Form
 
 _NOT_PICKLED = {"_tracker", "_seed_tensor", "_written_seed"}
 _ONLY_PICKLED = {"_handle", "_was_blank", "_step_version", "_started"}  # the last two by 0.2.0

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bagjit import _C
-from bagjit._operations._lookups import Form
+from bagjit._plan import Form
 from bagjit._pytorch._torch_private import version_of
 
 _HEADER = 10  # int64 values

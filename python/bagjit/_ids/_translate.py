@@ -18,9 +18,9 @@ from bagjit._ids._admission import MapUse, Started
 from bagjit._ids._data_parallel import require_same_map
 from bagjit._ids._lock import changing
 from bagjit._ids._maps import Hashing, IdMap, Keys, as_ids, as_int64, hash_settings, keys_of
-from bagjit._operations._forward import renorm
-from bagjit._operations._gradient_kinds import is_exporting
-from bagjit._operations._lookups import Form, Lookups
+from bagjit._operations._checks import renorm
+from bagjit._operations._tickets import is_exporting
+from bagjit._plan import Form, Lookups
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._captured import is_capturing
 from bagjit._pytorch._checkpointing import is_reentrant, open_regions

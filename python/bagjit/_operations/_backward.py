@@ -1,63 +1,88 @@
-"""Computes gradients from batches, with no autograd."""
+"""The one backward, for calls that are joined as `_plan.calls_in` describes."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from bagjit._extension._ops import ops
-from bagjit._operations._lookups import Batch, Part, encode
+from bagjit import _C
+from bagjit._extension._native import is_watched
+from bagjit._extension._ops import ops, register_shapes
+from bagjit._gradients._deposit import deposit, recorded
+from bagjit._gradients._holders import held
+from bagjit._plan import SPARSE, calls_in
+from bagjit._pytorch import _handback
+
+Tensors = Sequence[Tensor | None]
+
+
+def gradients(
+    plans: str, tensors: Tensors, grads: Tensors, needed: Sequence[bool], deposits: bool = True
+) -> Sequence[Tensor | None]:
+    """What a backward function returns, for each position in `needed`.
+
+    A table that a fused optimizer holds gets a record. With `deposits`, that may go to `.grad`.
+    """
+    if not _handback.can_run_backward(*grads):
+        return _handback.lookup_gradients(plans, tensors, grads, needed)
+    if not held:
+        return ordinary_gradients(plans, tensors, grads, needed)
+    records, needed = recorded(plans, tensors, grads, needed)
+    if deposits:
+        deposit(tensors, records)
+    if True not in needed:
+        return records
+    found = zip(ordinary_gradients(plans, tensors, grads, needed), records, strict=True)
+    return [own if own is not None else record for own, record in found]
 
 
 def ordinary_gradients(
-    tables: Sequence[Tensor],
-    batch: Batch,
-    positions: Sequence[int],
-    sparse: Sequence[bool],
-    by_freq: bool,
-) -> dict[int, Tensor]:
-    """The dense or sparse gradients of the tables at `positions`.
+    plans: str, tensors: Tensors, grads: Tensors, needed: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    if not is_watched() and (found := _C.pool_backward(plans, tensors, grads, needed)) is not None:
+        return found
+    reached: set[int] = set()
+    for plan, first, first_grad in calls_in(plans):
+        for block, grad in zip(plan.blocks, grads[first_grad:], strict=False):
+            for feature, own in block.pairs() if grad is not None else ():
+                reached.update(first + at for at in (feature.table, own.sample_weights) if at >= 0)
+    wanted = [at for at in sorted(reached) if needed[at]]
+    by_position = {}
+    if wanted:
+        arguments = without_unread_tables(plans, tensors, grads, needed), list(grads), plans, wanted
+        by_position = dict(zip(wanted, ops.pool_backward.default(*arguments), strict=True))
+    return [by_position.get(at) for at in range(len(needed))]
 
-    A call reads every feature of the batch, so all the tables of one kind share one.
-    """
-    kinds: dict[tuple[torch.dtype, bool], list[int]] = {}
-    for position in positions:
-        kinds.setdefault((tables[position].dtype, sparse[position]), []).append(position)
-    gradients: dict[int, Tensor] = {}
-    for (dtype, is_sparse), members in kinds.items():
-        layout = batch.layout({position: place for place, position in enumerate(members)})
-        shapes = [size for position in members for size in tables[position].shape]
-        call = batch.arrays(), layout, shapes, dtype, by_freq
-        if not is_sparse:
-            gradients.update(zip(members, ops.dense_gradients.default(*call), strict=True))
+
+def without_unread_tables(
+    plans: str, tensors: Tensors, grads: Tensors, needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """A compiled graph would save each, and then refuse one that has changed since forward."""
+    given, like = list(tensors), next(grad for grad in grads if grad is not None)
+    for plan, first, _ in calls_in(plans):
+        if True in needed[first + plan.tables : first + plan.tensors]:
             continue
-        found = zip(members, *ops.sparse_gradients.default(*call), strict=True)
-        for position, rows, values, count in found:
-            gradients[position] = torch.sparse_coo_tensor(
-                rows[None, :count],
-                values[:count],
-                tables[position].shape,
-                check_invariants=False,
-                is_coalesced=True,
-            )
-    return gradients
+        given[first : first + plan.tables] = [None] * plan.tables
+        for at in {first + feature.table for block in plan.blocks for feature in block.features}:
+            if (table := tensors[at]) is not None:
+                given[at] = stand_in(like, table.shape, table.dtype)
+    return given
 
 
-def sparse_gradient(
-    shape: Sequence[int],
-    parts: Sequence[Part],
-    dtype: torch.dtype = torch.float32,
-    by_freq: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The distinct rows in ascending order, and their gradients."""
-    if not parts:
-        return torch.empty(0, dtype=torch.int64), torch.empty(0, shape[1], dtype=dtype)
-    (rows,), (values,), (count,) = ops.sparse_gradients.default(
-        *encode([parts]), shape, dtype, by_freq
-    )
-    return rows[:count], values[:count]
+def stand_in(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Tells backward a table's shape and type, and has no elements."""
+    return like.new_empty((shape[0], shape[1], 0), dtype=dtype)
 
 
-def sample_weights_gradient(tables: Sequence[Tensor], batch: Batch) -> Tensor:
-    gradient: Tensor = ops.sample_weights_gradient.default(tables, batch.arrays(), batch.layout())
-    return gradient
+@register_shapes("bagjit::pool_backward")
+def _shapes(
+    tensors: Sequence[Tensor], grads: object, plans: str, wanted: list[int]
+) -> list[Tensor]:
+    for plan, first, _ in calls_in(plans):
+        for feature in (feature for block in plan.blocks for feature in block.features):
+            if feature.gradient == SPARSE and first + feature.table in wanted:
+                raise NotImplementedError(
+                    "a compiled graph cannot return the sparse gradient of an exported table: "
+                    "compile the model itself, or export it with sparse=False"
+                )
+    return [tensors[at].new_empty(tensors[at].shape[:2]) for at in wanted]

@@ -8,11 +8,22 @@ from torch import Tensor
 from torch.nn import functional as pytorch
 
 from bagjit._extension._ops import ops
+from bagjit._gradients._holders import note_data_parallel
 from bagjit._operations import _norm
-from bagjit._operations._autograd import no_gradients
-from bagjit._operations._gradient_kinds import SPARSE, routed_gradients
-from bagjit._operations._lookups import NO_PADDING, batch_of_rows
 from bagjit._operations._saving import save_for_backward
+from bagjit._operations._tickets import gradients_with_tickets
+from bagjit._plan import (
+    ABSENT,
+    NO_PADDING,
+    NO_POOLING,
+    SPARSE,
+    Block,
+    Feature,
+    Form,
+    Plan,
+    encode,
+    input_at,
+)
 from bagjit._pytorch import _handback
 
 NO_NORM = -1
@@ -21,6 +32,8 @@ input_block = ops.input_block.default
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     tables, indices, kind, weight, bias, eps, _, paddings, routes, by_freq, _ = inputs
+    for table in tables:
+        note_data_parallel(table)
     # Only a norm's backward reads the tables, which may otherwise change meanwhile.
     save_for_backward(ctx, weight, bias, *indices, *(() if kind == NO_NORM else tables))
     ctx.call = tables, kind, eps, list(zip(paddings, routes, by_freq, strict=True))
@@ -31,7 +44,9 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
     weight, bias, *saved = ctx.saved_tensors
     indices, read = saved[: len(tables)], saved[len(tables) :]
     needed = [*ctx.needs_input_grad[0], *ctx.needs_input_grad[3:5]]
-    result = no_gradients(ctx)
+    result: list[Any] = [
+        [None] * len(n) if isinstance(n, list) else None for n in ctx.needs_input_grad
+    ]
 
     def in_pytorch(*inputs: Any) -> Tensor:
         terms = [
@@ -56,14 +71,19 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
             grad_output, read, indices, kind, weight, bias, eps, any(needed[-2:])
         )
         result[3:5] = [g if need else None for g, need in zip(found, needed[-2:], strict=True)]
-    grad_sum = grad_sum.contiguous()
-    for term, (padding_idx, route, by_freq) in enumerate(settings):
-        batch = batch_of_rows(indices[term], grad_sum, padding_idx)
-        (result[0][term],), grad_anchor = routed_gradients(
-            [tables[term]], batch, [needed[term]], [route], by_freq
+    count = len(tables)
+    blocks = tuple(
+        Block(
+            None,
+            (Feature(term, NO_POOLING, padding_idx, gradient=route, by_freq=by_freq),),
+            (input_at(count + 1 + term, ABSENT, ABSENT, Form.FIXED),),
         )
-        if grad_anchor is not None:
-            result[-1] = grad_anchor if result[-1] is None else result[-1] + grad_anchor
+        for term, (padding_idx, route, by_freq) in enumerate(settings)
+    )
+    plan = encode(Plan(2 * count + 1, count + 1, blocks))
+    tensors, grads = [*tables, None, *indices], [grad_sum.contiguous()] * count  # None: the anchor
+    found = gradients_with_tickets(plan, tensors, grads, needed[:count] + [False] * (count + 1))
+    result[0], result[-1] = found[:count], found[count]
     return tuple(result)
 
 

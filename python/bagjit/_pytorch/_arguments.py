@@ -1,14 +1,71 @@
 """Reads PyTorch's arguments, and refuses bad ones with the exception types that PyTorch uses."""
 
+import functools
+from types import EllipsisType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from bagjit._operations._lookups import MAX, NO_PADDING, POOLINGS, SUM, Form
+from bagjit._plan import (
+    ABSENT,
+    MAX,
+    NO_PADDING,
+    NO_POOLING,
+    POOLINGS,
+    SUM,
+    UNPACKED,
+    Block,
+    Feature,
+    Form,
+    Plan,
+    encode,
+    input_at,
+)
 
 
 class BadIndexError(IndexError, RuntimeError):
     """PyTorch raises the first of these for `embedding`, and the second for `embedding_bag`."""
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def plan_of_table(
+    mode: str | EllipsisType,
+    has_offsets: bool,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    sparse: bool = False,
+    by_freq: bool = False,
+    packed: tuple[int, int, torch.dtype] | None = None,
+) -> str | None:
+    """For a direct call, whose C++ checks the tensors. None leaves odd settings to Python.
+
+    The tensors are the weight, indices, offsets and sample weights, and `...` is no pooling.
+    `packed` has a quantized table's code, width and output type: its layout and row map then follow
+    the weight.
+    """
+    pooling = NO_POOLING if isinstance(mode, EllipsisType) else POOLINGS.get(mode)
+    if pooling is None or (pooling == MAX and (sparse or by_freq)):
+        return None
+    if padding_idx is not None and not (type(padding_idx) is int and padding_idx >= 0):
+        return None
+    padding = NO_PADDING if padding_idx is None else padding_idx
+    code, width, dtype = packed or (UNPACKED, 0, None)
+    tables, layout, row_map = (3, 1, 2) if packed else (1, ABSENT, ABSENT)
+    feature = Feature(
+        0,
+        pooling,
+        padding,
+        width,
+        bool(sparse),
+        bool(by_freq),
+        code=code,
+        layout=layout,
+        row_map=row_map,
+    )
+    form = Form.OFFSETS if include_last_offset else Form.STARTS
+    own = input_at(tables, tables + 1, tables + 2, form if has_offsets else Form.FIXED)
+    return encode(Plan(tables + 3, tables, (Block(dtype, (feature,), (own,)),)))
 
 
 def form_of(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> int:

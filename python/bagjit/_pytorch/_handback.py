@@ -1,5 +1,6 @@
 """Decides which calls go back to PyTorch, and makes them."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,16 +9,20 @@ from torch.compiler import is_compiling
 from torch.nn import functional as pytorch
 
 from bagjit._C import require_values
-from bagjit._operations._lookups import (
+from bagjit._plan import (
+    ABSENT,
     MAX_WIDTH,
     NO_PADDING,
     NO_POOLING,
     POOLINGS,
+    SPARSE,
     SUM,
-    TRANSLATED,
+    UNPACKED,
+    Block,
     Form,
     Lookups,
-    read_padding,
+    calls_in,
+    lookups_in,
 )
 from bagjit._pytorch._captured import in_onnx_export
 from bagjit._pytorch._torch_private import (
@@ -103,9 +108,12 @@ def _are_in_order(offsets: Tensor, count: int | Tensor) -> Tensor:
     return faults == 0
 
 
-def can_run_backward(grad_output: Tensor) -> bool:
+def can_run_backward(*grads: Tensor | None) -> bool:
     """Our gradients cannot be differentiated again, nor batched."""
-    return not (torch.is_grad_enabled() or is_transformed() or is_batched(grad_output))
+    for grad in grads:
+        if grad is not None and is_batched(grad):
+            return False
+    return not (torch.is_grad_enabled() or is_transformed())
 
 
 def gradients(
@@ -133,47 +141,93 @@ def gradients(
     return [next(found) if need else None for need in needed]
 
 
-def pool(
-    tables: Sequence[Tensor], lookups: Lookups, sparse: Sequence[bool], by_freq: bool = False
-) -> Tensor:
-    outputs = []
-    for indices, bags, sample_weights, form, (feature,) in features_apart(lookups):
-        table = tables[feature.table]
-        padding_idx = None if feature.padding_idx == NO_PADDING else feature.padding_idx
-        is_sparse = sparse[feature.table]
-        if feature.padding_idx == TRANSLATED:  # NO_ROW and PADDING_ROW become two rows of zeros
-            padding_idx, is_sparse = len(table) + 1, False
-            indices = indices.where(indices >= 0, len(table) - 1 - indices)
-            table = pytorch.pad(table, (0, 0, 0, 2))
-            bags = None if bags is None else bags.long()
-        if feature.pooling == NO_POOLING:
-            return pytorch.embedding(indices, table, padding_idx, None, 2.0, by_freq, is_sparse)
-        if TRANSLATED < feature.padding_idx < NO_PADDING:
-            padding_idx = read_padding(feature.padding_idx)
-            table = pytorch.embedding(indices.long(), table, padding_idx, sparse=is_sparse)
-            indices, padding_idx, is_sparse = torch.arange(len(table)), None, False
-        if sample_weights is not None:
-            sample_weights = sample_weights.to(table.dtype) if feature.pooling == SUM else None
-        output = pytorch.embedding_bag(
-            indices,
-            table,
-            bags,
-            scale_grad_by_freq=by_freq,
-            mode=_MODES[feature.pooling],
-            sparse=is_sparse,
-            per_sample_weights=sample_weights,
-            include_last_offset=form == Form.OFFSETS,
-            padding_idx=padding_idx,
-        )
-        outputs.append(output)
-    return torch.cat(outputs, dim=1)
+def lookup_gradients(
+    plans: str,
+    tensors: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    """What `_operations._backward.gradients` gives, from PyTorch's operators."""
+    sums: list[Tensor | None] = [None] * len(needed)
+    for plan, first, first_grad in calls_in(plans):
+        own, wanted = (each[first : first + plan.tensors] for each in (tensors, needed))
+        for block, grad in zip(plan.blocks, grads[first_grad:], strict=False):
+            used = {
+                at for feature, its in block.pairs() for at in (feature.table, its.sample_weights)
+            }
+            needs = [bool(need) and at in used for at, need in enumerate(wanted)]
+            if grad is None or not any(needs):
+                continue
+            _require_pytorchs_form(block, needs)
+            found = gradients(functools.partial(_pool, block), own, needs, grad)  # type: ignore[arg-type]
+            for at, term in enumerate(found, first):
+                if term is not None:
+                    sums[at] = term if (earlier := sums[at]) is None else earlier + term
+    return sums
+
+
+def _require_pytorchs_form(block: Block, needed: Sequence[bool]) -> None:
+    for feature, (*_, weights, _) in block.pairs():
+        if feature.number != ABSENT:
+            raise NotImplementedError(
+                "the gradients of fused lookups can be neither differentiated nor batched: "
+                "use the program without bagjit.fuse_lookups"
+            )
+        if feature.code != UNPACKED and weights != ABSENT and needed[weights]:
+            raise NotImplementedError(
+                "the gradient of per_sample_weights over a quantized table can be neither "
+                "differentiated nor batched"
+            )
+
+
+def _pool(block: Block, *tensors: Tensor) -> Tensor:
+    apart = [own for lookups in lookups_in(block, tensors) for own in features_apart(lookups)]
+    return torch.cat([_pool_feature(tensors[own.features[0].table], own) for own in apart], dim=-1)
+
+
+def _pool_feature(table: Tensor, lookups: Lookups) -> Tensor:
+    indices, bags, sample_weights, form, (feature,) = lookups
+    padding_idx = None if feature.padding_idx == NO_PADDING else feature.padding_idx
+    sparse, by_freq = feature.gradient == SPARSE, bool(feature.by_freq)
+    if feature.code != UNPACKED:  # no gradient depends on its rows
+        table, indices = torch.zeros(1, feature.width, device="cpu"), torch.zeros_like(indices)
+        padding_idx = None
+    elif feature.translated:  # NO_ROW and PADDING_ROW become two rows of zeros
+        padding_idx, sparse = len(table) + 1, False
+        indices = indices.where(indices >= 0, len(table) - 1 - indices)
+        table = pytorch.pad(table, (0, 0, 0, 2))
+    indices, bags = indices.long(), None if bags is None else bags.long()
+    if feature.pooling == NO_POOLING:
+        return pytorch.embedding(indices, table, padding_idx, None, 2.0, by_freq, sparse)
+    if feature.reads_padding and feature.padding_idx != NO_PADDING:
+        table = pytorch.embedding(indices.reshape(-1), table, padding_idx, sparse=sparse)
+        indices = torch.arange(len(table), device="cpu").view(indices.shape)
+        padding_idx, sparse = None, False
+    if sample_weights is not None:
+        sample_weights = sample_weights.to(table.dtype) if feature.pooling == SUM else None
+    return pytorch.embedding_bag(
+        indices,
+        table,
+        bags,
+        scale_grad_by_freq=by_freq,
+        mode=_MODES[feature.pooling],
+        sparse=sparse,
+        per_sample_weights=sample_weights,
+        include_last_offset=form == Form.OFFSETS,
+        padding_idx=padding_idx,
+    )
 
 
 def features_apart(lookups: Lookups) -> list[Lookups]:
     """Sizes and bounds stay tensors or symbols, so a captured graph holds none of its example's."""
     indices, offsets, weights, form, features = lookups
-    if offsets is None or form == Form.STARTS:
+    if form == Form.STARTS or (offsets is None and len(features) == 1):
         return [lookups]
+    if offsets is None:
+        shape = len(features), len(indices) // len(features), indices.shape[1]
+        parts = [None] * len(features) if weights is None else weights.reshape(shape)
+        triples = zip(indices.reshape(shape), parts, features, strict=True)
+        return [Lookups(own, None, part, form, (feature,)) for own, part, feature in triples]
     if form == Form.LENGTHS:
         offsets = pytorch.pad(offsets.cumsum(0), (1, 0))
     bags = offsets[1:].reshape(len(features), -1).shape[1]

@@ -155,7 +155,7 @@ def known_lengths(jagged: Any) -> dict[str, Any]:
 
 # Operators
 
-_resolve("torch:ops.aten._sparse_coo_tensor_with_dims_and_tensors")  # eager/gradient.cpp gives up
+_resolve("torch:ops.aten._sparse_coo_tensor_with_dims_and_tensors")  # csrc/backward.cpp calls it
 
 
 @_needs("torch:ops.aten.add.Tensor._op", otherwise=lambda operator: operator)

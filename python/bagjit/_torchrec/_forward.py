@@ -6,7 +6,7 @@ hooks on the tables, fx, script and trace, and tensors that are not on the CPU.
 
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +19,13 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from bagjit import _torchrec
 from bagjit._ids._maps import keys_of
-from bagjit._operations._forward import pool
-from bagjit._operations._lookups import NO_PADDING, SUM, Feature, Form, Lookups
+from bagjit._operations._pool import pool
+from bagjit._plan import SUM, Feature, Form, Lookups
 from bagjit._pytorch._handback import can_run
 from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, select, without_padding
-from bagjit._torchrec._sequences import can_look_up, look_up
+from bagjit._torchrec._sequences import look_up
 from bagjit.nn import EmbeddingBagCollection
-from bagjit.nn._members import MEMBERS, rows_of, takes_last_offset
+from bagjit.nn._members import MEMBERS, Member, rows_of, takes_last_offset
 
 
 def _in_place_of(cls: Any) -> Any:
@@ -159,9 +159,7 @@ class SequenceForward(Forward):
 
     def _takes(self, features: Any) -> bool:
         # The sizes of the outputs depend on the lengths, which TorchRec explains to the compiler.
-        if is_compiling() or not super()._takes(features):
-            return False
-        return can_look_up(self.tables().values())
+        return not is_compiling() and super()._takes(features)
 
     def _in_one_call(self, features: Any) -> Any:
         inputs = select(features, self.names, weighted=False)
@@ -173,7 +171,7 @@ class SequenceForward(Forward):
         except (IndexError, RuntimeError, ValueError):
             self._check_values(inputs)
             raise
-        return self._result(rows, inputs, lookups)
+        return rows and self._result(rows, inputs, lookups)
 
     def _result(self, rows: Sequence[Tensor], inputs: Inputs, lookups: list[int]) -> Any:
         names = [name for names in self.plain._embedding_names_by_table for name in names]
@@ -195,12 +193,12 @@ class _Collection(EmbeddingBagCollection):
         self.plain, self.features, self.output_dtype = plain, features, torch.float32
 
     @property
-    def tables(self) -> Any:  # type: ignore[override]
-        return self.plain.embedding_bags.values()
+    def _members(self) -> Iterable[Member]:
+        return self.plain.embedding_bags.values()  # type: ignore[no-any-return]
 
     def _one_by_one(self, *flat: Any) -> Any:
         """Left to TorchRec where it can be, so that hooks get the arguments that they know."""
-        if all(map(_takes_torchrecs_offsets, self.tables)):
+        if all(map(_takes_torchrecs_offsets, self._members)):
             return None
         return super()._one_by_one(*flat)
 
@@ -211,7 +209,7 @@ def _takes_torchrecs_offsets(table: Any) -> bool:
 
 def expanded(blocks: Sequence[Tensor], inverse: Tensor) -> Tensor:
     """Each feature's pooled bags are a table, in which each sample looks up one row."""
-    features = tuple(Feature(n, SUM, NO_PADDING, block.shape[1]) for n, block in enumerate(blocks))
+    features = tuple(Feature(position, SUM) for position in range(len(blocks)))
     offsets = torch.arange(inverse.numel() + 1, device="cpu")
     lookups = Lookups(inverse.reshape(-1), offsets, None, Form.OFFSETS, features)
     return pool(blocks, lookups, torch.float32)[0]

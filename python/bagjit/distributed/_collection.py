@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import hash_settings, keys_of
-from bagjit._operations._forward import pool
-from bagjit._operations._lookups import TRANSLATED, Form, Lookups
+from bagjit._operations._checks import check_lookups
+from bagjit._plan import Form, Lookups
 from bagjit._pytorch._captured import is_capturing
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import never_compiled
@@ -182,15 +182,13 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
     def _split(self, lookups: Lookups) -> list[Bags]:
         """Checks a batch, and cuts it into features."""
         # The kernels do the checking, with their usual messages, on tables that take no memory.
-        stand_ins = [torch.zeros(1, 1).expand(shard.num_embeddings, 1) for shard in self._shards]
         indices, bags, weights, form, features = lookups
         assert bags is not None
-        narrow = lookups._replace(features=tuple(f._replace(width=1) for f in features))
-        are_raw = [feature.padding_idx == TRANSLATED for feature in features]
+        are_raw = [feature.translated for feature in features]
         if any(are_raw):  # any id is valid, and hashing into one row makes it so for the kernels
             settings = [code for is_raw in are_raw for code in hash_settings(int(is_raw), None)]
-            narrow = narrow._replace(indices=ops.hash_ids.default(indices, bags, form, settings))
-        pool(stand_ins, narrow, torch.float32)
+            lookups = lookups._replace(indices=ops.hash_ids.default(indices, bags, form, settings))
+        check_lookups([shard.num_embeddings for shard in self._shards], lookups)
 
         lengths = bags.diff() if form == Form.OFFSETS else bags
         lengths = lengths.view(len(features), len(lengths) // len(features))

@@ -1,20 +1,43 @@
 """The serving side of one table: the kernels' calls on the rows that this rank holds."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from bagjit._gradients._holders import group_of
 from bagjit._ids._maps import keys_of
 from bagjit._ids._translate import translated
-from bagjit._operations._backward import sample_weights_gradient, sparse_gradient
-from bagjit._operations._forward import pool, renorm
-from bagjit._operations._gradient_kinds import group_of, table_gradients
-from bagjit._operations._lookups import SUM, Batch, Form, Lookups, batch_of_rows
-from bagjit._operations._packed_backward import packed_weights_gradient
+from bagjit._operations._backward import gradients, ordinary_gradients, stand_in
+from bagjit._operations._checks import renorm
+from bagjit._operations._pool import run
+from bagjit._plan import NO_POOLING, SPARSE, SUM, Feature, Form, Lookups, call_of
+from bagjit._pytorch._torch_private import sparse_entries
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._table import TableShard
+
+
+class Batch(NamedTuple):
+    """A shard's lookups, and the gradient of their output."""
+
+    lookups: Lookups
+    grad: Tensor
+    winners: Sequence[Tensor] = ()
+
+    def call(
+        self, tables: Sequence[Tensor], wanted: int
+    ) -> tuple[str, list[Tensor], list[Tensor], list[bool]]:
+        """The arguments of a backward, for the gradient of the tensor at `wanted`."""
+        plan, tensors = call_of(tables, self.lookups, None)
+        needed = [at == wanted % len(tensors) for at in range(len(tensors))]
+        return plan, [*tensors, *self.winners], [self.grad], needed
+
+
+def _batch_of_rows(table: TableShard, rows: Tensor, values: Tensor) -> Batch:
+    feature = Feature(0, NO_POOLING, gradient=bool(table.sparse))
+    return Batch(Lookups(rows, None, None, Form.FIXED, (feature,)), values)
 
 
 class Service:
@@ -28,7 +51,7 @@ class Service:
         self.table = table
         self._bags = [len(request.lengths) for request in requests]
         self._lookups = [len(request.indices) for request in requests]
-        self._winners: Tensor | None = None
+        self._winners: Sequence[Tensor] = ()
         weights = None
         if given := [request.weights for request in requests if request.weights is not None]:
             weights = torch.cat(
@@ -52,17 +75,10 @@ class Service:
             self._call = call = translated([table], [table.num_embeddings], call, trains)
         elif table.max_norm is not None:
             renorm(table.weight, *call[:2], call.form, table.max_norm, table.norm_type)
-        is_max = table.mode == "max"
-        output, winners = pool(
-            [table.weight.detach()],
-            call,
-            dtype,
-            is_max,
-            packing=table._packing,
-            companions=table._companions,
+        output, *self._winners = run(
+            *call_of([t.detach() for t in table._tensors], call, dtype, True)
         )
-        self._winners = winners if is_max else None
-        results = [output, winners] if is_max and table._layout.split else [output]
+        results = [output, *self._winners] if table._layout.split else [output]
         return [list(reply) for reply in zip(*(r.split(self._bags) for r in results), strict=True)]
 
     def average(
@@ -88,11 +104,7 @@ class Service:
         if call.sample_weights is None:
             return [torch.zeros(count, dtype=dtype) for count in self._lookups]
         batch = Batch(call, torch.cat(list(grads)))
-        table, rows = self.table, [self.table.weight.detach()]
-        if table._packing:
-            gradient = packed_weights_gradient(rows, batch, table._packing, table._companions)
-        else:
-            gradient = sample_weights_gradient(rows, batch)
+        gradient = cast(Tensor, ordinary_gradients(*batch.call(self.table._tensors, -1))[-1])
         return list(gradient.split(self._lookups))
 
 
@@ -108,18 +120,24 @@ def sum_over_replicas(
         for table, part in zip(tables, buffer.split(sizes), strict=True)
     ]
     for table, batch, total in zip(tables, batches, sums, strict=True):
-        rows, values = sparse_gradient(table.weight.shape, [(batch, 0)], dtype)
+        features = (batch.lookups.features[0]._replace(gradient=SPARSE),)
+        batch = batch._replace(lookups=batch.lookups._replace(features=features))
+        found = ordinary_gradients(*batch.call([stand_in(total, table.weight.shape, dtype)], 0))
+        (rows, *_), values = sparse_entries(cast(Tensor, found[0]))
         total[rows, :-1] = values
         total[rows, -1] = 1
     exchange.all_reduce(buffer)
     touched = [total[:, -1].nonzero()[:, 0] for total in sums]
     return [
-        batch_of_rows(rows, total[rows, :-1]) for rows, total in zip(touched, sums, strict=True)
+        _batch_of_rows(table, rows, total[rows, :-1])
+        for table, rows, total in zip(tables, touched, sums, strict=True)
     ]
 
 
 def gradient_of(table: TableShard, batch: Batch | None) -> Tensor | None:
     """A rank with no rows gets an empty gradient, so that it takes part in norms across ranks."""
     if batch is None:
-        batch = batch_of_rows(torch.empty(0, dtype=torch.int64), torch.empty(table.weight.shape))
-    return table_gradients([table.weight], batch, [True], [table.sparse])[0]
+        batch = _batch_of_rows(
+            table, torch.empty(0, dtype=torch.int64), torch.empty(table.weight.shape)
+        )
+    return gradients(*batch.call([table.weight], 0), deposits=False)[0]

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from bagjit._ids._maps import IdMap, keys_of
-from bagjit._operations._lookups import Batch
 from bagjit.distributed._asking import Bags, Route, divisors, join_maxima, join_sums, route
 from bagjit.distributed._exchange import Exchange, Slot
 from bagjit.distributed._gradient import mark_after_backward
-from bagjit.distributed._serving import Service, gradient_of, sum_over_replicas
+from bagjit.distributed._serving import Batch, Service, gradient_of, sum_over_replicas
 from bagjit.distributed._table import TableShard
 
 SplitBatch = Callable[[], tuple[list[Bags], Tensor | None]]

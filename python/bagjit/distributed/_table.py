@@ -13,7 +13,7 @@ from bagjit._extension._ops import ops
 from bagjit._gradients._terms import Shard
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._saving import SavesKeys
-from bagjit._operations._lookups import NO_PADDING, POOLINGS, TRANSLATED, Feature
+from bagjit._plan import NO_PADDING, POOLINGS, Feature
 from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._packed_rows import stored_form
 from bagjit._pytorch._torch_private import (
@@ -99,18 +99,19 @@ class TableShard(SavesKeys):
         return self._quantized_output or self.weight.dtype
 
     @property
-    def _companions(self) -> tuple[Tensor | None, ...]:
-        return (None, self.layout) if self._packing else ()
+    def _tensors(self) -> list[Tensor]:
+        return [self.weight, self.layout] if self._packing else [self.weight]
 
     @property
     def _feature(self) -> Feature:
         """How the kernels look up these rows."""
-        padding = NO_PADDING
-        if keys_of(self):
-            padding = TRANSLATED
-        elif self.padding_idx is not None and self.padding_idx in self.rows:
+        padding, is_keyed = NO_PADDING, bool(keys_of(self))
+        if not is_keyed and self.padding_idx is not None and self.padding_idx in self.rows:
             padding = self.padding_idx - self.rows.start
-        return Feature(0, POOLINGS[self.mode], padding, self.embedding_dim)
+        feature = Feature(0, POOLINGS[self.mode], padding, translated=is_keyed)
+        if not self._packing:
+            return feature._replace(gradient=bool(self.sparse))
+        return feature._replace(code=self._packing[0], width=self._packing[1], layout=1)
 
     def _mark(self) -> None:
         """Lets the fused optimizers round, clamp and take norms as for the whole table."""

@@ -1,42 +1,43 @@
 """Many tables in one call."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bagjit import functional
-from bagjit._C import require_values
-from bagjit._extension import _native
+from bagjit import _C, functional
 from bagjit._extension._native import is_watched
 from bagjit._ids._gradients import saving_rows
-from bagjit._ids._maps import Hashing, IdMap, as_ids, keys_of
+from bagjit._ids._maps import IdMap, as_ids, keys_of
 from bagjit._ids._translate import require_eager_or_compiled, translated
-from bagjit._operations._autograd import Pooled
-from bagjit._operations._forward import after_checks, check_lookups, pool, renorm
-from bagjit._operations._lookups import SUM, UNPACKED, Feature, Form, Lookups, codes_of, features_of
+from bagjit._operations._checks import after_checks, check_lookups, renorm
+from bagjit._operations._pool import attach, pool
+from bagjit._plan import SUM, Block, Feature, Form, Lookups, Plan, encode, input_at
 from bagjit._pytorch._handback import FLOATS, can_run, features_apart, with_guarded_bags
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import forward_pre_hooks, has_global_hooks
 from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
 from bagjit.nn._members import (
     MEMBERS,
+    FloatTable,
+    Member,
+    Members,
     dtype_of,
     feature_of,
     has_bags,
-    is_sparse,
-    kind_of,
+    known_members,
+    members_of,
+    promoted,
     rows_of,
-    scales_by_frequency,
     takes_last_offset,
 )
 from bagjit.nn._names import in_order, named_features, table_list
 from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
-from bagjit.nn._quantized import QuantizedTable
+
+torch.fx.wrap("promoted")
 
 # One tensor for all the features, or an entry for each.
 Arrays = Tensor | Sequence[Tensor | None] | dict[str, Tensor]
@@ -107,41 +108,33 @@ class EmbeddingBagCollection(torch.nn.Module):
         if isinstance(indices, dict):
             named = in_order(self.feature_names, indices, offsets, lengths, per_sample_weights)
             indices, offsets, lengths, per_sample_weights = named
-        if not (is_watched() or has_global_hooks()):
-            done = _native.pool_collection(
-                self.tables,
-                self.features,
-                self.output_dtype,
-                self.skip_bad_indices,
-                indices,
-                offsets,
-                lengths,
-                per_sample_weights,
-                kind_of,
-            )
-            if done is not None:
-                output, count, saved = done
-                if skipped is not None:
-                    _check_counter(skipped, self.skip_bad_indices)
-                    if count:
-                        skipped.add_(count)
-                return output if saved is None else self._with_gradient(output, saved)
+        known = None if is_watched() or has_global_hooks() else known_members(self._members)
+        if results := known and self._directly(
+            *known, indices, offsets, lengths, per_sample_weights
+        ):
+            count = int(results[-1]) if self.skip_bad_indices else 0
+            if skipped is not None:
+                _check_counter(skipped, self.skip_bad_indices)
+            if not (count and results[0].requires_grad):  # backward takes no bad index
+                if count and skipped is not None:
+                    skipped.add_(count)
+                return results[0]
 
-        modules: list[Any] = list(self.tables)
-        if any(keys_of(module) for module in modules):
+        modules = list(self._members)
+        is_keyed = bool(known[0].keys) if known else any(keys_of(module) for module in modules)
+        if is_keyed:
             require_eager_or_compiled(indices)
         if not torch.compiler.is_compiling():
             for given in indices, offsets, lengths, per_sample_weights:
-                require_values(*given if isinstance(given, list | tuple) else [given])
+                _C.require_values(*given if isinstance(given, list | tuple) else [given])
         flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
-        if not _can_pool(modules):
+        known = (known or members_of(modules)) if can_run(*flat) else None
+        if known is None or not can_run(*known[1]):
             return self._one_by_one(*flat)
-        tables = [table_of(module) for module in modules]
-        if not can_run(*flat, *tables):
-            return self._one_by_one(*flat)
-        features = tuple(_with_width(f, modules, tables) for f in self._features())
-        dtype = self.output_dtype or _promoted(list(map(dtype_of, modules, tables)))
-        return _pool(modules, tables, lookups_of(*flat, features), dtype)
+        members, tables = known
+        features = tuple([members.features[position] for position in self.features])
+        dtype = self.output_dtype or members.dtype
+        return _pool(modules, members, tables, lookups_of(*flat, features), dtype)
 
     def extra_repr(self) -> str:
         return f"features={self.features}" + ", skip_bad_indices=True" * self.skip_bad_indices
@@ -152,27 +145,65 @@ class EmbeddingBagCollection(torch.nn.Module):
             "that TorchScript lacks: use torch.export or torch.jit.trace"
         )
 
+    @property
+    def _members(self) -> Iterable[Member]:
+        return self._modules["tables"]._modules.values()  # type: ignore[union-attr, return-value]
+
     def _features(self) -> tuple[Feature, ...]:
-        modules: list[Any] = list(self.tables)
-        of_table = [feature_of(position, module) for position, module in enumerate(modules)]
+        """Their poolings and paddings."""
+        of_table = [feature_of(position, module) for position, module in enumerate(self._members)]
         return tuple(of_table[position] for position in self.features)
 
-    def _with_gradient(self, output: Tensor, saved: object) -> Tensor:
-        modules: list[Any] = list(self.tables)
-        tables = [table_of(module) for module in modules]
-        features = tuple(_with_width(f, modules, tables) for f in self._features())
-        done = output, saved, features, [is_sparse(module) for module in modules]
-        result: Tensor = Pooled.apply(done, *tables)
-        return result
+    def _directly(
+        self,
+        members: Members,
+        tables: Sequence[Tensor],
+        indices: Tensor | Sequence[Tensor],
+        offsets: Arrays | None,
+        lengths: Arrays | None,
+        weights: Arrays | None,
+    ) -> tuple[Tensor, ...] | None:
+        """The results, for input that the kernels take as it is. None leaves it to the checks."""
+        bags, form = (offsets, Form.OFFSETS) if lengths is None else (lengths, Form.LENGTHS)
+        if members.keys or members.capped or (offsets is not None and lengths is not None):
+            return None
+        tensors: list[Any] = list(tables)
+        if by_feature := isinstance(indices, (list, tuple)):
+            count = len(self.features)
+            for own in indices, bags, weights:
+                if own is not None and not (isinstance(own, (list, tuple)) and len(own) == count):
+                    return None
+                tensors += own or (None,) * count
+        else:
+            tensors += indices, bags, weights
+            form = Form.COLUMNS if bags is None else form
+        key = tuple(self.features), self.output_dtype, self.skip_bad_indices, by_feature, form
+        if (plan := members.plans.get(key)) is None:
+            plan = members.plans[key] = self._plan(members, len(tables), by_feature, form)
+        return _C.pool(plan, tensors, attach)
+
+    def _plan(self, members: Members, tables: int, by_feature: bool, form: int) -> str:
+        """The tables are followed by each input's indices, then their bags, then their weights."""
+        forms = [form]
+        if by_feature:  # offsets are those that the feature's table takes
+            are_given = [form == Form.LENGTHS or members.last_offsets[at] for at in self.features]
+            forms = [form if is_given else Form.STARTS for is_given in are_given]
+        count = len(forms)
+        inputs = tuple(
+            input_at(at, at + count, at + 2 * count, own) for at, own in enumerate(forms, tables)
+        )
+        features = tuple(members.features[position] for position in self.features)
+        block = Block(self.output_dtype or members.dtype, features, inputs)
+        return encode(Plan(tables + 3 * count, tables, (block,), bool(self.skip_bad_indices)))
 
     def _flat(self, indices: Any, offsets: Any, lengths: Any, weights: Any, skipped: Any) -> Flat:
         """The input in the flat layout, and without the indices that are skipped."""
-        if any(keys_of(table) for table in self.tables):
+        if any(keys_of(table) for table in self._members):
             is_list = isinstance(indices, list | tuple)
             indices = [_signed(own) for own in indices] if is_list else _signed(indices)
         if is_flat(indices, offsets, lengths) and skipped is None and not self.skip_bad_indices:
             return indices, offsets, lengths, weights
-        tables: list[Any] = list(self.tables)
+        tables = list(self._members)
         modules = [tables[position] for position in self.features]
         flat = _flat(
             (indices, offsets, lengths, weights),
@@ -183,7 +214,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         )
         return flat[0], flat[1], flat[2], None if weights is None else flat[3]
 
-    def _limit_of(self, module: Any) -> int:
+    def _limit_of(self, module: Member) -> int:
         """A table's own forward may take indices beyond its rows, and hash them."""
         return NO_LIMIT if has_own_forward(module) or keys_of(module) else rows_of(module)
 
@@ -195,33 +226,33 @@ class EmbeddingBagCollection(torch.nn.Module):
         weights: Tensor | None,
     ) -> Tensor:
         """Calls each table that has more to run than its sums, or all if the kernels cannot run."""
-        modules: list[Any] = list(self.tables)
+        modules = list(self._members)
         on_kernels = can_run(indices, offsets, lengths, weights)
         features = self._features()
         # A table's own forward may take indices beyond its rows, and hash them.
         rows = [rows_of(module) if are_plain([module]) else None for module in modules]
-        calls = _split(indices, offsets, lengths, weights, codes_of(features), rows)
-        dtype = self.output_dtype or _promoted([dtype_of(m, table_of(m)) for m in modules])
+        calls = _split(indices, offsets, lengths, weights, [tuple(own) for own in features], rows)
+        dtype = self.output_dtype or promoted([dtype_of(m, table_of(m)) for m in modules])
         if on_kernels and any(isinstance(keys_of(module), IdMap) for module in modules):
             _require_room(modules, lookups_of(indices, offsets, lengths, weights, features))
         outputs = []
         for position, feature in enumerate(features):
             module, call = modules[feature.table], calls[position]
             own_weights = call[2] if weights is not None and feature.pooling == SUM else None
-            if on_kernels and _can_pool([module]) and can_run(table := table_of(module)):
-                own = call[0], call[1], own_weights, Form.OFFSETS, (feature._replace(table=0),)
-                outputs.append(_pool([module], [table], Lookups(*own), dtype))
+            if on_kernels and (known := members_of([module])) and can_run(*known[1]):
+                own = Lookups(call[0], call[1], own_weights, Form.OFFSETS, known[0].features)
+                outputs.append(_pool([module], *known, own, dtype))
                 continue
             arguments = [call[0]]
             if is_bag := has_bags(module):
-                arguments.append(call[1] if module.include_last_offset else call[1][:-1])
+                arguments.append(call[1] if takes_last_offset(module) else call[1][:-1])
                 if own_weights is not None:
                     arguments.append(_sample_weights_for(table_of(module), own_weights))
             with _OurFunction() if on_kernels or torch.jit.is_tracing() else nullcontext():
                 output = module(*arguments)
             outputs.append(output if is_bag else _summed(output, call[1], own_weights))
         output = torch.cat(outputs, dim=1)
-        return output.to(self.output_dtype or _promoted([output.dtype, dtype]))
+        return output.to(self.output_dtype or promoted([output.dtype, dtype]))
 
 
 known_forwards.add(EmbeddingBagCollection.forward)
@@ -240,46 +271,33 @@ class _OurFunction(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _pool(modules: list[Any], tables: list[Tensor], lookups: Lookups, dtype: torch.dtype) -> Tensor:
-    quantized = [isinstance(module, QuantizedTable) for module in modules]
-    sparse = [is_sparse(module) for module in modules]
-    kinds = [type(keys_of(module)) for module in modules]
-    if IdMap in kinds or Hashing in kinds:
-        if dtype not in FLOATS:
-            raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
-        limits = [
-            rows_of(module) if is_quantized else table.shape[0]
-            for module, table, is_quantized in zip(modules, tables, quantized, strict=True)
-        ]
-        lookups = translated(modules, limits, lookups)
-    capped = [
-        not q and m.max_norm is not None and not keys_of(m)
-        for m, q in zip(modules, quantized, strict=True)
-    ]
-    if any(capped):
-        check = check_lookups([rows_of(module) for module in modules], lookups)
+def _pool(
+    modules: list[Member],
+    members: Members,
+    tables: Sequence[Tensor],
+    lookups: Lookups,
+    dtype: torch.dtype,
+) -> Tensor:
+    if dtype not in FLOATS:  # before any table changes
+        raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
+    if members.keys or members.capped:
+        rows = [tables[max(own.table, own.row_map)].shape[0] for own in members.features]
+    if members.keys:
+        lookups = translated(modules, rows, lookups)
+    if members.capped:
+        check = check_lookups(rows, lookups)
         lookups = lookups._replace(indices=after_checks(lookups.indices, [check]))
-        for indices, offsets, _, form, (feature,) in features_apart(lookups):
-            if capped[feature.table]:
-                module, table = modules[feature.table], tables[feature.table]
-                renorm(table, indices, offsets, form, module.max_norm, module.norm_type)
-
-    packing: list[int] = []
-    companions: list[Tensor | None] = []
-    if any(quantized):
-        for module, is_quantized in zip(modules, quantized, strict=True):
-            packing += [module._code if is_quantized else UNPACKED, module.embedding_dim]
-            companions += [module.row_map, module.layout] if is_quantized else [None, None]
-
-    def look_up() -> Tensor:
-        return pool(tables, lookups, dtype, sparse=sparse, packing=packing, companions=companions)[
-            0
-        ]
-
-    return saving_rows(look_up) if IdMap in kinds else look_up()
+        for indices, offsets, _, form, ((at, *_),) in features_apart(lookups):
+            if at in members.capped:
+                module = cast(FloatTable, modules[at])
+                max_norm = cast(float, module.max_norm)
+                renorm(tables[at], indices, offsets, form, max_norm, module.norm_type)
+    if IdMap in members.keys:
+        return saving_rows(lambda: pool(tables, lookups, dtype)[0])
+    return pool(tables, lookups, dtype)[0]
 
 
-def _require_room(modules: list[Any], lookups: Lookups) -> None:
+def _require_room(modules: list[Member], lookups: Lookups) -> None:
     """So that no table admits ids before a later one refuses its own, where those are known."""
     if any(has_own_forward(module) or forward_pre_hooks(module) for module in modules):
         return
@@ -287,23 +305,10 @@ def _require_room(modules: list[Any], lookups: Lookups) -> None:
         translated(modules, [rows_of(module) for module in modules], lookups, only_checks=True)
 
 
-def _can_pool(modules: list[Any]) -> bool:
-    """`scale_grad_by_freq` may be set after the collection is built. Its counts are a feature's."""
-    return are_plain(modules, or_keyed=True) and not any(map(scales_by_frequency, modules))
-
-
 def _signed(ids: Any) -> Any:
     """PyTorch can neither join nor compare its wider unsigned types."""
     is_wide = isinstance(ids, Tensor) and ids.dtype in (torch.uint16, torch.uint32, torch.uint64)
     return as_ids(ids) if is_wide else ids
-
-
-def _with_width(feature: Feature, modules: list[Any], tables: list[Tensor]) -> Feature:
-    """A table may have been replaced by one that `embedding_dim` does not describe."""
-    module, table = modules[feature.table], tables[feature.table]
-    if isinstance(module, QuantizedTable) or table.shape[-1] == feature.width:
-        return feature
-    return feature._replace(width=table.shape[-1])
 
 
 def _check_counter(skipped: object, skips: bool) -> None:
@@ -351,11 +356,13 @@ def _split(
     offsets: Tensor | None,
     lengths: Tensor | None,
     weights: Tensor | None,
-    codes: Sequence[int],
+    features: Sequence[Sequence[int]],
     rows: Sequence[int | None],
 ) -> list[Any]:
     """Each feature's indices, B + 1 offsets and sample weights. `rows` bounds the indices."""
-    lookups = lookups_of(indices, offsets, lengths, weights, features_of(codes))
+    lookups = lookups_of(
+        indices, offsets, lengths, weights, tuple(Feature(*own) for own in features)
+    )
     if not can_run(*lookups[:3]):
         return features_apart(with_guarded_bags(lookups))
     # Slices would hide bad offsets, and an early table's `max_norm` would act before a late error.
@@ -376,8 +383,3 @@ def _sample_weights_for(table: Tensor, weights: Tensor | None) -> Tensor | None:
     if weights is None or not table.is_floating_point() or can_run(table, weights):
         return weights
     return weights.to(table.dtype)
-
-
-@torch.fx.wrap
-def _promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, dtypes)

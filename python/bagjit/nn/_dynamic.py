@@ -13,9 +13,9 @@ from bagjit._ids._gradients import saving_rows
 from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
-from bagjit._operations._autograd import lookup
-from bagjit._operations._lookups import TRANSLATED
-from bagjit.nn._calls import call_of, over_values
+from bagjit._operations._pool import pool
+from bagjit._plan import Feature
+from bagjit.nn._calls import UNPOOLED, lookups_of_table, over_values, pooling_in
 from bagjit.nn._plain import known_forwards
 
 
@@ -124,13 +124,16 @@ class DynamicTable(SavesKeys):
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         if type(input) is not Tensor:  # a proxy has no shape to check
             require_eager_or_compiled(input)
-        call = call_of(self, input, offsets, weights, TRANSLATED)
-        keys = self.id_map
-        rows, bags, weights, form, (feature,) = translated([self], [keys.capacity], call)
-        settings = feature.pooling, TRANSLATED, self.sparse, self.scale_grad_by_freq
-        if isinstance(keys, IdMap) and torch.is_grad_enabled():
-            return saving_rows(lookup, self.weight, rows, bags, weights, form, *settings)
-        return lookup(self.weight, rows, bags, weights, form, *settings)
+        own, sparse, by_freq = self.__dict__, bool(self.sparse), bool(self.scale_grad_by_freq)
+        pooling = pooling_in(own.get("mode", UNPOOLED), sparse, by_freq)
+        feature = Feature(0, pooling, gradient=sparse, by_freq=by_freq, translated=True)
+        call = lookups_of_table(
+            feature, input, offsets, weights, own.get("include_last_offset", False)
+        )
+        call = translated([self], [self.id_map.capacity], call)
+        if isinstance(self.id_map, IdMap) and torch.is_grad_enabled():
+            return saving_rows(lambda: pool([self.weight], call)[0])
+        return pool([self.weight], call)[0]
 
 
 class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):

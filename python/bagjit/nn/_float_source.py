@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from bagjit._operations._forward import renorm
-from bagjit._operations._lookups import Form
+from bagjit._operations._checks import renorm
+from bagjit._plan import Form
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import forward_pre_hooks
 from bagjit.nn._plain import WEIGHT_HOOKS

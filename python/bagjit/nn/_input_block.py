@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from bagjit._operations import _norm
-from bagjit._operations._forward import after_checks, check_lookups, renorm
-from bagjit._operations._gradient_kinds import plan_routes
+from bagjit._operations._checks import after_checks, check_lookups, renorm
 from bagjit._operations._input_block import NO_NORM, input_block
-from bagjit._operations._lookups import MAX_LOOKUPS, NO_PADDING, NO_POOLING, Feature, Form, Lookups
+from bagjit._operations._tickets import with_tickets
+from bagjit._plan import MAX_LOOKUPS, NO_POOLING, Feature, Form, Lookups
 from bagjit._pytorch._arguments import BadIndexError, padding_of
 from bagjit._pytorch._handback import can_run
 from bagjit.nn._plain import are_plain
@@ -111,7 +111,15 @@ class InputBlock(torch.nn.Module):
         if self.norm is not None:
             kind = _norm.RMS if isinstance(self.norm, torch.nn.RMSNorm) else _norm.LAYER
             eps = _norm.DEFAULT_RMS_EPS if self.norm.eps is None else self.norm.eps
-        tables, routes, anchor = plan_routes(weights, [module.sparse for module in modules])
+        features = tuple(
+            Feature(at, NO_POOLING, gradient=int(m.sparse)) for at, m in enumerate(modules)
+        )
+        if torch.compiler.is_compiling():
+            weights, features = with_tickets(weights, features)
+        tables, anchor = (
+            weights[: len(modules)],
+            weights[-1] if len(weights) > len(modules) else None,
+        )
         try:
             output: Tensor = input_block(
                 tables,
@@ -124,7 +132,7 @@ class InputBlock(torch.nn.Module):
                     padding_of(m.padding_idx, t.shape[0])
                     for m, t in zip(modules, tables, strict=True)
                 ],
-                routes,
+                [feature.gradient for feature in features],
                 [module.scale_grad_by_freq for module in modules],
                 anchor,
             )
@@ -149,7 +157,7 @@ def _ids_of(
 
 def _renorm(terms: list[tuple[torch.nn.Embedding, Tensor]], tables: list[Tensor]) -> None:
     """Checks every term first, so that bad input changes no table."""
-    features = (Feature(0, NO_POOLING, NO_PADDING, 1),)
+    features = (Feature(0, NO_POOLING),)
     checks = [
         check_lookups([table.shape[0]], Lookups(ids, None, None, Form.FIXED, features))
         for (_, ids), table in zip(terms, tables, strict=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit._operations._lookups import SUM, Feature, Form, Lookups
+from bagjit._plan import SUM, Feature, Form, Lookups
 from bagjit._pytorch._arguments import check_sample_weights
 from bagjit._pytorch._handback import can_run
 

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._extension import _native
+from bagjit import _C
+from bagjit._extension._native import is_watched
 from bagjit._extension._ops import library, ops
-from bagjit._operations._forward import pool
-from bagjit._operations._lookups import NO_PADDING
-from bagjit._pytorch._arguments import padding_of
+from bagjit._operations._pool import attach, pool
+from bagjit._plan import NO_PADDING, Feature, append
+from bagjit._pytorch._arguments import padding_of, plan_of_table
 from bagjit._pytorch._captured import in_onnx_export
 from bagjit._pytorch._handback import can_run
 from bagjit._pytorch._packed_rows import PackedRows, as_rows, unguarded
-from bagjit.nn._calls import UNPOOLED, lookups_in, over_values
+from bagjit.nn._calls import UNPOOLED, lookups_of_table, over_values, pooling_in
 
 
 def padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None) -> int:
@@ -26,11 +27,17 @@ def padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None) 
 
 
 def pool_or_record(*arguments: Any) -> Tensor:
-    if not _native.is_watched():
-        if type(arguments[3]) is PackedRows:  # fx took the weight from its module
-            arguments = unguarded(arguments)
-        if (output := _native.lookup_packed(*arguments)) is not None:
-            return output
+    """Takes the arguments of `_pool_packed`."""
+    if not is_watched():
+        input, offsets, weights, weight, row_map, layout, code, width, mode, last, pad, dtype = (
+            arguments
+        )
+        mode, packed = ... if mode == UNPOOLED else mode, (code, width, dtype)
+        plan = plan_of_table(mode, offsets is not None, last, pad, False, False, packed)
+        if type(weight) is PackedRows:  # fx took the weight from its module
+            weight = weight.stored
+        if results := _C.pool(plan, (weight, layout, row_map, input, offsets, weights), attach):
+            return results[0]
     if not can_run(arguments[0]):
         if in_onnx_export():
             raise NotImplementedError(
@@ -56,15 +63,13 @@ def _pool_packed(
     padding_idx: int | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = as_rows(unguarded(weight))
-    padding = padding_in(padding_idx, weight, row_map)
+    tables = [as_rows(unguarded(weight)), layout]
+    padding, map_at = padding_in(padding_idx, tables[0], row_map), append(tables, row_map)
+    feature = Feature(0, pooling_in(mode), padding, width, code=code, layout=1, row_map=map_at)
 
     def look_up(indices: Tensor) -> Tensor:
-        call = lookups_in(
-            indices, offsets, sample_weights, mode, include_last_offset, padding, width
-        )
-        companions = row_map, layout
-        return pool([weight], call, dtype, False, packing=(code, width), companions=companions)[0]
+        call = lookups_of_table(feature, indices, offsets, sample_weights, include_last_offset)
+        return pool(tables, call, dtype)[0]
 
     return over_values(look_up, input) if mode == UNPOOLED else look_up(input)
 

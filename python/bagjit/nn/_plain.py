@@ -1,5 +1,7 @@
 """Whether a kernel may stand for a module, or the module has to be called."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -34,7 +36,7 @@ def has_weight_hooks(module: torch.nn.Module) -> bool:
     return any(isinstance(hook, WEIGHT_HOOKS) for hook, _ in forward_pre_hooks(module))
 
 
-def are_plain(modules: list[torch.nn.Module], or_keyed: bool = False) -> bool:
+def are_plain(modules: Iterable[torch.nn.Module], or_keyed: bool = False) -> bool:
     """Whether calling each module would run known arithmetic and nothing else.
 
     A parametrized module is plain, since reading its weight does the work. `or_keyed` is for

@@ -12,8 +12,8 @@ from bagjit._extension._ops import ops
 from bagjit._ids._maps import Keys, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
-from bagjit._operations._forward import pool
-from bagjit._operations._lookups import NO_PADDING, NO_POOLING, TRANSLATED
+from bagjit._operations._pool import pool
+from bagjit._plan import NO_PADDING, NO_POOLING, Feature
 from bagjit._pytorch._arguments import padding_of, pooling_of
 from bagjit._pytorch._packed_rows import (
     HoldsPackedRows,
@@ -23,7 +23,7 @@ from bagjit._pytorch._packed_rows import (
     unguarded,
 )
 from bagjit._pytorch._torch_private import has_hooks
-from bagjit.nn._calls import UNPOOLED, call_of, over_values
+from bagjit.nn._calls import UNPOOLED, lookups_of_table, over_values, pooling_in
 from bagjit.nn._float_source import evaluated_weight, served_weight
 from bagjit.nn._packed_lookup import padding_in, pool_or_record
 from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
@@ -236,11 +236,11 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         require_eager_or_compiled(ids)
-        call = call_of(self, ids, offsets, weights, TRANSLATED)
+        pooling, width = pooling_in(self.mode), self.embedding_dim
+        feature = Feature(0, pooling, width=width, translated=True, code=self._code, layout=1)
+        call = lookups_of_table(feature, ids, offsets, weights, self.include_last_offset)
         call = translated([self], [self.num_embeddings], call)
-        packing, companions = (self._code, self.embedding_dim), (None, self.layout)
-        tables, dtype = [table_of(self)], self.output_dtype
-        return pool(tables, call, dtype, False, packing=packing, companions=companions)[0]
+        return pool([table_of(self), self.layout], call, self.output_dtype)[0]
 
     def extra_repr(self) -> str:
         text = f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}"

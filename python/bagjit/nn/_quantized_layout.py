@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from bagjit._operations._lookups import NO_PADDING, NO_POOLING, POOLINGS
+from bagjit._plan import NO_PADDING, NO_POOLING, POOLINGS
 from bagjit.nn._calls import UNPOOLED
 
 # The values of bagjit::Format.

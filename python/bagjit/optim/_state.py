@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bagjit import _C
 from bagjit._extension._ops import ops
-from bagjit._operations._lookups import MAX_WIDTH
+from bagjit._plan import MAX_WIDTH
 from bagjit._pytorch._handback import FP32_OR_LESS
 from bagjit._pytorch._torch_private import FakeTensor, version_of
 from bagjit.optim._settings import Group, kernel_rule

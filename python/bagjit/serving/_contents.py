@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bagjit import _torchrec
 from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
-from bagjit._operations._lookups import NO_POOLING, SUM, UNPACKED
+from bagjit._plan import NO_POOLING, SUM, UNPACKED
 from bagjit._pytorch._arguments import padding_of, pooling_of
 from bagjit._pytorch._handback import FLOATS
 from bagjit._tables import (

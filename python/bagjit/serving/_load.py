@@ -11,7 +11,7 @@ from torch import Tensor
 from bagjit import _C, nn
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import Hashing, IdMap
-from bagjit._operations._lookups import NO_POOLING, POOLINGS, SUM
+from bagjit._plan import NO_POOLING, POOLINGS, SUM
 from bagjit.nn._collection import Arrays
 from bagjit.nn._quantized_layout import FORMATS
 

@@ -81,10 +81,14 @@ Object connect(Arguments arguments) {
   return shared(Py_None);
 }
 
-std::optional<Values> values_of(PyObject* object, const char* name) {
-  const Connection& known = pytorch();
+bool is_plain_tensor(PyObject* object) {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if (type != known.tensor_class && type != known.parameter_class) return std::nullopt;
+  return type == pytorch().tensor_class || type == pytorch().parameter_class;
+}
+
+std::optional<Values> values_of(PyObject* object, const char* name) {
+  if (!is_plain_tensor(object)) return std::nullopt;
+  const Connection& known = pytorch();
   if (!known.is_direct) return values_by_operator(object, name);
   if (known.has_handles_within) return values_of(handle_within(object), name);
   AtenTensorHandle handle = nullptr;

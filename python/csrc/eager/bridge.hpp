@@ -9,6 +9,8 @@ namespace bagjit::python {
 // Keeps what bagjit._extension._native.connect passes.
 Object connect(Arguments arguments);
 
+// Whether its class is Tensor or Parameter.
+bool is_plain_tensor(PyObject* object);
 // Empty unless it is a strided Tensor or Parameter on the CPU.
 std::optional<Values> values_of(PyObject* object, const char* name);
 // Throws LostValues for any of its arguments, before Python gives them to PyTorch's operators.

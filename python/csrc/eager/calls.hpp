@@ -1,17 +1,15 @@
-// The functions of bagjit._C, whose arguments bagjit/_C.pyi lists.
+// The direct calls of bagjit._C, whose arguments bagjit/_C.pyi lists.
 //
-// Each does an eager call whole, or changes nothing and gives up, by returning null or by throwing.
-// Python then gets None, and goes through the operators, which take more and name each fault.
+// Each runs whole, or changes nothing and gives None: for tensors that are not plain, and for bad
+// input. Python then names the fault, or takes the same plan to the operators.
 #pragma once
 
 #include "bridge.hpp"
 
 namespace bagjit::python {
 
-Object lookup(Arguments arguments);
-Object lookup_packed(Arguments arguments);
-Object pool_collection(Arguments arguments);
-Object pool_many_directly(Arguments arguments);
-Object table_gradient(Arguments arguments);
+Object pool_directly(Arguments arguments);
+Object pool_backward_directly(Arguments arguments);
+Object read_tables(Arguments arguments);
 
 }  // namespace bagjit::python

@@ -1,8 +1,9 @@
-#include "members.hpp"
-
+// Reads a collection's modules on each call, so that Python can find the plan that it made for them
+// with no loop of its own. Which attributes matter is up to bagjit/nn/_members.py.
 #include <algorithm>
+#include <vector>
 
-#include "../module_layout.hpp"
+#include "calls.hpp"
 
 namespace bagjit::python {
 namespace {
@@ -10,139 +11,98 @@ namespace {
 struct Names {
   std::array<PyObject*, 4> hooks{interned("_forward_hooks"), interned("_forward_pre_hooks"),
                                  interned("_backward_hooks"), interned("_backward_pre_hooks")};
-  PyObject* parameters = interned("_parameters");
-  PyObject* buffers = interned("_buffers");
   PyObject* forward = interned("forward");
   PyObject* weight = interned("weight");
-  PyObject* row_map = interned("row_map");
-  PyObject* mode = interned("mode");
-  PyObject* padding_idx = interned("padding_idx");
-  PyObject* include_last_offset = interned("include_last_offset");
-  PyObject* max_norm = interned("max_norm");
-  PyObject* by_freq = interned("scale_grad_by_freq");
-  PyObject* layout = interned("layout");
-  PyObject* code = interned("_code");
   PyObject* id_map = interned("id_map");
-  PyObject* width = interned("embedding_dim");
-  PyObject* output_dtype = interned("output_dtype");
+  PyObject* dtype = interned("dtype");
 };
 
-const Names& known_names() {
-  static const Names names;
-  return names;
-}
-
-// Borrowed. NotImplemented stands for a missing item, and is no valid setting.
+// Borrowed. NotImplemented stands for a missing item.
 PyObject* item(PyObject* dictionary, PyObject* name) {
   PyObject* found = PyDict_GetItemWithError(dictionary, name);
   return found != nullptr ? found : Py_NotImplemented;
 }
 
 bool is_empty(PyObject* dictionary) {
-  const Py_ssize_t size = PyDict_Size(dictionary);
-  if (size < 0) PyErr_Clear();
-  return size == 0;
+  return PyDict_Check(dictionary) && PyDict_Size(dictionary) == 0;
 }
 
-ScalarType promote(ScalarType first, ScalarType second) {
-  if (first == ScalarType::Undefined || first == second) return second;
-  const bool wide = first == ScalarType::Double || second == ScalarType::Double;
-  return wide ? ScalarType::Double : ScalarType::Float;
+// Whether it cannot change, and keeps nothing else alive.
+bool is_constant(PyObject* value) {
+  return value == Py_None || value == Py_NotImplemented || PyBool_Check(value) ||
+         PyUnicode_CheckExact(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+         float_type_of(value);
 }
+
+PyObject* class_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYPE(object)); }
+
+class Members {
+ public:
+  // False if the module has more to run than its sums, or a setting that no key can hold.
+  bool add(PyObject* module, PyObject* reading) {
+    static const Names names;
+    const Object attributes = owned(PyObject_GenericGetDict(module, nullptr));
+    PyObject* const own = attributes.get();
+    PyObject* const held = item(own, PyTuple_GetItem(reading, 0));
+    if (item(own, names.forward) != Py_NotImplemented ||
+        item(own, names.weight) != Py_NotImplemented || !PyDict_Check(held) ||
+        !std::ranges::all_of(names.hooks,
+                             [&](PyObject* name) { return is_empty(item(own, name)); })) {
+      return false;
+    }
+    PyObject* const weight = item(held, names.weight);
+    if (!is_plain_tensor(weight)) return false;
+    tables_.push_back(shared(weight));
+    const Object dtype = owned(PyObject_GetAttr(weight, names.dtype));
+    settings_ = {class_of(module), class_of(item(own, names.id_map)), dtype.get()};
+
+    PyObject* const companions = PyTuple_GetItem(reading, 1);
+    for (Py_ssize_t i = 0, count = PyTuple_Size(companions); i < count; ++i) {
+      PyObject* const tensor = item(held, PyTuple_GetItem(companions, i));
+      settings_.push_back(class_of(tensor));
+      if (tensor != Py_None) companions_.push_back(shared(tensor));
+    }
+    PyObject* const settings = PyTuple_GetItem(reading, 2);
+    for (Py_ssize_t i = 0, count = PyTuple_Size(settings); i < count; ++i) {
+      if (!is_constant(settings_.emplace_back(item(own, PyTuple_GetItem(settings, i)))))
+        return false;
+    }
+    // Neighbours are mostly alike, and a short key is quick to find.
+    if (settings_ != earlier_) {
+      for (PyObject* setting : settings_) key_.push_back(shared(setting));
+      settings_.swap(earlier_);
+    }
+    key_.push_back(shared(Py_Ellipsis));
+    return true;
+  }
+
+  Object result() {
+    for (Object& companion : companions_) tables_.push_back(std::move(companion));
+    const auto as_tuple = [](std::vector<Object>& objects) {
+      return tuple_of(std::ssize(objects), [&](Py_ssize_t at) { return std::move(objects[at]); });
+    };
+    return owned(PyTuple_Pack(2, as_tuple(key_).get(), as_tuple(tables_).get()));
+  }
+
+ private:
+  std::vector<Object> key_, tables_, companions_;
+  std::vector<PyObject*> settings_, earlier_;  // of this module, and the last in the key
+};
 
 }  // namespace
 
-bool Members::read(PyObject* modules, PyObject* kind_of) {
-  const Object all = owned(PySequence_Tuple(modules));
-  const Py_ssize_t count = PyTuple_Size(all.get());
-  tables.reserve(count);
-  features.reserve(count);
-  offsets_forms.reserve(count);
-  alive_.reserve(count);
+Object read_tables(Arguments arguments) {
+  const auto [given_modules, reading_of] = unpack<2>(arguments);
+  const Object modules = owned(PySequence_Tuple(given_modules));
+  Members members;
   PyObject* last_class = nullptr;
-  Kind kind = Kind::other;
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    PyObject* module = PyTuple_GetItem(all.get(), i);
-    auto* own_class = reinterpret_cast<PyObject*>(Py_TYPE(module));
-    if (own_class != last_class) {
-      kind = static_cast<Kind>(integer_of(call(kind_of, own_class).get()).value_or(0));
-      last_class = own_class;
-    }
-    if (kind == Kind::other || !add(module, kind)) return false;
+  Object reading;
+  for (Py_ssize_t i = 0, count = PyTuple_Size(modules.get()); i < count; ++i) {
+    PyObject* const module = PyTuple_GetItem(modules.get(), i);
+    if (class_of(module) != last_class) reading = call(reading_of, last_class = class_of(module));
+    if (reading.get() == Py_None || !members.add(module, reading.get())) return nullptr;
   }
-  return true;
-}
-
-bool Members::add(PyObject* module, Kind kind) {
-  const Names& names = known_names();
-  const Object attributes = owned(PyObject_GenericGetDict(module, nullptr));
-  PyObject* own = attributes.get();
-  const auto is = [&](PyObject* name, PyObject* value) { return item(own, name) == value; };
-  const auto has_none = [&](PyObject* hooks) { return is_empty(item(own, hooks)); };
-  if (!is(names.forward, Py_NotImplemented) || !is(names.weight, Py_NotImplemented) ||
-      !std::ranges::all_of(names.hooks, has_none)) {
-    return false;
-  }
-
-  const bool is_packed = kind == Kind::packed_bags || kind == Kind::packed_rows;
-  if (is_packed && !is(names.id_map, Py_NotImplemented)) return false;
-  const Object tensors = shared(item(own, is_packed ? names.buffers : names.parameters));
-  if (!PyDict_Check(tensors.get())) return false;
-  const Object weight = shared(item(tensors.get(), names.weight));
-  Operand& stored = alive_.emplace_back();
-  if (!stored.read(weight.get())) return false;
-  if (is_packed) return add_packed(own, tensors.get(), stored);
-  trains = trains || needs_gradient(weight.get());
-  return is(names.max_norm, Py_None) && is(names.by_freq, Py_False) &&
-         add_floats(own, stored, kind == Kind::bags);
-}
-
-bool Members::add_floats(PyObject* own, Operand& weight, bool has_bags) {
-  const Names& names = known_names();
-  const std::optional<Table> table = float_table_of(weight);
-  if (!table) return false;
-  Feature& feature = features.emplace_back(Feature{.table = std::ssize(tables)});
-  const PyObject* last = has_bags ? item(own, names.include_last_offset) : Py_False;
-  if (has_bags) {  // the others read their padding row
-    const std::optional<Pooling> pooling = pooling_of(item(own, names.mode));
-    if (!pooling || (last != Py_True && last != Py_False) ||
-        !read_padding(item(own, names.padding_idx), *table, feature)) {
-      return false;
-    }
-    feature.pooling = *pooling;
-  }
-  keep(*table, weight.type(), last == Py_True);
-  return true;
-}
-
-// Its code holds its settings, which spares a search of the attributes for each.
-bool Members::add_packed(PyObject* own, PyObject* buffers, Operand& weight) {
-  const Names& names = known_names();
-  const std::optional<std::int64_t> code = integer_of(item(own, names.code));
-  const std::optional<ScalarType> type = float_type_of(item(own, names.output_dtype));
-  if (!code || !type) return false;
-  const std::optional<Table> table = packed_table_of(
-      weight, shared(item(buffers, names.layout)).get(), *code, item(own, names.width));
-  if (!table) return false;
-  Feature& feature = features.emplace_back(Feature{.table = std::ssize(tables)});
-  feature.whole_values = is_unpooled(*code);
-  if (!feature.whole_values) {
-    feature.pooling = pooling_in(*code);
-    feature.padding_idx = padding_in(*code);
-  }
-  keep(*table, *type, has_last_offset(*code));
-  const Object row_map = shared(item(buffers, names.row_map));
-  if (row_map.get() == Py_None) return true;
-  Operand& map = alive_.emplace_back();
-  if (!map.read(row_map.get())) return false;
-  tables.back().row_map = map.int32s();
-  return true;
-}
-
-void Members::keep(const Table& table, ScalarType type, bool includes_last_offset) {
-  tables.push_back(table);
-  offsets_forms.push_back(includes_last_offset ? Bags::Form::offsets : Bags::Form::starts);
-  promoted = promote(promoted, type);
+  return members.result();
 }
 
 }  // namespace bagjit::python

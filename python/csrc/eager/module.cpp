@@ -27,6 +27,14 @@ PyObject* exception_for(const std::exception& error) {
   }
 }
 
+bool is_bad_input(const std::exception& error) {
+  const auto* const ours = dynamic_cast<const Error*>(&error);
+  if (ours == nullptr) return dynamic_cast<const Refusal*>(&error) != nullptr;
+  using enum ErrorCode;
+  return ours->code() == invalid_argument || ours->code() == bad_index || ours->code() == too_large;
+}
+
+// A direct call gives up on bad input, which Python then names. Any other fault is raised.
 enum class OnError : std::uint8_t { gives_up, raises };
 
 template <Object (*function)(Arguments), OnError on_error>
@@ -38,8 +46,7 @@ PyObject* entry(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t cou
   } catch (const PythonError&) {
     return nullptr;
   } catch (const std::exception& error) {
-    // On its way to the operators, Python might pass lost values to one of PyTorch's.
-    if (on_error == OnError::raises || dynamic_cast<const LostValues*>(&error) != nullptr) {
+    if (on_error == OnError::raises || !is_bad_input(error)) {
       // It may hold a path, which need not be UTF-8.
       if (const Object message{PyUnicode_DecodeFSDefault(error.what())})
         PyErr_SetObject(exception_for(error), message.get());
@@ -62,11 +69,9 @@ PyMethodDef method(const char* name) noexcept {
 PyMODINIT_FUNC PyInit__C() {
   using namespace bagjit::python;
   static std::array methods{method<connect>("connect"),
-                            method<lookup>("lookup"),
-                            method<lookup_packed>("lookup_packed"),
-                            method<pool_collection>("pool_collection"),
-                            method<pool_many_directly>("pool_many"),
-                            method<table_gradient>("table_gradient"),
+                            method<pool_directly>("pool"),
+                            method<pool_backward_directly>("pool_backward"),
+                            method<read_tables>("read_tables"),
                             method<require_values>("require_values"),
                             method<new_id_state, OnError::raises>("new_id_state"),
                             method<attach_id_map, OnError::raises>("attach_id_map"),

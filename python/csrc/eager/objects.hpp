@@ -51,6 +51,13 @@ Object call(PyObject* function, Objects... arguments) {
   return owned(PyObject_CallFunctionObjArgs(function, arguments..., nullptr));
 }
 
+template <class Item>
+Object tuple_of(Py_ssize_t count, Item item) {
+  Object tuple = owned(PyTuple_New(count));
+  for (Py_ssize_t at = 0; at < count; ++at) PyTuple_SetItem(tuple.get(), at, item(at).release());
+  return tuple;
+}
+
 inline bool is_true(PyObject* object) {
   if (object == Py_False || object == Py_True) return object == Py_True;
   const int truth = PyObject_IsTrue(object);

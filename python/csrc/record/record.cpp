@@ -1,6 +1,7 @@
 // Makes recorded gradients in backward, and brings them to `.grad`. `python` has what
 // bagjit/_gradients/_deposit.py lists.
-#include "../batches.hpp"
+#include "../backward.hpp"
+#include "../eager/given_tensors.hpp"
 #include "calls.hpp"
 #include "terms.hpp"
 
@@ -109,23 +110,35 @@ bool is_unseen(PyObject* python, PyObject* table, PyObject* holding) {
 }  // namespace
 
 Object record(Arguments arguments) {
-  const auto [python, tables, given_arrays, given_layouts, by_freq] = unpack<5>(arguments);
-  std::vector<OptionalTensor> arrays;
-  for (PyObject* array : items_of(given_arrays))
-    arrays.push_back(array == Py_None ? OptionalTensor() : tensor_of(array));
-  Integers layouts;
-  for (PyObject* number : items_of(given_layouts)) layouts.push_back(required_integer(number));
-  const Batches batches(arrays, layouts, Batches::Features::apart);
-  const std::vector each = items_of(tables);
-  std::vector<std::vector<Batch>> by_table(each.size());
-  for (const Batch& batch : batches.all()) by_table.at(batch.lookups.table).push_back(batch);
-  Object gradients = owned(PyList_New(0));
-  for (std::size_t t = 0; t < each.size(); ++t) {
-    const bool wanted = !by_table[t].empty() && wants_record(python, each[t]);
-    append(gradients, wanted ? recorded_gradient(python, each[t], by_table[t], is_true(by_freq))
-                             : shared(Py_None));
+  const auto [python, plans, given_tensors, given_grads, given_needed] = unpack<5>(arguments);
+  const Object objects = owned(PySequence_Tuple(given_tensors));
+  std::vector<bool> needed = flags_in(given_needed);
+  const Object gradients = owned(PyList_New(0));
+  // A graph that is being traced has no table that an optimizer holds, and no values to read.
+  std::optional<GivenTensors> tensors;
+  std::optional<GivenTensors> grads;
+  std::optional<Backward> backward;
+  for (Py_ssize_t at = 0; at < std::ssize(needed); ++at) {
+    PyObject* const table = PyTuple_GetItem(objects.get(), at);
+    if (table == nullptr) throw PythonError{};
+    std::vector<Batch> batches;
+    if (needed[at] && wants_record(python, table)) {
+      if (!backward) {
+        backward.emplace(text_in(plans), tensors.emplace(objects.get(), true).readers,
+                         grads.emplace(given_grads, true).readers);
+      }
+      batches = backward->batches_of(at);  // sample weights have none
+    }
+    if (backward && !batches.empty()) {
+      append(gradients, recorded_gradient(python, table, batches, backward->by_freq(at)));
+      needed[at] = false;
+    } else {
+      append(gradients, shared(Py_None));
+    }
   }
-  return gradients;
+  const Object left = tuple_of(
+      std::ssize(needed), [&](Py_ssize_t at) { return shared(needed[at] ? Py_True : Py_False); });
+  return owned(PyTuple_Pack(2, gradients.get(), left.get()));
 }
 
 // Autograd takes a dense gradient into an empty `.grad` with no copy. So the record of a table that

@@ -1,0 +1,166 @@
+"""The one lookup: its two ways in, its shapes, and its definition for autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from bagjit import _C
+from bagjit._extension._native import is_watched
+from bagjit._extension._ops import ops, register_shapes
+from bagjit._gradients._holders import held, note_data_parallel
+from bagjit._operations._backward import gradients
+from bagjit._operations._saving import save_for_backward
+from bagjit._operations._tickets import gradients_with_tickets, is_exporting, with_tickets
+from bagjit._plan import (
+    ABSENT,
+    NO_POOLING,
+    UNPACKED,
+    Block,
+    Form,
+    Lookups,
+    call_of,
+    decode,
+    lookups_in,
+)
+from bagjit._pytorch._arguments import BadIndexError
+from bagjit._pytorch._torch_private import (
+    bound_function,
+    call_backward_directly,
+    has_dispatch_mode,
+    rebind,
+)
+
+_MOST_COPIED = 1 << 18  # values
+_dispatched = bound_function(ops.pool_forward.default)
+when_traced: list[Callable[[], None]] = []  # each is called whenever a capture meets a lookup
+
+
+def pool(
+    tables: Sequence[Tensor], lookups: Lookups, dtype: torch.dtype | None = None
+) -> Sequence[Tensor]:
+    """One block's results, of which the first is its output."""
+    if is_compiling():
+        tables, features = with_tickets(tables, lookups.features)
+        lookups = lookups._replace(features=features)
+    return run(*call_of(tables, lookups, dtype, torch.is_grad_enabled() or is_exporting()))
+
+
+def run(plan: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The plan's results, whose outputs have gradients. It keeps its winners if they may."""
+    results: Sequence[Tensor] | None
+    try:
+        if is_compiling() or has_dispatch_mode():  # which may keep the call, and train it later
+            results = ops.pool.default(list(tensors), plan)
+        elif is_watched() or (results := _C.pool(plan, tensors, attach)) is None:
+            results = tuple(_dispatched(tensors, plan))
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                results = Pool.apply(plan, results, *tensors)
+    except IndexError as error:
+        raise BadIndexError(*error.args) from None
+    assert results is not None
+    return results
+
+
+def _directly_if_unwatched(tensors: list[Tensor], plan: str) -> list[Tensor]:
+    """For compiled graphs: the dispatcher spends more on each tensor than a small lookup takes."""
+    results = None if is_watched() else _C.pool(plan, tensors, None)
+    return list(results or _dispatched(tensors, plan))
+
+
+rebind(ops.pool_forward.default, _directly_if_unwatched)
+
+
+@register_shapes("bagjit::pool")
+@register_shapes("bagjit::pool_forward")
+def _shapes(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
+    for notify in when_traced:
+        notify()
+    outputs, winners = [], []
+    for block in decode(plan).blocks:
+        indices, bags, _, form, features = lookups_in(block, tensors)[0]
+        shape = list(indices.shape)
+        if features[0].pooling != NO_POOLING:
+            count = shape[0] if bags is None else bags.numel() - int(form == Form.OFFSETS)
+            shape = [count // len(features)]
+        shape.append(
+            sum(
+                tensors[f.table].shape[1] if f.code == UNPACKED else f.width for f in block.features
+            )
+        )
+        dtype = block.dtype or tensors[features[0].table].dtype
+        outputs.append(indices.new_empty(shape, dtype=dtype))
+        if block.keeps_winners and block.has_max:
+            winners.append(indices.new_empty(shape, dtype=torch.int32))
+    return outputs + winners
+
+
+def _save(
+    ctx: Any,
+    text: str,
+    tensors: Sequence[Tensor | None],
+    results: Sequence[Tensor],
+    needed: Sequence[bool],
+) -> None:
+    _, count, blocks, _ = decode(text)
+    tables = tensors[:count]
+    for table in tables if held else ():
+        if table is not None:
+            note_data_parallel(table)
+    # Only the sample weights' gradient reads the tables, which may otherwise change meanwhile.
+    unsaved = 0 if True in needed[count:] else count
+    save_for_backward(ctx, *tensors[unsaved:], *results[len(blocks) :])
+    ctx.call = text, tuple(tables[:unsaved]), len(blocks)
+    ctx.set_materialize_grads(False)
+    if len(blocks) > 1:
+        pairs = zip(results, blocks, strict=False)
+        ctx.mark_non_differentiable(*(own for own, block in pairs if _is_frozen(block, needed)))
+
+
+def _is_frozen(block: Block, needed: Sequence[bool]) -> bool:
+    used = [at for feature, own in block.pairs() for at in (feature.table, own.sample_weights)]
+    return not any(needed[at] for at in used if at != ABSENT)
+
+
+class Pool(torch.autograd.Function):
+    """Gives their gradients to results that are already computed."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: str, results: tuple[Tensor, ...], *tensors: Tensor | None) -> Any:
+        _save(ctx, plan, tensors, results, ctx.needs_input_grad[2:])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        plan, tables, blocks = ctx.call
+        tensors = tables + ctx.saved_tensors
+        found = gradients(plan, tensors, grads[:blocks], ctx.needs_input_grad[2:])
+        # Autograd forgets that a gradient is coalesced unless it has to copy it, and a small copy
+        # costs less than the sort that Adagrad would then repeat.
+        if len(tables) == 1 and type(first := found[0]) is Tensor and first.is_sparse:
+            count = tensors[1].numel()
+            ctx.kept = first if count > 1 and count * first.shape[1] <= _MOST_COPIED else None
+        return None, None, *found
+
+
+call_backward_directly(Pool)
+# `apply` without its checks for `torch.func`, which `is_watched` has made.
+attach: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, Pool).apply
+
+
+def _save_for_operator(ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:
+    tensors, plan = inputs
+    _save(ctx, plan, tensors, output, [tensor.requires_grad for tensor in tensors])
+
+
+def _backward_of_operator(ctx: Any, grads: list[Tensor | None]) -> tuple[list[Tensor | None], None]:
+    plan, tables, blocks = ctx.call
+    tensors, needed = tables + ctx.saved_tensors, ctx.needs_input_grad[0]
+    return gradients_with_tickets(plan, tensors, grads[:blocks], needed), None
+
+
+torch.library.register_autograd(
+    "bagjit::pool", _backward_of_operator, setup_context=_save_for_operator
+)

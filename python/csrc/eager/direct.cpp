@@ -1,0 +1,46 @@
+// The way in without the dispatcher, which would cost more than a small lookup.
+#include <vector>
+
+#include "../backward.hpp"
+#include "../forward.hpp"
+#include "calls.hpp"
+#include "given_tensors.hpp"
+
+namespace bagjit::python {
+
+Object pool_directly(Arguments arguments) {
+  const auto [given_plan, given_tensors, attach] = unpack<3>(arguments);
+  if (given_plan == Py_None) return nullptr;
+  const std::shared_ptr<const Plan> plan = plan_of(text_in(given_plan));
+  GivenTensors tensors(given_tensors);
+  if (!tensors.are_plain) return nullptr;
+  const bool trains = attach != Py_None && tensors.need_gradients();
+  Forward forward(*plan, tensors.readers, trains);
+  std::vector<Tensor> found;
+  without_gil([&] { found = forward.run(); });
+  Object results = tuple_of(std::ssize(found), [&](Py_ssize_t at) { return to_python(found[at]); });
+  if (!trains) return results;
+
+  const std::array first{given_plan, results.get()};
+  const Object all = tuple_of(2 + plan->tensors, [&](Py_ssize_t at) {
+    return shared(at < 2 ? first[at] : tensors.object(at - 2));
+  });
+  return owned(PyObject_Call(attach, all.get(), nullptr));
+}
+
+Object pool_backward_directly(Arguments arguments) {
+  const auto [plans, given_tensors, given_grads, given_needed] = unpack<4>(arguments);
+  GivenTensors tensors(given_tensors);
+  GivenTensors grads(given_grads);
+  if (!tensors.are_plain || !grads.are_plain) return nullptr;
+  const std::vector<bool> needed = flags_in(given_needed);
+  Backward backward(text_in(plans), tensors.readers, grads.readers);
+  const std::vector<OptionalTensor> found =
+      backward.gradients(needed, [](const auto& work) { without_gil(std::cref(work)); });
+  return tuple_of(std::ssize(needed), [&](Py_ssize_t at) {
+    const OptionalTensor& gradient = found[at];
+    return gradient ? to_python(*gradient) : shared(Py_None);
+  });
+}
+
+}  // namespace bagjit::python

@@ -1,0 +1,41 @@
+// The one forward, whichever way its tensors arrive.
+#pragma once
+
+#include <vector>
+
+#include "call.hpp"
+
+namespace bagjit::python {
+
+class Forward {
+ public:
+  // Takes every view and allocates the results. A call that `trains` keeps max's winners.
+  Forward(const Plan& plan, TensorReaders tensors, bool trains);
+
+  // Reads no tensor's description, so Python may run meanwhile. The results are each block's
+  // output, then the winners that are kept, and then any count of skipped indices.
+  std::vector<Tensor> run();
+
+ private:
+  struct Block {
+    const PlanBlock* planned;
+    std::span<const Table> tables;
+    std::span<const Feature> features;
+    std::span<const FeatureInput> inputs;
+    MutableMatrix output;
+    ForwardOptions options;
+  };
+
+  void add(const PlanBlock& block, TensorReaders tensors);
+  static void name_the_fault(const Block& block);
+
+  const Plan* plan_;
+  PlanCall call_;
+  std::vector<Table> tables_;
+  std::vector<Feature> features_;
+  std::vector<FeatureInput> inputs_;
+  std::vector<Block> blocks_;
+  std::vector<Tensor> results_;
+};
+
+}  // namespace bagjit::python
