@@ -26,6 +26,7 @@ def pool(
     attach: Callable[..., tuple[Tensor, ...]] | None,
     /,
 ) -> tuple[Tensor, ...] | None: ...
+def dot(plan: str, tensors: Sequence[Tensor], /) -> Tensor | None: ...
 def pool_backward(
     plans: str,
     tensors: Sequence[Tensor | None],

@@ -1,6 +1,6 @@
-"""PyTorch's functions of the same names, on generated kernels, and `hash_ids`.
+"""PyTorch's functions of the same names, on generated kernels, with two of our own.
 
-Each of those has PyTorch's signature, and hands back to PyTorch a call that it cannot run.
+Each of the first has PyTorch's signature, and hands back to PyTorch a call that it cannot run.
 """
 
 from collections.abc import Sequence
@@ -16,8 +16,10 @@ from bagjit._extension._ops import ops
 from bagjit._ids._maps import as_ids, hash_settings
 from bagjit._operations import _norm
 from bagjit._operations._checks import renorm
+from bagjit._operations._dot import dot, dot_in_pytorch
+from bagjit._operations._dot_arguments import over_queries
 from bagjit._operations._pool import attach, pool
-from bagjit._plan import NO_POOLING, Feature, Form, Lookups
+from bagjit._plan import NO_POOLING, SUM, Feature, Form, Lookups
 from bagjit._pytorch import _captured
 from bagjit._pytorch._arguments import (
     check_sample_weights,
@@ -30,7 +32,7 @@ from bagjit._pytorch._arguments import (
 from bagjit._pytorch._handback import can_run, is_table, own_bags
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
-__all__ = ["embedding", "embedding_bag", "hash_ids", "layer_norm", "rms_norm"]
+__all__ = ["embedding", "embedding_bag", "embedding_dot", "hash_ids", "layer_norm", "rms_norm"]
 
 
 def embedding_bag(
@@ -124,6 +126,76 @@ def embedding(
 def _from_the_start(padding_idx: int, weight: Tensor) -> int:
     is_from_the_end = type(padding_idx) is int and padding_idx < 0 and isinstance(weight, Tensor)
     return padding_idx + len(weight) if is_from_the_end and weight.ndim else padding_idx
+
+
+def embedding_dot(
+    input: Tensor | None,
+    weight: Tensor,
+    query: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """Each index's row times its query, with no copy of the rows in forward or in backward.
+
+    It is `(embedding(input, weight) * query[..., None, :]).sum(-1)`, computed in fp32 and rounded
+    once.
+
+    Args:
+        input: [..., K] indices; with `offsets`, [N]; or a jagged tensor. None scores every row.
+        weight: The [rows, D] table.
+        query: [..., D], or [B, D] for B bags, in any float type.
+        offsets: Where each query's indices start.
+        include_last_offset: Whether `offsets` ends with the end of the last bag. Indices past that
+            score 0.
+        padding_idx: A row that is scored as it is stored, and gets no gradient.
+        max_norm: The rows that are scored are first shrunk to this norm, in place.
+        norm_type: The p of that p-norm.
+        scale_grad_by_freq: Whether a row's gradient is divided by its count in the call.
+        sparse: Whether the table's gradient is a sparse tensor.
+
+    Returns:
+        Scores of the query's type, in the shape of `input`, or [..., rows] if that is None.
+    """
+    if isinstance(query, torch.fx.Proxy):  # one node, since a proxy has no shape to check
+        options = {
+            "include_last_offset": include_last_offset,
+            "padding_idx": padding_idx,
+            "max_norm": max_norm,
+            "norm_type": norm_type,
+            "scale_grad_by_freq": scale_grad_by_freq,
+            "sparse": sparse,
+        }
+        given = input, weight, query, offsets
+        return query.tracer.create_proxy("call_function", embedding_dot, given, options)
+    has_kernels = is_table(weight, ValueError)
+    padding = padding_of(padding_idx, weight.shape[0])
+    by_freq = bool(scale_grad_by_freq)
+    feature = Feature(0, SUM, padding, gradient=bool(sparse), by_freq=by_freq, reads_padding=True)
+
+    def score(indices: Tensor | None, bags: Tensor | None, form: int, queries: Tensor) -> Tensor:
+        is_ours = has_kernels and can_run(indices, weight, queries, bags)
+        if max_norm is not None:
+            rows = (
+                torch.arange(len(weight), device=weight.device)[None]
+                if indices is None
+                else indices
+            )
+            if is_ours:
+                renorm(weight, rows, bags, form, max_norm, norm_type)
+            else:
+                rows = own_bags(rows, bags, None, form == Form.OFFSETS)[0]
+                _pytorch.embedding(rows, weight, None, max_norm, norm_type)
+        if is_ours:
+            return dot([weight], feature, indices, bags, form, queries)
+        return dot_in_pytorch(weight, feature, indices, bags, form, queries)
+
+    return over_queries(score, weight.shape[1], input, query, offsets, include_last_offset)
 
 
 def hash_ids(ids: Tensor, rows: int) -> Tensor:

@@ -1,5 +1,6 @@
 // The way in through the dispatcher, which compilers, profilers and modes see.
 #include "backward.hpp"
+#include "dot.hpp"
 #include "forward.hpp"
 #include "runtime.hpp"
 
@@ -39,6 +40,12 @@ std::vector<Tensor> pool_backward(const std::vector<OptionalTensor>& tensors,
   return results;
 }
 
+Tensor dot(const std::vector<Tensor>& tensors, const std::string& text) {
+  const std::shared_ptr<const Plan> plan = plan_of(text);
+  std::vector<TensorReader> readers = readers_of({tensors.begin(), tensors.end()});
+  return Dot(*plan, readers).run();
+}
+
 void renorm_rows(const Tensor& weight, Tensor& indices, OptionalTensor& bags, std::int64_t form,
                  double max_norm, double norm_type) {
   OptionalTensor no_weights;
@@ -57,6 +64,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
   library.def("pool_forward(Tensor[] tensors, str plan) -> Tensor[]");
   library.def(
       "pool_backward(Tensor?[] tensors, Tensor?[] grads, str plans, int[] wanted) -> Tensor[]");
+  library.def("dot(Tensor[] tensors, str plan) -> Tensor");
   library.def(
       "renorm_(Tensor(a!) weight, Tensor indices, Tensor? bags, int form, float max_norm, "
       "float norm_type) -> ()");
@@ -66,6 +74,7 @@ STABLE_TORCH_LIBRARY_IMPL(bagjit, CPU, library) {
   library.impl("pool", BAGJIT_BOX(&pool));
   library.impl("pool_forward", BAGJIT_BOX(&pool));
   library.impl("pool_backward", BAGJIT_BOX(&pool_backward));
+  library.impl("dot", BAGJIT_BOX(&dot));
   library.impl("renorm_", BAGJIT_BOX(&renorm_rows));
 }
 

@@ -20,7 +20,9 @@ import bagjit
 from bagjit import functional as ours
 
 
-@pytest.mark.parametrize("name", [name for name in ours.__all__ if name != "hash_ids"])
+@pytest.mark.parametrize(
+    "name", [name for name in ours.__all__ if name not in ("embedding_dot", "hash_ids")]
+)
 def test_signature_is_pytorchs(name):
     def defaults(library):
         parameters = inspect.signature(getattr(library, name)).parameters

@@ -114,7 +114,8 @@ std::int64_t Scoring::work() const {
          (call.work_of_lookup(plan_->table()) + (plan_->has_keys() ? call.host.tuning.id_work : 0));
 }
 
-std::int64_t Scoring::run(std::int64_t part, std::int64_t parts) const {
+std::int64_t Scoring::run(std::int64_t part, std::int64_t parts,
+                          std::atomic<std::int64_t>* unknown) const {
   const std::int64_t position = range_.position + range_.lookups() * part / parts;
   const std::int64_t limit = range_.position + range_.lookups() * (part + 1) / parts;
   KernelArgs args{{.offsets = bags_.values.data, .indices = indices_.data}, plan_->args()};
@@ -125,7 +126,7 @@ std::int64_t Scoring::run(std::int64_t part, std::int64_t parts) const {
   BlockOfRows rows;  // NOLINT(*-member-init): written before it is read
   std::int64_t status = kernel_done;
   for_id_blocks(indices_, position, limit, [&](std::span<const std::int64_t> ids, std::int64_t at) {
-    translate_block(plan_->table(), plan_->shape(), plan_->padding(), ids, rows.data());
+    *unknown += translate_block(plan_->table(), plan_->shape(), plan_->padding(), ids, rows.data());
     args.indices = advance<const void>(rows.data(), -8 * at);
     status |= run_lookups(args, at, at + std::ssize(ids));
   });
@@ -192,11 +193,14 @@ Report score_bags(const ScorePlan& plan, const CheckedTables& tables, const Sign
     std::memset(scores.at(0, scored), 0, layout(scores.format).bytes(indices.size - scored));
   if (idle) return conclude_scoring(plan, input, range, kernel_done);
 
+  std::atomic<std::int64_t> unknown = 0;
   const Scoring scoring(plan, indices, input.bags(), range, queries, scores);
   const std::int64_t status = share_among_team(
       plan.call(), scoring.work(), range.lookups(),
-      [&](std::int64_t part, std::int64_t parts) { return scoring.run(part, parts); });
-  return status == kernel_done ? Report{} : conclude_scoring(plan, input, range, status);
+      [&](std::int64_t part, std::int64_t parts) { return scoring.run(part, parts, &unknown); });
+  Report report = status == kernel_done ? Report{} : conclude_scoring(plan, input, range, status);
+  report.unknown = unknown;
+  return report;
 }
 
 void score_every_row(const ScorePlan& plan, const CheckedTables& tables, const Signature* signature,

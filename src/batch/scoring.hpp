@@ -1,6 +1,8 @@
 // Scoring: the lookups of some bags against their queries, or every row against every query.
 #pragma once
 
+#include <atomic>
+
 #include "batch/input.hpp"
 #include "plan/score_plan.hpp"
 
@@ -15,8 +17,10 @@ class Scoring {
           const Rows& queries, const Rows& scores);
 
   [[nodiscard]] std::int64_t work() const;
-  // Scores one of so many equal parts. Returns a kernel's status.
-  [[nodiscard]] std::int64_t run(std::int64_t part, std::int64_t parts) const;
+  // Scores one of so many equal parts, and returns a kernel's status. It adds the raw ids that have
+  // no row to `unknown`, which may be null for a table without keys.
+  [[nodiscard]] std::int64_t run(std::int64_t part, std::int64_t parts,
+                                 std::atomic<std::int64_t>* unknown = nullptr) const;
 
  private:
   std::int64_t run_lookups(KernelArgs& args, std::int64_t position, std::int64_t limit) const;

@@ -110,6 +110,8 @@ TEST(Scores, OfRawIdsAreThoseOfTheirRows) {
                 expected);
     const Array ones = uniform_rows(Format::fp32, {1});
     std::vector<float> all(5);
+    EXPECT_EQ(score(table, {Ints{5, 99, 6, 5, 12}, Bags::fixed(1, 5)}, ones.matrix(), all).unknown,
+              hashed ? 0 : 3);
     score_all(table, ones.matrix(), {all.data(), 1, 5});
     EXPECT_EQ(all, (std::vector<float>{37, 74, 148, 296, 592}));
   }

@@ -14,6 +14,7 @@ from bagjit import functional
 from bagjit._extension._ops import ops
 from bagjit._pytorch import _captured
 from bagjit.nn._plain import known_forwards
+from bagjit.nn._scores import dot_of_plain
 
 _Class = TypeVar("_Class")
 
@@ -75,6 +76,16 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             return _captured.embedding_bag(*arguments)
         return functional.embedding_bag(*arguments)
 
+    def dot(self, input: Tensor | None, query: Tensor, offsets: Tensor | None = None) -> Tensor:
+        """`bagjit.functional.embedding_dot` with this table's rows and settings. It runs no hooks.
+
+        Args:
+            input: [..., K] indices, flat ones with `offsets`, or None for every row.
+            query: [..., D], or [B, D] for B bags. The scores have its type.
+            offsets: Where each query's indices start, if `input` is flat.
+        """
+        return dot_of_plain(self, input, query, offsets)
+
 
 @_drop_in
 class Embedding(torch.nn.Embedding):
@@ -97,6 +108,16 @@ class Embedding(torch.nn.Embedding):
         if torch.jit.is_scripting():
             return pytorch.embedding(*arguments)
         return functional.embedding(*arguments)
+
+    def dot(self, input: Tensor | None, query: Tensor, offsets: Tensor | None = None) -> Tensor:
+        """`bagjit.functional.embedding_dot` with this table's rows and settings. It runs no hooks.
+
+        Args:
+            input: [..., K] indices, flat ones with `offsets`, or None for every row.
+            query: [..., D], or [B, D] for B bags. The scores have its type.
+            offsets: Where each query's indices start, if `input` is flat.
+        """
+        return dot_of_plain(self, input, query, offsets)
 
 
 @_drop_in

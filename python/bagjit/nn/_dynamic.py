@@ -17,6 +17,7 @@ from bagjit._operations._pool import pool
 from bagjit._plan import Feature
 from bagjit.nn._calls import UNPOOLED, lookups_of_table, over_values, pooling_in
 from bagjit.nn._plain import known_forwards
+from bagjit.nn._scores import dot_of_dynamic
 
 
 class DynamicTable(SavesKeys):
@@ -120,6 +121,17 @@ class DynamicTable(SavesKeys):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(NO_CAPTURE)
+
+    def dot(self, input: Tensor | None, query: Tensor, offsets: Tensor | None = None) -> Tensor:
+        """`bagjit.functional.embedding_dot` with this table's rows and settings. It runs no hooks.
+
+        Args:
+            input: [..., K] raw ids, or flat ones with `offsets`, which are admitted as in a call.
+                None scores the rows in use, in the order of `id_map.ids()`.
+            query: [..., D], or [B, D] for B bags. The scores have its type.
+            offsets: Where each query's indices start, if `input` is flat.
+        """
+        return dot_of_dynamic(self, input, query, offsets)
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         if type(input) is not Tensor:  # a proxy has no shape to check

@@ -39,6 +39,7 @@ from bagjit.nn._quantized_layout import (
     scale_in,
     settings_of,
 )
+from bagjit.nn._scores import dot_of_quantized
 from bagjit.nn._tied_scales import note_table, tables_holding
 
 Self = TypeVar("Self", bound="QuantizedTable")
@@ -209,6 +210,16 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         """The stored rows as floats."""
         table: Tensor = ops.dequantize(table_of(self), self._packing(), self.embedding_dim, dtype)
         return table
+
+    def dot(self, input: Tensor | None, query: Tensor, offsets: Tensor | None = None) -> Tensor:
+        """`bagjit.functional.embedding_dot` with this table's rows and settings. It runs no hooks.
+
+        Args:
+            input: [..., K] indices or raw ids, flat ones with `offsets`, or None for every row.
+            query: [..., D], or [B, D] for B bags. The scores have its type.
+            offsets: Where each query's indices start, if `input` is flat.
+        """
+        return dot_of_quantized(self, input, query, offsets)
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         settings = (

@@ -71,6 +71,7 @@ PyMODINIT_FUNC PyInit__C() {
   static std::array methods{method<connect>("connect"),
                             method<pool_directly>("pool"),
                             method<pool_backward_directly>("pool_backward"),
+                            method<dot_directly>("dot"),
                             method<read_tables>("read_tables"),
                             method<require_values>("require_values"),
                             method<new_id_state, OnError::raises>("new_id_state"),

@@ -1,0 +1,207 @@
+"""Scores: each looked-up row times its bag's query. Their two ways in, shapes and gradients.
+
+A call is that of a weighted sum over one table, with the queries in place of the sample weights.
+One that scores every row names the queries in place of the indices too. With the scores' gradient
+as the weights, that sum is the queries' gradient, and its backward from the queries is the table's.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional as pytorch
+
+from bagjit import _C
+from bagjit._extension._native import is_watched
+from bagjit._extension._ops import library, ops, register_shapes
+from bagjit._gradients._holders import held, note_data_parallel
+from bagjit._operations._backward import Tensors
+from bagjit._operations._pool import run, when_traced
+from bagjit._operations._saving import save_for_backward
+from bagjit._operations._tickets import gradients_with_tickets, with_tickets
+from bagjit._plan import (
+    ABSENT,
+    MAX_LOOKUPS,
+    NO_PADDING,
+    SPARSE,
+    UNPACKED,
+    Block,
+    Feature,
+    Form,
+    Lookups,
+    Plan,
+    append,
+    call_of,
+    decode,
+    encode,
+    input_at,
+)
+from bagjit._pytorch import _handback
+from bagjit._pytorch._arguments import BadIndexError
+from bagjit._pytorch._torch_private import call_backward_directly, has_dispatch_mode
+
+library.impl("dot", torch.library.fallthrough_kernel, "Negative")
+
+
+def dot(
+    tables: Sequence[Tensor],
+    feature: Feature,
+    indices: Tensor | None,
+    bags: Tensor | None,
+    form: int,
+    queries: Tensor,
+) -> Tensor:
+    """`queries` is a matrix. The scores have the shape of `indices`, or a row for each query."""
+    if is_compiling():
+        tables, (feature,) = with_tickets(tables, (feature,))
+    tensors = list(tables)
+    indices_at, bags_at, last = (append(tensors, each) for each in (indices, bags, queries))
+    own = input_at(last if indices is None else indices_at, bags_at, last, form)
+    plan = encode(Plan(len(tensors), len(tables), (Block(queries.dtype, (feature,), (own,)),)))
+    scores: Tensor | None
+    try:
+        is_direct = not (is_compiling() or has_dispatch_mode() or is_watched())
+        if not is_direct or (scores := _C.dot(plan, tensors)) is None:
+            scores = ops.dot.default(tensors, plan)
+        elif torch.is_grad_enabled() and (tables[0].requires_grad or queries.requires_grad):
+            scores = _attach(plan, (scores,), *tensors)
+    except IndexError as error:
+        raise BadIndexError(*error.args) from None
+    assert scores is not None
+    return scores
+
+
+def _parts_of(plan: str, tensors: Tensors) -> tuple[Feature, Tensor | None, Tensor | None, int]:
+    """The feature, the indices, the bags and their form."""
+    ((feature, (indices, bags, last, form)),) = decode(plan).blocks[0].pairs()
+    given = (None if at in (ABSENT, last) else tensors[at] for at in (indices.tensor, bags.tensor))
+    return feature, next(given), next(given), form
+
+
+@register_shapes("bagjit::dot")
+def _shape(tensors: Sequence[Tensor], plan: str) -> Tensor:
+    for notify in when_traced:
+        notify()
+    feature, indices, _, _ = _parts_of(plan, tensors)
+    queries = tensors[-1]
+    if indices is None:
+        rows = tensors[feature.table if feature.row_map == ABSENT else feature.row_map].shape[0]
+        return queries.new_empty((queries.shape[0], rows))
+    return queries.new_empty(indices.shape)
+
+
+def _save(ctx: Any, plan: str, tensors: Sequence[Tensor], for_queries: bool) -> None:
+    if held:
+        note_data_parallel(tensors[0])
+    # Only the queries' gradient reads the table, which may otherwise change meanwhile.
+    unsaved = 0 if for_queries else decode(plan).tables
+    save_for_backward(ctx, *tensors[unsaved:])
+    ctx.call = plan, tuple(tensors[:unsaved])
+
+
+def _gradients(ctx: Any, grad: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+    plan, unsaved = ctx.call
+    *tensors, queries = unsaved + ctx.saved_tensors
+    feature, indices, bags, form = _parts_of(plan, tensors)
+    found: list[Tensor | None] = [None] * len(needed)
+    if feature.code == UNPACKED and not _handback.can_run_backward(grad):
+
+        def again(table: Tensor, queries: Tensor) -> Tensor:
+            return dot_in_pytorch(table, feature, indices, bags, form, queries)
+
+        wanted = needed[0], needed[-1]
+        found[0], found[-1] = _handback.gradients(again, (tensors[0], queries), wanted, grad)
+        return found
+
+    grad, tables = grad.contiguous(), decode(plan).tables
+    if indices is None:
+        plan, tensors = _sum_of_every_row(tensors[:tables], feature, grad, queries.dtype)
+    else:
+        tensors.append(grad)
+    if True in needed[:tables]:
+        flags = [*needed[:tables], *[False] * (len(tensors) - tables)]
+        found[:tables] = gradients_with_tickets(plan, tensors, (queries,), flags)[:tables]
+    if needed[-1]:
+        found[-1] = run(plan, tensors)[0]
+    return found
+
+
+def _sum_of_every_row(
+    tables: list[Tensor], feature: Feature, weights: Tensor, dtype: torch.dtype
+) -> tuple[str, list[Tensor]]:
+    if not is_compiling() and weights.numel() > MAX_LOOKUPS:
+        raise RuntimeError(f"{weights.numel()} scores: at most {MAX_LOOKUPS} can have a gradient")
+    rows = torch.arange(weights.shape[1], dtype=torch.int32, device="cpu").expand(weights.shape)
+    return call_of(tables, Lookups(rows.contiguous(), None, weights, Form.FIXED, (feature,)), dtype)
+
+
+class Dot(torch.autograd.Function):
+    """Gives their gradient to scores that are already computed."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: str, scores: tuple[Tensor], *tensors: Tensor) -> Tensor:
+        _save(ctx, plan, tensors, ctx.needs_input_grad[-1])
+        return scores[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx, grads[0], ctx.needs_input_grad[2:])
+
+
+call_backward_directly(Dot)
+_attach = super(torch.autograd.Function, Dot).apply  # as for `Pool`
+
+
+def _save_for_operator(ctx: Any, inputs: tuple[list[Tensor], str], output: Tensor) -> None:
+    tensors, plan = inputs
+    _save(ctx, plan, tensors, tensors[-1].requires_grad)
+
+
+def _backward_of_operator(ctx: Any, grad: Tensor) -> tuple[list[Tensor | None], None]:
+    return _gradients(ctx, grad, ctx.needs_input_grad[0]), None
+
+
+torch.library.register_autograd(
+    "bagjit::dot", _backward_of_operator, setup_context=_save_for_operator
+)
+
+
+def dot_in_pytorch(
+    table: Tensor,
+    feature: Feature,
+    indices: Tensor | None,
+    bags: Tensor | None,
+    form: int,
+    queries: Tensor,
+) -> Tensor:
+    """`dot` on a float table from PyTorch's operators, which copy the rows."""
+    wide = functools.reduce(torch.promote_types, (table.dtype, queries.dtype, torch.float32))
+    dtype, queries = queries.dtype, queries.to(wide)
+    padding = None if feature.padding_idx == NO_PADDING else feature.padding_idx
+    options = padding, None, 2.0, bool(feature.by_freq), feature.gradient == SPARSE
+    if indices is None:
+        every = torch.arange(table.shape[0], device=table.device)
+        return (queries @ pytorch.embedding(every, table, *options).to(wide).T).to(dtype)
+
+    counts = indices >= 0 if feature.translated else None
+    if bags is None:
+        queries = queries[:, None]
+    else:
+        starts = _handback.with_guarded_bags(Lookups(indices, bags.long(), None, form, ())).bags
+        assert starts is not None
+        marks = starts.new_zeros(indices.shape[0] + 1).index_add(0, starts, torch.ones_like(starts))
+        owners = marks[:-1].cumsum(0) - 1
+        in_bag = (owners >= 0) & (owners < queries.shape[0])
+        counts = in_bag if counts is None else counts & in_bag
+        queries = pytorch.pad(queries, (0, 0, 0, 1))[owners]
+    if counts is None:
+        rows = pytorch.embedding(indices.long(), table, *options)
+    else:
+        spare = table.shape[0] if feature.by_freq else 0  # so that no row counts these lookups
+        table = pytorch.pad(table, (0, 0, 0, 1)) if feature.by_freq else table
+        rows = pytorch.embedding(indices.long().where(counts, spare), table, *options)
+        rows, queries = (each.where(counts[..., None], 0) for each in (rows, queries))
+    return (rows.to(wide) * queries).sum(-1).to(dtype)
