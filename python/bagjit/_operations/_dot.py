@@ -76,7 +76,8 @@ def dot(
 
 def _parts_of(plan: str, tensors: Tensors) -> tuple[Feature, Tensor | None, Tensor | None, int]:
     """The feature, the indices, the bags and their form."""
-    ((feature, (indices, bags, last, form)),) = decode(plan).blocks[0].pairs()
+    ((feature, own),) = decode(plan).blocks[0].pairs()
+    indices, bags, last, form = own.indices, own.bags, own.sample_weights, own.form
     given = (None if at in (ABSENT, last) else tensors[at] for at in (indices.tensor, bags.tensor))
     return feature, next(given), next(given), form
 
