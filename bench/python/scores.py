@@ -1,6 +1,6 @@
 """Times `embedding_dot` on one thread, beside the faster of eager and compiled PyTorch.
 
-    python bench/python/scores.py [speed] [memory] [every-row] [--no-compile]
+    python bench/python/scores.py [speed] [memory] [every-row] [--help]
 
 A training step is forward, backward to the table and the queries, and SGD on the table.
 """
@@ -22,7 +22,8 @@ from torch.nn import functional as pytorch
 
 import bagjit
 
-ROWS, QUERIES = 100_000, 256
+ROWS = 100_000
+M_MMAP_THRESHOLD = -3
 WIDTHS, LENGTHS = (32, 64, 128, 256), (8, 32, 100, 256)
 
 Score = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -56,42 +57,44 @@ def stepper(score: Score, weight: Tensor, query: Tensor, grad: Tensor) -> Callab
     return step
 
 
-def gain(calls: dict[str, Callable[[Tensor], object]], length: int) -> tuple[float, str]:
+def gain(
+    calls: dict[str, Callable[[Tensor], object]], queries: int, length: int
+) -> tuple[float, str]:
     """Over the fastest rival. Those that a first look finds far slower are left out."""
 
     def draw() -> Tensor:
-        return torch.randint(ROWS, (QUERIES, length))
+        return torch.randint(ROWS, (queries, length))
 
     for call in calls.values():
         call(draw())
     first = {name: min(own) for name, own in interleave(calls, draw, 3).items()}
     least = min(time for name, time in first.items() if name != "bagjit")
     kept = {name: calls[name] for name in calls if first[name] < 1.3 * least or name == "bagjit"}
-    times = interleave(kept, draw, 7, 0.1)
+    times = interleave(kept, draw, 5, 0.1)
     ours = times.pop("bagjit")
     return min((ratio(own, ours), name) for name, own in times.items())
 
 
-def speed(compiles: bool) -> None:
+def speed(queries: int, widths: list[int], compiles: bool) -> None:
     scores: dict[str, Score] = {
         "bagjit": bagjit.functional.embedding_dot,
         "bmm": by_bmm,
         "sum": by_sum,
     }
     gains: dict[str, list[float]] = {"forward": [], "step": []}
-    print(f"{ROWS} rows of fp32, {QUERIES} queries\nwidth  rows a query  forward  step")
-    for width in WIDTHS:
-        weight, query = torch.randn(ROWS, width), torch.randn(QUERIES, width)
+    print(f"{ROWS} rows of fp32, {queries} queries\nwidth  rows a query  forward  step")
+    for width in widths:
+        weight, query = torch.randn(ROWS, width), torch.randn(queries, width)
         if compiles:
             torch.compiler.reset()
             scores["compiled"] = torch.compile(in_one_loop)  # it specializes in the width
         for length in LENGTHS:
             calls = {n: lambda i, s=s, w=weight, q=query: s(i, w, q) for n, s in scores.items()}
-            grad = torch.randn(QUERIES, length)
+            grad = torch.randn(queries, length)
             steps = {name: stepper(score, weight, query, grad) for name, score in scores.items()}
             print(f"{width:5} {length:13}", end="")
             for own, rivals in zip(gains.values(), (calls, steps), strict=True):
-                value, rival = gain(rivals, length)
+                value, rival = gain(rivals, queries, length)
                 own.append(value)
                 print(f" {value:6.2f}x {rival:8}", end="")
             print(flush=True)
@@ -109,13 +112,15 @@ def resident(field: str) -> int:
 def memory() -> None:
     """The rise of the process's peak, so it counts the library's own workspace too."""
     queries, length = 4096, 100
+    # Large blocks then go back to the system when freed, and no step can hide in an earlier one's.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
     print(f"peak memory of a step: {queries} queries, {length} rows each, MiB")
     input, grad = torch.randint(ROWS, (queries, length)), torch.randn(queries, length)
     for width in WIDTHS:
         weight, query = torch.randn(ROWS, width), torch.randn(queries, width)
         peaks = []
         for score in bagjit.functional.embedding_dot, by_bmm:
-            stepper(score, weight, query[:2], grad[:2])(input[:2])  # loads the code
+            stepper(score, weight, query, grad)(input)  # loads the code
             step = stepper(score, weight, query, grad)
             # A new thread has no workspace yet.
             with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as thread:
@@ -152,17 +157,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="speed|memory|every-row")
     parser.add_argument("--no-compile", action="store_true", help="only eager rivals")
+    parser.add_argument("--queries", type=int, default=1024, help="in a batch")
+    parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     parts = {
-        "speed": lambda: speed(not arguments.no_compile),
-        "memory": memory,
+        "speed": lambda: speed(arguments.queries, arguments.widths, not arguments.no_compile),
         "every-row": every_row,
+        "memory": memory,  # last, since it changes how memory is allocated
     }
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no part is named {unknown.pop()}")
-    for name in arguments.parts or parts:
-        parts[name]()
+    for name, part in parts.items():
+        if name in (arguments.parts or parts):
+            part()
 
 
 if __name__ == "__main__":

@@ -16,10 +16,10 @@ from bagjit._extension._ops import ops
 from bagjit._ids._maps import as_ids, hash_settings
 from bagjit._operations import _norm
 from bagjit._operations._checks import renorm
-from bagjit._operations._dot import dot, dot_in_pytorch
+from bagjit._operations._dot import dot, dot_if_plain, dot_in_pytorch, feature_of_floats
 from bagjit._operations._dot_arguments import over_queries
 from bagjit._operations._pool import attach, pool
-from bagjit._plan import NO_POOLING, SUM, Feature, Form, Lookups
+from bagjit._plan import NO_POOLING, Feature, Form, Lookups
 from bagjit._pytorch import _captured
 from bagjit._pytorch._arguments import (
     check_sample_weights,
@@ -173,10 +173,14 @@ def embedding_dot(
         }
         given = input, weight, query, offsets
         return query.tracer.create_proxy("call_function", embedding_dot, given, options)
+    if max_norm is None and input is not None and not is_watched():
+        settings = include_last_offset, padding_idx, sparse, scale_grad_by_freq
+        if (scores := dot_if_plain(input, weight, query, offsets, *settings)) is not None:
+            return scores
+
     has_kernels = is_table(weight, ValueError)
     padding = padding_of(padding_idx, weight.shape[0])
-    by_freq = bool(scale_grad_by_freq)
-    feature = Feature(0, SUM, padding, gradient=bool(sparse), by_freq=by_freq, reads_padding=True)
+    feature = feature_of_floats(padding, sparse, scale_grad_by_freq)
 
     def score(indices: Tensor | None, bags: Tensor | None, form: int, queries: Tensor) -> Tensor:
         is_ours = has_kernels and can_run(indices, weight, queries, bags)

@@ -6,7 +6,7 @@ as the weights, that sum is the queries' gradient, and its backward from the que
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,13 +27,13 @@ from bagjit._plan import (
     MAX_LOOKUPS,
     NO_PADDING,
     SPARSE,
+    SUM,
     UNPACKED,
     Block,
     Feature,
     Form,
     Lookups,
     Plan,
-    append,
     call_of,
     decode,
     encode,
@@ -41,7 +41,7 @@ from bagjit._plan import (
 )
 from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
-from bagjit._pytorch._torch_private import call_backward_directly, has_dispatch_mode
+from bagjit._pytorch._torch_private import call_backward_directly
 
 library.impl("dot", torch.library.fallthrough_kernel, "Negative")
 
@@ -57,21 +57,61 @@ def dot(
     """`queries` is a matrix. The scores have the shape of `indices`, or a row for each query."""
     if is_compiling():
         tables, (feature,) = with_tickets(tables, (feature,))
-    tensors = list(tables)
-    indices_at, bags_at, last = (append(tensors, each) for each in (indices, bags, queries))
-    own = input_at(last if indices is None else indices_at, bags_at, last, form)
-    plan = encode(Plan(len(tensors), len(tables), (Block(queries.dtype, (feature,), (own,)),)))
-    scores: Tensor | None
+    tensors = [*tables, *(each for each in (indices, bags) if each is not None), queries]
+    plan = _plan_of(
+        feature, len(tables), indices is not None, bags is not None, form, queries.dtype
+    )
+    scores = None if is_watched() else _directly(plan, tensors)
     try:
-        is_direct = not (is_compiling() or has_dispatch_mode() or is_watched())
-        if not is_direct or (scores := _C.dot(plan, tensors)) is None:
-            scores = ops.dot.default(tensors, plan)
-        elif torch.is_grad_enabled() and (tables[0].requires_grad or queries.requires_grad):
-            scores = _attach(plan, (scores,), *tensors)
+        return ops.dot.default(tensors, plan) if scores is None else scores
     except IndexError as error:
         raise BadIndexError(*error.args) from None
-    assert scores is not None
-    return scores
+
+
+def dot_if_plain(
+    input: Tensor,
+    weight: Tensor,
+    query: Tensor,
+    offsets: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    sparse: bool,
+    by_freq: bool,
+) -> Tensor | None:
+    """The usual call on a float table, whose C++ checks the tensors. None leaves it to Python."""
+    if padding_idx is not None and not 0 <= padding_idx < len(weight):
+        return None
+    form = Form.FIXED if offsets is None else Form.OFFSETS if include_last_offset else Form.STARTS
+    plan = _plan_of_floats(padding_idx, sparse, by_freq, form, query.dtype)
+    return None if plan is None else _directly(plan, (weight, input, offsets, query))
+
+
+def feature_of_floats(padding: int, sparse: bool, by_freq: bool) -> Feature:
+    return Feature(0, SUM, padding, 0, bool(sparse), bool(by_freq), reads_padding=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_of_floats(
+    padding_idx: int | None, sparse: bool, by_freq: bool, form: int, dtype: torch.dtype
+) -> str | None:
+    feature = feature_of_floats(NO_PADDING if padding_idx is None else padding_idx, sparse, by_freq)
+    return _plan_of(feature, 1, True, True, form, dtype) if dtype in _handback.FLOATS else None
+
+
+def _plan_of(
+    feature: Feature, tables: int, has_indices: bool, has_bags: bool, form: int, dtype: torch.dtype
+) -> str:
+    last = tables + int(has_indices) + int(has_bags)
+    own = input_at(tables, tables + 1 if has_bags else ABSENT, last, form)
+    return encode(Plan(last + 1, tables, (Block(dtype, (feature,), (own,)),)))
+
+
+def _directly(plan: str, tensors: Sequence[Any]) -> Tensor | None:
+    scores = _C.dot(plan, tensors)
+    if scores is None or not torch.is_grad_enabled():
+        return scores
+    trains = tensors[0].requires_grad or tensors[-1].requires_grad
+    return _attach(plan, (scores,), *tensors) if trains else scores
 
 
 def _parts_of(plan: str, tensors: Tensors) -> tuple[Feature, Tensor | None, Tensor | None, int]:
@@ -153,7 +193,7 @@ class Dot(torch.autograd.Function):
 
 
 call_backward_directly(Dot)
-_attach = super(torch.autograd.Function, Dot).apply  # as for `Pool`
+_attach: Callable[..., Tensor] = super(torch.autograd.Function, Dot).apply  # as for `Pool`
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[list[Tensor], str], output: Tensor) -> None:
