@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 ABSENT = NO_PADDING = UNPACKED = -1
+ONE_BAG = -2  # in place of choices: every sample takes the input's one bag
 SUM, MEAN, MAX, NO_POOLING = range(4)
 POOLINGS = {"sum": SUM, "mean": MEAN, "max": MAX}
 DENSE, SPARSE, FIRST_TICKET = range(3)  # kinds of gradient: see _operations/_tickets.py
@@ -79,6 +80,7 @@ class Block(NamedTuple):
     features: tuple[Feature, ...]
     inputs: tuple[Input, ...]
     keeps_winners: bool = False  # which a direct call that trains does anyway
+    choices: tuple[int, ...] = ()  # if bags are shared, for each input: its samples' bags
 
     @property
     def has_max(self) -> bool:
@@ -120,13 +122,18 @@ def append(tensors: list[Tensor], tensor: Tensor | None) -> int:
 
 
 def call_of(
-    tables: Sequence[Tensor], lookups: Lookups, dtype: torch.dtype | None, winners: bool = False
+    tables: Sequence[Tensor],
+    lookups: Lookups,
+    dtype: torch.dtype | None,
+    winners: bool = False,
+    choices: Tensor | None = None,
 ) -> tuple[str, list[Tensor]]:
     """The plan of one block, and its tensors."""
     tensors = list(tables)
     indices, bags, weights = (append(tensors, tensor) for tensor in lookups[:3])
     inputs = (input_at(indices, bags, weights, lookups.form),)
-    block = Block(dtype, lookups.features, inputs, winners)
+    chosen = () if choices is None else (append(tensors, choices),)
+    block = Block(dtype, lookups.features, inputs, winners, chosen)
     return encode(Plan(len(tensors), len(tables), (block,))), tensors
 
 
@@ -156,13 +163,21 @@ def lookups_in(block: Block, tensors: Sequence[Tensor | None]) -> list[Lookups]:
     return found
 
 
+def choices_in(block: Block, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Each feature's. None for one that has its own bags, or one bag for all the samples."""
+    given = [None if at < 0 else tensors[at] for at in block.choices]
+    if len(given) == 1 and (flat := given[0]) is not None and flat.ndim == 2:
+        return list(flat)
+    return given or [None] * len(block.features)
+
+
 def encode(plan: Plan) -> str:
     return _text_of(plan) if torch.compiler.is_compiling() else _known_text_of(plan)
 
 
 def _text_of(plan: Plan) -> str:
     integers = [_VERSION, plan.tensors, plan.tables, plan.skips]
-    for dtype, features, inputs, keeps_winners in plan.blocks:
+    for dtype, features, inputs, keeps_winners, choices in plan.blocks:
         if dtype not in _OUTPUT_TYPES:
             raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
         integers += _OUTPUT_TYPES.index(dtype), keeps_winners, len(features)
@@ -171,6 +186,7 @@ def _text_of(plan: Plan) -> str:
         integers.append(len(inputs))
         for indices, bags, *rest in inputs:
             integers += *indices, *bags, *rest
+        integers += len(choices), *choices
     # `index` makes a compiler fix a setting that it would otherwise keep as a symbol.
     return " ".join([str(int(operator.index(integer))) for integer in integers])
 
@@ -197,7 +213,8 @@ def decode(text: str) -> Plan:
         inputs = tuple(
             Input(Array(*take(4)), Array(*take(4)), *take(2)) for _ in range(next(integers))
         )
-        blocks.append(Block(_OUTPUT_TYPES[dtype], features, inputs, bool(keeps_winners)))
+        choices = tuple(take(next(integers)))
+        blocks.append(Block(_OUTPUT_TYPES[dtype], features, inputs, bool(keeps_winners), choices))
     return Plan(tensors, tables, tuple(blocks), bool(skips))
 
 

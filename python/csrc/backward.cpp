@@ -114,7 +114,8 @@ void Backward::add(const PlanBlock& block, std::int64_t first_position, const Ma
   PlanCall& call = calls_.back();
   const bool is_flat = block.inputs.size() < block.features.size();
   const FeatureInput flat = is_flat ? call.input(block, 0) : FeatureInput{};
-  require_match(!is_flat || bag_count(flat.bags) == grad.rows * std::ssize(block.features));
+  require_match(!is_flat || samples_of({&flat, 1}, block.features.size()) == grad.rows);
+  const std::int64_t bags = bag_count(flat.bags) / std::ssize(block.features);
   std::int64_t column = 0;
   std::int64_t start = 0;
   for (std::int64_t f = 0; const PlanFeature& feature : block.features) {
@@ -122,8 +123,10 @@ void Backward::add(const PlanBlock& block, std::int64_t first_position, const Ma
     require_match(table.dims() >= 2);
     const std::int64_t width = feature.code == absent ? table.sizes()[1] : feature.width;
     require_match(width <= grad.width - column);
-    const FeatureInput input =
-        is_flat ? cut(flat, f * grad.rows, grad.rows, start) : call.input(block, f);
+    FeatureInput input = is_flat ? cut(flat, f * bags, bags, start) : call.input(block, f);
+    if (flat.choices.size != 0) input.choices = part_of(flat.choices, f * grad.rows, grad.rows);
+    if (input.shared) input.choices = offsets_.emplace_back(grad.rows);  // all take bag 0
+    if (input.shared && grad.rows == 0) input = without_samples(input);
     Batch batch{lookups_of(feature_of(feature), input),
                 {moved_by(grad.data, column * row_bytes(grad.format, 1)), grad.format, grad.rows,
                  width, grad.stride_bytes}};

@@ -138,6 +138,18 @@ FeatureInput PlanCall::input(const PlanBlock& block, std::size_t number) {
   const std::span features = block.inputs.size() == 1
                                  ? std::span(block.features)
                                  : std::span(block.features).subspan(number, 1);
+  FeatureInput input = own_bags(own, features);
+  input.shared = own.choices == one_bag;
+  if (input.shared || !at(own.choices)) return input;
+  TensorReader& choices = at(own.choices);
+  if (choices.dims() == 2 ? choices.sizes()[0] != std::ssize(features)
+                          : choices.dims() != 1 || features.size() != 1)
+    refuse("shared: must have a row of choices for each feature");
+  input.choices = choices.indices("shared");
+  return input.choices.size == 0 ? without_samples(input) : input;
+}
+
+FeatureInput PlanCall::own_bags(const PlanInput& own, std::span<const PlanFeature> features) {
   const Shape shape = shape_of(own.indices);
   TensorReader& weights = at(own.sample_weights);
   if (weights && (!weights.sizes().equals(shape) ||
@@ -167,6 +179,18 @@ FeatureInput PlanCall::input(const PlanBlock& block, std::size_t number) {
   return input;
 }
 
+FeatureInput without_samples(FeatureInput input) {
+  input.indices.size = input.sample_weights.size = 0;
+  return {input.indices, Bags::fixed(0, 1), input.sample_weights};
+}
+
+std::int64_t samples_of(std::span<const FeatureInput> inputs, std::size_t features) {
+  const auto first = std::ranges::find(inputs, false, &FeatureInput::shared);
+  if (first == inputs.end()) return 1;
+  return (first->choices.size != 0 ? first->choices.size : bag_count(first->bags)) /
+         static_cast<std::int64_t>(features / inputs.size());
+}
+
 Feature feature_of(const PlanFeature& feature) {
   const bool was_unpooled =
       feature.code != absent && static_cast<Pooling>(feature.code >> 8 & 15) == Pooling::none;
@@ -183,7 +207,8 @@ Lookups lookups_of(const Feature& feature, const FeatureInput& input) {
           .pooling = feature.pooling,
           .sample_weights = feature.weighted ? input.sample_weights : Vector{},
           .padding_idx = feature.padding_idx,
-          .translated = feature.translated};
+          .translated = feature.translated,
+          .choices = input.choices};
 }
 
 }  // namespace bagjit::python

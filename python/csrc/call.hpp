@@ -32,6 +32,7 @@ class PlanCall {
 
   static Piece piece_of(TensorReader& matrix, const PlanPiece& wanted);
   void close_gaps();
+  FeatureInput own_bags(const PlanInput& own, std::span<const PlanFeature> features);
   Indices values_of(const PlanInput::Array& array, const char* name);
   TensorReader& at(std::int64_t position);
 
@@ -41,6 +42,10 @@ class PlanCall {
   std::unique_ptr<std::int64_t[]> copies_;  // NOLINT(*-avoid-c-arrays): of the pieces with gaps
 };
 
+// For when no sample takes any of its bags.
+FeatureInput without_samples(FeatureInput input);
+// The rows of the output, for a block's inputs.
+std::int64_t samples_of(std::span<const FeatureInput> inputs, std::size_t features);
 // As forward takes it, with no table.
 Feature feature_of(const PlanFeature& feature);
 // The lookups of one feature.

@@ -45,7 +45,7 @@ void Forward::add(const PlanBlock& block, TensorReaders tensors) {
     const Shape indices = call_.shape_of(block.inputs[0].indices);
     shape.assign(indices.begin(), indices.end());
   } else {
-    shape = {bag_count(inputs[0].bags) / static_cast<std::int64_t>(count / inputs.size())};
+    shape = {samples_of(inputs, count)};
   }
   shape.push_back(width);
   const ScalarType type = block.type.value_or(tensors[block.features[0].table].type());
@@ -61,14 +61,15 @@ std::vector<Tensor> Forward::run() {
   std::int64_t skipped = 0;
   for (const Block& block : blocks_) {
     const FeatureInput& first = block.inputs[0];
-    Request request{first.indices, first.bags, first.sample_weights};
-    if (block.inputs.size() > 1) request = {.by_feature = block.inputs};
+    Request request{first.indices, first.bags, first.sample_weights, {}, {}, first.choices};
+    if (block.inputs.size() > 1 || first.shared) request = {.by_feature = block.inputs};
     try {
       skipped += run_prepared(block.tables, block.features, request, plan_->skips, block.output,
                               block.options)
                      .skipped;
     } catch (const Error&) {
-      if (block.inputs.size() == block.features.size() && !plan_->skips) name_the_fault(block);
+      if (block.inputs.size() == block.features.size() && !plan_->skips && !block.planned->shares)
+        name_the_fault(block);
       throw;
     }
   }

@@ -40,10 +40,15 @@ class PlanText {
     using enum ScalarType;
     constexpr std::array<std::optional<ScalarType>, 5> types{std::nullopt, Float, BFloat16, Half,
                                                              Double};
-    PlanBlock block{types[next(0, types.size() - 1)], flag(), false, {}, {}};
+    PlanBlock block{types[next(0, types.size() - 1)], flag(), false, false, {}, {}};
     for (std::int64_t left = next(1); left > 0; --left) block.features.push_back(feature());
     for (std::int64_t left = next(1); left > 0; --left) block.inputs.push_back(input());
     require_readable(block.inputs.size() == 1 || block.inputs.size() == block.features.size());
+    const std::int64_t chosen = next(0);
+    block.shares = chosen != 0;
+    require_readable(!block.shares || (chosen == std::ssize(block.inputs) &&
+                                       block.features[0].pooling != Pooling::none));
+    for (std::int64_t i = 0; i < chosen; ++i) block.inputs[i].choices = position(one_bag);
     block.has_max = std::ranges::count(block.features, Pooling::max, &PlanFeature::pooling) != 0;
     return block;
   }

@@ -11,6 +11,7 @@
 namespace bagjit::python {
 
 inline constexpr std::int64_t absent = -1;
+inline constexpr std::int64_t one_bag = -2;  // in place of choices
 
 struct PlanFeature {
   std::int64_t table;
@@ -48,12 +49,14 @@ struct PlanInput {
   std::int64_t sample_weights;
   Bags::Form form;
   bool has_columns;  // Form.COLUMNS
+  std::int64_t choices = absent;
 };
 
 struct PlanBlock {
   std::optional<ScalarType> type;  // by default, the first table's
   bool keeps_winners;
   bool has_max;
+  bool shares = false;
   std::vector<PlanFeature> features;
   std::vector<PlanInput> inputs;  // one for each feature, or one in the flat layout
 };

@@ -96,12 +96,13 @@ Report run_prepared(std::span<const Table> tables, std::span<const Feature> feat
   if (const PreparedForward* operation = operations.find(tables, features, signature)) {
     return operation->run(request, output, options);
   }
-  if (!request.by_feature.empty()) refuse("the rows of a table overlap: give flat indices");
   Lookups lookups{.indices = request.indices,
                   .bags = request.bags,
                   .sample_weights = request.sample_weights,
-                  .skip_bad_indices = skip_bad_indices};
-  if (features[0].pooling == Pooling::none) {
+                  .skip_bad_indices = skip_bad_indices,
+                  .by_feature = request.by_feature,
+                  .choices = request.choices};
+  if (features[0].pooling == Pooling::none && request.by_feature.empty()) {
     lookups.pooling = Pooling::none;
     lookups.padding_idx = features[0].padding_idx;
     lookups.translated = features[0].translated;

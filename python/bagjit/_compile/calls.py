@@ -17,6 +17,7 @@ def is_lookup(node: Node) -> bool:
         return False
     block, *others = decode(cast(str, node.args[1])).blocks
     is_alone = not others and len(block.features) == 1 and block.features[0].number == ABSENT
+    is_alone = is_alone and not block.choices
     return is_alone and all(user.target is operator.getitem for user in node.users)
 
 

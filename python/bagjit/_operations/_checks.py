@@ -11,7 +11,7 @@ from bagjit._plan import NO_POOLING, SUM, Feature, Lookups, call_of
 from bagjit._pytorch._arguments import BadIndexError
 
 
-def check_lookups(rows: Sequence[int], lookups: Lookups) -> Tensor:
+def check_lookups(rows: Sequence[int], lookups: Lookups, choices: Tensor | None = None) -> Tensor:
     """Raises what `pool` would over tables of these rows. The stand-ins take no memory.
 
     Returns zeros, for `after_checks`.
@@ -22,7 +22,7 @@ def check_lookups(rows: Sequence[int], lookups: Lookups) -> Tensor:
     stand_ins = [zero.expand(count, 1) for count in rows]
     weights = None if lookups.sample_weights is None else lookups.sample_weights.detach()
     narrow = lookups._replace(sample_weights=weights, features=features)
-    return run(*call_of(stand_ins, narrow, torch.float32))[0]
+    return run(*call_of(stand_ins, narrow, torch.float32, choices=choices))[0]
 
 
 def after_checks(integers: Tensor, checks: Sequence[Tensor]) -> Tensor:

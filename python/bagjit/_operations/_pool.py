@@ -39,13 +39,16 @@ when_traced: list[Callable[[], None]] = []  # each is called whenever a capture 
 
 
 def pool(
-    tables: Sequence[Tensor], lookups: Lookups, dtype: torch.dtype | None = None
+    tables: Sequence[Tensor],
+    lookups: Lookups,
+    dtype: torch.dtype | None = None,
+    choices: Tensor | None = None,
 ) -> Sequence[Tensor]:
-    """One block's results, of which the first is its output."""
+    """One block's results, of which the first is its output. `choices` is [F, N]."""
     if is_compiling():
         tables, features = with_tickets(tables, lookups.features)
         lookups = lookups._replace(features=features)
-    return run(*call_of(tables, lookups, dtype, torch.is_grad_enabled() or is_exporting()))
+    return run(*call_of(tables, lookups, dtype, torch.is_grad_enabled() or is_exporting(), choices))
 
 
 def run(plan: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -85,6 +88,8 @@ def _shapes(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
         if features[0].pooling != NO_POOLING:
             count = shape[0] if bags is None else bags.numel() - int(form == Form.OFFSETS)
             shape = [count // len(features)]
+        if block.choices:  # a capture sees only those of the flat layout
+            shape = [tensors[block.choices[0]].shape[-1]]
         shape.append(
             sum(
                 tensors[f.table].shape[1] if f.code == UNPACKED else f.width for f in block.features

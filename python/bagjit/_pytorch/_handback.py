@@ -22,6 +22,7 @@ from bagjit._plan import (
     Form,
     Lookups,
     calls_in,
+    choices_in,
     lookups_in,
 )
 from bagjit._pytorch._captured import in_onnx_export
@@ -182,7 +183,13 @@ def _require_pytorchs_form(block: Block, needed: Sequence[bool]) -> None:
 
 def _pool(block: Block, *tensors: Tensor) -> Tensor:
     apart = [own for lookups in lookups_in(block, tensors) for own in features_apart(lookups)]
-    return torch.cat([_pool_feature(tensors[own.features[0].table], own) for own in apart], dim=-1)
+    outputs = [_pool_feature(tensors[own.features[0].table], own) for own in apart]
+    if block.choices:
+        pairs = zip(outputs, choices_in(block, tensors), strict=True)
+        outputs = [own if at is None else own.index_select(0, at.long()) for own, at in pairs]
+        samples = next((len(own) for own in outputs if len(own) != 1), 1)
+        outputs = [own.expand(samples, -1) for own in outputs]
+    return torch.cat(outputs, dim=-1)
 
 
 def _pool_feature(table: Tensor, lookups: Lookups) -> Tensor:

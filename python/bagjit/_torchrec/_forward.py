@@ -19,8 +19,6 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from bagjit import _torchrec
 from bagjit._ids._maps import keys_of
-from bagjit._operations._pool import pool
-from bagjit._plan import SUM, Feature, Form, Lookups
 from bagjit._pytorch._handback import can_run
 from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, select, without_padding
 from bagjit._torchrec._sequences import look_up
@@ -135,15 +133,13 @@ class PooledForward(Forward):
         if inverse is not None:  # empty bags give all the features one batch size
             lengths = pad_sequence(list(lengths.split(batch_sizes)), batch_first=True).view(-1)
         try:
-            pooled: Any = self._collection.forward(indices, None, weights, lengths=lengths)
+            pooled: Any = self._collection.forward(
+                indices, None, weights, lengths=lengths, shared=inverse
+            )
         except (IndexError, RuntimeError, ValueError):
             self._check_values(inputs)
             raise
-        if pooled is None:
-            return None
-        if inverse is not None:
-            pooled = expanded(pooled.split(self.plain._lengths_per_embedding, dim=1), inverse)
-        return self._result(pooled)
+        return None if pooled is None else self._result(pooled)
 
     def _result(self, pooled: Tensor) -> Any:
         return KeyedTensor(self.plain._embedding_names, self.plain._lengths_per_embedding, pooled)
@@ -205,11 +201,3 @@ class _Collection(EmbeddingBagCollection):
 
 def _takes_torchrecs_offsets(table: Any) -> bool:
     return not isinstance(table, MEMBERS) or takes_last_offset(table)
-
-
-def expanded(blocks: Sequence[Tensor], inverse: Tensor) -> Tensor:
-    """Each feature's pooled bags are a table, in which each sample looks up one row."""
-    features = tuple(Feature(position, SUM) for position in range(len(blocks)))
-    offsets = torch.arange(inverse.numel() + 1, device="cpu")
-    lookups = Lookups(inverse.reshape(-1), offsets, None, Form.OFFSETS, features)
-    return pool(blocks, lookups, torch.float32)[0]

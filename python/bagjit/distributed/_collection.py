@@ -98,11 +98,14 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         *,
         lengths: Arrays | None = None,
         skipped: Tensor | None = None,
+        shared: object = None,
     ) -> Tensor:
         """Takes this rank's batch, of any size, and returns what the plain collection would.
 
         Bad input on one rank raises the same error on all, and changes nothing.
         """
+        if shared is not None:
+            raise NotImplementedError("shared: a sharded collection takes a bag for each sample")
         given = list(indices.values()) if isinstance(indices, dict) else indices
         refuse_capture(given[0] if isinstance(given, list | tuple) and given else given)
         output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights, skipped)
@@ -121,7 +124,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             given = [indices, offsets, lengths, per_sample_weights]
             if isinstance(indices, dict):
                 given = in_order(self.feature_names, indices, offsets, lengths, per_sample_weights)
-            flat = self._flat(given[0], given[1], given[2], given[3], skipped)
+            flat, _ = self._flat(given[0], given[1], given[2], given[3], skipped)
             with torch.no_grad():
                 return self._split(lookups_of(*flat, self._features())), flat[3]
 

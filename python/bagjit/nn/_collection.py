@@ -36,6 +36,7 @@ from bagjit.nn._members import (
 )
 from bagjit.nn._names import in_order, named_features, table_list
 from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
+from bagjit.nn._shared import Shared, add_choices
 
 torch.fx.wrap("promoted")
 
@@ -93,6 +94,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         *,
         lengths: Arrays | None = None,
         skipped: Tensor | None = None,
+        shared: Shared | None = None,
     ) -> Tensor:
         """Returns [B, the sum of the features' widths]. `indices` has one of three layouts.
 
@@ -104,13 +106,20 @@ class EmbeddingBagCollection(torch.nn.Module):
 
         Sample weights have the layout of the indices, and apply to the features that sum. The
         number of bad indices that were skipped is added to `skipped`, an int64 scalar.
+
+        `shared` names the features whose bags serve several samples, and are pooled once. Its
+        entry for a feature is True for one bag that all take, or a tensor with each sample's bag,
+        or None. In the first two layouts it is one tensor of [F, B], as TorchRec's
+        `inverse_indices`, and the features have any equal number of bags.
         """
         if isinstance(indices, dict):
-            named = in_order(self.feature_names, indices, offsets, lengths, per_sample_weights)
-            indices, offsets, lengths, per_sample_weights = named
+            named = in_order(
+                self.feature_names, indices, offsets, lengths, per_sample_weights, shared
+            )
+            indices, offsets, lengths, per_sample_weights, shared = named
         known = None if is_watched() or has_global_hooks() else known_members(self._members)
         if results := known and self._directly(
-            *known, indices, offsets, lengths, per_sample_weights
+            *known, indices, offsets, lengths, per_sample_weights, shared
         ):
             count = int(results[-1]) if self.skip_bad_indices else 0
             if skipped is not None:
@@ -125,16 +134,16 @@ class EmbeddingBagCollection(torch.nn.Module):
         if is_keyed:
             require_eager_or_compiled(indices)
         if not torch.compiler.is_compiling():
-            for given in indices, offsets, lengths, per_sample_weights:
+            for given in indices, offsets, lengths, per_sample_weights, shared:
                 _C.require_values(*given if isinstance(given, list | tuple) else [given])
-        flat = self._flat(indices, offsets, lengths, per_sample_weights, skipped)
-        known = (known or members_of(modules)) if can_run(*flat) else None
+        flat, choices = self._flat(indices, offsets, lengths, per_sample_weights, skipped, shared)
+        known = (known or members_of(modules)) if can_run(*flat, choices) else None
         if known is None or not can_run(*known[1]):
-            return self._one_by_one(*flat)
+            return self._one_by_one(*flat, choices)
         members, tables = known
         features = tuple([members.features[position] for position in self.features])
         dtype = self.output_dtype or members.dtype
-        return _pool(modules, members, tables, lookups_of(*flat, features), dtype)
+        return _pool(modules, members, tables, lookups_of(*flat, features), dtype, choices)
 
     def extra_repr(self) -> str:
         return f"features={self.features}" + ", skip_bad_indices=True" * self.skip_bad_indices
@@ -162,6 +171,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         offsets: Arrays | None,
         lengths: Arrays | None,
         weights: Arrays | None,
+        shared: Shared | None,
     ) -> tuple[Tensor, ...] | None:
         """The results, for input that the kernels take as it is. None leaves it to the checks."""
         bags, form = (offsets, Form.OFFSETS) if lengths is None else (lengths, Form.LENGTHS)
@@ -177,13 +187,27 @@ class EmbeddingBagCollection(torch.nn.Module):
         else:
             tensors += indices, bags, weights
             form = Form.COLUMNS if bags is None else form
-        key = tuple(self.features), self.output_dtype, self.skip_bad_indices, by_feature, form
+        choices: tuple[int, ...] | None = ()
+        if shared is not None:
+            choices = add_choices(tensors, shared, len(self.features), by_feature)
+            if choices is None:
+                return None
+        key = (
+            tuple(self.features),
+            self.output_dtype,
+            self.skip_bad_indices,
+            by_feature,
+            form,
+            choices,
+        )
         if (plan := members.plans.get(key)) is None:
-            plan = members.plans[key] = self._plan(members, len(tables), by_feature, form)
+            plan = members.plans[key] = self._plan(members, len(tables), by_feature, form, choices)
         return _C.pool(plan, tensors, attach)
 
-    def _plan(self, members: Members, tables: int, by_feature: bool, form: int) -> str:
-        """The tables are followed by each input's indices, then their bags, then their weights."""
+    def _plan(
+        self, members: Members, tables: int, by_feature: bool, form: int, choices: tuple[int, ...]
+    ) -> str:
+        """The tables are followed by each input's indices, their bags, weights and choices."""
         forms = [form]
         if by_feature:  # offsets are those that the feature's table takes
             are_given = [form == Form.LENGTHS or members.last_offsets[at] for at in self.features]
@@ -193,26 +217,37 @@ class EmbeddingBagCollection(torch.nn.Module):
             input_at(at, at + count, at + 2 * count, own) for at, own in enumerate(forms, tables)
         )
         features = tuple(members.features[position] for position in self.features)
-        block = Block(self.output_dtype or members.dtype, features, inputs)
-        return encode(Plan(tables + 3 * count, tables, (block,), bool(self.skip_bad_indices)))
+        block = Block(self.output_dtype or members.dtype, features, inputs, choices=choices)
+        tensors = tables + 3 * count + sum(at >= 0 for at in choices)
+        return encode(Plan(tensors, tables, (block,), bool(self.skip_bad_indices)))
 
-    def _flat(self, indices: Any, offsets: Any, lengths: Any, weights: Any, skipped: Any) -> Flat:
-        """The input in the flat layout, and without the indices that are skipped."""
+    def _flat(
+        self,
+        indices: Any,
+        offsets: Any,
+        lengths: Any,
+        weights: Any,
+        skipped: Any,
+        shared: Any = None,
+    ) -> tuple[Flat, Tensor | None]:
+        """The input in the flat layout, without the indices that are skipped, and its choices."""
         if any(keys_of(table) for table in self._members):
             is_list = isinstance(indices, list | tuple)
             indices = [_signed(own) for own in indices] if is_list else _signed(indices)
-        if is_flat(indices, offsets, lengths) and skipped is None and not self.skip_bad_indices:
-            return indices, offsets, lengths, weights
+        is_ready = skipped is None and shared is None and not self.skip_bad_indices
+        if is_ready and is_flat(indices, offsets, lengths):
+            return (indices, offsets, lengths, weights), None
         tables = list(self._members)
         modules = [tables[position] for position in self.features]
         flat = _flat(
-            (indices, offsets, lengths, weights),
+            (indices, offsets, lengths, weights, shared),
             skipped,
             [feature.pooling for feature in self._features()],
             [takes_last_offset(module) for module in modules],
             [self._limit_of(module) for module in modules] if self.skip_bad_indices else None,
         )
-        return flat[0], flat[1], flat[2], None if weights is None else flat[3]
+        arrays = flat[0], flat[1], flat[2], None if weights is None else flat[3]
+        return arrays, None if shared is None else flat[4]
 
     def _limit_of(self, module: Member) -> int:
         """A table's own forward may take indices beyond its rows, and hash them."""
@@ -224,6 +259,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         offsets: Tensor | None,
         lengths: Tensor | None,
         weights: Tensor | None,
+        choices: Tensor | None,
     ) -> Tensor:
         """Calls each table that has more to run than its sums, or all if the kernels cannot run."""
         modules = list(self._members)
@@ -231,7 +267,9 @@ class EmbeddingBagCollection(torch.nn.Module):
         features = self._features()
         # A table's own forward may take indices beyond its rows, and hash them.
         rows = [rows_of(module) if are_plain([module]) else None for module in modules]
-        calls = _split(indices, offsets, lengths, weights, [tuple(own) for own in features], rows)
+        calls = _split(
+            indices, offsets, lengths, weights, [tuple(own) for own in features], rows, choices
+        )
         dtype = self.output_dtype or promoted([dtype_of(m, table_of(m)) for m in modules])
         if on_kernels and any(isinstance(keys_of(module), IdMap) for module in modules):
             _require_room(modules, lookups_of(indices, offsets, lengths, weights, features))
@@ -251,7 +289,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             with _OurFunction() if on_kernels or torch.jit.is_tracing() else nullcontext():
                 output = module(*arguments)
             outputs.append(output if is_bag else _summed(output, call[1], own_weights))
-        output = torch.cat(outputs, dim=1)
+        output = torch.cat(outputs if choices is None else _chosen(outputs, choices), dim=1)
         return output.to(self.output_dtype or promoted([output.dtype, dtype]))
 
 
@@ -277,11 +315,14 @@ def _pool(
     tables: Sequence[Tensor],
     lookups: Lookups,
     dtype: torch.dtype,
+    choices: Tensor | None = None,
 ) -> Tensor:
     if dtype not in FLOATS:  # before any table changes
         raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
     if members.keys or members.capped:
         rows = [tables[max(own.table, own.row_map)].shape[0] for own in members.features]
+    if choices is not None and (IdMap in members.keys or _has_max_norm(modules)):
+        choices = after_checks(choices, [_check_bags(lookups, choices)])
     if members.keys:
         lookups = translated(modules, rows, lookups)
     if members.capped:
@@ -293,8 +334,18 @@ def _pool(
                 max_norm = cast(float, module.max_norm)
                 renorm(tables[at], indices, offsets, form, max_norm, module.norm_type)
     if IdMap in members.keys:
-        return saving_rows(lambda: pool(tables, lookups, dtype)[0])
-    return pool(tables, lookups, dtype)[0]
+        return saving_rows(lambda: pool(tables, lookups, dtype, choices)[0])
+    return pool(tables, lookups, dtype, choices)[0]
+
+
+def _has_max_norm(modules: list[Member]) -> bool:
+    return any(vars(module).get("max_norm") is not None for module in modules)
+
+
+def _check_bags(lookups: Lookups, choices: Tensor | None) -> Tensor:
+    """Raises for a bad offset or choice, before any table changes."""
+    any_rows = lookups._replace(indices=torch.zeros_like(lookups.indices))
+    return check_lookups([1] * (1 + max(f.table for f in lookups.features)), any_rows, choices)
 
 
 def _require_room(modules: list[Member], lookups: Lookups) -> None:
@@ -328,13 +379,21 @@ def _flat(
     poolings: Sequence[int],
     last_offsets: Sequence[bool],
     rows: Sequence[int] | None,
-) -> Flat:
-    """`rows` is given to skip the indices beyond them."""
+) -> tuple[Any, ...]:
+    """The flat arrays, and then the choices. `rows` is given to skip the indices beyond them."""
     if skipped is not None:
         _check_counter(skipped, rows is not None)
-    indices, offsets, lengths, weights = arrays
-    flat = flattened(indices, offsets, lengths, weights, poolings, last_offsets)
-    return flat if rows is None else without_bad_indices(flat, rows, skipped)
+    indices, offsets, lengths, weights, shared = arrays
+    flat, choices = flattened(indices, offsets, lengths, weights, poolings, last_offsets, shared)
+    return *(flat if rows is None else without_bad_indices(flat, rows, skipped)), choices
+
+
+@torch.fx.wrap
+def _chosen(outputs: list[Tensor], choices: Tensor | None) -> list[Tensor]:
+    """Each feature's pooled bags are a table, in which each sample looks up one row."""
+    if choices is None:
+        return outputs
+    return [functional.embedding(choices[f].long(), own) for f, own in enumerate(outputs)]
 
 
 @torch.fx.wrap
@@ -358,6 +417,7 @@ def _split(
     weights: Tensor | None,
     features: Sequence[Sequence[int]],
     rows: Sequence[int | None],
+    choices: Tensor | None,
 ) -> list[Any]:
     """Each feature's indices, B + 1 offsets and sample weights. `rows` bounds the indices."""
     lookups = lookups_of(
@@ -366,7 +426,7 @@ def _split(
     if not can_run(*lookups[:3]):
         return features_apart(with_guarded_bags(lookups))
     # Slices would hide bad offsets, and an early table's `max_norm` would act before a late error.
-    checks = [check_lookups([1] * len(rows), lookups._replace(indices=torch.zeros_like(indices)))]
+    checks = [_check_bags(lookups, choices)]
     apart = features_apart(lookups)
     for own in apart:
         (feature,) = own.features

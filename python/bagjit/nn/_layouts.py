@@ -14,6 +14,7 @@ from torch.nn import functional as pytorch
 from bagjit._plan import SUM, Feature, Form, Lookups
 from bagjit._pytorch._arguments import check_sample_weights
 from bagjit._pytorch._handback import can_run
+from bagjit.nn._shared import flat_choices, joined_choices, largest
 
 # Indices, offsets, lengths and sample weights.
 Flat = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -47,11 +48,19 @@ def flattened(
     weights: Any,
     poolings: Sequence[int],
     last_offsets: Sequence[bool],
-) -> Flat:
-    """The last two arguments have an entry for each feature."""
-    count = len(poolings)
+    shared: Any = None,
+) -> tuple[Flat, Tensor | None]:
+    """Also [F, N] choices, if bags are `shared`. Empty bags then give all features equally many.
+
+    `poolings` and `last_offsets` have an entry for each feature.
+    """
     if isinstance(indices, list | tuple):
-        return _joined(indices, offsets, lengths, weights, poolings, last_offsets)
+        return _joined(indices, offsets, lengths, weights, poolings, last_offsets, shared)
+    choices = None if shared is None else flat_choices(shared, len(poolings))
+    return _from_one_tensor(indices, offsets, lengths, weights, len(poolings)), choices
+
+
+def _from_one_tensor(indices: Tensor, offsets: Any, lengths: Any, weights: Any, count: int) -> Flat:
     if offsets is not None or lengths is not None or indices.ndim != 2:
         return indices, offsets, lengths, weights
     if indices.shape[1] != count:
@@ -118,7 +127,8 @@ def _joined(
     weights: Any,
     poolings: Sequence[int],
     last_offsets: Sequence[bool],
-) -> Flat:
+    shared: Any,
+) -> tuple[Flat, Tensor | None]:
     if offsets is not None and lengths is not None:
         raise ValueError("give either offsets or lengths")
     name = "offsets" if lengths is None else "lengths"
@@ -129,13 +139,22 @@ def _joined(
         Form.LENGTHS if lengths is not None else Form.OFFSETS if last else Form.STARTS
         for last in last_offsets
     ]
-    _check_features(indices, name, bags, forms)
+    counts = _counts_of_bags(indices, name, bags, forms, are_equal=shared is None)
     pieces = [own if own.ndim == 1 else own.reshape(-1) for own in indices]
     flat, flat_weights = torch.cat(pieces), _joined_weights(weights, indices, poolings)
-    if all(own is None for own in bags) and all(own.ndim == 1 for own in indices):
-        return flat, torch.arange(flat.shape[0] + 1, device=flat.device), None, flat_weights
+    if (
+        shared is None
+        and all(own is None for own in bags)
+        and all(own.ndim == 1 for own in indices)
+    ):
+        return (flat, torch.arange(flat.shape[0] + 1, device=flat.device), None, flat_weights), None
 
-    bounds = torch.stack([_bounds_of(*own) for own in zip(indices, bags, forms, strict=True)])
+    each, choices = [_bounds_of(*own) for own in zip(indices, bags, forms, strict=True)], None
+    if shared is not None:
+        choices = joined_choices(_one_each("shared", shared, len(poolings)), counts, each[0])
+        steps = torch.arange(largest(counts) + 1, device=flat.device)
+        each = [own[steps.clamp(max=count)] for own, count in zip(each, counts, strict=True)]
+    bounds = torch.stack(each)
     sizes = torch.stack([bounds.new_full((), piece.shape[0]) for piece in pieces])
     ends, lengths = bounds[:, -1], bounds[:, 1:] - bounds[:, :-1]
     sound = (bounds[:, 0] == 0) & (ends <= sizes) & (lengths >= 0).all(1)
@@ -154,7 +173,7 @@ def _joined(
         outside = torch.cat([own >= ends[position] for position, own in enumerate(places)])
         flat, flat_weights = _moved_to_the_end(outside, flat, flat_weights)
     # A captured graph cannot raise, so it hands the operator a length to refuse.
-    return flat, None, lengths.masked_fill(~sound[:, None], -1).reshape(-1), flat_weights
+    return (flat, None, lengths.masked_fill(~sound[:, None], -1).reshape(-1), flat_weights), choices
 
 
 def _one_each(name: str, given: Any, features: int) -> list[Any]:
@@ -169,10 +188,14 @@ def _one_each(name: str, given: Any, features: int) -> list[Any]:
     return list(given)
 
 
-def _check_features(
-    indices: Sequence[Tensor], name: str, bags: Sequence[Tensor | None], forms: Sequence[int]
-) -> None:
-    first = None
+def _counts_of_bags(
+    indices: Sequence[Tensor],
+    name: str,
+    bags: Sequence[Tensor | None],
+    forms: Sequence[int],
+    are_equal: bool,
+) -> list[int]:
+    counts: list[int] = []
     for position, (own, own_bags, form) in enumerate(zip(indices, bags, forms, strict=True)):
         if not isinstance(own, Tensor) or own.is_nested:
             raise TypeError(f"indices[{position}]: must be a tensor that is not nested")
@@ -186,11 +209,12 @@ def _check_features(
                 f"indices[{position}] has {own.ndim} dimensions: must have 1 or 2, or 1 with "
                 f"{name}[{position}] of 1"
             )
-        first = samples if first is None else first
-        if samples != first or samples < 0:
+        counts.append(samples)
+        if (are_equal and samples != counts[0]) or samples < 0:
             raise ValueError(
-                f"feature {position} has {samples} bags: must have {first}, as feature 0 has"
+                f"feature {position} has {samples} bags: must have {counts[0]}, as feature 0 has"
             )
+    return counts
 
 
 def _require_integers(*tensors: Tensor | None) -> None:

@@ -74,8 +74,8 @@ def in_order(names: Sequence[str] | None, indices: Mapping[str, Any], *others: o
     """Lists with an entry for each feature, from a call's dictionaries by their names."""
     if names is None:
         raise TypeError("indices is a dictionary, but the collection's features have no names")
-    arguments = "indices", "offsets", "lengths", "per_sample_weights"
-    lists = [_listed(names, *each) for each in zip(arguments, (indices, *others), strict=True)]
+    arguments = "indices", "offsets", "lengths", "per_sample_weights", "shared"
+    lists = [_listed(names, *each) for each in zip(arguments, (indices, *others), strict=False)]
     if missing := [name for name in names if indices.get(name) is None]:
         raise ValueError(f"indices lacks the feature {missing[0]!r}")
     return lists

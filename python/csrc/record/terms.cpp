@@ -43,11 +43,12 @@ Object new_part(const Batch& batch) {
   const std::int64_t rows =
       gradient.stride_bytes == 0 ? std::min(gradient.rows, 1L) : gradient.rows;
   const void* winners = own.winners.data();
-  const std::array<std::pair<const void**, std::int64_t>, 4> arrays{
+  const std::array<std::pair<const void**, std::int64_t>, 5> arrays{
       {{&lookups.indices.data, index_bytes(lookups.indices)},
        {&lookups.bags.values.data, index_bytes(lookups.bags.values)},
        {&lookups.sample_weights.data,
         row_bytes(lookups.sample_weights.format, 1) * lookups.sample_weights.size},
+       {&lookups.choices.data, index_bytes(lookups.choices)},
        {&winners, own.winners.size_bytes()}}};
   const auto aligned = [](std::int64_t bytes) { return (bytes + 7) & ~7; };
   std::int64_t total = aligned(rows * row);
