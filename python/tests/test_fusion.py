@@ -267,7 +267,7 @@ def test_a_saved_plan_of_version_2_runs(operator):
     """Column 1 of the indices in one table, beside the mean of each row's pair in another."""
     plan = (
         "2 3 2 0 1 0 2 0 0 -1 0 0 0 0 0 -1 -1 -1 0 1 1 -1 0 0 0 0 0 -1 -1 -1 1 "
-        "2 2 1 1 1 -1 -1 0 -1 -1 3 2 -1 0 -1 -1 -1 0 -1 -1 3"
+        "2 2 1 1 1 -1 -1 0 -1 -1 3 2 -1 0 -1 -1 -1 0 -1 -1 3 0"
     )
     tables = torch.tensor([[1.0], [2.0]]), torch.tensor([[10.0], [30.0]])
     ids = torch.tensor([[0, 1], [0, 0]])
