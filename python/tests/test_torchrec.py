@@ -50,6 +50,12 @@ def test_pooled_outputs_and_gradients(weighted, variable):
         assert_agree(theirs, lambda s=seed: batch(s, weighted=weighted, variable=variable))
 
 
+def test_inverse_indices_take_one_call_in_inference():
+    model, features = bagjit.convert(simple()), batch(2, size=4, variable=True)
+    with torch.no_grad():
+        assert operators_run_by(lambda: model(features)) == ["bagjit::pool_forward"]
+
+
 @pytest.mark.parametrize("variable", [False, True])
 def test_unpooled_outputs_and_gradients(variable):
     for seed in SEEDS:

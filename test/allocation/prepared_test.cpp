@@ -33,6 +33,22 @@ TEST(PreparedRun, AllocatesNothingEvenTheFirstTime) {
   }
 }
 
+TEST(PreparedRun, AllocatesNothingForSharedAndRepeatedBags) {
+  const Array weight = powers_of_two();
+  const Table table = weight.matrix();
+  const PreparedForward prepared({&table, 1}, {}, {});
+  Ints runs(40'000), choices(4000);
+  for (std::int64_t i = 0; i < std::ssize(runs); ++i) runs[i] = i / 80 % 5;
+  for (std::int64_t i = 0; i < std::ssize(choices); ++i) choices[i] = i % 400;
+  const Array output(Format::fp32, 4000, example_width);
+  for (const FeatureInput& input :
+       {FeatureInput{runs, Bags::fixed(4000, 10)}, FeatureInput{runs, Bags::fixed(1, 10), {}, true},
+        FeatureInput{runs, Bags::fixed(400, 10), {}, false, choices}}) {
+    const std::function run = [&] { prepared.run({.by_feature = {&input, 1}}, output.matrix()); };
+    EXPECT_EQ(watch_heap(run).allocations, 0);
+  }
+}
+
 TEST(PreparedScores, AllocateNothingEvenTheFirstTimeAndWithRawIds) {
   const Array weight = powers_of_two();
   Table table = weight.matrix();

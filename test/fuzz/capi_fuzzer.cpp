@@ -121,7 +121,17 @@ class Call : Choices {
       made.sample_weights = vector<bagjit_vector>(float_format(), count, Role::input);
     }
     if (features != 0 && below(4) == 3) vary_batch_sizes(made);
+    if (made.batch_sizes == nullptr && below(4) == 3) {
+      const std::int64_t bags = pooled_.rows;
+      pooled_.rows = 1 + below(9);
+      made.choices = choices(pooled_.rows * std::max(features, 1L), bags);
+    }
     return &made;
+  }
+
+  bagjit_indices choices(std::int64_t count, std::int64_t bags) {
+    return integers(static_cast<bagjit_index_type>(below(3)), count,
+                    [&](auto) { return random_below(bags); });
   }
 
   // Deals the same bags out unevenly.
@@ -293,7 +303,7 @@ class Call : Choices {
          rarely() ? 0 : 1, like.bags.values.type, rarely() ? flag() : weighted,
          like.sample_weights.format, like.skip_bad_indices, 0, like.weights_by_position},
         {sized(sizeof made.request), like.indices, like.bags, like.sample_weights, nullptr, 0,
-         like.batch_sizes, like.batch_sizes_size}};
+         like.batch_sizes, like.batch_sizes_size, like.choices}};
     if (made.features.empty()) {
       made.features.push_back({sizeof(bagjit_feature), like.table, like.pooling, 0,
                                like.has_padding_idx, like.padding_idx});
@@ -304,11 +314,13 @@ class Call : Choices {
       const std::int64_t rows = shapes_[feature.table == 1 ? 1 : 0].rows;
       const auto indices =
           integers(like.indices.type, total, [&](auto) { return random_below(rows); });
-      inputs_.push_back({sized(sizeof(bagjit_feature_input)), indices,
-                         bags(pooled_.rows, total, like.bags.values.type),
-                         weighted != 0
-                             ? vector<bagjit_vector>(like.sample_weights.format, total, Role::input)
-                             : bagjit_vector{}});
+      const bool shared = below(4) == 3;
+      const std::int64_t count = shared ? 1 + below(3) : pooled_.rows;
+      inputs_.push_back(
+          {sized(sizeof(bagjit_feature_input)), indices, bags(count, total, like.bags.values.type),
+           weighted != 0 ? vector<bagjit_vector>(like.sample_weights.format, total, Role::input)
+                         : bagjit_vector{},
+           shared ? 1 : 0, shared && count > 1 ? choices(pooled_.rows, count) : bagjit_indices{}});
     }
     if (!rarely()) made.request = {made.request.struct_size};
     made.request.by_feature = inputs_.data();

@@ -19,6 +19,8 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from bagjit import _torchrec
 from bagjit._ids._maps import keys_of
+from bagjit._operations._pool import pool
+from bagjit._plan import SUM, Feature, Form, Lookups
 from bagjit._pytorch._handback import can_run
 from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, select, without_padding
 from bagjit._torchrec._sequences import look_up
@@ -132,14 +134,25 @@ class PooledForward(Forward):
         indices, lengths, weights, batch_sizes, _ = inputs
         if inverse is not None:  # empty bags give all the features one batch size
             lengths = pad_sequence(list(lengths.split(batch_sizes)), batch_first=True).view(-1)
+        # TorchRec sums a bag's gradients over its samples first, and so trains on the distinct
+        # bags alone. The backward of shared bags does the work of the repeated batch.
+        sums_first = inverse is not None and self._trains(weights)
         try:
             pooled: Any = self._collection.forward(
-                indices, None, weights, lengths=lengths, shared=inverse
+                indices, None, weights, lengths=lengths, shared=None if sums_first else inverse
             )
         except (IndexError, RuntimeError, ValueError):
             self._check_values(inputs)
             raise
+        if pooled is not None and inverse is not None and sums_first:
+            pooled = expanded(pooled.split(self.plain._lengths_per_embedding, dim=1), inverse)
         return None if pooled is None else self._result(pooled)
+
+    def _trains(self, weights: Tensor | None) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        tensors = weights, *self.tables().parameters()
+        return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
     def _result(self, pooled: Tensor) -> Any:
         return KeyedTensor(self.plain._embedding_names, self.plain._lengths_per_embedding, pooled)
@@ -201,3 +214,11 @@ class _Collection(EmbeddingBagCollection):
 
 def _takes_torchrecs_offsets(table: Any) -> bool:
     return not isinstance(table, MEMBERS) or takes_last_offset(table)
+
+
+def expanded(blocks: Sequence[Tensor], inverse: Tensor) -> Tensor:
+    """Each feature's pooled bags are a table, in which each sample looks up one row."""
+    features = tuple(Feature(position, SUM) for position in range(len(blocks)))
+    offsets = torch.arange(inverse.numel() + 1, device="cpu")
+    lookups = Lookups(inverse.reshape(-1), offsets, None, Form.OFFSETS, features)
+    return pool(blocks, lookups, torch.float32)[0]

@@ -11,10 +11,8 @@ from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from bagjit._operations._pool import pool
-from bagjit._plan import SUM, Feature, Form, Lookups
 from bagjit._pytorch._torch_private import never_compiled
-from bagjit._torchrec._forward import Forward, PooledForward, SequenceForward
+from bagjit._torchrec._forward import Forward, PooledForward, SequenceForward, expanded
 from bagjit._torchrec._inputs import select
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._collection import refuse_capture
@@ -55,7 +53,7 @@ class ShardedPooledForward(_Sharded, PooledForward):
         if not isinstance(features, KeyedJaggedTensor) or not features.inverse_indices_or_none():
             return self._result(self.sharded._run(split_batch))
         blocks = self.sharded._run(split_batch, apart=True)
-        return self._result(torch.cat(blocks, 1) if inverse is None else _expanded(blocks, inverse))
+        return self._result(torch.cat(blocks, 1) if inverse is None else expanded(blocks, inverse))
 
 
 class ShardedSequenceForward(_Sharded, SequenceForward):
@@ -73,14 +71,6 @@ class ShardedSequenceForward(_Sharded, SequenceForward):
         # Views of one tensor could not be changed in place, as TorchRec's outputs can.
         rows = [block.clone() for block in self.sharded._run(split_batch, apart=True)]
         return self._result(rows, inputs, inputs.lookups())
-
-
-def _expanded(blocks: Sequence[Tensor], inverse: Tensor) -> Tensor:
-    """Each feature's pooled bags are a table, in which each sample looks up one row."""
-    features = tuple(Feature(position, SUM) for position in range(len(blocks)))
-    offsets = torch.arange(inverse.numel() + 1, device="cpu")
-    lookups = Lookups(inverse.reshape(-1), offsets, None, Form.OFFSETS, features)
-    return pool(blocks, lookups, torch.float32)[0]
 
 
 def _checked(features: Any) -> Any:
