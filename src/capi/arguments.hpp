@@ -99,11 +99,13 @@ class Arguments {
   std::pmr::monotonic_buffer_resource memory_;
 };
 
-// Runs body(arguments, execution), with room on the stack for 64 tables and their features.
+// Runs body(arguments, execution), with room on the stack for 64 tables, features and inputs.
 template <class Body>
 bagjit_status run(const bagjit_execution* execution, Body body) noexcept {
   return guarded([&] {
-    alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // NOLINT(*-member-init): raw
+    constexpr std::size_t bytes =
+        64 * (sizeof(Table) + sizeof(Feature) + sizeof(FeatureInput)) + 256;
+    alignas(std::max_align_t) std::array<std::byte, bytes> buffer;  // NOLINT(*-member-init): raw
     Arguments in(buffer);
     body(in, in.optional(execution, "execution"));
   });
