@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from bagjit import _torchrec, nn
+from bagjit._operations import _siblings
 from bagjit.nn._drop_in import was_built_as_ours
 from bagjit.nn._dynamic import DynamicTable
 from bagjit.nn._quantized import QuantizedTable
@@ -27,7 +28,7 @@ _ORIGINALS = {ours: original for original, ours in _REPLACEMENTS.items()}
 def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None) -> Model:
     """Makes each Embedding, EmbeddingBag, LayerNorm and RMSNorm in `model` run on bagjit.
 
-    Only a module's class changes, so its parameters, hooks and attributes stay the same objects.
+    A module's class changes, so its parameters, hooks and attributes stay the same objects.
     TorchRec's EmbeddingBagCollection and EmbeddingCollection keep their class, and become one call.
     `on_skip`, which may be `print`, gets the name of each module that is left alone, and the
     reason. It warns if it converts none, unless all were converted before.
@@ -47,6 +48,8 @@ def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None
         elif _torchrec.class_of(module) is not None:
             _torchrec.convert(module)
             converted += 1
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    _siblings.join(tables)
     if not converted and (skipped or not ours):
         why = "it has no Embedding, EmbeddingBag, LayerNorm or RMSNorm"
         if skipped:
@@ -61,6 +64,7 @@ def revert(model: Model, *, everything: bool = False) -> Model:
     With `everything`, a module that was built as one of our four also becomes PyTorch's.
     """
     for module in model.modules():
+        _siblings.leave(module)
         if _torchrec.is_converted(module) and not _torchrec.is_sharded(module):
             _torchrec.revert(module)
         if everything or not was_built_as_ours(module):

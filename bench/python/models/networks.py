@@ -135,7 +135,8 @@ class DeepFmHead(nn.Module):
         fields = vectors.view(-1, FIELDS, WIDTH)
         pairs = (fields.sum(1).square() - fields.square().sum(1)).sum(1) / 2
         layers = self.linear(numbers) + self.deep(torch.cat([vectors, numbers], 1))
-        return weights.sum(1) + pairs + layers[:, 0]
+        # Not `sum`: PyTorch 2.14 loses a sparse gradient of one element whose strides are 0.
+        return FIELDS * weights.mean(1) + pairs + layers[:, 0]
 
 
 class TextLookups(nn.Module):

@@ -70,6 +70,9 @@ class Rival:
         of_head = pytorchs(network.head.parameters(), lr=model.lr, fused=True)
         if way.fused:
             of_tables = ours(self.tables, lr=model.lr)
+            for state in of_tables.state.values():  # its pages come when written, and PyTorch's now
+                for tensor in state.values():
+                    tensor.zero_()
         else:
             of_tables = pytorchs(
                 self.tables, lr=model.lr, fused=model.is_penalized or not way.sparse

@@ -1,5 +1,6 @@
 """The one lookup: its two ways in, its shapes, and its definition for autograd."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,17 @@ from bagjit._pytorch._torch_private import (
 _MOST_COPIED = 1 << 18  # values
 _dispatched = bound_function(ops.pool_forward.default)
 when_traced: list[Callable[[], None]] = []  # each is called whenever a capture meets a lookup
+
+# Given the gradients of the outputs, it returns those of the tables.
+SharedBackward = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.before_backward: list[Callable[[], None]] = []  # each is called once
+
+
+this_thread = _ThisThread()
 
 
 def pool(
@@ -130,15 +142,25 @@ def _is_frozen(block: Block, needed: Sequence[bool]) -> bool:
 
 
 class Pool(torch.autograd.Function):
-    """Gives their gradients to results that are already computed."""
+    """Gives their gradients to results that are already computed, or that siblings will fill."""
 
     @staticmethod
-    def forward(ctx: Any, plan: str, results: tuple[Tensor, ...], *tensors: Tensor | None) -> Any:
-        _save(ctx, plan, tensors, results, ctx.needs_input_grad[2:])
+    def forward(
+        ctx: Any, plan: str | SharedBackward, results: tuple[Tensor, ...], *tensors: Tensor | None
+    ) -> Any:
+        if isinstance(plan, str):
+            _save(ctx, plan, tensors, results, ctx.needs_input_grad[2:])
+        else:
+            ctx.call = plan
+            ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        while this_thread.before_backward:
+            this_thread.before_backward.pop()()
+        if callable(ctx.call):
+            return None, None, *ctx.call(grads)
         plan, tables, blocks = ctx.call
         tensors = tables + ctx.saved_tensors
         found = gradients(plan, tensors, grads[:blocks], ctx.needs_input_grad[2:])

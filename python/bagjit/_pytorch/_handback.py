@@ -1,6 +1,7 @@
 """Decides which calls go back to PyTorch, and makes them."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -109,12 +110,13 @@ def _are_in_order(offsets: Tensor, count: int | Tensor) -> Tensor:
     return faults == 0
 
 
+_is_given = functools.partial(operator.is_not, None)
+
+
 def can_run_backward(*grads: Tensor | None) -> bool:
     """Our gradients cannot be differentiated again, nor batched."""
-    for grad in grads:
-        if grad is not None and is_batched(grad):
-            return False
-    return not (torch.is_grad_enabled() or is_transformed())
+    is_any_batched = True in map(is_batched, filter(_is_given, grads))
+    return not (is_any_batched or torch.is_grad_enabled() or is_transformed())
 
 
 def gradients(

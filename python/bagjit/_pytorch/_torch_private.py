@@ -314,7 +314,8 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")
 is_forward_ad_enabled: Callable[[], bool] = _find("torch._C:_is_fwd_grad_enabled")
-top_saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_TOP_HOOKS = "torch._C:_autograd._top_saved_tensors_default_hooks"
+top_saved_tensors_hooks = _find(_TOP_HOOKS)
 pop_saved_tensors_hooks = _find("torch._C:_autograd._pop_saved_tensors_default_hooks")
 push_saved_tensors_hooks = _find("torch._C:_autograd._push_saved_tensors_default_hooks")
 
@@ -337,6 +338,28 @@ def _refuse_if_distributed() -> None:
 def running_data_parallel() -> DistributedDataParallel | None:
     """The wrapper whose forward is under way."""
     return DistributedDataParallel._active_ddp_module
+
+
+# One node for many lookups
+
+_KEEPS_GRAPH = "torch._C:_autograd._get_current_graph_task_keep_graph"
+keeps_graph: Callable[[], bool] = _find(_KEEPS_GRAPH)
+parameters_of: Callable[[Module], dict[str, Tensor | None]] = attrgetter("_parameters")
+
+
+@_needs(
+    *(_KEEPS_GRAPH, _PASS, _NODE, _ACTIVE_WRAPPER, f"{_ENGINE}.queue_callback", _TOP_HOOKS),
+    *("torch:Tensor._version", "torch:Tensor._backward_hooks", "torch.nn:Module()._parameters"),
+    "torch:Tensor._post_accumulate_grad_hooks",
+    otherwise=_no,
+)
+def may_share_node() -> bool:
+    """Not while hooks take saved tensors, as a checkpoint's do, in backward, or under a wrapper."""
+    return (
+        top_saved_tensors_hooks(False) is None
+        and current_backward_pass() < 0
+        and DistributedDataParallel._active_ddp_module is None
+    )
 
 
 # Optimizers that are applied in backward

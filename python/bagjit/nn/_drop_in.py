@@ -1,4 +1,4 @@
-"""PyTorch's modules with our `forward`. They need no state, so `convert` only switches a class.
+"""PyTorch's modules with our `forward`. They need no state, so `convert` can switch a class.
 
 TorchScript compiles only the branch that it takes, which is PyTorch's.
 """
@@ -12,6 +12,7 @@ from torch.nn import functional as pytorch
 
 from bagjit import functional
 from bagjit._extension._ops import ops
+from bagjit._operations._siblings import look_up
 from bagjit._pytorch import _captured
 from bagjit.nn._plain import known_forwards
 from bagjit.nn._scores import dot_of_plain
@@ -59,6 +60,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if not torch.jit.is_scripting():
+            output = look_up(self, True, input, offsets, per_sample_weights)
+            if output is not None:
+                return output
         arguments = (
             input,
             self.weight,
@@ -96,6 +101,10 @@ class Embedding(torch.nn.Embedding):
         super().reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            output = look_up(self, False, input, None, None)
+            if output is not None:
+                return output
         arguments = (
             input,
             self.weight,

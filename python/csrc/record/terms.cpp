@@ -2,7 +2,9 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <bit>
 #include <cstring>
+#include <memory>
 
 #include "../runtime.hpp"
 #include "bagjit/convert.hpp"
@@ -15,7 +17,8 @@ constexpr const char* part_kind = "bagjit.Part";
 
 struct KeptBatch {
   Batch batch;
-  Tensor memory;
+  std::unique_ptr<std::byte[]> memory;  // NOLINT(modernize-avoid-c-arrays)
+  std::int64_t bytes;
   OptionalTensor rows = std::nullopt;  // replaces its indices, once somebody may change them
 };
 
@@ -54,8 +57,9 @@ Object new_part(const Batch& batch) {
   std::int64_t total = aligned(rows * row);
   for (const auto& [data, bytes] : arrays) total += aligned(bytes);
 
-  const Tensor memory = allocate({total + 1}, ScalarType::Byte);
-  auto* next = static_cast<std::byte*>(memory.mutable_data_ptr());
+  constexpr std::size_t cache_line = 64;
+  auto memory = std::make_unique_for_overwrite<std::byte[]>(total + cache_line);  // NOLINT
+  std::byte* next = memory.get() + -std::bit_cast<std::uintptr_t>(memory.get()) % cache_line;
   if (rows * row != 0) {
     if (gradient.stride_bytes == row) {
       std::memcpy(next, gradient.data, rows * row);
@@ -72,12 +76,10 @@ Object new_part(const Batch& batch) {
     next += aligned(bytes);
   }
   own.winners = {static_cast<const std::int32_t*>(winners), own.winners.size()};
-  return capsule_of(KeptBatch{own, memory}, part_kind);
+  return capsule_of(KeptBatch{own, std::move(memory), total}, part_kind);
 }
 
-std::int64_t bytes_of_part(PyObject* part) {
-  return inside<KeptBatch>(part, part_kind).memory.numel();
-}
+std::int64_t bytes_of_part(PyObject* part) { return inside<KeptBatch>(part, part_kind).bytes; }
 
 void Terms::add(PyObject* parts, std::int64_t table) {
   for (Py_ssize_t number = 0; number < PyList_Size(parts); ++number) {

@@ -1,0 +1,385 @@
+"""The tables of a converted model share one autograd node, and nothing but the speed shows it."""
+
+import copy
+import gc
+import pickle
+import random
+import threading
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_same, python_calls
+from torch import nn
+from torch._dynamo import compiled_autograd
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import bagjit
+
+ROWS, ALL = 7, range(5)
+pytestmark = pytest.mark.filterwarnings("ignore:a table of shape", "ignore:Using backward")
+
+
+class Fields(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(
+            [
+                nn.Embedding(ROWS, 2, sparse=True),
+                nn.Embedding(ROWS, 3, padding_idx=1),
+                nn.EmbeddingBag(ROWS, 2, mode="mean", sparse=True),
+                nn.EmbeddingBag(ROWS, 4, mode="sum"),
+                nn.Embedding(ROWS, 2, scale_grad_by_freq=True),
+            ]
+        )
+
+    def look_up(self, number, ids):
+        if number == 3:
+            starts = torch.arange(len(ids)) * 2
+            return self.tables[3](ids.flatten(), starts, ids.flatten() / 4)
+        return self.tables[number](ids)
+
+    def forward(self, ids, used=ALL):
+        return [self.look_up(number, ids) for number in used]
+
+
+def batch(size=3):
+    return torch.randint(ROWS, (size, 2))
+
+
+def loss_of(outputs):
+    return sum(output.sin().sum() for output in outputs)
+
+
+def nodes_of(outputs):
+    return len({output.grad_fn for output in outputs})
+
+
+def warmed(model):
+    loss_of(model(batch())).backward()
+    model.zero_grad()
+    return model
+
+
+def plain(model):
+    loss_of(model(batch())).backward()
+
+
+def some_are_not_called(model):
+    loss_of(model(batch(), random.sample(ALL, 3))).backward()
+
+
+def some_are_not_in_the_loss(model):
+    loss_of(random.sample(model(batch()), 2)).backward()
+
+
+def called_twice(model):
+    loss_of(model(batch(), [0, 0, 1, 2, 3, 4, 2]) + model(batch(2))).backward()
+
+
+def separate_backward_calls(model):
+    for output in random.sample(model(batch()), 5):
+        loss_of([output]).backward()
+
+
+def next_forward_comes_first(model):
+    first = model(batch())
+    loss_of(first[:2]).backward()
+    second = model(batch())
+    loss_of(first[2:]).backward()
+    loss_of(second).backward()
+
+
+def autograd_grad(model):
+    outputs, weights = model(batch()), list(model.parameters())
+    wanted = [weights[0], weights[3], weights[4], outputs[1], outputs[2]]
+    return torch.autograd.grad(loss_of(outputs[:2] + outputs[3:4]), wanted, allow_unused=True)
+
+
+def only_some_inputs(model):
+    loss_of(model(batch())).backward(inputs=[model.tables[2].weight])
+
+
+def second_order(model):
+    weight = model.tables[1].weight
+    (first,) = torch.autograd.grad(loss_of(model(batch())[1:2]), weight, create_graph=True)
+    first.square().sum().backward()
+
+
+def retain_graph(model):
+    outputs = model(batch())
+    loss_of(outputs).backward(retain_graph=True)
+    outputs[0].sum().backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        outputs[0].sum().backward()
+    loss_of(outputs[1:]).backward()
+
+
+def outputs_changed_in_place(model):
+    outputs = model(batch())
+    saved = outputs[0].square()
+    outputs[1].mul_(2).relu_()
+    outputs[2][0] = 1
+    loss_of([saved, *outputs]).backward()
+
+
+def indices_changed_in_place(model):
+    ids, others = batch(), batch()
+    outputs = model(ids, [0]) + model(others, [1, 2, 3, 4])
+    ids.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outputs[0].sum().backward()
+    loss_of(outputs[1:]).backward()
+
+
+def bad_index(model):
+    outputs = model(batch(), [0])
+    with pytest.raises(IndexError):
+        model.look_up(1, batch() + ROWS)
+    loss_of(outputs + model(batch(), [1, 2, 3, 4])).backward()
+
+
+def checkpointing(model, reentrant=False):
+    ids, scale = batch(), torch.ones((), requires_grad=True)
+
+    def inner(scale):
+        return loss_of(model(ids, [1, 2])) * scale
+
+    before = loss_of(model(ids, [0]))
+    middle = checkpoint(inner, scale, use_reentrant=reentrant)
+    (before + middle + loss_of(model(ids, [3, 4]))).backward()
+
+
+def reentrant_checkpointing(model):
+    checkpointing(model, reentrant=True)
+
+
+def another_batch_size(model):
+    loss_of(model(batch(random.randrange(1, 6)))).backward()
+
+
+def a_size_for_each(model):
+    loss_of([model.look_up(number, batch(random.randrange(1, 4))) for number in ALL]).backward()
+
+
+def no_backward(model):
+    return [output.detach() for output in model(batch(), random.sample(ALL, 2))]
+
+
+def backward_in_another_thread(model):
+    thread = threading.Thread(target=loss_of(model(batch(), [0, 1, 2])).backward)
+    thread.start()
+    thread.join()
+
+
+def hooks(model):
+    outputs, seen = model(batch()), []
+    handles = [
+        tensor.register_hook(lambda gradient: seen.append(1) or gradient * 2)
+        for tensor in (*outputs, model.tables[1].weight, model.tables[3].weight)
+    ]
+    torch.autograd.graph.register_multi_grad_hook(outputs[:3], lambda grads: seen.append(10))
+    outputs[1].retain_grad()
+    loss_of(outputs[:2]).backward()
+    for handle in handles:
+        handle.remove()
+    return sum(seen), outputs[1].grad
+
+
+def hooks_of_outputs_that_are_gone_or_come_late(model):
+    outputs = model(batch(), [0, 1, 2, 3])
+    outputs.pop().register_hook(torch.neg)
+    loss_of(outputs[:1] + model(batch(), [0])).backward()
+    outputs[2].register_hook(torch.neg)
+    loss_of(outputs[1:2]).backward()
+    loss_of(outputs[2:]).backward()
+
+
+def frozen_or_replaced(model):
+    model(batch(), [0])
+    model.tables[1].requires_grad_(False)
+    weight = model.tables[2].weight
+    model.tables[2].weight = other = nn.Parameter(weight.detach() + 1)
+    loss_of(model(batch(), [1, 2, 3])).backward()
+    model.tables[1].requires_grad_()
+    model.tables[2].weight = weight
+    return other.grad
+
+
+def resized(model):
+    model(batch())
+    weight = model.tables[1].weight
+    weight.data = torch.cat([weight.data, weight.data[:1]])
+    plain(model)
+
+
+def inference_indices(model):
+    with torch.inference_mode():
+        ids = batch()
+    loss_of(model(ids if "bagjit" in repr(model) else ids.clone(), [0, 1, 2])).backward()
+
+
+def penalty(model):
+    (loss_of(model(batch())) + model.tables[1].weight.square().sum()).backward()
+
+
+STEPS = [
+    *(plain, some_are_not_called, some_are_not_in_the_loss, called_twice, separate_backward_calls),
+    *(next_forward_comes_first, autograd_grad, only_some_inputs, second_order, retain_graph),
+    *(outputs_changed_in_place, indices_changed_in_place, bad_index, checkpointing, no_backward),
+    *(reentrant_checkpointing, another_batch_size, a_size_for_each, backward_in_another_thread),
+    *(hooks, hooks_of_outputs_that_are_gone_or_come_late, frozen_or_replaced, penalty),
+    *(inference_indices, resized),
+]
+
+
+def densely(value):
+    if isinstance(value, list | tuple):
+        return list(map(densely, value))
+    return value.detach().to_dense().clone() if isinstance(value, torch.Tensor) else value
+
+
+def compare(steps, seed, fused):
+    theirs, runs = Fields(), []
+    ours = bagjit.convert(copy.deepcopy(theirs))
+    for model in ours, theirs:
+        torch.manual_seed(seed)
+        random.seed(seed)
+        optim = bagjit.optim if fused and model is ours else torch.optim
+        optimizer, results = optim.SGD(model.parameters(), lr=0.01), []
+        for step in steps:
+            results.append(densely([step(model), [p.grad for p in model.parameters()]]))
+            optimizer.step()
+            optimizer.zero_grad()
+        runs.append([results, list(model.parameters())])
+    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("step", STEPS)
+def test_each_kind_of_step_matches_pytorch(step, fused):
+    compare([plain, step, step, plain, step], 0, fused)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_steps_match_pytorch(seed):
+    compare(random.Random(seed).choices(STEPS + [plain] * 10, k=25), seed, fused=seed % 2)
+
+
+def test_one_node_serves_any_batch_size_and_copies_of_the_model():
+    model = warmed(bagjit.convert(Fields()))
+    pickled = pickle.dumps(model)
+    assert b"_operations" not in pickled
+    for twin in model, warmed(copy.deepcopy(model)), warmed(pickle.loads(pickled)):
+        for size in 3, 5, 1:
+            outputs = twin(batch(size))
+            assert nodes_of(outputs) == 1
+            assert nodes_of(twin(batch(size))) == 5
+            loss_of(outputs).backward()
+
+
+def test_sharing_changes_no_bit():
+    shared, ids = warmed(bagjit.convert(Fields())), batch(50)
+    apart = copy.deepcopy(shared)
+    for table in apart.tables:
+        bagjit.convert(table)
+    for model, nodes in (shared, 1), (warmed(apart), 5):
+        outputs = model(ids)
+        assert nodes_of(outputs) == nodes
+        loss_of(outputs).backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in (shared, apart)))
+
+
+@pytest.mark.parametrize("optim", [torch.optim, bagjit.optim])
+def test_backward_runs_no_python_for_each_table(optim):
+    def calls(count):
+        tables = bagjit.convert(nn.ModuleList(nn.Embedding(ROWS, 2) for _ in range(count)))
+        optimizer = optim.SGD(tables.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            found = python_calls(loss_of([table(batch()) for table in tables]).backward)
+        return found
+
+    assert calls(20) == calls(2)
+
+
+@pytest.mark.parametrize("optim", [torch.optim, bagjit.optim])
+def test_no_batch_outlives_its_step_and_no_table_its_model(optim):
+    model, ids = warmed(bagjit.convert(Fields())), batch()
+    optimizer = optim.SGD(model.parameters())
+    outputs = model(ids, [0, 1, 2])
+    assert nodes_of(outputs) == 1
+    loss = loss_of(outputs[:2])
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    kept = [weakref.ref(tensor) for tensor in (ids, *outputs)]
+    del ids, outputs, loss
+    assert not any(reference() is not None for reference in kept)
+
+    model(batch(), [0])
+    kept = [weakref.ref(table) for table in model.parameters()]
+    del model, optimizer
+    gc.collect()
+    assert not any(reference() is not None for reference in kept)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_threads_train_one_model(fused):
+    theirs, nodes = Fields(), []
+    ours, batches = bagjit.convert(copy.deepcopy(theirs)), [batch(1 + n % 3) for n in range(40)]
+    _optimizer = fused and bagjit.optim.SGD(ours.parameters())
+
+    def work(model, own):
+        for ids in own:
+            nodes.append(nodes_of(outputs := model(ids)))
+            loss_of(outputs).backward()
+
+    threads = [threading.Thread(target=work, args=(ours, batches[n::4])) for n in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(nodes) == [1] * 36 + [5] * 4
+    work(theirs, batches)
+    grads = (densely([p.grad for p in model.parameters()]) for model in (ours, theirs))
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+def test_unused_tables_under_distributed_data_parallel(monkeypatch):
+    theirs, runs = Fields(), []
+    theirs.tables[0].sparse = theirs.tables[2].sparse = False
+    ours = warmed(bagjit.convert(copy.deepcopy(theirs)))
+    ours(batch(), [0])  # leaves a node open
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for model in ours, theirs:
+            torch.manual_seed(0)
+            wrapper, grads = DistributedDataParallel(model, find_unused_parameters=True), []
+            for used in [1, 2], ALL, [0, 3], [4], ALL:
+                model.zero_grad()
+                loss_of(wrapper(batch(), used)).backward()
+                grads.append(densely([p.grad for p in model.parameters()]))
+            runs.append(grads)
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(*runs)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("fused", [False, True])
+def test_compiled_autograd(fused):
+    def compiled(model):
+        loss = loss_of(model(batch(), [1, 3, 4])[:2])
+        if "bagjit" not in repr(model):
+            return loss.backward()
+        with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            return loss.backward()
+
+    torch.compiler.reset()
+    compare([plain, compiled, compiled, plain], 0, fused)
+    torch.compiler.reset()
