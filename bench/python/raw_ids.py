@@ -1,6 +1,6 @@
 """Times the embedding part of a DLRM-v2 training step on raw ids, and on row numbers.
 
-    python bench/python/raw_ids.py [--rows N] [--threads N] [--rounds N]
+    python bench/python/raw_ids.py [--rows N] [--threads N] [--rounds N] [--eviction frequency]
 
 TorchRec's managed collision modules only turn ids into rows. They run in front of FBGEMM's fused
 tables, as in TorchRec, and in front of ours. A ratio that misses its target makes the status 1.
@@ -73,8 +73,8 @@ def fbgemm_stepper(rows: list[int]) -> Step:
     return lambda indices: model(indices, OFFSETS).backward(GRADIENT)
 
 
-def full_table(rows: int) -> torch.nn.Module:
-    table = bagjit.nn.DynamicEmbeddingBag(rows, WIDTH, mode="sum")
+def full_table(rows: int, eviction: str) -> torch.nn.Module:
+    table = bagjit.nn.DynamicEmbeddingBag(rows, WIDTH, mode="sum", eviction=eviction)
     with torch.no_grad():
         table(scattered(torch.arange(rows))[None])
     return table
@@ -116,21 +116,23 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=500_000, help="the cap on each table")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=2 * LATE_INTERVAL)
+    parser.add_argument("--eviction", default="recency", choices=["recency", "frequency"])
+    parser.add_argument("--no-torchrec", action="store_true", help="leave out those rivals")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     rows = [min(count, options.rows) for count in ROWS]
 
     numbered = stepper([bagjit.nn.EmbeddingBag(count + 1, WIDTH, mode="sum") for count in rows])
-    raw = stepper([full_table(count) for count in rows])
-    fbgemm = fbgemm_stepper(rows)
-    on_ids = {
-        "ours": raw,
-        "TorchRec": behind_torchrec(fbgemm, rows, 1),
-        f"TorchRec, admitting every {LATE_INTERVAL} steps": behind_torchrec(
-            fbgemm, rows, LATE_INTERVAL
-        ),
-        "TorchRec's map before our tables": behind_torchrec(numbered, rows, 1),
-    }
+    on_ids = {"ours": stepper([full_table(count, options.eviction) for count in rows])}
+    if not options.no_torchrec:
+        fbgemm = fbgemm_stepper(rows)
+        on_ids |= {
+            "TorchRec": behind_torchrec(fbgemm, rows, 1),
+            f"TorchRec, admitting every {LATE_INTERVAL} steps": behind_torchrec(
+                fbgemm, rows, LATE_INTERVAL
+            ),
+            "TorchRec's map before our tables": behind_torchrec(numbered, rows, 1),
+        }
     rivals = {name: lambda batch, step=step: step(batch[1]) for name, step in on_ids.items()}
     rivals["row numbers"] = lambda batch: numbered(batch[0])
     for rival in rivals.values():
@@ -148,7 +150,7 @@ def main() -> None:
         }
         for name, gain in gains.items():
             print(f"  {gain:.1f} times as fast as {name}")
-        missed |= cost > 1.3 or gains["TorchRec"] < 5
+        missed |= cost > 1.3 or gains.get("TorchRec", 5) < 5
     sys.exit(missed)
 
 

@@ -71,7 +71,18 @@ def moments_of(rule: str, /) -> tuple[int, int]:
     """The floats in each, for a row of two columns."""
 
 def step(python: object, groups: tuple[object, ...], settings: tuple[object, ...], /) -> None: ...
-def new_id_state(capacity: int, admit_after: int, counters: int | None, /) -> Tensor: ...
+
+# The fields of Rules in bagjit/_ids/_state.py, and the first five of Moves in _moves.py.
+_Rules = tuple[int, int, int | None, bool, int | None]
+_Moves = tuple[Tensor, Tensor, int, int, Tensor]
+
+def new_id_state(rules: _Rules, /) -> Tensor: ...
+def convert_id_state(state: Tensor, rules: _Rules, /) -> tuple[Tensor, _Moves]: ...
+def assign_ids(id_map: object, ids: Tensor, padding: int | None, /) -> tuple[Tensor, int, Tensor]:
+    """The rows of the ids, how many of them are new, and the evicted ids."""
+
+def remove_ids(id_map: object, ids: Tensor, /) -> _Moves | None: ...
+def expire_ids(id_map: object, steps: int, /) -> _Moves | None: ...
 def attach_id_map(state: Tensor, /) -> object: ...
 def save_id_map(id_map: object, state: Tensor, /) -> None: ...
 def id_map_ids(id_map: object, /) -> Tensor: ...
@@ -82,23 +93,26 @@ def translate(
     bags: Tensor | None,
     form: int,
     limits: tuple[int | None, ...],  # by feature: its table's rows, -1 for any, or None if mapped
-    # Each map, its padding id, its features and, to admit ids: the weight, whether it may evict, the
-    # seed, the deviation, and whether a free row gets new values too.
+    # Each map, its padding id, its features and, to admit ids: the weight, whether it may evict,
+    # the seed, the deviation, and whether a free row gets new values too.
     tables: tuple[
         tuple[object, int | None, tuple[int, ...], tuple[Tensor, bool, int, float, bool] | None],
         ...,
     ],
     only_checks: bool,
     /,
-) -> tuple[Tensor, list[int], list[tuple[Tensor, int, bytearray, bytearray] | None]]:
+) -> tuple[Tensor, list[int], list[tuple[Tensor, int, bytearray, bytearray, Tensor] | None]]:
     """The rows of the ids, and the features' bounds in them.
 
-    Then for each table: the rows with a new id, how many of the first of those were free, and the
-    bytes of a few of the others, before and after.
+    Then for each table: the rows with a new id, how many of the first of those were free, the
+    bytes of a few of the others before and after, and the evicted ids.
     """
 
-def forget_rows(lookups: Tensor, rows: Tensor, /) -> None:
-    """Turns each lookup of one of these rows into one of no row, in place and with no new version."""
+def renumber_rows(lookups: Tensor, rows: Tensor, new_rows: Tensor | None, /) -> None:
+    """Turns each lookup of one of these rows into one of its new row, or else of no row.
+
+    It works in place, with no new version. With `new_rows` the rows must ascend.
+    """
 
 def new_exporter() -> object: ...
 def save_model_file(

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -9,3 +11,11 @@ def _seeded_and_restored():
     with torch.sparse.check_sparse_tensor_invariants(False):
         yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def small_heap():
+    """Hides all earlier objects from a dynamic table's search for optimizers, to speed it up."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -452,9 +452,7 @@ def test_copies_are_independent_and_meta_tables_materialize():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"capacity": 5}, "saved with capacity=4"),
-        ({"admit_after": 3}, "saved with admit_after=2"),
-        ({"admission_counters": 512}, "other admission_counters"),
+        ({"embedding_dim": 3, "capacity": 5}, "size mismatch"),
         ({"embedding_dim": 3}, "size mismatch"),
         ({"admit_after": 1, "hashed": True}, "hashed=True"),
     ],
@@ -475,6 +473,10 @@ def test_a_state_that_does_not_fit_is_refused(options, message):
         {"admit_after": 256},
         {"admission_counters": 8},
         {"admit_after": 2, "hashed": True},
+        {"eviction": "random"},
+        {"eviction": "frequency", "hashed": True},
+        {"half_life": 0},
+        {"expire_after": 0},
         {"init_std": -1.0},
         {"padding_idx": 2**64},
     ],

@@ -75,9 +75,9 @@ RowMoves IdTable::expire(std::int64_t steps) {
 }
 
 // In ascending order. Rows of the step are the last to be chosen.
-std::vector<std::int64_t> IdTable::lowest_rows(std::int64_t count) const {
+std::vector<std::int64_t> IdTable::lowest_rows(std::int64_t count, bool by_frequency) const {
   if (count <= 0) return {};
-  const Ranking& ranking = settings_.by_frequency ? by_count_ : by_age_;
+  const Ranking& ranking = by_frequency ? by_count_ : by_age_;
   const auto key_of = [&](std::int64_t row) {
     return std::pair(uses_.is_in_step(row), ranking.rank_of(row));
   };
@@ -96,7 +96,8 @@ std::pair<std::unique_ptr<IdTable>, RowMoves> IdTable::resized(IdSettings settin
   const bool keeps_counters = Sightings::words_for(settings.counters) == settings_.counters;
   if (keeps_counters) settings.has_first_tags = settings_.has_first_tags;
   auto other = std::make_unique<IdTable>(settings);
-  const RowMoves moves = plan_to_free(lowest_rows(used_ - settings.capacity), *other);
+  const RowMoves moves =
+      plan_to_free(lowest_rows(used_ - settings.capacity, settings.by_frequency), *other);
   other->uses_.resume(uses_.step(), 0);
   for (std::int64_t row = 0, moved = 0; row < moves.used_after; ++row) {
     if (row + 16 < moves.used_after) other->index_.prefetch(ids_[row + 16]);

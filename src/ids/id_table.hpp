@@ -120,7 +120,7 @@ class IdTable {
   // `rows` ascend, and `keeper` gets the lists.
   RowMoves plan_to_free(std::span<const std::int64_t> rows, IdTable& keeper) const;
   RowMoves free_rows(std::vector<std::int64_t>& rows);
-  [[nodiscard]] std::vector<std::int64_t> lowest_rows(std::int64_t count) const;
+  [[nodiscard]] std::vector<std::int64_t> lowest_rows(std::int64_t count, bool by_frequency) const;
 
   void restore(std::span<const std::int64_t> state);
   void write_header(std::int64_t* state) const;

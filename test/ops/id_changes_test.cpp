@@ -100,13 +100,13 @@ class Dictionary {
   }
 
   void resize(std::int64_t new_capacity, const Admission& new_rules) {
-    Ints lowest = ranked();
-    lowest.resize(std::max(std::ssize(lowest) - new_capacity, 0L));
-    remove(lowest);
     for (auto& [id, entry] : entries) entry.count = rules.half_life ? entry.count : 1;
     if (new_rules.after == 1) seen_.clear();
     capacity = new_capacity;
     rules = new_rules;
+    Ints lowest = ranked();
+    lowest.resize(std::max(std::ssize(lowest) - new_capacity, 0L));
+    remove(lowest);
   }
 
   std::int64_t capacity;

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bagjit._ids._copies import Reuse
-from bagjit._ids._first_values import learn_start, tail_of
 from bagjit._ids._maps import IdMap
 from bagjit._pytorch._torch_private import version_of
 
-# The rows that got a new id, how many of the first were free, and the bytes of a few of the others.
-Started = tuple[Tensor, int, bytearray, bytearray]
+# The rows that got a new id, how many of the first were free, the bytes of a few of the others
+# before and after, and the ids that those had.
+Started = tuple[Tensor, int, bytearray, bytearray, Tensor]
 # The weight, whether it may evict, the seed, the deviation, and whether it draws for free rows.
 Admission = tuple[Tensor, bool, int, float, bool]
 Request = tuple[object, int | None, tuple[int, ...], Admission | None]
@@ -35,11 +35,7 @@ class MapUse:
         if tracker.training.step_version is None:
             if trains and weight.is_inference():
                 raise RuntimeError("a dynamic table that was made in inference mode cannot train")
-            if tracker.was_blank:
-                learn_start(weight, state, was_blank=True)
-            elif state.may_learn_start and not ((tail := tail_of(weight)) and tail == state.tail):
-                learn_start(weight, state, was_blank=False)
-                state.tail = tail
+            tracker.notice_start(weight)
         if trains:
             tracker.training.before_admission(weight, state)
         deviation = keys.init_std if state.start is None else state.start.deviation
@@ -53,10 +49,13 @@ class MapUse:
         weight, tracker = self.weight, self.keys._tracker
         if self.admits:
             tracker.state.note_own_change()
+            if trains:
+                tracker.evicted.begin()
             if started is not None:
                 self._restart(*started)
             if trains:
                 tracker.training.step_version = version_of(weight)
+                tracker.stepping_weight = weight
             tracker.follow_steps(weight)
         if trains and weight.requires_grad:
             tracker.was_blank = False
@@ -64,11 +63,14 @@ class MapUse:
             if not self.admits and weight.is_leaf:
                 tracker.follow_steps(weight)
 
-    def _restart(self, rows: Tensor, were_free: int, before: bytearray, after: bytearray) -> None:
+    def _restart(
+        self, rows: Tensor, were_free: int, before: bytearray, after: bytearray, evicted: Tensor
+    ) -> None:
         tracker = self.keys._tracker
         start, reuse = tracker.state.start, None
         if were_free < rows.numel():
             reuse = Reuse(rows[were_free:] if were_free else rows, before, after)
+            tracker.evicted.add(evicted)
             if start is not None and start.mean:
                 if self._first_values is None:
                     self._first_values = self.weight.data[reuse.rows] + start.mean

@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from bagjit._ids._moves import Moves
 from bagjit._ids._state import LiveState, Start
 
 _MOST_MEASURED = 1 << 20  # values
@@ -15,6 +16,20 @@ _MOST_TELLING = 8  # rows
 def make_blank(weight: Tensor) -> None:
     """Negative zeros, since zeros are an initialization too, and `.data` hides the write."""
     weight.detach().fill_(-0.0)
+
+
+def follow_moves(
+    weight: Tensor, moves: Moves, state: LiveState, seed: int, room: Tensor | None = None
+) -> Tensor:
+    """Rows that become free are blank, or else get values like the user's for their next ids."""
+    moved = moves.follow(weight, -0.0, room)
+    if state.start is not None:
+        generator = torch.Generator().manual_seed(
+            seed ^ (state.evictions << 31 | moves.capacity) % 2**63
+        )
+        for part in moves.free_parts(moved.data):
+            part.normal_(*state.start, generator=generator)
+    return moved
 
 
 def is_blank(rows: Tensor) -> bool:

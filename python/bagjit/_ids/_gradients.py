@@ -6,13 +6,16 @@ autograd has saved, or in `.grad`.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from bagjit import _C
-from bagjit._gradients._grad_tensor import RecordedGradient
+from bagjit._gradients._grad_tensor import RecordedGradient, as_tensor
 from bagjit._gradients._terms import Record
+from bagjit._ids._moves import Moves
 from bagjit._pytorch._checkpointing import may_copy_saved_tensors
 from bagjit._pytorch._torch_private import never_compiled, sparse_entries
 
@@ -44,7 +47,12 @@ class PendingCalls:
 
     def forget(self, rows: Tensor) -> None:
         for looked_up in _rows_of(self._others):
-            _C.forget_rows(looked_up, rows)
+            _C.renumber_rows(looked_up, rows, None)
+
+    def renumber(self, rows: Tensor, new_rows: Tensor | None) -> None:
+        """Unlike an eviction, this may take the rows of the step."""
+        for looked_up in _rows_of(self._others + self._of_this_step):
+            _C.renumber_rows(looked_up, rows, new_rows)
 
     def rows_in_need(self, weight: Tensor) -> Tensor:
         """A mask of the rows that have a gradient to come, or one that waits to be applied."""
@@ -116,4 +124,33 @@ def _clear_record(record: Record, rows: Tensor) -> None:
         if dense is not None:
             fill_rows(dense, rows, 0)
     for part in record.parts:
-        _C.forget_rows(_C.rows_of_part(part), rows)
+        _C.renumber_rows(_C.rows_of_part(part), rows, None)
+
+
+def moved_gradient(weight: Tensor, moves: Moves) -> Tensor | None:
+    """What `.grad` must become. It may be the same tensor."""
+    gradient = weight.grad
+    if not isinstance(gradient, RecordedGradient):
+        return None if gradient is None else moves.follow(gradient)
+    record, (rows, new_rows) = gradient.record, moves.changed_rows()
+    for part in {id(part): part for part in record.parts}.values():
+        _C.renumber_rows(_C.rows_of_part(part), rows, new_rows)
+    ordinary, dense = (t if t is None else moves.follow(t) for t in (record.ordinary, record.dense))
+    if not moves.resizes:
+        return gradient
+    shape = torch.Size((moves.capacity, *record.shape[1:]))
+    return as_tensor(replace(record, shape=shape, ordinary=ordinary, dense=dense), gradient.dtype)
+
+
+def replace_values(weight: Tensor, values: Tensor) -> None:
+    """With those of another shape. Any earlier graph keeps a node that knows the former shape."""
+    if weight.requires_grad and not weight.is_inference():
+        get_gradient_edge(weight).node.register_prehook(_refuse_late_gradient)
+    # Only a change of type makes PyTorch let go of that node.
+    weight.data = values.new_empty(0, dtype=torch.half if values.itemsize > 2 else torch.float)
+    weight.data = values
+
+
+def _refuse_late_gradient(gradients: tuple[Tensor | None, ...]) -> None:
+    if gradients[0] is not None:
+        raise RuntimeError("a dynamic table was resized between a forward pass and its backward")

@@ -11,7 +11,7 @@ from bagjit import _C
 from bagjit._extension._ops import ops
 from bagjit._ids._first_values import make_blank
 from bagjit._ids._lock import changing
-from bagjit._ids._state import new_state, own_copy
+from bagjit._ids._state import Rules, new_state, own_copy
 from bagjit._ids._tracker import Tracker
 from bagjit._plan import Form
 
@@ -24,6 +24,29 @@ class IdCounts(NamedTuple):
     misses: int
     admissions: int
     evictions: int
+
+
+class IdUsage(NamedTuple):
+    """For each id that has a row, in the order of the rows."""
+
+    ids: Tensor
+    last_steps: Tensor
+    counts: Tensor | None  # of lookups, aged; only with a half-life
+    step: int  # the one under way, from 1
+
+
+def checked_capacity(capacity: int) -> int:
+    if isinstance(capacity, float):
+        raise TypeError(f"capacity = {capacity}: must be an int")
+    if capacity < 1:
+        raise ValueError(f"capacity = {capacity}: must be at least 1")
+    return operator.index(capacity)
+
+
+def _checked_steps(steps: int | None, name: str) -> int | None:
+    if steps is not None and not 1 <= (steps := operator.index(steps)) < 2**31:
+        raise ValueError(f"{name} = {steps}: must be in [1, 2**31)")
+    return steps
 
 
 def as_int64(number: int, name: str) -> int:
@@ -51,13 +74,9 @@ class Keys:
     """It is no module, so that casts and DistributedDataParallel leave it alone."""
 
     def __init__(self, capacity: int, seed: int | None, init_std: float) -> None:
-        if isinstance(capacity, float):
-            raise TypeError(f"capacity = {capacity}: must be an int")
-        if capacity < 1:
-            raise ValueError(f"capacity = {capacity}: must be at least 1")
+        self.capacity = checked_capacity(capacity)
         if not 0 <= init_std < math.inf:
             raise ValueError(f"init_std = {init_std}: must be finite and not negative")
-        self.capacity = capacity
         self._has_given_seed = seed is not None
         self.seed = as_int64(
             int(torch.randint(2**62, (), device="cpu")) if seed is None else seed, "seed"
@@ -95,6 +114,11 @@ class Hashing(Keys):
 class IdMap(Keys):
     """Gives each id a row of its own. A step's ids keep their rows until the table is updated."""
 
+    # Older pickles lack these.
+    _eviction = "recency"
+    _half_life: int | None = None
+    _expire_after: int | None = None
+
     def __init__(
         self,
         capacity: int,
@@ -102,6 +126,9 @@ class IdMap(Keys):
         init_std: float = 1.0,
         admit_after: int = 1,
         counters: int | None = None,
+        eviction: str = "recency",
+        half_life: int | None = None,
+        expire_after: int | None = None,
         _state: Tensor | None = None,
     ) -> None:
         super().__init__(capacity, seed, init_std)
@@ -111,14 +138,23 @@ class IdMap(Keys):
             raise ValueError(
                 f"admission_counters = {counters}: must be at least 1, with admit_after above 1"
             )
+        if eviction not in ("recency", "frequency"):
+            raise ValueError(f"eviction = {eviction!r}: must be 'recency' or 'frequency'")
+        self._eviction = eviction
+        self._half_life = _checked_steps(half_life, "half_life")
+        self._expire_after = _checked_steps(expire_after, "expire_after")
         self.admit_after = admit_after
         self._counters = counters
-        self._work_in(new_state(capacity, admit_after, counters) if _state is None else _state)
+        self._work_in(new_state(self._rules()) if _state is None else _state)
+
+    def _rules(self) -> Rules:
+        by_frequency = self._eviction == "frequency"
+        return Rules(self.capacity, self.admit_after, self._counters, by_frequency, self._half_life)
 
     def _work_in(self, state: Tensor) -> None:
-        self._tracker = Tracker(state)
         self._written_seed = self.seed
         self._seed_tensor = own_copy(torch.tensor(self.seed, device="cpu"))
+        self._tracker = Tracker(state, self._rules(), self._expire_after, self._seed_tensor)
 
     def find(self, ids: Tensor) -> Tensor:
         return self._tracker.current().find(as_ids(ids))
@@ -129,6 +165,19 @@ class IdMap(Keys):
 
     def counts(self) -> IdCounts:
         return IdCounts(*_C.id_map_counts(self._handle))
+
+    def usage(self) -> IdUsage:
+        """Each id with its last step and its count."""
+        with changing:
+            state = self._tracker.current()
+            return IdUsage(self.ids(), *state.usage(), state.step)
+
+    def evicted(self) -> Tensor:
+        """The ids that were evicted or have expired since the step before the latest one ended.
+
+        Read after every step, it gives each eviction once. It does not list removed ids.
+        """
+        return self._tracker.evicted.ids()
 
     def end_step(self) -> None:
         """Lets the ids so far be evicted. An optimizer's step does so by itself."""
@@ -156,8 +205,7 @@ class IdMap(Keys):
         return self.seed
 
     def _reset(self, weight: Tensor) -> None:
-        empty = new_state(self.capacity, self.admit_after, self._counters)
-        self._tracker.overwrite(empty, is_load=False)
+        self._tracker.overwrite(new_state(self._rules()), is_load=False)
         make_blank(weight)
         self._tracker.was_blank = True
         self._tracker.settle(weight)
@@ -177,7 +225,13 @@ class IdMap(Keys):
         self._tracker.was_blank = state.get("_was_blank", False)
 
     def __repr__(self) -> str:
-        return f"admit_after={self.admit_after}"
+        given = {
+            "admit_after": self.admit_after,
+            "eviction": None if self._eviction == "recency" else self._eviction,
+            "half_life": self._half_life,
+            "expire_after": self._expire_after,
+        }
+        return ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
 
 
 def keys_of(module: Any) -> Keys | None:

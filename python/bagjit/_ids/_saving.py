@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bagjit._ids._first_values import is_blank, learn_start
+from bagjit._ids._first_values import follow_moves, is_blank, learn_start
 from bagjit._ids._lock import changing
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._state import LiveState, adopted, own_copy
@@ -18,6 +18,7 @@ class SavesKeys(torch.nn.Module):
 
     __jit_unused_properties__ = ("id_seed",)
     weight: Any
+    _loads_any_capacity = False
 
     @property
     def id_seed(self) -> int:
@@ -40,7 +41,7 @@ class SavesKeys(torch.nn.Module):
         assigns = metadata.get("assign_to_params_buffers", False)
         load = None
         if isinstance(keys, IdMap):
-            load = _read_saved(keys, state, prefix, missing, assigns)
+            load = _read_saved(keys, state, prefix, missing, assigns, self._loads_any_capacity)
         elif keys and prefix + "id_map" in state:
             raise RuntimeError(f"the state has {prefix}id_map, but the table has hashed=True")
         super()._load_from_state_dict(state, prefix, *rest)
@@ -53,13 +54,19 @@ def _save(keys: IdMap, destination: dict[str, Any], prefix: str, weight: Tensor)
         state = keys._tracker.settle(weight)
         if keys._tracker.was_blank and weight.requires_grad and weight.is_cpu:
             learn_start(weight, state, was_blank=True)
+        keys._tracker.fit_loaded_optimizers(weight)  # they may be saved next
         keys._current_seed()
         destination[prefix + "id_map"] = state.saved().detach()
         destination[prefix + "id_seed"] = keys._seed_tensor.detach()
 
 
 def _read_saved(
-    keys: IdMap, state: dict[str, Any], prefix: str, missing: list[str], assigns: bool
+    keys: IdMap,
+    state: dict[str, Any],
+    prefix: str,
+    missing: list[str],
+    assigns: bool,
+    resizes: bool,
 ) -> Callable[[Tensor], None]:
     """Takes the map's entries out of the state and checks them. Returns what then loads them."""
     tracker, entries = keys._tracker, (prefix + "id_map", prefix + "id_seed")
@@ -74,18 +81,32 @@ def _read_saved(
         )
     seed = None if seed is None else int(seed)
     own = tracker.state.tensor
-    checked = None
+    checked = moves = None
     if type(saved) is Tensor and saved.is_cpu and saved.is_set_to(own):
         tracker.current()  # a loader may have filled it
     elif saved is not None:
-        checked = LiveState(adopted(saved) if assigns else own_copy(saved))
-        tracker.require_settings(checked, entries[0])
+        theirs = LiveState(adopted(saved) if assigns else own_copy(saved))
+        checked, moves = tracker.fitted(theirs)
+        if moves is not None:
+            rows = state.get(names[0]) if resizes else None
+            if not isinstance(rows, Tensor) or rows.shape[:1] != (theirs.capacity,):
+                raise RuntimeError(
+                    f"{entries[0]} was saved with capacity={theirs.capacity}, but the module has "
+                    f"capacity={keys.capacity}. A quantized or parametrized table loads no other, "
+                    "and a float one needs as many saved rows"
+                )
+            own_seed = keys._current_seed() if seed is None or keys._has_given_seed else seed
+            state[names[0]] = follow_moves(rows.cpu(), moves, theirs, own_seed)
 
     def load(weight: Tensor) -> None:
         if checked is not None and assigns:  # the weight is the state's own too
             tracker.take(checked, is_load=True)
         elif checked is not None:
             tracker.overwrite(checked.tensor, is_load=True)
+        if moves is not None:
+            tracker.training.loaded = moves
+            tracker.evicted.add(moves.evicted)
+            tracker.follow_steps(weight)
         if seed is not None:
             keys._seed_tensor.fill_(seed)
             keys._current_seed()

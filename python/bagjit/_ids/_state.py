@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from bagjit import _C
+from bagjit._ids._moves import Moves
 from bagjit._plan import Form
 from bagjit._pytorch._torch_private import version_of
 
 _HEADER = 10  # int64 values
 _CAPACITY, _ADMIT_AFTER, _COUNTERS, _USED, _STEP, _EVICTIONS = 1, 2, 3, 4, 5, 9
 _LOW_HALF = 2**32 - 1
+_BY_FREQUENCY = 1 << 32  # beside `admit_after`
 # The two halves that the library leaves to us, counted in fp32 values.
 _START = slice(2 * _USED + 1, 2 * _STEP + 2, 2)
 
@@ -27,6 +29,16 @@ class Start(NamedTuple):
 
     mean: float
     deviation: float
+
+
+class Rules(NamedTuple):
+    """What the library's map is built from. None stands for its default."""
+
+    capacity: int
+    admit_after: int
+    counters: int | None
+    by_frequency: bool
+    half_life: int | None
 
 
 class LiveState:
@@ -44,7 +56,8 @@ class LiveState:
         self._address, self._version = tensor.data_ptr(), version_of(tensor)
         self._buffer_version = version_of(self.buffer)
         self.note_own_change()
-        self.capacity = self._seen_value(_CAPACITY)
+        self.capacity = self._seen_value(_CAPACITY) & _LOW_HALF
+        self._half_life = self._seen_value(_CAPACITY) >> 32  # 0 if it keeps no counts
         self.tail: bytes | None = None  # the weight's, when it last showed no start
         mean, marked = self.buffer.view(torch.float32)[_START].tolist()
         self.start = Start(mean, -marked) if math.copysign(1, marked) < 0 else None
@@ -84,7 +97,7 @@ class LiveState:
         if version_of(self.buffer) == self._buffer_version:
             return False
         return version_of(self.tensor) == self._version and (
-            int(self.tensor[_EVICTIONS]) != self._seen_value(_EVICTIONS)
+            int(self.tensor[_EVICTIONS]) != self.evictions
         )
 
     @property
@@ -92,15 +105,42 @@ class LiveState:
         return self._seen_value(_USED) & _LOW_HALF
 
     @property
+    def step(self) -> int:
+        return self._seen_value(_STEP) & _LOW_HALF
+
+    @property
+    def evictions(self) -> int:
+        return self._seen_value(_EVICTIONS)
+
+    @property
     def may_learn_start(self) -> bool:
         return self.start is None and self.used < self.capacity
 
-    def settings(self) -> dict[str, int]:
-        return {
-            "capacity": self.capacity,
-            "admit_after": self._seen_value(_ADMIT_AFTER),
-            "admission_counters": self._seen_value(_COUNTERS) & _LOW_HALF,
-        }
+    def settings(self) -> Rules:
+        """With every default filled in."""
+        admission = self._seen_value(_ADMIT_AFTER)
+        counters, by_frequency = self._seen_value(_COUNTERS), admission & _BY_FREQUENCY != 0
+        return Rules(
+            self.capacity,
+            admission & _LOW_HALF,
+            counters & _LOW_HALF,
+            by_frequency,
+            self._half_life,
+        )
+
+    def converted(self, rules: Rules) -> tuple["LiveState", Moves]:
+        """The same ids under other rules, in new memory, without those that no longer fit."""
+        with torch.inference_mode(False):
+            tensor, moves = _C.convert_id_state(self.saved(), rules)
+        other = LiveState(tensor)
+        if self.start is not None:
+            other.set_start(self.start)
+        return other, Moves(*moves, self.capacity, rules.capacity)
+
+    def moves(self, made: tuple[Tensor, Tensor, int, int, Tensor] | None) -> Moves | None:
+        """Takes the result of a call that may have freed rows."""
+        self.note_own_change()
+        return None if made is None else Moves(*made, self.capacity, self.capacity)
 
     def saved(self) -> Tensor:
         """The tensor, with the hits and misses so far."""
@@ -115,13 +155,23 @@ class LiveState:
         self.start = Start(float(halves[0]), -float(halves[1]))
         self.note_own_change()
 
+    def _uses(self) -> Tensor:
+        values = self.tensor.data[_HEADER + self.capacity :].view(torch.int32)
+        columns = 2 if self._half_life else 1
+        return values[: columns * self.capacity].view(self.capacity, columns)
+
     def last_steps(self) -> Tensor:
         """A view of the step in which each row was last used."""
-        return self.tensor.data[_HEADER + self.capacity :].view(torch.int32)[: self.capacity]
+        return self._uses()[:, 0]
+
+    def usage(self) -> tuple[Tensor, Tensor | None]:
+        """The last step of each row in use, and its count if there is one."""
+        steps, *counts = (self._uses()[: self.used].long() & _LOW_HALF).T.contiguous()
+        return steps, counts[0] if counts else None
 
     def steps_without(self, released: Tensor) -> Tensor:
         """A copy of `last_steps` with this step's rows in the mask moved to the step before."""
-        step, last_steps = self._seen_value(_STEP) & _LOW_HALF, self.last_steps()
+        step, last_steps = self.step, self.last_steps()
         now, before = torch.tensor([step, step - 1], device="cpu").int()
         return last_steps.masked_fill((last_steps == now) & released, before)
 
@@ -131,9 +181,9 @@ class LiveState:
         return self.read_again()
 
 
-def new_state(capacity: int, admit_after: int, counters: int | None) -> Tensor:
+def new_state(rules: Rules) -> Tensor:
     with torch.inference_mode(False):
-        return _C.new_id_state(capacity, admit_after, counters)
+        return _C.new_id_state(rules)
 
 
 def own_copy(state: Tensor) -> Tensor:

@@ -6,18 +6,28 @@ from torch import Tensor
 
 from bagjit import _C
 from bagjit._ids import _optimizers
+from bagjit._ids._evicted import Evicted
+from bagjit._ids._first_values import follow_moves, learn_start, tail_of
+from bagjit._ids._gradients import moved_gradient, replace_values
 from bagjit._ids._lock import changing, wait_for_changes_at_fork
-from bagjit._ids._state import LiveState, adopted
+from bagjit._ids._moves import Moves
+from bagjit._ids._state import LiveState, Rules, adopted
 from bagjit._ids._training import Training
+from bagjit._pytorch._interrupts import without_interruption
 
 
 class Tracker:
-    def __init__(self, state: Tensor) -> None:
+    def __init__(self, state: Tensor, rules: Rules, expire_after: int | None, seed: Tensor) -> None:
         self.state = LiveState(adopted(state))  # `current` first looks for writes to it
+        self.rules = rules
         self.training = Training()
+        self.evicted = Evicted()
         self.weight_id = 0  # of the weight that it was last trained with
+        self.stepping_weight: Tensor | None = None  # that weight, while a step is under way
         self.was_blank = False  # its weight was, and has had no gradient since
+        self._expire_after, self._seed = expire_after, seed
         self._settings = self.state.settings()
+        self._has_searched = False  # for optimizers, since the last load
         _optimizers.watch_steps()
         wait_for_changes_at_fork()
 
@@ -40,7 +50,20 @@ class Tracker:
             state = self.current()
             _C.end_step(state.handle)
             state.note_own_change()
+            if self._expire_after is not None and self.stepping_weight is not None:
+                self._expire(self.stepping_weight, self._expire_after)
+            self.stepping_weight = None
+            self.evicted.complete()
             self.training.end_step()
+
+    def notice_start(self, weight: Tensor) -> None:
+        """Looks whether the user has initialized the weight."""
+        state = self.state
+        if self.was_blank:
+            learn_start(weight, state, was_blank=True)
+        elif state.may_learn_start and not ((tail := tail_of(weight)) and tail == state.tail):
+            learn_start(weight, state, was_blank=False)
+            state.tail = tail
 
     def release_unneeded(self, weight: Tensor) -> Callable[[], None]:
         """Takes the rows with no gradient to come out of the step. Returns what undoes that."""
@@ -53,10 +76,51 @@ class Tracker:
 
         return undo
 
+    # Rows that move
+
+    def before_change(self, weight: Tensor) -> LiveState:
+        state = self.settle(weight)
+        if self.training.step_version is None:
+            self.notice_start(weight)
+        return state
+
+    def follow(self, weight: Tensor, moves: Moves | None) -> None:
+        """Moves the weight's rows and all that belongs to them, one array after another."""
+        if moves is None:
+            return
+        room, states = moves.room_for(weight), _optimizers.rooms_for_state(weight, moves)
+        weight.grad, gradient = None, moved_gradient(weight, moves)
+        moved = follow_moves(weight, moves, self.state, int(self._seed), room)
+        if moves.resizes:
+            replace_values(weight, moved)
+        weight.grad = gradient
+        _optimizers.follow(weight, moves, states)
+        self.training.follow(moves)
+
+    def fit_loaded_optimizers(self, weight: Tensor) -> None:
+        """After a checkpoint of another capacity. Training would do it too, at its first step."""
+        if self.training.loaded is not None:
+            with changing:
+                _optimizers.search(weight)
+                self.training.fit_optimizers(weight)
+
+    def take_resized(self, state: LiveState, rules: Rules) -> None:
+        self.state, self.rules, self._settings = state, rules, state.settings()
+
+    def _expire(self, weight: Tensor, steps: int) -> None:
+        if not self._has_searched:
+            _optimizers.search(weight)
+            self._has_searched = True
+        with without_interruption():
+            if moves := self.state.moves(_C.expire_ids(self.state.handle, steps)):
+                self.follow(weight, moves)
+                self.evicted.add(moves.evicted)
+
     # Other states
 
     def take(self, state: LiveState, is_load: bool) -> None:
         former, self.state = self.state, state
+        self.stepping_weight, self._has_searched, self.evicted = None, False, Evicted()
         self.training.note_other_ids(former, state, is_load)
 
     def overwrite(self, values: Tensor, is_load: bool) -> None:
@@ -65,15 +129,12 @@ class Tracker:
             self.state.tensor.copy_(values)
             self.take(self.state.read_again(), is_load)
 
-    def require_settings(self, state: LiveState, key: str) -> None:
-        for name, theirs in state.settings().items():
-            if theirs == (own := self._settings[name]):
-                continue
-            if name == "admission_counters":
-                raise RuntimeError(f"{key} was saved with other {name} than the module's")
-            raise RuntimeError(
-                f"{key} was saved with {name}={theirs}, but the module has {name}={own}"
-            )
+    def fitted(self, state: LiveState) -> tuple[LiveState, Moves | None]:
+        """A loaded state under this map's own rules, and the moves if its capacity was another."""
+        if state.settings() == self._settings:
+            return state, None
+        state, moves = state.converted(self.rules)
+        return state, moves if moves.resizes else None
 
     def _overwritten_state(self) -> LiveState:
         advice = "Give the table a whole state with load_state_dict"
@@ -90,7 +151,14 @@ class Tracker:
                 f"a dynamic table's id map was overwritten in place, as by averaging it: {error}. "
                 f"{advice}"
             ) from None
-        self.require_settings(state, "the id_map that was loaded in place")
+        fitted, moves = self.fitted(state)
+        if moves is not None:
+            raise RuntimeError(
+                f"the id_map that was loaded in place has capacity={state.capacity}. {advice}"
+            )
+        if fitted is not state:
+            state.tensor.copy_(fitted.tensor)
+            return state.read_again()
         return state
 
     # Optimizers' steps

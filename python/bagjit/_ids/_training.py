@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bagjit._ids import _copies, _optimizers
 from bagjit._ids._gradients import PendingCalls, clear_gradient
+from bagjit._ids._moves import Moves
 from bagjit._ids._state import LiveState
 from bagjit._pytorch._torch_private import version_of
 
@@ -20,6 +21,9 @@ class Training:
         self.pending = PendingCalls()
         self.step_version: int | None = None  # the weight's, while a step is under way
         self.started: list[Tensor] = []  # rows whose state an optimizer yet unknown may hold
+        self.loaded: Moves | None = None  # from a checkpoint's capacity, until the next step
+        self.freed = range(0)  # rows that moves freed before the first step since a load
+        self._is_newly_loaded = True
         self._was_stepped = False
         self._has_optimizer = False  # one that holds the weight ended the last step
         self._reloaded: list[Tensor] = []  # rows that `.grad` may hold for another id
@@ -58,6 +62,21 @@ class Training:
         if len(self.started) > _MOST_LISTS:
             self.started = [torch.cat(self.started).unique()]
 
+    def note_assigned(self, weight: Tensor, rows: Tensor) -> None:
+        self.pending.renumber(rows, None)
+        clear_gradient(weight, rows)
+        self._reuse = None
+        self.restart(weight, rows, False, None)
+
+    def follow(self, moves: Moves) -> None:
+        self.pending.renumber(*moves.changed_rows())
+        self.started = [rows[rows >= 0] for rows in map(moves.renumbered, self.started)]
+        self._reuse = self.loaded = None
+        if moves.resizes:  # a state that is loaded late then has the wrong shape
+            self.freed = range(0)
+        elif self._is_newly_loaded and not self.freed:
+            self.freed = range(moves.used, moves.used_before)
+
     def end_step(self) -> None:
         self.step_version = None
         self.pending.end_step()
@@ -65,7 +84,8 @@ class Training:
     def note_other_ids(self, former: LiveState, state: LiveState, is_load: bool) -> None:
         """A loader that fills tensors in place may have filled the optimizers' too, unseen."""
         self.end_step()
-        self.started, self._reuse, self._witness = [], None, None
+        self.started, self._reuse, self._witness, self.loaded = [], None, None, None
+        self.freed, self._is_newly_loaded = range(0), True
         if former.used and len(changed := state.rows_changed_since(former)):
             self.pending.forget(changed)
             self._reloaded.append(changed)
@@ -76,9 +96,17 @@ class Training:
 
     def follow_load(self, weight: Tensor, state: LiveState) -> None:
         """This waits for training, since the optimizers or the former ids may yet be loaded."""
+        self.fit_optimizers(weight)
+        if self.freed:
+            _optimizers.require_followed(weight, self.freed)
         if self._stepped_ids is not None:
             _optimizers.restart_unless_loaded(weight, state.rows_changed_since(self._stepped_ids))
             self._stepped_ids = None
+
+    def fit_optimizers(self, weight: Tensor) -> None:
+        """Those that were loaded at the checkpoint's capacity."""
+        if (moves := self.loaded) is not None:
+            _optimizers.follow(weight, moves, _optimizers.rooms_for_state(weight, moves))
 
     def require_no_copy(self, parameters: Iterable[Tensor]) -> None:
         """Before the step of an optimizer that lacks the weight."""
@@ -87,4 +115,5 @@ class Training:
 
     def note_own_optimizer(self) -> None:
         self._was_stepped = self._has_optimizer = True
-        self.started, self._reuse, self._witness = [], None, None
+        self.freed, self._is_newly_loaded = range(0), False
+        self.started, self._reuse, self._witness, self.loaded = [], None, None, None

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import signal
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,9 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from bagjit._ids._maps import IdMap, keys_of
+from bagjit._pytorch._interrupts import without_interruption
+from bagjit._pytorch._packed_rows import table_of
 from bagjit.distributed import _folders, _model_state, _optimizer_state, _storage
 from bagjit.distributed._chunks import has_plain_values
 from bagjit.distributed._exchange import Exchange
@@ -138,10 +139,13 @@ def load(
                 room.optimizer.state[room.param][room.name] = room.holding(read.get(key))
 
         partly = "the model is partly loaded, and must be loaded again"
-        with exchange.together(), _without_interruption(), plain_errors(partly):
+        with exchange.together(), without_interruption(), plain_errors(partly):
             if large:
                 stored.fill(large)
                 _model_state.load(model, state, read)  # for hooks that read the tables
+            for module in model.modules():
+                if isinstance(keys := keys_of(module), IdMap):
+                    keys._tracker.fit_loaded_optimizers(table_of(module))
     return read["extra"]
 
 
@@ -152,8 +156,12 @@ def _rooms_to_read(
     entries = _model_state.entries_of(state)
     _model_state.check(entries, metadata)
     for key, (_, param, _, tensor) in rooms.items():
-        entries[key] = None if tensor is None else _optimizer_state.state_entry(tensor, param)
+        if tensor is None or tensor.shape[:1] != (0,):
+            entries[key] = None if tensor is None else _optimizer_state.state_entry(tensor, param)
     staged, large = {"extra": _new_room("extra", metadata)}, {}
+    for key in _model_state.of_other_size(entries, metadata):
+        if len(entries.pop(key)):  # this rank holds the table
+            staged[key] = _new_room(key, metadata)
     bytes_left = STAGED_BYTES
     for key, value in entries.items():
         if not _model_state.fixes_its_shape(key, value, metadata):
@@ -164,22 +172,6 @@ def _rooms_to_read(
             staged[key] = value if key in rooms else _model_state.room_like(value)
             bytes_left -= value.nbytes if value.ndim > 1 else 0
     return staged, large
-
-
-@contextlib.contextmanager
-def _without_interruption() -> Iterator[None]:
-    """Ctrl-C takes effect at the end of the block."""
-    handler, caught = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
 
 
 def _unwrap(model: nn.Module, optimizers: Optimizers) -> tuple[nn.Module, list[Optimizer]]:

@@ -34,8 +34,21 @@ def fixes_its_shape(key: str, value: object, metadata: Metadata) -> bool:
     return is_tensor and isinstance(value, Tensor) and not key.endswith("._extra_state")
 
 
+def of_other_size(entries: dict[str, Any], metadata: Metadata) -> set[str]:
+    """The keys of dynamic tables that were saved with other settings, and fit what they load."""
+    keys = set()
+    for prefix in (key.removesuffix("id_seed") for key in entries if key.endswith(".id_seed")):
+        for key in prefix + "id_map", prefix + "weight":
+            stored, value = metadata.state_dict_metadata.get(key), entries.get(key)
+            if isinstance(stored, TensorStorageMetadata) and isinstance(value, Tensor):
+                shape = tuple(getattr(value, "global_shape", value.shape))
+                if stored.size != shape and stored.size[1:] == shape[1:] and not value.is_meta:
+                    keys.add(key)
+    return keys
+
+
 def check(entries: dict[str, Any], metadata: Metadata) -> None:
-    saved = metadata.state_dict_metadata
+    saved, refitted = metadata.state_dict_metadata, of_other_size(entries, metadata)
     for key in sorted(key for key in entries.keys() | saved.keys() if key.startswith(_PREFIX)):
         if key not in saved or key not in entries:
             has, lacks = ("checkpoint", "model") if key in saved else ("model", "checkpoint")
@@ -43,6 +56,7 @@ def check(entries: dict[str, Any], metadata: Metadata) -> None:
         stored, value = saved[key], entries[key]
         if isinstance(stored, TensorStorageMetadata) and fixes_its_shape(key, value, metadata):
             shape = list(getattr(value, "global_shape", value.shape))
+            shape = list(stored.size) if key in refitted else shape
             if shape != list(stored.size):
                 raise ValueError(f"{key} is {shape}, but {list(stored.size)} in the checkpoint")
             if value.is_meta:

@@ -97,7 +97,12 @@ def rooms_for_state(
         tensor = None
         if isinstance(stored, TensorStorageMetadata):
             shape, shard = tuple(stored.size), shard_of(param)
-            if isinstance(shard, RowsOfTable) and shape[:1] == (shard.table_rows,):
+            # A dynamic table may have been saved with another capacity.
+            if (
+                isinstance(shard, RowsOfTable)
+                and shape
+                and (shape[0] == shard.table_rows or not len(param))
+            ):
                 shape = (len(param), *shape[1:])
             device = param.device if shape else "cpu"
             tensor = torch.empty(shape, dtype=stored.properties.dtype, device=device)

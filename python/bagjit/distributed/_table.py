@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from bagjit._extension._ops import ops
 from bagjit._gradients._terms import Shard
+from bagjit._ids import _changes
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._plan import NO_PADDING, POOLINGS, Feature
@@ -89,10 +90,39 @@ class TableShard(SavesKeys):
         held = f"rows {self.rows.start} to {self.rows.stop} of {self.num_embeddings}"
         return f"{held}, {self.embedding_dim}, mode={self.mode!r}"
 
+    def assign(self, ids: Tensor, vectors: Tensor) -> None:
+        """As for a dynamic table. It acts on the rank that holds the rows, and on no other.
+
+        Args:
+            ids: Of any shape.
+            vectors: One for each id.
+        """
+        if self.rows or not isinstance(keys_of(self), IdMap):
+            _changes.assign(self, ids, vectors, self.padding_idx)
+
+    def remove(self, ids: Tensor) -> None:
+        """As for a dynamic table. It acts on the rank that holds the rows, and on no other.
+
+        Args:
+            ids: Of any shape.
+        """
+        if self.rows or not isinstance(keys_of(self), IdMap):
+            _changes.remove(self, ids)
+
+    def resize(self, capacity: int) -> NoReturn:
+        raise NotImplementedError(
+            "a sharded table cannot resize, since its plan depends on its size: save a checkpoint, "
+            f"build the model with capacity={capacity}, shard it and load"
+        )
+
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(
             "torch.jit.script cannot compile a shard: load its checkpoint into a plain model"
         )
+
+    @property
+    def _loads_any_capacity(self) -> bool:  # type: ignore[override]
+        return not self._packing
 
     @property
     def _output_dtype(self) -> torch.dtype:
@@ -189,6 +219,8 @@ class TableShard(SavesKeys):
             and not self.rows
         ):
             state[prefix + "id_map"] = keys._tracker.state.tensor  # it stays empty
+            if isinstance(rows := state.get(prefix + "weight"), Tensor):
+                state[prefix + "weight"] = rows[:0]
         saved = state.get(prefix + "weight")
         if isinstance(saved, Tensor) and saved.shape[:1] == (self.num_embeddings,):
             state[prefix + "weight"] = saved[self.rows.start : self.rows.stop]

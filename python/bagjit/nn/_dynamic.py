@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import ops
+from bagjit._ids import _changes
 from bagjit._ids._data_parallel import MAP_BUFFER
 from bagjit._ids._first_values import make_blank
 from bagjit._ids._gradients import saving_rows
@@ -28,6 +29,7 @@ class DynamicTable(SavesKeys):
     padding_idx: int | None
     sparse: bool
     scale_grad_by_freq: bool
+    _loads_any_capacity = True
 
     def _build(
         self,
@@ -37,6 +39,9 @@ class DynamicTable(SavesKeys):
         hashed: bool,
         admit_after: int,
         admission_counters: int | None,
+        eviction: str,
+        half_life: int | None,
+        expire_after: int | None,
         seed: int | None,
         init_std: float,
         _weight: Tensor | None,
@@ -44,12 +49,14 @@ class DynamicTable(SavesKeys):
         dtype: Any,
         **settings: Any,
     ) -> None:
-        if hashed and (admit_after != 1 or admission_counters is not None):
-            raise ValueError("admit_after and admission_counters need an id map, not hashed=True")
+        rules = admit_after, admission_counters, eviction, half_life, expire_after
+        if hashed and rules != (1, None, "recency", None, None):
+            raise ValueError(
+                "admit_after, admission_counters, eviction, half_life and expire_after need an id "
+                "map, not hashed=True"
+            )
         keys = (
-            Hashing(capacity, seed, init_std)
-            if hashed
-            else IdMap(capacity, seed, init_std, admit_after, admission_counters)
+            Hashing(capacity, seed, init_std) if hashed else IdMap(capacity, seed, init_std, *rules)
         )
         weight = _weight
         if weight is None:
@@ -70,10 +77,36 @@ class DynamicTable(SavesKeys):
             ops.advise_huge_pages(self.weight.detach())
         self.id_map._reset(self.weight)
 
+    def resize(self, capacity: int) -> None:
+        """Gives the table another number of rows. Its gradient and optimizers' state follow.
+
+        Args:
+            capacity: If more ids have a row, the table evicts as many as it must.
+        """
+        _changes.resize(self, capacity)
+
+    def assign(self, ids: Tensor, vectors: Tensor) -> None:
+        """Sets rows by id, and restarts their optimizer state. New ids get a row at once.
+
+        Args:
+            ids: Of any shape. Where one repeats its last vector counts. The padding id is skipped.
+            vectors: One for each id, so of shape `[*ids.shape, embedding_dim]`.
+        """
+        _changes.assign(self, ids, vectors, self.padding_idx)
+
+    def remove(self, ids: Tensor) -> None:
+        """Forgets these ids, and erases their rows, gradients and optimizer state.
+
+        Args:
+            ids: Of any shape. Unknown ones are skipped.
+        """
+        _changes.remove(self, ids)
+
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError(
-            f"{cls.__name__} has no from_pretrained, since a matrix does not tell each row's id"
+            f"{cls.__name__} has no from_pretrained, since a matrix does not tell each row's id: "
+            "build the table, and call its assign(ids, vectors)"
         )
 
     def extra_repr(self) -> str:
@@ -116,6 +149,7 @@ class DynamicTable(SavesKeys):
         """As a buffer, to tools that copy those with the parameters, such as AveragedModel."""
         if isinstance(keys := keys_of(self), IdMap):
             self.register_buffer(MAP_BUFFER, keys._tracker.state.buffer, persistent=False)
+            _changes.tables[self] = None
         else:
             self._buffers.pop(MAP_BUFFER, None)
 
@@ -151,11 +185,22 @@ class DynamicTable(SavesKeys):
 class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
     """An EmbeddingBag that takes any 64-bit ids, and gives up to `capacity` of them a row each.
 
-    In training mode an id gets a row when it is seen for the `admit_after`-th time, and the least
-    recently used id makes room. The row starts near N(0, `init_std`), from `seed` and the id alone.
-    A call without gradients evicts none, and a frozen table admits none. An id without a row reads
-    as zeros. `padding_idx` is a raw id. With `hashed` there is no map: ids are folded into the
-    rows, and may share one.
+    In training mode an id gets a row when it is seen for the `admit_after`-th time, and another id
+    makes room. A call without gradients evicts none, and a frozen table admits none. An id without
+    a row reads as zeros. The arguments that are not listed are EmbeddingBag's.
+
+    Args:
+        capacity: The number of rows.
+        padding_idx: A raw id, which never gets a row.
+        hashed: Keep no map: ids are folded into the rows, and may share one.
+        admit_after: With 3, an id gets a row the third time it is seen.
+        admission_counters: How many waiting ids are counted at once.
+        eviction: "recency" evicts the least recently used id, and "frequency" the least counted.
+        half_life: Count each id's lookups, and halve the counts once in so many steps. Eviction by
+            frequency has 1,000 by default.
+        expire_after: An id loses its row after so many steps without a lookup.
+        seed: With the id, it decides a new row's values.
+        init_std: Their standard deviation.
     """
 
     def __init__(
@@ -173,6 +218,9 @@ class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
         hashed: bool = False,
         admit_after: int = 1,
         admission_counters: int | None = None,
+        eviction: str = "recency",
+        half_life: int | None = None,
+        expire_after: int | None = None,
         seed: int | None = None,
         init_std: float = 1.0,
         device: Any = None,
@@ -181,7 +229,7 @@ class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
     ) -> None:
         self._build(
             *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
-            *(seed, init_std, _weight, device, dtype),
+            *(eviction, half_life, expire_after, seed, init_std, _weight, device, dtype),
             max_norm=max_norm,
             norm_type=norm_type,
             scale_grad_by_freq=scale_grad_by_freq,
@@ -212,6 +260,9 @@ class DynamicEmbedding(DynamicTable, torch.nn.Embedding):
         hashed: bool = False,
         admit_after: int = 1,
         admission_counters: int | None = None,
+        eviction: str = "recency",
+        half_life: int | None = None,
+        expire_after: int | None = None,
         seed: int | None = None,
         init_std: float = 1.0,
         device: Any = None,
@@ -220,7 +271,7 @@ class DynamicEmbedding(DynamicTable, torch.nn.Embedding):
     ) -> None:
         self._build(
             *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
-            *(seed, init_std, _weight, device, dtype),
+            *(eviction, half_life, expire_after, seed, init_std, _weight, device, dtype),
             max_norm=max_norm,
             norm_type=norm_type,
             scale_grad_by_freq=scale_grad_by_freq,

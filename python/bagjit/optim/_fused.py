@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from bagjit import _C
 from bagjit._gradients import _holders
+from bagjit._ids._optimizers import fitted_state
 from bagjit._pytorch._torch_private import never_compiled, version_of
 from bagjit.optim import _initial_sum, _settings, _sparse_adam, _state, _torch_state, _unconverted
 from bagjit.optim._settings import Group
@@ -143,7 +144,8 @@ class FusedOptimizer(Optimizer):
         for key, state in states.items():
             if key not in parameters:
                 raise ValueError(f"the saved state has an entry {key!r}: must be a parameter's")
-            _state.check_saved(self._rule, parameters[key], state)
+            states[key] = fitted_state(parameters[key], state)
+            _state.check_saved(self._rule, parameters[key], states[key])
         copies = {
             key: _state.copy_of_saved(self._rule, p, states[key], self.state.get(p, {}))
             for key, p in parameters.items()

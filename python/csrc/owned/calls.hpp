@@ -16,7 +16,11 @@ Object id_map_ids(Arguments arguments);
 Object id_map_counts(Arguments arguments);
 Object end_step(Arguments arguments);
 Object translate(Arguments arguments);
-Object forget_rows(Arguments arguments);
+Object convert_id_state(Arguments arguments);
+Object assign_ids(Arguments arguments);
+Object remove_ids(Arguments arguments);
+Object expire_ids(Arguments arguments);
+Object renumber_rows(Arguments arguments);
 
 Object new_exporter(Arguments arguments);
 Object save_model_file(Arguments arguments);

@@ -15,7 +15,7 @@ std::span<std::int64_t> integers_in(const Tensor& tensor) {
   return elements_of<std::int64_t>(tensor, ScalarType::Long, "integers");
 }
 
-Object tensor_of(std::span<const std::int64_t> values) {
+Object tensor_holding(std::span<const std::int64_t> values) {
   const Tensor tensor = allocate({std::ssize(values)}, ScalarType::Long);
   std::ranges::copy(values, integers_in(tensor).begin());
   return to_python(tensor);
@@ -35,6 +35,26 @@ std::span<std::int64_t> writable_integers(PyObject* tensor, const std::string& n
   const Indices values = operand.indices();
   return {static_cast<std::int64_t*>(operand.writable(name)),
           static_cast<std::size_t>(values.size)};
+}
+
+// From the fields of Rules in bagjit/_ids/_state.py.
+std::pair<std::int64_t, Admission> capacity_and_rules(PyObject* rules) {
+  const auto [capacity, after, counters, by_frequency, half_life] = unpack<5>(items_of(rules));
+  const auto times = std::clamp<std::int64_t>(required_integer(after), INT32_MIN, INT32_MAX);
+  return {required_integer(capacity),
+          {static_cast<int>(times), optional_integer(counters),
+           is_true(by_frequency) ? Eviction::frequency : Eviction::recency,
+           optional_integer(half_life)}};
+}
+
+Object tuple_of_moves(const RowMoves& moves, const IdMap& map) {
+  return owned(Py_BuildValue("OOllO", tensor_holding(moves.from).get(),
+                             tensor_holding(moves.to).get(), moves.used_before, moves.used_after,
+                             tensor_holding(map.evicted()).get()));
+}
+
+Object moves_or_none(const RowMoves& moves, const IdMap& map) {
+  return moves.used_after == moves.used_before ? shared(Py_None) : tuple_of_moves(moves, map);
 }
 
 // One table's part in a call. Its features are admitted as one, so that none evicts another's id.
@@ -72,8 +92,8 @@ class MappedTable {
       map_->find(all_->ids(feature), all_->rows(feature), options_, execution());
   }
 
-  // Returns the rows that got a new id, how many of the first were free, and the bytes of a few of
-  // the others, before and after.
+  // Returns the rows that got a new id, how many of the first were free, the bytes of a few of
+  // the others before and after, and the ids that those had.
   [[nodiscard]] Object admit() const {
     Integers rows(joined_.size());
     const std::span target = features_.size() == 1 ? all_->rows(features_[0]) : std::span(rows);
@@ -91,8 +111,8 @@ class MappedTable {
     const std::span sample = reused.first(std::min(reused.size(), most_sampled));
     const Object before = bytes_of_rows(sample);
     start_rows(table_, *map_, starts_free_rows_ ? fresh : reused, start_, execution());
-    return owned(Py_BuildValue("OkOO", tensor_of(fresh).get(), were_free, before.get(),
-                               bytes_of_rows(sample).get()));
+    return owned(Py_BuildValue("OkOOO", tensor_holding(fresh).get(), were_free, before.get(),
+                               bytes_of_rows(sample).get(), tensor_holding(map_->evicted()).get()));
   }
 
  private:
@@ -151,10 +171,40 @@ Tensor state_of(const IdMap& map) {
 }
 
 Object new_id_state(Arguments arguments) {
-  const auto [capacity, after, counters] = unpack<3>(arguments);
-  const auto times = std::clamp<std::int64_t>(required_integer(after), INT32_MIN, INT32_MAX);
-  return to_python(state_of(
-      IdMap(required_integer(capacity), {static_cast<int>(times), optional_integer(counters)})));
+  const auto [capacity, admission] = capacity_and_rules(unpack<1>(arguments)[0]);
+  return to_python(state_of(IdMap(capacity, admission)));
+}
+
+Object convert_id_state(Arguments arguments) {
+  const auto [state, rules] = unpack<2>(arguments);
+  const auto [capacity, admission] = capacity_and_rules(rules);
+  IdMap map = IdMap::attach(writable_integers(state, "the id map's state"));
+  const Object moves = tuple_of_moves(map.resize(capacity, admission), map);
+  return owned(PyTuple_Pack(2, to_python(state_of(map)).get(), moves.get()));
+}
+
+Object assign_ids(Arguments arguments) {
+  const auto [given_map, given_ids, padding] = unpack<3>(arguments);
+  IdMap& map = map_in(given_map);
+  Operand operand;
+  const Indices ids = read_required(operand, given_ids, "ids").indices();
+  const Tensor rows = allocate({ids.size}, ScalarType::Long);
+  const auto fresh = map.assign(ids, integers_in(rows), {optional_integer(padding)}, execution());
+  return owned(Py_BuildValue("OkO", to_python(rows).get(), fresh.size(),
+                             tensor_holding(map.evicted()).get()));
+}
+
+Object remove_ids(Arguments arguments) {
+  const auto [given_map, ids] = unpack<2>(arguments);
+  IdMap& map = map_in(given_map);
+  Operand operand;
+  return moves_or_none(map.remove(read_required(operand, ids, "ids").indices()), map);
+}
+
+Object expire_ids(Arguments arguments) {
+  const auto [given_map, steps] = unpack<2>(arguments);
+  IdMap& map = map_in(given_map);
+  return moves_or_none(map.expire(required_integer(steps)), map);
 }
 
 Object attach_id_map(Arguments arguments) {
@@ -172,7 +222,9 @@ Object save_id_map(Arguments arguments) {
   return shared(Py_None);
 }
 
-Object id_map_ids(Arguments arguments) { return tensor_of(map_in(unpack<1>(arguments)[0]).ids()); }
+Object id_map_ids(Arguments arguments) {
+  return tensor_holding(map_in(unpack<1>(arguments)[0]).ids());
+}
 
 Object id_map_counts(Arguments arguments) {
   const auto [hits, misses, admissions, evictions] = map_in(unpack<1>(arguments)[0]).counts();
@@ -222,9 +274,12 @@ Object translate(Arguments arguments) {
   return owned(PyTuple_Pack(3, to_python(all.result()).get(), bounds.get(), started.get()));
 }
 
-Object forget_rows(Arguments arguments) {
-  const auto [given_lookups, given_rows] = unpack<2>(arguments);
+Object renumber_rows(Arguments arguments) {
+  const auto [given_lookups, given_rows, given_new_rows] = unpack<3>(arguments);
   const std::span rows = writable_integers(given_rows, "rows");
+  std::span<std::int64_t> new_rows;
+  if (given_new_rows != Py_None) new_rows = writable_integers(given_new_rows, "new_rows");
+  if (!new_rows.empty() && new_rows.size() != rows.size()) refuse("new_rows: one for each row");
   // Nearly every lookup is of another row, which one bit shows.
   std::vector<bool> filter(std::bit_ceil(64 * rows.size()));
   const auto bit_of = [&](std::int64_t row) { return filter[row & (filter.size() - 1)]; };
@@ -236,7 +291,9 @@ Object forget_rows(Arguments arguments) {
       sorted.assign(rows.begin(), rows.end());
       std::ranges::sort(sorted);
     }
-    if (std::ranges::binary_search(sorted, row)) row = no_row;
+    const auto found = std::ranges::lower_bound(sorted, row);
+    if (found == sorted.end() || *found != row) continue;
+    row = new_rows.empty() ? no_row : new_rows[found - sorted.begin()];
   }
   return shared(Py_None);
 }

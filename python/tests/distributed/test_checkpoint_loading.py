@@ -21,9 +21,9 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(_checkpoint, "STAGED_BYTES", 0, raising=False)
 
 
-def with_ids(seed, sharded=False, **options):
+def with_ids(seed, sharded=False, capacity=8, **options):
     torch.manual_seed(seed)
-    dynamic = bagjit.nn.DynamicEmbeddingBag(8, 4, mode="sum", **options)
+    dynamic = bagjit.nn.DynamicEmbeddingBag(capacity, 4, mode="sum", **options)
     model = single(torch.nn.EmbeddingBag(5, 4, mode="sum"), dynamic)
     model = shard(model, ["row_wise", "table_wise"]) if sharded else model
     optimizer = bagjit.optim.Adagrad(model.parameters(), lr=0.1 + seed)
@@ -32,18 +32,26 @@ def with_ids(seed, sharded=False, **options):
     return model, optimizer
 
 
-def refuse_another_admit_after(path, sharded):
+def load_other_settings(path, sharded):
     save(path, *with_ids(0, sharded, admit_after=2))
-    parts = with_ids(1, sharded, admit_after=3)
-    with unchanged(*parts), pytest.raises(RuntimeError, match="admit_after=2"):
-        load(path, *parts)
-    parts = with_ids(1, sharded, admit_after=2)
-    load(path, *parts)
-    assert_same(contents(*parts), contents(*with_ids(0, sharded, admit_after=2)))
+    for options in {"admit_after": 3}, {"eviction": "frequency"}, {"capacity": 2}, {"capacity": 30}:
+        loaded, expected = with_ids(1, sharded, **options), with_ids(0, sharded, admit_after=2)
+        load(path, *loaded)
+        table = loaded[0].tables[1]
+        assert table.id_map.capacity == options.get("capacity", 8)
+        assert len(loaded[1].state[table.weight]["second_moment"]) == len(table.weight)
+        outputs = []
+        for model, optimizer in loaded, expected:
+            for _ in range(2):
+                optimizer.zero_grad()
+                outputs.append(model(torch.tensor([[3, 100]])))
+                outputs[-1].sum().backward()
+                optimizer.step()
+        torch.testing.assert_close(outputs[:2], outputs[2:], rtol=0, atol=0)
 
 
-def test_another_admit_after(tmp_path, either_way):
-    refuse_another_admit_after(tmp_path, sharded=False)
+def test_other_settings_of_a_dynamic_table(tmp_path, either_way):
+    load_other_settings(tmp_path, sharded=False)
 
 
 def refuse_on_one_rank(path):
@@ -58,7 +66,7 @@ def refuse_on_one_rank(path):
 def refuse_on_ranks(path):
     for staged_bytes in 1 << 20, 0:
         _checkpoint.STAGED_BYTES = staged_bytes
-        refuse_another_admit_after(path, sharded=True)
+        load_other_settings(path, sharded=True)
         refuse_on_one_rank(path)
 
 

@@ -77,6 +77,27 @@ def trains_as_one_process_and_resumes_on_other_ranks(path):
     assert_same(loaded[1].state_dict()["state"], plain[1].state_dict()["state"])
 
 
+def changes_as_one_process():
+    def build_expiring():
+        model = build()
+        model.tables[0] = DynamicEmbeddingBag(
+            20, 8, mode="sum", seed=1, eviction="frequency", half_life=3, expire_after=2
+        )
+        return model
+
+    outputs = []
+    for model in build_expiring(), distributed.shard(build_expiring()):
+        _, optimizer = with_optimizer(model)
+        train(model, optimizer, range(4))
+        model.tables[0].remove(batch(3)[:3, 0])
+        model.tables[0].assign(batch(5)[:2, 0], torch.ones(2, 8))
+        train(model, optimizer, range(4, 8))
+        outputs.append(model.eval()(batch(6)))
+    assert_same(*outputs)
+    with pytest.raises(NotImplementedError, match="sharded table cannot resize"):
+        model.tables[0].resize(40)
+
+
 def too_many_ids_change_no_rank():
     model = distributed.shard(
         build(),
@@ -151,6 +172,7 @@ def test_on_two_ranks(tmp_path):
     calls = {
         starts_ids_by_init: (),
         trains_as_one_process_and_resumes_on_other_ranks: (tmp_path / "trained",),
+        changes_as_one_process: (),
         too_many_ids_change_no_rank: (),
         quantized_tables_keep_their_ids_and_scales: (tmp_path / "quantized",),
         data_parallel_refuses_a_map_and_takes_hashing: (),
