@@ -81,8 +81,9 @@ TEST(Threads, EveryBufferTouchesAGuardPageWhilePrefetchLooksAhead) {
 
 TEST(Threads, AllFollowTheCallersFloatingPointMode) {
   constexpr unsigned flush_to_zero = 0x8040;  // results and inputs
-  const Array table = uniform_rows(Format::fp32, {0x1p-130});
-  const Ints indices(40'000);
+  const Array table = uniform_rows(Format::fp32, {0x1p-130, 0x1p-130});
+  Ints indices(40'000);
+  for (std::size_t i = 0; i < indices.size(); i += 32) indices[i] = 1;  // equal bags need no thread
   const auto sums = [&](unsigned mode) {
     return result_of(Array(Format::fp32, 2500, example_width), [&](const MutableMatrix& output,
                                                                    const Execution& execution) {
@@ -178,8 +179,9 @@ TEST_F(Cache, StaysWithinItsLimit) {
 
 // Threads spend most of their time inside kernels, while one empties the cache under them.
 TEST_F(Cache, NeverFreesAKernelInUse) {
-  const Array table = powers_of_two().seal();
-  const Ints indices(200'000, 1);
+  const Array table = uniform_rows(Format::fp32, {2, 2}).seal();
+  Ints indices(200'000);
+  for (std::size_t i = 0; i < indices.size(); i += 20'000) indices[i] = 1;  // so that none repeats
   std::jthread evictor([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       set_cache_limit(0);
