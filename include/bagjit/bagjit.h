@@ -29,11 +29,16 @@ enum {
   BAGJIT_ERROR_INTERNAL = 7,
   BAGJIT_ERROR_FILE_SYSTEM = 8,
   BAGJIT_ERROR_BAD_FILE = 9,
-  BAGJIT_ERROR_WRONG_BASE = 10
+  BAGJIT_ERROR_WRONG_BASE = 10,
+  /* Two cases of BAGJIT_ERROR_WRONG_BASE, which only bagjit_last_error_code gives. */
+  BAGJIT_ERROR_ALREADY_APPLIED = 11,
+  BAGJIT_ERROR_TOO_EARLY = 12
 };
 
 /* The message of this thread's last failed call, or "". It lasts until its next failed call. */
 BAGJIT_API const char* bagjit_last_error(void);
+/* That call's status, as exactly as it is known, or BAGJIT_OK. */
+BAGJIT_API bagjit_status bagjit_last_error_code(void);
 
 /* Views (views.hpp). They are held by value, and never grow. */
 
@@ -227,6 +232,7 @@ typedef struct bagjit_table {
   double scale; /* 0 stands for 1 */
   const bagjit_id_map* ids;
   int64_t hashed;
+  int64_t default_row;
 } bagjit_table;
 
 typedef struct bagjit_forward_options {
@@ -508,27 +514,91 @@ BAGJIT_API bagjit_status bagjit_prepared_model_open(const char* path,
                                                     bagjit_loading loading,
                                                     const bagjit_execution* execution,
                                                     bagjit_prepared_model** model);
+
+typedef struct bagjit_attachment {
+  const char* name;
+  const void* data;
+  size_t size;
+} bagjit_attachment; /* never grows */
+
+typedef struct bagjit_new_version {
+  size_t struct_size;
+  uint64_t version;
+  const bagjit_attachment* attachments; /* their data lasts as long as the version's object */
+  int64_t attachment_count;
+  int64_t same_attachments;
+  void* previous;
+} bagjit_new_version;
+
+typedef struct bagjit_model_options {
+  size_t struct_size;
+  int64_t loading; /* a bagjit_loading */
+  const bagjit_execution* execution;
+  /* Optional. `build` sets `object`, or refuses the version by a status that the open or the update
+   * then returns. `destroy` gets each object once, on any thread, when no version or run has it:
+   * `build` may give `previous` again. `context` must outlive the model and all its objects. */
+  bagjit_status (*build)(void* context, const bagjit_new_version* version, void** object);
+  void (*destroy)(void* context, void* object);
+  void* context;
+} bagjit_model_options;
+
+BAGJIT_API bagjit_status bagjit_prepared_model_open_with(const char* path,
+                                                         const bagjit_signature* signature,
+                                                         const bagjit_model_options* options,
+                                                         bagjit_prepared_model** model);
 BAGJIT_API void bagjit_prepared_model_destroy(bagjit_prepared_model* model);
 BAGJIT_API bagjit_status bagjit_prepared_model_run(const bagjit_prepared_model* model,
                                                    const bagjit_request* request,
                                                    const bagjit_mutable_matrix* output,
                                                    bagjit_report* report);
+
+/* Keeps an object of `build` alive until it is released. Both functions take NULL. */
+typedef struct bagjit_model_object bagjit_model_object;
+BAGJIT_API void* bagjit_model_object_get(const bagjit_model_object* object);
+BAGJIT_API void bagjit_model_object_release(bagjit_model_object* object);
+
+/* A run with an output for each sequence. Unless `object` is NULL, it gets the object of the
+ * version that answered, or NULL after an error. */
+BAGJIT_API bagjit_status bagjit_prepared_model_run_with(
+    const bagjit_prepared_model* model, const bagjit_request* request,
+    const bagjit_mutable_matrix* output, const bagjit_mutable_matrix* sequences,
+    int64_t sequence_count, bagjit_model_object** object, bagjit_report* report);
 BAGJIT_API bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model,
                                                       const char* path);
 BAGJIT_API uint64_t bagjit_prepared_model_version(const bagjit_prepared_model* model);
 BAGJIT_API int64_t bagjit_prepared_model_output_width(const bagjit_prepared_model* model);
 BAGJIT_API int64_t bagjit_prepared_model_feature_count(const bagjit_prepared_model* model);
 
+typedef int32_t bagjit_key_kind;
+enum { BAGJIT_KEYS_ROWS = 0, BAGJIT_KEYS_HASHED = 1, BAGJIT_KEYS_IDS = 2 };
+
 typedef struct bagjit_feature_columns {
   size_t struct_size;
   const char* name; /* lasts as long as the model */
   int64_t first;
   int64_t width;
+  bagjit_pooling pooling;
+  bagjit_key_kind keys;
+  int64_t rows;
+  int32_t weighted;
+  int32_t sequence;
 } bagjit_feature_columns;
 
 BAGJIT_API bagjit_status bagjit_prepared_model_feature(const bagjit_prepared_model* model,
                                                        int64_t feature,
                                                        bagjit_feature_columns* columns);
+
+typedef struct bagjit_feature_counts {
+  size_t struct_size;
+  int64_t ids;
+  int64_t unknown;
+  int64_t skipped;
+} bagjit_feature_counts;
+
+/* `counts` has one for each feature, and the first one's `struct_size` must be set. */
+BAGJIT_API bagjit_status bagjit_prepared_model_counts(const bagjit_prepared_model* model,
+                                                      bagjit_feature_counts* counts,
+                                                      int64_t feature_count);
 
 /* Raw ids (ids.hpp). `rows` has room for one row for each id. `padding_id` may be NULL. */
 

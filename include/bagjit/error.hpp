@@ -20,6 +20,9 @@ enum class ErrorCode : int {
   file_system = 8,  // a file cannot be opened, read or written
   bad_file = 9,     // it is damaged, inconsistent, or of another kind or a later release
   wrong_base = 10,  // an update does not fit the version of the model that it would change
+  // Two cases of `wrong_base`, which only Error::exact_code tells apart.
+  already_applied = 11,  // the model has taken this delta: drop it
+  too_early = 12,        // the model has never had this delta's base: keep it for later
 };
 
 // After an Error no table, optimizer state or accumulated gradient has changed. A plain output
@@ -27,7 +30,11 @@ enum class ErrorCode : int {
 class BAGJIT_API Error : public std::exception {
  public:
   Error(ErrorCode code, std::string_view message) noexcept;
-  [[nodiscard]] ErrorCode code() const noexcept { return code_; }
+  [[nodiscard]] ErrorCode code() const noexcept {
+    const bool is_case = code_ == ErrorCode::already_applied || code_ == ErrorCode::too_early;
+    return is_case ? ErrorCode::wrong_base : code_;
+  }
+  [[nodiscard]] ErrorCode exact_code() const noexcept { return code_; }
   [[nodiscard]] const char* what() const noexcept override;
 
  private:

@@ -22,6 +22,7 @@ struct Table {
   // With either of these, the table's indices and padding_idx are raw ids: see ids.hpp.
   const IdMap* ids = nullptr;
   bool hashed = false;
+  bool default_row = false;  // with `ids`: an id without a row reads the last row, and not zeros
 
   Table() = default;
   template <class Void>

@@ -4,10 +4,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "bagjit/prepared.hpp"
@@ -21,18 +24,30 @@ struct ModelTable {
   Table table{};
   // Converts or quantizes a float table as it is saved. An FP8 format gets its `fp8_scale`.
   std::optional<Format> saved_as{};
+  // In place of `table.ids`: the id of each of the first rows. The other rows are not in use.
+  std::optional<std::span<const std::int64_t>> ids{};
+  // For a table that is whole nowhere, whose `weight` then has no data. It fills `rows`, which are
+  // dense and in the weight's format, with those from `first` on. The saving thread calls it for a
+  // few MiB at a time, in up to three ascending passes. Its exceptions pass through.
+  std::function<void(std::int64_t first, const MutableMatrix& rows)> read_rows{};
 };
 
 struct ModelFeature {
   std::string name;
   Feature feature{};
   bool include_last_offset = false;  // for PyTorch's modules: here a Request tells its own form
+  // Without pooling: it gives a row for each lookup, in an output of its own.
+  bool sequence = false;
 };
 
-// It refers to its tables' memory.
+// Any bytes that belong to a version, by name, such as the dense layers.
+using Attachments = std::map<std::string, std::string_view, std::less<>>;
+
+// It refers to the memory of its tables, position weights and attachments.
 struct Model {
   std::vector<ModelTable> tables{};
   std::vector<ModelFeature> features{};  // without any, each table has one of its name, summed
+  Attachments attachments{};
 };
 
 // Replaces the file in one step, or leaves it as it was. Returns the version. It refuses a row that
@@ -50,8 +65,8 @@ class BAGJIT_API ModelExporter {
   ~ModelExporter();
 
   void save(const std::string& path, const Model& model, const Execution& execution = {});
-  // Saves the rows that differ from the last file that either function saved. Returns their count.
-  // It refuses a path that holds a whole model, or a delta that this one builds on.
+  // Saves what differs from the last file that either function saved, and returns its count of
+  // rows. It refuses a path that holds a whole model, or a delta that this one builds on.
   std::int64_t save_delta(const std::string& path, const Model& model,
                           const Execution& execution = {});
   [[nodiscard]] std::uint64_t version() const noexcept;  // of that last file, or 0
@@ -78,45 +93,87 @@ class BAGJIT_API ModelFile {
   ModelFile& operator=(ModelFile&& other) noexcept;
   ~ModelFile();
 
-  // Its tables live as long as this object.
+  // Its tables live as long as this object; its attachments, until the next delta.
   [[nodiscard]] const Model& model() const noexcept;
   [[nodiscard]] std::uint64_t version() const noexcept;
 
   // Applies a delta to the tables in memory. Nothing may read them meanwhile. Once `model` has been
-  // called, it refuses a delta that changes an FP8 scale, which copies of a table would miss.
+  // called, it refuses a delta that changes an FP8 scale, a capacity or position weights, which
+  // copies of a table or a feature would miss.
   void apply(const std::string& delta_path);
 
  private:
   std::unique_ptr<StoredModel> stored_;
 };
 
-// Where a feature lies in a row of the output.
+// What a feature's indices are.
+enum class KeyKind : std::uint8_t { rows = 0, hashed = 1, ids = 2 };
+
+// A feature of a served model, and where it lies in a row of the output.
 struct FeatureColumns {
   std::string name;
-  std::int64_t first = 0;
+  std::int64_t first = 0;  // for a sequence, its position among the sequences
   std::int64_t width = 0;
+  Pooling pooling = Pooling::sum;  // as it is served
+  KeyKind keys = KeyKind::rows;
+  std::int64_t rows = 0;  // that an index may name; for raw ids, the capacity
+  bool weighted = false;  // whether it reads a request's sample weights
+  bool sequence = false;
+};
+
+// Of all the runs since a model was opened.
+struct FeatureCounts {
+  std::int64_t ids = 0;      // that were looked up in a map: 0 unless its keys are KeyKind::ids
+  std::int64_t unknown = 0;  // those of them that had no row
+  std::int64_t skipped = 0;  // as in Report
+};
+
+// A version that has passed every check, and that no run has seen yet.
+struct NewVersion {
+  std::uint64_t version = 0;
+  Attachments attachments{};            // their bytes last as long as the version's object
+  bool same_attachments = false;        // as the version that is being served
+  std::shared_ptr<void> previous{};     // the object of that version, if there is one
+  std::shared_ptr<const void> owner{};  // of those bytes, for whoever needs them longer
+};
+
+struct ModelOptions {
+  Loading loading = Loading::automatic;
+  Execution execution{.threads = 1};
+  // Makes the server's own object for each version, on the thread that opens or updates the model.
+  // To refuse the version it throws, and the exception passes through. It must not call `update`.
+  std::function<std::shared_ptr<void>(const NewVersion&)> build{};
+};
+
+struct ModelReport : Report {
+  std::shared_ptr<void> object{};  // what `build` made for the version that answered
 };
 
 // A PreparedForward over a model file, which can change while any number of threads run it.
-// Features without pooling sum their bags, unless no feature of the model pools.
+// Features without pooling sum their bags, unless they are sequences or no feature pools.
 class BAGJIT_API PreparedModel {
  public:
   explicit PreparedModel(const std::string& path, const Signature& signature = {},
                          Loading loading = Loading::automatic,
                          const Execution& execution = {.threads = 1});
+  PreparedModel(const std::string& path, const Signature& signature, const ModelOptions& options);
   PreparedModel(PreparedModel&& other) noexcept;
   PreparedModel& operator=(PreparedModel&& other) noexcept;
   ~PreparedModel();
 
   // It sees one version, whole, and never waits for an update.
-  Report run(const Request& request, const MutableMatrix& output) const;
+  // A model with sequences takes a request by feature, and a [lookups, width] output for each.
+  ModelReport run(const Request& request, const MutableMatrix& output,
+                  std::span<const MutableMatrix> sequences = {}) const;
 
   // Takes a delta, or a whole model to which a request means the same. It waits for the runs that
   // are under way, and later runs see the new version. After an error nothing has changed.
   void update(const std::string& path);
 
   [[nodiscard]] std::uint64_t version() const noexcept;
+  // The list lasts as long as the model. An update may rewrite its `rows`, and nothing else.
   [[nodiscard]] std::span<const FeatureColumns> features() const noexcept;
+  [[nodiscard]] std::vector<FeatureCounts> counts() const;  // one for each feature
   [[nodiscard]] std::int64_t output_width() const noexcept;
 
  private:

@@ -120,6 +120,8 @@ def save_model_file(
     path: bytes,
     tables: tuple[tuple[Any, ...], ...],
     features: tuple[tuple[Any, ...], ...],
+    encoded_attachments: tuple[tuple[bytes, bytes], ...],
+    attachments: dict[str, bytes],
     delta: bool,
     /,
 ) -> tuple[int, int]:
@@ -127,5 +129,5 @@ def save_model_file(
 
 def open_model_file(
     paths: tuple[bytes, ...], huge_pages: bool, /
-) -> tuple[object, int, list[tuple[Any, ...]], list[tuple[Any, ...]]]:
-    """Of a model and its deltas: the owner of its memory, its version, tables and features."""
+) -> tuple[object, int, list[tuple[Any, ...]], list[tuple[Any, ...]], dict[str, bytes]]:
+    """Of a model and its deltas: its memory's owner, version, tables, features and attachments."""

@@ -194,8 +194,8 @@ def test_a_feature_without_sample_weights_takes_none():
     loaded = serving.load(MODELS / "unweighted.safetensors")
     ids, weights = torch.tensor([[1, 2]]), torch.tensor([[10.0, 100.0]])
     assert loaded([ids, ids], None, [weights, weights]).tolist() == [[420, 6]]
-    with pytest.raises(ValueError, match="'plain' takes no sample weights"):
-        loaded(ids, None, weights)
+    assert loaded(ids, None, weights).tolist() == [[20, 4]]
+    assert serving.save("again", loaded) == loaded.version
 
 
 HELD = """

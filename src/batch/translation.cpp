@@ -1,5 +1,7 @@
 #include "batch/translation.hpp"
 
+#include <algorithm>
+
 #include "ids/id_table.hpp"
 #include "ids/overlay.hpp"
 
@@ -50,6 +52,25 @@ void find_addresses(const Rows& table, const Keys& keys, Block indices, std::int
   }
 }
 
+// The last row, or with an overlay its address.
+std::int64_t default_row_of(const Rows& table, const Overlay* overlay) {
+  if (overlay == nullptr) return table.rows - 1;
+  const void* const own = overlay->default_row;
+  return reinterpret_cast<std::int64_t>(own != nullptr ? own : table.at(table.rows - 1));
+}
+
+// A served model counts by feature, in place of its maps.
+void tally(const ForwardPlan& plan, std::span<const Job> jobs) {
+  FeatureTallies::Tally* const all = plan.served().tallies->of_this_core();
+  for (const Job& job : jobs) {
+    const Keys* const keys = plan.tables().shapes()[job.feature->feature.table].keys;
+    if (keys == nullptr || keys->ids == nullptr) continue;
+    auto& own = all[plan.served().each[job.feature - plan.features().data()].position];
+    own.ids += job.times * (job.last - job.first);
+    if (job.unknown != 0) own.unknown += job.unknown;
+  }
+}
+
 void run(const ForwardPlan& plan, Job& job) {
   const CheckedFeature& feature = job.feature->feature;
   const TableShape& table = plan.tables().shapes()[feature.table];
@@ -61,7 +82,7 @@ void run(const ForwardPlan& plan, Job& job) {
     std::int64_t* const rows = job.rows + position;
     if (keys == nullptr) return static_cast<void>(std::ranges::copy(indices, rows));
     job.unknown += translate_block(plan.tables().weights()[feature.table], table, padding, indices,
-                                   rows, job.times);
+                                   rows, job.times, plan.served().tallies == nullptr);
   });
 }
 
@@ -84,7 +105,7 @@ std::span<FeatureInput> with_own_bags(std::span<const FeatureInput> given, Arena
 
 std::int64_t translate_block(const Rows& weight, const TableShape& table,
                              std::optional<std::int64_t> padding, Block indices, std::int64_t* rows,
-                             std::int64_t times) {
+                             std::int64_t times, bool map_counts) {
   const Keys* const keys = table.keys;
   if (keys->ids != nullptr) {
     IdTable::of(*keys->ids).index().find(indices, rows);
@@ -95,7 +116,13 @@ std::int64_t translate_block(const Rows& weight, const TableShape& table,
   }
   if (keys->overlay != nullptr) find_addresses(weight, *keys, indices, rows);
   mark_padding(indices, padding, rows);
-  return keys->ids == nullptr ? 0 : IdTable::of(*keys->ids).count({rows, indices.size()}, times);
+  if (keys->ids == nullptr) return 0;
+  const std::span found(rows, indices.size());
+  const std::int64_t unknown = map_counts ? IdTable::of(*keys->ids).count(found, times)
+                                          : times * std::ranges::count(found, no_row);
+  if (keys->default_row && unknown != 0)
+    std::ranges::replace(found, no_row, default_row_of(weight, keys->overlay));
+  return unknown;
 }
 
 std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
@@ -133,6 +160,7 @@ std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& 
       IdTable::of(*keys->ids).index().prefetch(read(indices, first + i));
   });
   team.run(std::ssize(jobs), tasks > 1, [&](std::int64_t i) { run(plan, jobs[i]); });
+  if (plan.served().tallies != nullptr) tally(plan, jobs);
   std::int64_t unknown = 0;
   for (const Job& job : jobs) unknown += job.unknown;
   return unknown;

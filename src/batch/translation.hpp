@@ -11,7 +11,7 @@ namespace bagjit {
 std::int64_t translate_block(const Rows& weight, const TableShape& table,
                              std::optional<std::int64_t> padding,
                              std::span<const std::int64_t> indices, std::int64_t* rows,
-                             std::int64_t times = 1);
+                             std::int64_t times = 1, bool map_counts = true);
 
 // The request then has arrays in `arena`, and its own are untouched. Of a repeated bag only the
 // first is written: read them by `for_stretches`. Returns how many raw ids have no row.

@@ -116,6 +116,7 @@ Table Arguments::read(const bagjit_table& table, const Path& path) {
   if (table.scale != 0) result.scale = static_cast<float>(table.scale);
   result.ids = table.ids;
   result.hashed = table.hashed != 0;
+  result.default_row = table.default_row != 0;
   return result;
 }
 

@@ -14,10 +14,12 @@ constexpr std::size_t max_struct_size = 4096;
 
 // No destructor, so it outlives a thread's and the process's own clean-up.
 thread_local std::array<char, sizeof(Error)> last_error{};
+thread_local bagjit_status last_code = BAGJIT_OK;
 
 bagjit_status record(ErrorCode code, const char* message) noexcept {
   std::snprintf(last_error.data(), last_error.size(), "%s", message);
-  return static_cast<bagjit_status>(code);
+  last_code = static_cast<bagjit_status>(code);
+  return static_cast<bagjit_status>(Error(code, "").code());
 }
 
 std::string spell(const Path& path) {
@@ -41,7 +43,7 @@ bagjit_status record_exception() noexcept {
   try {
     throw;
   } catch (const Error& error) {
-    return record(error.code(), error.what());
+    return record(error.exact_code(), error.what());
   } catch (const std::bad_alloc&) {
     return record(ErrorCode::out_of_memory, "out of memory");
   } catch (const std::exception& error) {
@@ -76,3 +78,4 @@ void copy_struct(void* target, std::size_t size, const void* source, std::size_t
 }  // namespace bagjit::capi
 
 const char* bagjit_last_error() { return bagjit::capi::last_error.data(); }
+bagjit_status bagjit_last_error_code() { return bagjit::capi::last_code; }

@@ -52,7 +52,7 @@ T& required(T* pointer, const Path& path) {
 
 // The C++ enums are narrower than C's. The C++ API checks every value that fits.
 template <class Enum>
-Enum read_enum(std::int32_t value, const Path& path) {
+Enum read_enum(std::int64_t value, const Path& path) {
   if (value < 0 || value > std::numeric_limits<std::uint8_t>::max()) {
     refuse(path, value, "must be one of its enumerators");
   }
@@ -98,6 +98,9 @@ template <>
 inline constexpr std::size_t oldest_size<bagjit_request> = offsetof(bagjit_request, choices);
 template <>
 inline constexpr std::size_t oldest_size<bagjit_report> = offsetof(bagjit_report, unknown);
+template <>
+inline constexpr std::size_t oldest_size<bagjit_feature_columns> = offsetof(bagjit_feature_columns,
+                                                                            pooling);
 
 // The `struct_size` at `source`, once it is known to be plausible.
 std::size_t checked_size(const void* source, std::size_t oldest, const Path& path);

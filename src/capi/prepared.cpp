@@ -1,22 +1,17 @@
 // The prepared operations of bagjit.h.
+#include "capi/prepared.hpp"
+
 #include <memory>
 
-#include "capi/arguments.hpp"
-
 using bagjit::capi::Arguments;
-using bagjit::capi::CallbackExecutor;
-using bagjit::capi::guarded;
+using bagjit::capi::keep_executor;
 using bagjit::capi::required;
 using bagjit::capi::run;
+using bagjit::capi::run_request;
 
 struct bagjit_prepared_forward {
   std::shared_ptr<bagjit::Executor> executor;  // shared with the operations tuned from this one
   bagjit::PreparedForward operation;
-};
-
-struct bagjit_prepared_model {
-  std::shared_ptr<bagjit::Executor> executor;
-  bagjit::PreparedModel operation;
 };
 
 struct bagjit_prepared_scores {
@@ -28,38 +23,6 @@ struct bagjit_prepared_training {
   std::shared_ptr<bagjit::Executor> executor;
   bagjit::PreparedTraining operation;
 };
-
-namespace {
-
-// Gives `how` an executor that outlives the call's arguments.
-std::shared_ptr<bagjit::Executor> keep_executor(bagjit::Execution& how) {
-  if (how.executor == nullptr) return nullptr;
-  auto kept = std::make_shared<CallbackExecutor>(static_cast<CallbackExecutor&>(*how.executor));
-  how.executor = kept.get();
-  return kept;
-}
-
-template <std::size_t features, class Body>
-[[gnu::noinline]] bagjit::Report on_stack(const bagjit_request* request, Body& body) {
-  // NOLINTNEXTLINE(*-member-init): raw memory
-  alignas(std::max_align_t) std::array<std::byte, features * sizeof(bagjit::FeatureInput)> buffer;
-  Arguments in(buffer);
-  return body(in, in.one(request, "request"));
-}
-
-// Runs body(arguments, request). Only a request of many features takes much of the stack.
-template <class Body>
-bagjit_status run_request(const bagjit_request* request, bagjit_report* report,
-                          Body body) noexcept {
-  return guarded([&] {
-    bagjit::capi::report_to(report, [&] {
-      const bool few = bagjit::capi::load(request, "request").feature_count <= 64;
-      return few ? on_stack<64>(request, body) : on_stack<512>(request, body);
-    });
-  });
-}
-
-}  // namespace
 
 bagjit_status bagjit_prepared_forward_create(const bagjit_table* tables, int64_t table_count,
                                              const bagjit_feature* features, int64_t feature_count,
@@ -172,57 +135,5 @@ bagjit_status bagjit_prepared_training_step(bagjit_prepared_training* prepared,
   return run_request(request, report, [&](Arguments& in, const bagjit::Request& read) {
     return required(prepared, "prepared")
         .operation.step(read, in.one(grad_output, "grad_output"), in.optional(options, "options"));
-  });
-}
-
-bagjit_status bagjit_prepared_model_open(const char* path, const bagjit_signature* signature,
-                                         bagjit_loading loading, const bagjit_execution* execution,
-                                         bagjit_prepared_model** model) {
-  if (model != nullptr) *model = nullptr;
-  return run(execution, [&](Arguments& in, bagjit::Execution how) {
-    auto& result = required(model, "model");
-    if (execution == nullptr) how.threads = 1;
-    result = new bagjit_prepared_model{
-        keep_executor(how),
-        bagjit::PreparedModel(&required(path, "path"), in.one(signature, "signature"),
-                              bagjit::capi::read_enum<bagjit::Loading>(loading, "loading"), how)};
-  });
-}
-
-void bagjit_prepared_model_destroy(bagjit_prepared_model* model) { delete model; }
-
-bagjit_status bagjit_prepared_model_run(const bagjit_prepared_model* model,
-                                        const bagjit_request* request,
-                                        const bagjit_mutable_matrix* output,
-                                        bagjit_report* report) {
-  return run_request(request, report, [&](Arguments& in, const bagjit::Request& read) {
-    return required(model, "model").operation.run(read, in.one(output, "output"));
-  });
-}
-
-bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model, const char* path) {
-  return guarded([&] { required(model, "model").operation.update(&required(path, "path")); });
-}
-
-uint64_t bagjit_prepared_model_version(const bagjit_prepared_model* model) {
-  return model == nullptr ? 0 : model->operation.version();
-}
-
-int64_t bagjit_prepared_model_output_width(const bagjit_prepared_model* model) {
-  return model == nullptr ? 0 : model->operation.output_width();
-}
-
-int64_t bagjit_prepared_model_feature_count(const bagjit_prepared_model* model) {
-  return model == nullptr ? 0 : std::ssize(model->operation.features());
-}
-
-bagjit_status bagjit_prepared_model_feature(const bagjit_prepared_model* model, int64_t feature,
-                                            bagjit_feature_columns* columns) {
-  return guarded([&] {
-    const auto all = required(model, "model").operation.features();
-    if (feature < 0 || feature >= std::ssize(all))
-      bagjit::capi::refuse("feature", feature, "must be one of the model's");
-    const auto& [name, first, width] = all[feature];
-    bagjit::capi::Output(columns, "columns").store({0, name.c_str(), first, width});
   });
 }

@@ -38,7 +38,7 @@ auto about_file(const char* action, const std::string& path, Body body) {
   } catch (const std::system_error& error) {
     throw Error(code_of(error.code()), at() + error.code().message());
   } catch (const Error& error) {
-    throw Error(error.code(), at() + error.what());
+    throw Error(error.exact_code(), at() + error.what());
   }
 }
 

@@ -3,15 +3,19 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "bagjit/runtime.hpp"
+#include "files/progress.hpp"
 #include "kernel/integers.hpp"
 
 namespace bagjit::safetensors {
 namespace {
 
 constexpr std::size_t least_on_huge_pages = 2 << 20;
+constexpr std::size_t most_read_at_once = 16 << 20;
 
 MappedFile parsed(const std::shared_ptr<const void>& pages, std::size_t size) {
   return {parse({static_cast<const std::byte*>(pages.get()), size}), pages};
@@ -27,6 +31,53 @@ std::shared_ptr<void> allocate(std::size_t size) {
 }
 
 }  // namespace
+
+std::shared_ptr<void> zeroed_memory(std::size_t bytes) {
+  std::shared_ptr<void> memory = allocate(bytes);
+  if (bytes < least_on_huge_pages) std::memset(memory.get(), 0, bytes);
+  return memory;
+}
+
+// Each step ends with one of the source's huge pages, so that none is split.
+void move_bytes(void* target, const void* source, std::size_t bytes) noexcept {
+  for (std::size_t done = 0; done < bytes;) {
+    const char* const from = static_cast<const char*>(source) + done;
+    const std::size_t into_page = reinterpret_cast<std::uintptr_t>(from) % least_on_huge_pages;
+    const std::size_t step = std::min(bytes - done, least_on_huge_pages - into_page);
+    std::memcpy(static_cast<char*>(target) + done, from, step);
+    MappedFile::discard(from, step);
+    done += step;
+  }
+}
+
+void Room::allow_writes() {
+  if (read_only.empty()) return;
+  files::require_success(mprotect(read_only.data(), read_only.size(), PROT_READ | PROT_WRITE) == 0);
+  read_only = {};
+}
+
+Room MappedFile::move_to_room(const void* start, std::size_t bytes, std::size_t room) const {
+  const std::size_t page = getpagesize();
+  if (mapped_from == nullptr || bytes < page) {
+    Room own{zeroed_memory(room)};
+    move_bytes(own.memory.get(), start, bytes);
+    return own;
+  }
+  const std::size_t offset =
+      static_cast<const char*>(start) - static_cast<const char*>(pages.get());
+  const std::size_t before = offset % page;
+  const std::size_t size = before + room;
+  void* const all = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  files::require_success(all != MAP_FAILED);
+  const std::shared_ptr<void> owner(all, [size](void* first) { munmap(first, size); });
+  const std::span shared(static_cast<std::byte*>(all), (before + bytes) / page * page);
+  files::require_success(mmap(all, shared.size(), PROT_READ,
+                              MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, *mapped_from,
+                              static_cast<off_t>(offset - before)) != MAP_FAILED);
+  const std::size_t done = shared.size() - before;
+  std::memcpy(std::to_address(shared.end()), static_cast<const char*>(start) + done, bytes - done);
+  return {{owner, shared.data() + before}, shared};
+}
 
 void MappedFile::allow_writes() {
   if (read_only_bytes == 0) return;
@@ -61,6 +112,10 @@ MappedFile OpenFile::map() const {
   return file;
 }
 
+std::shared_ptr<const files::Descriptor> OpenFile::duplicate() const {
+  return std::make_shared<files::Descriptor>(fcntl(file_, F_DUPFD_CLOEXEC, 0));
+}
+
 MappedFile OpenFile::read() const {
   static_cast<void>(read_header_length());  // so that a large file of another kind is not read
   const std::shared_ptr<void> memory = allocate(size_);
@@ -83,11 +138,13 @@ std::size_t OpenFile::read_header_length() const {
 void OpenFile::read_into(void* memory, std::size_t offset, std::size_t size) const {
   auto* const bytes = static_cast<char*>(memory);
   for (std::size_t done = 0; done < size;) {
+    const std::size_t step = std::min(size - done, most_read_at_once);
     const ssize_t count = files::uninterrupted(
-        [&] { return pread(file_, bytes + done, size - done, static_cast<off_t>(offset + done)); });
+        [&] { return pread(file_, bytes + done, step, static_cast<off_t>(offset + done)); });
     files::require_success(count >= 0);
     if (count == 0) throw FormatError("the file was truncated while it was read");
     done += count;
+    files::note_progress(count);
   }
 }
 

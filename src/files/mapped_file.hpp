@@ -9,15 +9,31 @@
 
 namespace bagjit::safetensors {
 
+// On a cache line, and on huge pages if it is large. Those take memory only once they are written.
+std::shared_ptr<void> zeroed_memory(std::size_t bytes);
+// Copies, and gives back the source's memory as it goes.
+void move_bytes(void* target, const void* source, std::size_t bytes) noexcept;
+
+// Memory that starts with some of a file's bytes, and goes on with zeros.
+struct Room {
+  void allow_writes();  // as in MappedFile
+
+  std::shared_ptr<void> memory{};
+  std::span<std::byte> read_only{};
+};
+
 struct MappedFile : Contents {
   // A mapping is read-only until this is called. A page that is then written becomes the process's
   // own, and the file stays as it is.
   void allow_writes();
   // Gives back the memory of bytes that will not be read again.
   static void discard(const void* start, std::size_t bytes);
+  // A mapping's pages stay shared there. The bytes must not be read here again.
+  [[nodiscard]] Room move_to_room(const void* start, std::size_t bytes, std::size_t room) const;
 
   std::shared_ptr<const void> pages;  // the tensors point into them
   std::size_t read_only_bytes = 0;
+  std::shared_ptr<const files::Descriptor> mapped_from{};  // which `move_to_room` needs
 };
 
 // These throw Error or std::system_error, which do not name the path.
@@ -26,6 +42,7 @@ class OpenFile {
   explicit OpenFile(const std::string& path);
 
   [[nodiscard]] MappedFile map() const;
+  [[nodiscard]] std::shared_ptr<const files::Descriptor> duplicate() const;
   // A copy, on huge pages if it is large.
   [[nodiscard]] MappedFile read() const;
   [[nodiscard]] std::map<std::string, std::string> read_metadata() const;

@@ -191,10 +191,12 @@ Contents parse(std::span<const std::byte> file) {
   return contents;
 }
 
+std::string json_string(const std::string& text) {
+  return Json(text).dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
 std::string quoted(const std::string& name) {
-  return Json(name.substr(0, 100))
-      .dump(-1, ' ', true, Json::error_handler_t::replace)
-      .substr(0, 102);
+  return json_string(name.substr(0, 100)).substr(0, 102);
 }
 
 std::string header_for(std::span<const Entry> entries,

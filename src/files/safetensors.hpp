@@ -59,6 +59,8 @@ std::string header_for(std::span<const Entry> entries,
 
 // A name from a file, shortened and with its control characters escaped.
 std::string quoted(const std::string& name);
+// The same, whole, which is JSON.
+std::string json_string(const std::string& text);
 
 // Throws Error, and then leaves an earlier file as it was.
 void save(const std::string& path, const Contents& contents);

@@ -11,6 +11,7 @@ struct Overlay {
   IdIndex places;
   const void* rows = nullptr;  // dense
   std::int64_t count = 0;
+  const void* default_row = nullptr;  // if it is among them
 };
 
 }  // namespace bagjit

@@ -2,8 +2,11 @@
 #include <bit>
 #include <numeric>
 
+#include "bagjit/ids.hpp"
+#include "files/progress.hpp"
 #include "files/replace_file.hpp"
 #include "model/chain.hpp"
+#include "model/extras.hpp"
 #include "model/hashes.hpp"
 #include "model/table_source.hpp"
 #include "model/tensors.hpp"
@@ -17,11 +20,6 @@ using files::Description;
 using safetensors::Entry;
 using Hashes = std::vector<std::uint64_t>;
 using RowList = std::vector<std::int64_t>;
-
-template <class T>
-std::string_view bytes_of(std::span<const T> values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
-}
 
 // Where each tensor starts. The format allows no gaps, so those whose rows need the most alignment
 // go first, and the size of each keeps the next one aligned.
@@ -45,6 +43,7 @@ class Placement {
   [[nodiscard]] std::size_t start_of(const files::TableForm& table, const char* part) const {
     return starts_.at(table.tensor(part));
   }
+  [[nodiscard]] std::size_t start_of(const Entry& entry) const { return starts_.at(entry.name); }
 
  private:
   std::array<std::vector<Entry>, 7> by_alignment_;
@@ -52,39 +51,67 @@ class Placement {
   std::map<std::string, std::size_t> starts_;
 };
 
+files::StoredFeature described(const ModelFeature& given) {
+  files::StoredFeature stored{given.name, given.feature, given.include_last_offset, given.sequence};
+  const std::span<const float> weights = std::exchange(stored.feature.position_weights, {});
+  if (checked({"position_weights"}, weights).width == 0) return stored;
+  require_finite_positions(given);
+  stored.position_weights = blob_of(bytes_in(weights));
+  stored.feature.weighted = false;
+  return stored;
+}
+
+// Lays out the hashes of a table's rows for its next description, with room for all that it stores.
+void keep_hashes(Hashes& kept, const files::StoredTable& before, const files::StoredTable& after,
+                 const RowList& changed, const Hashes& hashes) noexcept {
+  const std::uint64_t last = before.default_row ? kept.back() : 0;
+  kept.resize(after.stored_rows());
+  if (after.default_row) kept.back() = last;
+  for (std::size_t i = 0; i < changed.size(); ++i) kept[after.position_of(changed[i])] = hashes[i];
+}
+
 class Export {
  public:
   Export(const Model& model, const Execution& execution) {
     std::vector<Table> tables;
-    for (const ModelTable& each : model.tables) tables.push_back(each.table);
+    for (const ModelTable& each : model.tables) tables.push_back(TableSource::checkable(each));
     features_for(std::ssize(tables), {});  // checks their number
     require_at_most("features", std::ssize(model.features), max_tables);
     with_call(execution, [&](Call& call) { CheckedTables(call.arena, tables); });
-    description.features = model.features;
+    require_at_most("attachments", std::ssize(model.attachments), max_tables);
+    for (const ModelFeature& feature : model.features)
+      description.features.push_back(described(feature));
+    for (const auto& [name, bytes] : model.attachments)
+      description.attachments.push_back({name, blob_of(bytes)});
     for (const ModelTable& table : model.tables) {
       if (model.features.empty())
         description.features.push_back({table.name, {std::ssize(sources_)}});
-      description.tables.push_back(sources_.emplace_back(table, execution).description());
+      description.tables.push_back(sources_.emplace_back(table, window_, execution).description());
     }
     if (const auto fault = files::inconsistency(description))
       throw Error(ErrorCode::invalid_argument, *fault);
+    extras_ = extras_of(description);
+    bytes_of_extras_ = extras_of(model);
   }
+  Export(const Export&) = delete;
 
   // `kept` is null, or gets the hash of each row of each table.
   void save_whole(const std::string& path, std::vector<Hashes>* kept) {
     require_place_for_model(path);
     for (const files::StoredTable& table : description.tables) {
-      add_tensors(table, table.rows);
+      add_tensors(table, table.stored_rows());
       if (table.keying == files::Keying::row_map) placement_.add(row_map_entry(table));
-      if (kept != nullptr) kept->emplace_back(table.rows);
+      if (kept != nullptr) kept->emplace_back(table.stored_rows());
     }
+    written_extras_.resize(extras_.size());
+    std::iota(written_extras_.begin(), written_extras_.end(), 0);
     write_file(path, [&](std::size_t t, const files::Replacement& file) {
       files::StoredTable& table = description.tables[t];
       if (const auto& map = sources_[t].table().row_map)
-        file.write(bytes_of(*map), placement_.start_of(table, "row_map"));
+        file.write(bytes_in(*map), placement_.start_of(table, "row_map"));
       write_rows(t, nullptr, file, [&](std::int64_t row, std::uint64_t hash) {
         table.hash += hash;
-        if (kept != nullptr) (*kept)[t][row] = hash;
+        if (kept != nullptr) (*kept)[t][table.position_of(row)] = hash;
       });
     });
   }
@@ -100,13 +127,21 @@ class Export {
     std::vector<Hashes> hashes(sources_.size());
     std::int64_t count = 0;
     for (std::size_t t = 0; t < sources_.size(); ++t) {
+      const files::StoredTable& before = base.tables[t];
+      files::StoredTable& table = description.tables[t];
       read_rows(t, nullptr, [&](std::int64_t row, std::uint64_t hash) {
-        if (hash != kept[t][row]) changed[t].push_back(row);
+        if (before.holds(row) && hash == kept[t][before.position_of(row)]) {
+          table.hash += hash;
+        } else {
+          changed[t].push_back(row);
+        }
       });
-      description.tables[t].hash = base.tables[t].hash;
+      // For its capacity, so that a table that fills up is not copied again and again.
+      if (table.stored_rows() > before.stored_rows()) kept[t].reserve(table.rows);
       if (changed[t].empty()) continue;
-      add_tensors(description.tables[t], std::ssize(changed[t]));
-      placement_.add(row_numbers_entry(description.tables[t], std::ssize(changed[t])));
+      require_at_most("rows in one table of a delta", std::ssize(changed[t]), max_capacity);
+      add_tensors(table, std::ssize(changed[t]));
+      placement_.add(row_numbers_entry(table, std::ssize(changed[t])));
       count += std::ssize(changed[t]);
     }
     // A caller who was interrupted just as the last call returned cannot tell, and makes it again.
@@ -115,17 +150,17 @@ class Export {
       if (const auto rows = chain.rows_if_last(path)) return *rows;
     }
     chain.prepare_to_add(path);
+    written_extras_ = changed_extras(base, description);
     write_file(path, [&](std::size_t t, const files::Replacement& file) {
       if (changed[t].empty()) return;
       files::StoredTable& table = description.tables[t];
-      file.write(bytes_of<std::int64_t>(changed[t]), placement_.start_of(table, "rows"));
-      write_rows(t, &changed[t], file, [&](std::int64_t row, std::uint64_t hash) {
-        table.hash += hashes[t].emplace_back(hash) - kept[t][row];
+      file.write(bytes_in<std::int64_t>(changed[t]), placement_.start_of(table, "rows"));
+      write_rows(t, &changed[t], file, [&](std::int64_t /*row*/, std::uint64_t hash) {
+        table.hash += hashes[t].emplace_back(hash);
       });
     });
-    for (std::size_t t = 0; t < sources_.size(); ++t) {
-      for (std::size_t i = 0; i < changed[t].size(); ++i) kept[t][changed[t][i]] = hashes[t][i];
-    }
+    for (std::size_t t = 0; t < sources_.size(); ++t)
+      keep_hashes(kept[t], base.tables[t], description.tables[t], changed[t], hashes[t]);
     chain.add(base.version, description.version, count);
     return count;
   }
@@ -141,17 +176,31 @@ class Export {
   // The header goes last, since it holds the hashes.
   template <class WriteTable>
   void write_file(const std::string& path, WriteTable write_table) {
+    for (const std::size_t i : written_extras_) placement_.add(extras_[i].entry);
     placement_.settle(description);
+    sums_written_.resize(sources_.size());
     files::Replacement file(path);
     for (std::size_t t = 0; t < sources_.size(); ++t) write_table(t, file);
+    for (const std::size_t i : written_extras_) write_extra(i, file);
     for (std::size_t t = 0; t < sources_.size(); ++t) require_unchanged(t);
     description.version = version_of(description);
+    description.delta_hash = hash_of_delta(description, sums_written_);
     file.write(placement_.header(description), 0);
     file.commit();
   }
 
+  void write_extra(std::size_t i, const files::Replacement& file) const {
+    const auto& [entry, blob] = extras_[i];
+    file.write(bytes_of_extras_[i], placement_.start_of(entry));
+    if (blob_of(bytes_of_extras_[i]) == blob) return;
+    throw Error(ErrorCode::invalid_argument,
+                safetensors::quoted(entry.name) + " changed while it was saved: save a copy");
+  }
+
   // If a second reading agrees with the first, the file holds the model as it was between them.
+  // Whoever streams a table sees to that.
   void require_unchanged(std::size_t t) {
+    if (sources_[t].is_streamed()) return;
     std::uint64_t sum = 0;
     read_rows(t, nullptr, [&](std::int64_t /*row*/, std::uint64_t hash) { sum += hash; });
     if (sum == description.tables[t].hash && sources_[t].has_same_keys()) return;
@@ -166,15 +215,18 @@ class Export {
   void read_rows(
       std::size_t t, const RowList* chosen, Note note, Take take = [](std::int64_t) {}) {
     const TableSource& source = sources_[t];
-    const std::int64_t count = chosen != nullptr ? std::ssize(*chosen) : source.description().rows;
+    const files::StoredTable& table = source.description();
+    const std::int64_t count = chosen != nullptr ? std::ssize(*chosen) : table.stored_rows();
     RowList& rows = piece_.rows;
     for (std::int64_t done = 0; done < count; done += std::ssize(rows)) {
       rows.resize(std::min(count - done, source.rows_at_once()));
       std::iota(rows.begin(), rows.end(), done);
+      rows.back() = table.row_at(rows.back());
       if (chosen != nullptr) std::copy_n(chosen->begin() + done, rows.size(), rows.begin());
       source.read(piece_);
       for (std::int64_t i = 0; i < std::ssize(rows); ++i) note(rows[i], source.hash_of(piece_, i));
       take(done);
+      files::note_progress(std::ssize(piece_.bytes));
     }
   }
 
@@ -182,16 +234,25 @@ class Export {
   void write_rows(std::size_t t, const RowList* chosen, const files::Replacement& file, Note note) {
     const TableSource& source = sources_[t];
     const files::StoredTable& table = description.tables[t];
-    read_rows(t, chosen, note, [&](std::int64_t done) {
+    const auto note_and_add = [&](std::int64_t row, std::uint64_t hash) {
+      note(row, hash);
+      sums_written_[t] += hash;
+    };
+    read_rows(t, chosen, note_and_add, [&](std::int64_t done) {
       source.require_finite(piece_);
       file.write(piece_.bytes, placement_.start_of(table, "weight") + done * source.row_bytes());
       if (table.keying == files::Keying::ids)
-        file.write(bytes_of<std::int64_t>(piece_.ids),
+        file.write(bytes_in<std::int64_t>(piece_.ids),
                    placement_.start_of(table, "ids") + done * 8);
     });
   }
 
+  TableSource::Window window_;
   std::vector<TableSource> sources_;
+  std::vector<Extra> extras_;
+  std::vector<std::string_view> bytes_of_extras_;
+  std::vector<std::size_t> written_extras_;
+  Hashes sums_written_;  // of each table's rows in this file
   TableSource::Piece piece_;
   Placement placement_;
 };

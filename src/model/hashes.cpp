@@ -38,13 +38,22 @@ std::uint64_t version_of(const files::Description& description) {
   for (const files::StoredTable& table : description.tables) {
     take(table.name, table.format, table.rows, table.width, table.keying, table.map_size,
          table.map_hash, std::bit_cast<std::uint32_t>(table.scale), table.used_rows, table.hash);
+    if (table.only_used) take("only_used", table.default_row);
   }
-  for (const auto& [name, feature, include_last_offset] : description.features) {
+  for (const auto& [name, feature, include_last_offset, sequence, weights] : description.features) {
     take(name, feature.table, feature.pooling, feature.weighted, feature.padding_idx.has_value(),
          feature.padding_idx.value_or(0));
     if (include_last_offset) take("include_last_offset");
+    if (sequence) take("sequence");
+    if (weights) take("position_weights", weights->bytes, weights->hash);
   }
+  for (const auto& [name, blob] : description.attachments) take(name, blob.bytes, blob.hash);
   return hash;
+}
+
+std::uint64_t hash_of_delta(const files::Description& delta, std::span<const std::uint64_t> sums) {
+  return hash_bytes(scramble(delta.base.value_or(0)) ^ delta.version, sums.data(),
+                    std::ssize(sums) * 8);
 }
 
 }  // namespace bagjit

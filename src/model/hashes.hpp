@@ -17,4 +17,7 @@ std::uint64_t hash_row(std::int64_t row, std::optional<std::int64_t> id, const v
 
 std::uint64_t version_of(const files::Description& description);
 
+// `sums` has for each table the sum of the hashes of the delta's own rows.
+std::uint64_t hash_of_delta(const files::Description& delta, std::span<const std::uint64_t> sums);
+
 }  // namespace bagjit

@@ -3,85 +3,28 @@
 // Runs find their plan through one pointer. A delta first swaps in a plan that reads its rows from
 // the delta itself. Once no run has the old plan, nothing reads those rows in the tables, so they
 // are rewritten there, and a plain plan is swapped back in. No table is ever held twice.
-#include "batch/request.hpp"
+#include <algorithm>
+
+#include "model/callers_code.hpp"
 #include "model/finite.hpp"
+#include "model/served_version.hpp"
 #include "model/stored_model.hpp"
-#include "plan/kept_plan.hpp"
 #include "runtime/readers.hpp"
 
 namespace bagjit {
 namespace {
 
-struct Version {
-  std::uint64_t number;
-  KeptPlan kept;
+// A server's object, with the attachments that it may refer to.
+struct Built {
+  std::shared_ptr<const HeldExtras> extras;
+  std::shared_ptr<void> object{};
 };
 
-std::vector<FeatureColumns> columns_of(const Model& model) {
-  std::vector<FeatureColumns> all;
-  std::int64_t first = 0;
-  for (const ModelFeature& named : model.features) {
-    const std::int64_t width = model.tables[named.feature.table].table.weight.width;
-    all.push_back({named.name, std::exchange(first, first + width), width});
-  }
-  return all;
-}
-
-bool is_unpooled(const ModelFeature& named) { return named.feature.pooling == Pooling::none; }
-
-std::vector<Feature> served_features(const Model& model) {
-  const bool pools = !std::ranges::all_of(model.features, is_unpooled);
-  std::vector<Feature> all;
-  for (const ModelFeature& named : model.features) {
-    Feature& feature = all.emplace_back(named.feature);
-    if (pools && is_unpooled(named)) {
-      const Table& table = model.tables[feature.table].table;
-      feature.pooling = Pooling::sum;
-      feature.whole_values = true;
-      if (table.ids == nullptr && !table.hashed) feature.padding_idx.reset();  // read as stored
-    }
-    feature.weighted &= feature.pooling == Pooling::sum;
-  }
-  return all;
-}
-
-// What a request would mean differently to the two, or null.
-const char* difference_in_meaning(const Feature& was, const Table& old_table, const Feature& is,
-                                  const Table& table) {
-  if (old_table.weight.width != table.weight.width) return "width";
-  if (was.pooling != is.pooling) return "pooling";
-  if (old_table.hashed != table.hashed || (old_table.ids == nullptr) != (table.ids == nullptr))
-    return "keys (rows, hashed or ids)";
-  if (was.padding_idx != is.padding_idx) return "padding_idx";
-  return was.weighted != is.weighted ? "sample weights" : nullptr;
-}
-
-// Callers must be able to go on with the same requests and outputs.
-void require_same_interface(const Model& before, const Model& after) {
-  const auto refuse = [](const std::string& where) {
-    throw Error(ErrorCode::wrong_base, "its features differ from those being served in " + where +
-                                           ": open it as a new PreparedModel");
-  };
-  if (!std::ranges::equal(before.features, after.features, {}, &ModelFeature::name,
-                          &ModelFeature::name))
-    refuse("their names or order");
-  const std::vector<Feature> was = served_features(before);
-  const std::vector<Feature> is = served_features(after);
-  for (std::size_t i = 0; i < is.size(); ++i) {
-    if (const char* const what = difference_in_meaning(was[i], before.tables[was[i].table].table,
-                                                       is[i], after.tables[is[i].table].table))
-      refuse(std::string("the ") + what + " of " + safetensors::quoted(after.features[i].name));
-  }
-}
-
-// Saving refuses such rows, but a file may have another writer. It can be opened, so that its other
-// rows are not lost, and never replaces what is being served.
-void require_finite(const Model& model) {
-  for (const ModelTable& named : model.tables) {
-    const Matrix& weight = named.table.weight;
-    if (const auto row = first_not_finite(weight.format, weight.width, weight.data, weight.rows))
-      refuse_row(named.name, *row, not_finite);
-  }
+// Saving refuses such values, but a file may have another writer. It can be opened, so that its
+// other rows are not lost, and never replaces what is being served.
+void require_finite(const StoredModel& stored) {
+  stored.require_finite();
+  std::ranges::for_each(stored.model().features, require_finite_positions);
 }
 
 void require_finite(const Delta& delta) {
@@ -90,33 +33,36 @@ void require_finite(const Delta& delta) {
     if (const auto i = first_not_finite(table.format, table.width, change.bytes, change.count))
       refuse_row(table.name, read<std::int64_t>(change.rows, *i), not_finite);
   }
+  std::ranges::for_each(delta.result.features, require_finite_positions);
 }
 
 }  // namespace
 
 class PreparedModel::State {
  public:
-  State(const std::string& path, const Signature& signature, Loading loading,
-        const Execution& execution)
-      : signature_(signature),
-        loading_(loading),
-        execution_(execution),
-        stored_(std::make_unique<StoredModel>(OpenedFile(path, loading))),
+  State(const std::string& path, const Signature& signature, const ModelOptions& options)
+      : options_(options),
+        stored_(std::make_unique<StoredModel>(OpenedFile(path, options.loading))),
+        service_(stored_->model(), signature, options.execution),
         columns_(columns_of(stored_->model())),
-        owned_(prepare(*stored_)),
+        owned_(std::make_unique<ServedVersion>(service_, stored_->model(), stored_->version())),
         current_(owned_.get()) {
-    if (signature.winners)
-      fail(ErrorCode::invalid_argument, "signature.winners: must not be set, since nothing trains");
+    for (const FeatureColumns& feature : columns_) width_ += feature.sequence ? 0 : feature.width;
+    owned_->object = build(stored_->description(), stored_->extras(), false);
   }
 
-  Report run(const Request& request, const MutableMatrix& output) const {
+  ModelReport run(const Request& request, const MutableMatrix& output,
+                  std::span<const MutableMatrix> sequences) const {
     const Readers::Inside inside(readers_);
-    return run_request(current_.load()->kept.plan, request, output, {}, nullptr);
+    const ServedVersion& version = *current_.load();
+    ModelReport report{version.run(request, output, sequences), version.object};
+    report.version = version.number;
+    return report;
   }
 
   void update(const std::string& path) {
     const std::scoped_lock only_writer(readers_.writer());
-    OpenedFile file(path, loading_);
+    OpenedFile file(path, options_.loading);
     file.description.base ? apply(std::move(file)) : swap(std::move(file));
   }
 
@@ -126,76 +72,111 @@ class PreparedModel::State {
   }
   [[nodiscard]] std::span<const FeatureColumns> columns() const { return columns_; }
 
- private:
-  // With a delta, the plan is for its result.
-  [[nodiscard]] std::unique_ptr<Version> prepare(const StoredModel& stored,
-                                                 const Delta* delta = nullptr,
-                                                 bool overlaid = false) const {
-    std::vector<Table> tables;
-    std::vector<const Overlay*> overlays;
-    for (std::size_t t = 0; t < stored.model().tables.size(); ++t) {
-      Table& table = tables.emplace_back(stored.model().tables[t].table);
-      if (delta != nullptr) table.scale = delta->file.description.tables[t].scale;
-      if (!overlaid) continue;
-      const std::optional<Overlay>& overlay = delta->changes[t].overlay;
-      overlays.push_back(overlay ? &*overlay : nullptr);
+  [[nodiscard]] std::int64_t output_width() const { return width_; }
+
+  [[nodiscard]] std::vector<FeatureCounts> counts() const {
+    std::vector<FeatureCounts> all(columns_.size());
+    for (unsigned group = 0; group < FeatureTallies::groups; ++group) {
+      const FeatureTallies::Tally* tally = service_.tallies.of_group(group);
+      for (FeatureCounts& counts : all) {
+        counts.unknown += tally->unknown;  // first, so that it never passes `ids`
+        counts.ids += tally->ids;
+        counts.skipped += tally++->skipped;
+      }
     }
-    return std::unique_ptr<Version>(new Version{
-        delta != nullptr ? delta->file.description.version : stored.version(),
-        {tables, served_features(stored.model()), signature_, execution_, nullptr, overlays}});
+    return all;
+  }
+
+ private:
+  // The last step of an update that can fail.
+  [[nodiscard]] std::shared_ptr<void> build(const files::Description& next,
+                                            const HeldExtras& extras, bool is_update = true) {
+    if (options_.build == nullptr) return nullptr;
+    const auto built = std::make_shared<Built>(Built{std::make_shared<HeldExtras>(extras)});
+    const NewVersion version{next.version, extras.attachments(next),
+                             is_update && next.attachments == stored_->description().attachments,
+                             is_update ? built_.lock()->object : nullptr, built->extras};
+    run_callers_code([&] { built->object = options_.build(version); });
+    built_ = built;
+    return {built, built->object.get()};
   }
 
   // `next` gets the version that it replaces, which no run uses any more.
-  void publish(std::unique_ptr<Version>& next) {
+  void publish(std::unique_ptr<ServedVersion>& next) {
     owned_.swap(next);
     current_ = owned_.get();
     readers_.wait_for_earlier();
   }
 
+  void note_rows(std::span<const FeatureColumns> next) {
+    for (std::size_t f = 0; f < next.size(); ++f) {
+      if (columns_[f].rows != next[f].rows) std::atomic_ref(columns_[f].rows) = next[f].rows;
+    }
+  }
+
   void swap(OpenedFile file) {
     auto next = std::make_unique<StoredModel>(std::move(file));
     require_same_interface(stored_->model(), next->model());
-    require_finite(next->model());
-    auto version = prepare(*next);
+    require_finite(*next);
+    next->succeed(*stored_);
+    const std::vector<FeatureColumns> columns = columns_of(next->model());
+    auto version = std::make_unique<ServedVersion>(service_, next->model(), next->version());
+    version->object = build(next->description(), next->extras());
     const NoFork no_fork;
     stored_.swap(next);
+    note_rows(columns);
     publish(version);
   }
 
   void apply(OpenedFile file) {
     Delta delta = stored_->check(std::move(file));
     require_finite(delta);
-    auto meanwhile = prepare(*stored_, &delta, true);
-    auto afterwards = prepare(*stored_, &delta);
+    std::vector<const Overlay*> overlays;
+    for (const Change& change : delta.changes)
+      overlays.push_back(change.overlay ? &*change.overlay : nullptr);
+    const files::Description& next = delta.file.description;
+    const std::vector<FeatureColumns> columns = columns_of(delta.result);
+    auto meanwhile =
+        std::make_unique<ServedVersion>(service_, delta.result, next.version, overlays);
+    auto afterwards = std::make_unique<ServedVersion>(service_, delta.result, next.version);
+    stored_->stage(delta);
+    meanwhile->object = afterwards->object = build(next, delta.extras);
     const NoFork no_fork;
+    note_rows(columns);
     publish(meanwhile);
     stored_->apply(delta);
     publish(afterwards);
   }
 
-  Signature signature_;
-  Loading loading_;
-  Execution execution_;
+  ModelOptions options_;
   std::unique_ptr<StoredModel> stored_;
+  Service service_;
   std::vector<FeatureColumns> columns_;
-  std::unique_ptr<Version> owned_;
-  alignas(cache_line) std::atomic<const Version*> current_;
+  std::int64_t width_ = 0;
+  std::weak_ptr<Built> built_;  // of the version that is served, which keeps it alive
+  std::unique_ptr<ServedVersion> owned_;
+  alignas(cache_line) std::atomic<const ServedVersion*> current_;
   Readers readers_;
 };
 
 PreparedModel::PreparedModel(const std::string& path, const Signature& signature, Loading loading,
                              const Execution& execution)
+    : PreparedModel(path, signature, ModelOptions{loading, execution}) {}
+
+PreparedModel::PreparedModel(const std::string& path, const Signature& signature,
+                             const ModelOptions& options)
     : state_(guarded([&] {
-        return files::about_file(
-            "", path, [&] { return std::make_unique<State>(path, signature, loading, execution); });
+        return files::about_file("", path,
+                                 [&] { return std::make_unique<State>(path, signature, options); });
       })) {}
 
 PreparedModel::PreparedModel(PreparedModel&& other) noexcept = default;
 PreparedModel& PreparedModel::operator=(PreparedModel&& other) noexcept = default;
 PreparedModel::~PreparedModel() = default;
 
-Report PreparedModel::run(const Request& request, const MutableMatrix& output) const {
-  return guarded([&] { return state_->run(request, output); });
+ModelReport PreparedModel::run(const Request& request, const MutableMatrix& output,
+                               std::span<const MutableMatrix> sequences) const {
+  return guarded([&] { return state_->run(request, output, sequences); });
 }
 
 void PreparedModel::update(const std::string& path) {
@@ -207,8 +188,10 @@ std::span<const FeatureColumns> PreparedModel::features() const noexcept {
   return state_->columns();
 }
 
-std::int64_t PreparedModel::output_width() const noexcept {
-  return features().back().first + features().back().width;
+std::int64_t PreparedModel::output_width() const noexcept { return state_->output_width(); }
+
+std::vector<FeatureCounts> PreparedModel::counts() const {
+  return guarded([&] { return state_->counts(); });
 }
 
 }  // namespace bagjit

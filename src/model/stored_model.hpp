@@ -2,12 +2,9 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 
-#include "bagjit/ids.hpp"
-#include "files/description.hpp"
-#include "files/mapped_file.hpp"
-#include "ids/overlay.hpp"
+#include "model/extras.hpp"
+#include "model/held_table.hpp"
 
 namespace bagjit {
 
@@ -20,19 +17,14 @@ struct OpenedFile : safetensors::MappedFile {
   files::Description description;
 };
 
-// The rows of one table that a delta replaces.
-struct Change {
-  std::int64_t count = 0;
-  const void* rows = nullptr;  // int64, ascending
-  const void* bytes = nullptr;
-  const void* ids = nullptr;  // int64, if the table has them
-  std::optional<Overlay> overlay{};
-};
+void require_own_version(const files::Description& description);
 
 // One that fits its model.
 struct Delta {
   OpenedFile file;
   std::vector<Change> changes{};  // one for each table
+  HeldExtras extras{};
+  Model result{};  // its tables are as they will be
 };
 
 class StoredModel {
@@ -41,26 +33,33 @@ class StoredModel {
   explicit StoredModel(OpenedFile file);
 
   [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const files::Description& description() const { return file_.description; }
+  [[nodiscard]] const HeldExtras& extras() const { return extras_; }
   [[nodiscard]] std::uint64_t version() const { return file_.description.version; }
+  void require_finite() const;
 
   // For a caller whose copies of the tables, scales included, no delta can reach.
   [[nodiscard]] const Model& lend() const;
+  // For a model that replaces `earlier`: it learns which deltas led to its version, and shares the
+  // attachments that they have in common.
+  void succeed(const StoredModel& earlier);
 
   // Does all that can fail, and changes no row.
   [[nodiscard]] Delta check(OpenedFile file);
-  // Readers that go through the delta's overlays may run meanwhile.
+  // After this, readers of the delta's result may run, through its overlays, even during `apply`.
+  void stage(Delta& delta) const noexcept;
   void apply(Delta& delta) noexcept;
 
  private:
-  void add_table(const files::StoredTable& stored);
-  void check_rows(std::size_t table) const;
-  void require_same_scales(const files::Description& next) const;
-  [[nodiscard]] Change check_change(std::size_t table, OpenedFile& file) const;
-  [[nodiscard]] std::uint64_t hash_of(std::size_t table, std::int64_t row) const;
+  [[nodiscard]] std::uint64_t version_if_saved() const;
+  void require_base_of(const files::Description& next) const;
+  void require_same_views(const files::Description& next) const;
 
   OpenedFile file_;
+  std::vector<HeldTable> tables_;
+  HeldExtras extras_;
   Model model_;
-  std::deque<IdMap> id_maps_;
+  std::vector<std::uint64_t> history_;  // the versions that it has had, up to its own
   mutable std::atomic<bool> is_lent_ = false;
 };
 

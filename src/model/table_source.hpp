@@ -11,14 +11,25 @@ namespace bagjit {
 
 class TableSource {
  public:
-  // It refers to `given`, which must have passed forward's checks.
-  TableSource(const ModelTable& given, const Execution& execution);
+  // Rows that `read_rows` gave. Tables take turns with one.
+  struct Window {
+    const ModelTable* table = nullptr;
+    std::int64_t first = 0;
+    std::int64_t count = 0;
+    std::vector<char> bytes;
+  };
+
+  // What must pass forward's checks.
+  static Table checkable(const ModelTable& given);
+  // It refers to `given` and `window`.
+  TableSource(const ModelTable& given, Window& window, const Execution& execution);
 
   // Without its hash.
   [[nodiscard]] const files::StoredTable& description() const { return description_; }
   [[nodiscard]] const Table& table() const { return given_->table; }
   [[nodiscard]] std::int64_t row_bytes() const { return row_bytes_; }
   [[nodiscard]] std::int64_t rows_at_once() const;
+  [[nodiscard]] bool is_streamed() const { return given_->read_rows != nullptr; }
   // Whether the table still has the count of ids and the row map of its description.
   [[nodiscard]] bool has_same_keys() const;
 
@@ -36,10 +47,15 @@ class TableSource {
   void require_finite(const Piece& piece) const;
 
  private:
+  void take_ids();
+  // Some rows from `first` on: at least one, and none that the file leaves out.
+  [[nodiscard]] Matrix rows_from(std::int64_t first) const;
+  [[nodiscard]] float scale_for_fp8() const;
   void convert_rows(Piece& piece, std::int64_t first, std::int64_t count) const;
   [[noreturn]] void refuse(const Piece& piece, std::int64_t position) const;
 
   const ModelTable* given_;
+  Window* window_;
   Execution execution_;
   Rows weight_;
   std::span<const std::int64_t> ids_;

@@ -77,7 +77,7 @@ const void* take_tensor(safetensors::Contents& file, const Entry& expected) {
 void require_all_taken(const safetensors::Contents& file) {
   if (file.tensors.empty()) return;
   throw files::FormatError("tensor " + safetensors::quoted(file.tensors.begin()->first) +
-                           " belongs to no table");
+                           " belongs to no table, feature or attachment");
 }
 
 std::optional<std::string> difference_in_form(const files::Description& from,
@@ -85,13 +85,16 @@ std::optional<std::string> difference_in_form(const files::Description& from,
   if (from.tables.size() != to.tables.size()) return "the number of tables";
   for (std::size_t i = 0; i < to.tables.size(); ++i) {
     const files::StoredTable& table = to.tables[i];
-    if (static_cast<const files::TableForm&>(table) != from.tables[i])
+    files::TableForm form = static_cast<const files::TableForm&>(table);
+    if (table.keying == files::Keying::ids) form.rows = from.tables[i].rows;
+    if (form != from.tables[i])
       return "the name, format, shape or keys of table " + safetensors::quoted(table.name);
   }
-  const auto fields = [](const ModelFeature& named) {
+  const auto fields = [](const files::StoredFeature& named) {
     const Feature& feature = named.feature;
-    return std::tie(named.name, feature.table, feature.pooling, feature.padding_idx,
-                    feature.weighted, named.include_last_offset);
+    return std::tuple(std::string_view(named.name), feature.table, feature.pooling,
+                      feature.padding_idx, feature.weighted, named.include_last_offset,
+                      named.sequence, named.position_weights.has_value());
   };
   if (!std::ranges::equal(from.features, to.features, {}, fields, fields)) return "the features";
   return std::nullopt;

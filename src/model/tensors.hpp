@@ -9,7 +9,12 @@
 
 namespace bagjit {
 
-// With `rows` rows: all of them in a model, and those that changed in a delta.
+template <class T>
+std::string_view bytes_in(std::span<const T> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
+}
+
+// With `rows` rows: those that a model stores, and those that changed in a delta.
 safetensors::Entry weight_entry(const files::TableForm& table, std::int64_t rows);
 safetensors::Entry ids_entry(const files::TableForm& table, std::int64_t rows);
 safetensors::Entry row_numbers_entry(const files::TableForm& table, std::int64_t rows);

@@ -6,6 +6,7 @@
 
 #include "bagjit/prepared.hpp"
 #include "plan/call.hpp"
+#include "plan/served_features.hpp"
 #include "plan/tables.hpp"
 
 namespace bagjit {
@@ -42,6 +43,8 @@ class ForwardPlan {
   ForwardPlan(Call& call, const CheckedTables& tables, std::span<const Feature> features,
               const Signature& signature, Source source);
 
+  void serve(const ServedFeatures& served) { served_ = served; }
+  [[nodiscard]] const ServedFeatures& served() const { return served_; }
   // After this, the plan never changes, and any number of threads may use it.
   void make_every_kernel();
 
@@ -99,6 +102,7 @@ class ForwardPlan {
   std::int64_t most_work_ = 0;
   bool weighted_ = false;
   bool by_position_ = false;
+  ServedFeatures served_;
 };
 
 }  // namespace bagjit

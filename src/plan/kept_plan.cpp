@@ -20,7 +20,8 @@ Call& with_policy(Call& call, const PrefetchPolicy* policy) {
 
 KeptPlan::KeptPlan(std::span<const Table> tables, std::span<const Feature> features,
                    const Signature& signature, const Execution& execution,
-                   const PrefetchPolicy* policy, std::span<const Overlay* const> overlays)
+                   const PrefetchPolicy* policy, std::span<const Overlay* const> overlays,
+                   const ServedFeatures& served)
     : given_features(features_for(std::ssize(tables), features)),
       given_tables(tables.begin(), tables.end()),
       execution(without_workspace(execution)),
@@ -33,6 +34,7 @@ KeptPlan::KeptPlan(std::span<const Table> tables, std::span<const Feature> featu
     if (table.stride < table.row_bytes) refuse::stride(table.name, 0, table.row_bytes, table.rows);
   }
   this->tables.sort_extents();
+  plan.serve(served);
   plan.make_every_kernel();
 }
 

@@ -11,7 +11,8 @@ namespace bagjit {
 struct alignas(cache_line) KeptPlan {
   KeptPlan(std::span<const Table> tables, std::span<const Feature> features,
            const Signature& signature, const Execution& execution,
-           const PrefetchPolicy* policy = nullptr, std::span<const Overlay* const> overlays = {});
+           const PrefetchPolicy* policy = nullptr, std::span<const Overlay* const> overlays = {},
+           const ServedFeatures& served = {});
 
   std::vector<Feature> given_features;
   std::vector<Table> given_tables;

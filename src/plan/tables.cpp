@@ -18,10 +18,13 @@ namespace {
     fail(ErrorCode::invalid_argument, "%s has %ld rows: must have %ld, the capacity of its ids",
          name.text().data(), rows, IdTable::of(*table.ids).capacity());
   }
+  if (table.default_row && table.ids == nullptr)
+    fail(ErrorCode::invalid_argument, "%s: must have ids to have a default_row",
+         name.text().data());
   if (table.hashed && rows == 0)
     fail(ErrorCode::invalid_argument, "%s has no rows: must have some to be hashed",
          name.text().data());
-  return new (arena.array<Keys>(1)) Keys{table.ids, table.hashed, overlay};
+  return new (arena.array<Keys>(1)) Keys{table.ids, table.hashed, overlay, table.default_row};
 }
 
 }  // namespace
@@ -123,7 +126,8 @@ CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables,
       shape.row_map = map.data;
     }
     const Overlay* const overlay = overlays.empty() ? nullptr : overlays[i];
-    if (table.ids != nullptr || table.hashed || overlay != nullptr) [[unlikely]] {
+    if (table.ids != nullptr || table.hashed || table.default_row || overlay != nullptr)
+        [[unlikely]] {
       shape.keys = checked_keys(arena, name, table, overlay);
       have_keys_ = true;
     }

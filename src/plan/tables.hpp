@@ -17,6 +17,7 @@ struct Keys {
   const IdMap* ids = nullptr;
   bool hashed = false;
   const Overlay* overlay = nullptr;  // with one, they become the addresses of rows
+  bool default_row = false;
 
   [[nodiscard]] bool raw() const { return ids != nullptr || hashed; }
   [[nodiscard]] bool by_address() const { return overlay != nullptr; }

@@ -50,6 +50,11 @@ static_assert(same<Decay::l2, Decay::decoupled, Rounding::stochastic, Rounding::
     BAGJIT_NORM_LAYER, BAGJIT_NORM_RMS, BAGJIT_DENSE, BAGJIT_STATE_VERSION));
 static_assert(same<ErrorCode::file_system, ErrorCode::bad_file, ErrorCode::wrong_base>(
     BAGJIT_ERROR_FILE_SYSTEM, BAGJIT_ERROR_BAD_FILE, BAGJIT_ERROR_WRONG_BASE));
+static_assert(same<ErrorCode::already_applied, ErrorCode::too_early>(BAGJIT_ERROR_ALREADY_APPLIED,
+                                                                     BAGJIT_ERROR_TOO_EARLY));
+static_assert(same<KeyKind::rows, KeyKind::hashed, KeyKind::ids>(BAGJIT_KEYS_ROWS,
+                                                                 BAGJIT_KEYS_HASHED,
+                                                                 BAGJIT_KEYS_IDS));
 static_assert(same<Format::fp8_e4m3, Format::fp8_e5m2, Format::fp8_tbe>(BAGJIT_FORMAT_FP8_E4M3,
                                                                         BAGJIT_FORMAT_FP8_E5M2,
                                                                         BAGJIT_FORMAT_FP8_TBE));

@@ -6,10 +6,10 @@ endif()
 find_package(GTest REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
-add_executable(cli_test fixtures_test.cpp harness.cpp output_test.cpp refusals_test.cpp
-                        reports_test.cpp results_test.cpp)
-add_dependencies(cli_test bagjit-bench bagjit-growth)
-set(suites Fixtures Output Refusals Reports Results)
+add_executable(cli_test fixtures_test.cpp harness.cpp model_tool_test.cpp output_test.cpp
+                        refusals_test.cpp reports_test.cpp results_test.cpp)
+add_dependencies(cli_test bagjit-bench bagjit-growth bagjit-model)
+set(suites Fixtures ModelTool Output Refusals Reports Results)
 set(program_dirs $<TARGET_FILE_DIR:bagjit-bench>)
 if(TARGET quickstart)
   target_sources(cli_test PRIVATE examples_test.cpp)

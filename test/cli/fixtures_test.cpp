@@ -94,13 +94,27 @@ TEST_F(Fixtures, ASavedModelAndItsDeltaKeepTheirResultsAndTheirBytes) {
     EXPECT_TRUE(same(result(command + " --update delta").tensors.at("output"),
                      recorded.tensors.at("next.output")));
   }
+  // The base has rows without an id, which are no longer saved. Without that table, it is the same.
   ModelExporter exporter;
-  exporter.save(path("base again"), ModelFile(path("base")).model());
+  exporter.save(path("base_again"), ModelFile(path("base")).model());
   ModelFile file(path("base"));
   file.apply(path("delta"));
-  exporter.save_delta(path("delta again"), file.model());
-  for (const std::string name : {"base", "delta"})
-    EXPECT_TRUE(read_text(path(name + " again")) == read_text(path(name))) << name;
+  exporter.save_delta(path("delta_again"), file.model());
+  EXPECT_EQ(exporter.version(), file.version());
+  for (const std::string name : {"base", "delta"}) {
+    const MappedFile again = safetensors::map_file(path(name + "_again"));
+    for (const MappedFile old = safetensors::map_file(path(name));
+         const auto& [key, tensor] : old.tensors)
+      EXPECT_TRUE(key.starts_with("ids.") || same(again.tensors.at(key), tensor)) << name << key;
+  }
+  for (const std::string base : {"base", "base_again"}) {
+    EXPECT_TRUE(
+        same(result("model " + base + " --input in --update delta_again").tensors.at("output"),
+             recorded.tensors.at("next.output")));
+  }
+  use("test/fixtures/models/unweighted.safetensors", "plain");
+  save_model(path("plain_again"), ModelFile(path("plain")).model());
+  EXPECT_TRUE(read_text(path("plain_again")) == read_text(path("plain")));
 }
 
 TEST_F(Fixtures, ASavedIdMapGoesOnAsRecorded) {

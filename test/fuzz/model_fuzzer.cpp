@@ -47,7 +47,8 @@ void admit(IdMap& map, const Ints& ids) {
   map.end_step();
 }
 
-// A sound model with every kind of key, and a delta in which ids come, go and move.
+// A sound model with every kind of key, and a delta in which ids come, go and move. One table
+// loses an id, and one gets another capacity.
 struct Originals {
   Originals() {
     std::vector<float> values{1, 2, 3, 4, 5, 6, 7, 8};
@@ -60,6 +61,17 @@ struct Originals {
     IdMap map(4);
     model.tables[2].table.hashed = true;
     model.tables[3].table.ids = &map;
+    const Ints ids{1, 0, 2};
+    std::vector<float> positions{1, 2};
+    for (const char* name : {"e", "f"}) {
+      model.tables.push_back({.name = name, .table = weight, .ids = std::span(ids).first(2)});
+      model.tables.back().table.default_row = true;
+    }
+    for (const ModelTable& table : model.tables)
+      model.features.push_back({table.name, {std::ssize(model.features)}});
+    model.features[0].feature.position_weights = positions;
+    model.features.push_back({.name = "g", .feature = {4, Pooling::none}, .sequence = true});
+    model.attachments = {{"kept", "123"}, {"mlp", "45"}};
     std::string path = "/tmp/bagjit-fuzz-XXXXXX";
     close(mkstemp(path.data()));
     const auto saved = [&] { return (std::ostringstream() << std::ifstream(path).rdbuf()).str(); };
@@ -70,7 +82,10 @@ struct Originals {
     unlink(path.c_str());
     admit(map, {3, 4});
     admit(map, {0});
-    values[0] = 7;
+    values[0] = positions[0] = 7;
+    model.attachments["mlp"] = "678";
+    model.tables[4].ids = std::span(ids).last(1);
+    model.tables[5].table.weight.rows = 3;
     exporter.save_delta(path, model, portable);
     delta = saved();
     unlink(path.c_str());
@@ -108,13 +123,20 @@ std::string damaged(std::string bytes, FuzzedDataProvider& choices) {
 
 // The output's bytes, or none if an index is bad.
 std::string output_of(const PreparedModel& model) {
-  const std::int64_t features = std::ssize(model.features());
-  Ints indices;
-  for (std::int64_t i = 0; i < 3 * features; ++i) indices.push_back(i % 3);
-  std::string output(12 * model.output_width(), 0);
+  const Ints indices{0, 1, 2};
+  const std::vector<FeatureInput> inputs(model.features().size(), {indices, Bags::fixed(3, 1)});
+  std::int64_t width = 0;
+  for (const FeatureColumns& feature : model.features()) width += feature.width;
+  std::string output(12 * width, 0);
+  std::vector<MutableMatrix> sequences;
+  for (width = model.output_width(); const FeatureColumns& feature : model.features()) {
+    if (!feature.sequence) continue;
+    sequences.emplace_back(&output[12 * width], Format::fp32, 3, feature.width);
+    width += feature.width;
+  }
   const auto run = [&] {
-    model.run({indices, Bags::fixed(3 * features, 1)},
-              {output.data(), Format::fp32, 3, model.output_width()});
+    model.run({.by_feature = inputs}, {output.data(), Format::fp32, 3, model.output_width()},
+              sequences);
   };
   return succeeds(run) ? output : "";
 }

@@ -53,6 +53,8 @@ def faults(path):
                 name.endswith(f".dist-info/licenses/third_party/{notice}") for name in names
             ):
                 yield f"it lacks the notice {notice}"
+        if not any(name.endswith(".data/scripts/bagjit-model") for name in names):
+            yield "it lacks bagjit-model"
         for name in LIBRARIES:
             found = (
                 library_faults(wheel.extract(name, folder)) if name in names else ["it is missing"]

@@ -37,6 +37,9 @@ std::string all_that_it_holds(const ModelFile& file) {
     if (table.ids != nullptr) add(table.ids->ids().data(), table.ids->ids().size_bytes());
     if (table.row_map) add(table.row_map->data(), table.row_map->size_bytes());
   }
+  for (const ModelFeature& named : file.model().features)
+    add(named.feature.position_weights.data(), named.feature.position_weights.size_bytes());
+  for (const auto& [name, bytes] : file.model().attachments) seen += text(name, bytes);
   return seen;
 }
 
@@ -116,9 +119,15 @@ TEST_F(DamagedModels, NoFlippedBitZeroedRangeOrStoppedCopyGivesAWrongRow) {
   Trained trained;
   trained.model.features.resize(trained.model.tables.size());
   trained.train();
+  std::vector<float> positions(40, 0.5);
+  const std::string layers[]{std::string(300, 'a'), std::string(400, 'b')};
+  trained.model.features[0].feature.position_weights = positions;
+  trained.model.attachments = {{"kept", layers[0]}, {"mlp", layers[0]}};
   ModelExporter exporter;
   exporter.save(folder / "base", trained.model);
   trained.train();
+  positions[0] = 2;
+  trained.model.attachments["mlp"] = layers[1];
   exporter.save_delta(folder / "delta", trained.model);
   check_damage(folder.read("base"), folder.read("delta"), case_count(300));
 }

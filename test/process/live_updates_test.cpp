@@ -8,52 +8,6 @@
 namespace bagjit::test {
 namespace {
 
-// Holds one run in its middle. An update must wait for that run, so it stays in its own middle too.
-class Gate : public Executor {
- public:
-  [[nodiscard]] int workers() const override { return 2; }
-  void parallel_for(std::int64_t count, Task task, void* context) override {
-    if (State armed = State::armed; state_.compare_exchange_strong(armed, State::holding)) {
-      while (state_ != State::open) std::this_thread::yield();
-    }
-    for (std::int64_t i = 0; i < count; ++i) task(context, i);
-  }
-
-  // Calls `meanwhile` once new runs see the update, and before the tables are rewritten.
-  void update(PreparedModel& served, const std::string& path, const std::function<void()>& long_run,
-              const std::function<void()>& meanwhile) {
-    const std::uint64_t before = served.version();
-    std::atomic<bool> finished = false;
-    const auto then_open = [&](const std::function<void()>& body) {
-      const std::shared_ptr<void> opens(nullptr, [&](void*) { state_ = State::open; });
-      body();
-    };
-    const auto wait_while = [&](const auto& waits) {
-      while (state_ != State::open && waits()) std::this_thread::yield();
-      require(state_ != State::open, "the long run or the update ended early");
-    };
-    state_ = State::armed;
-    run_together(3, [&](int thread) {
-      then_open([&] {
-        if (thread == 0) return long_run();
-        wait_while([&] { return state_ == State::armed; });
-        if (thread == 1) {
-          served.update(path);
-          finished = true;
-          return;
-        }
-        wait_while([&] { return served.version() == before; });
-        meanwhile();
-        require(!finished, "the update did not wait for an earlier run");
-      });
-    });
-  }
-
- private:
-  enum class State : std::uint8_t { open, armed, holding };
-  std::atomic<State> state_ = State::open;
-};
-
 using LiveUpdates = ModelFiles;
 
 TEST_F(LiveUpdates, AnEarlierRunSeesTheOldVersionAndLaterOnesTheNewWithoutWaiting) {
@@ -124,14 +78,15 @@ TEST_F(LiveUpdates, ABadRequestDuringAnUpdateIsRefusedAsAtAnyOtherTime) {
 }
 
 // Four versions in a ring. In version v, every value of row or id k is 10 k + v + 1. The table with
-// a map has only some of the ids, and each version gives them other rows.
+// a map has only some of the ids, and each version gives them other rows. Each version's
+// attachment is its digit, unless `mismatched` plants that of the one before.
 class Ring {
  public:
   static constexpr int versions = 4;
   static constexpr std::int64_t keys = 48;
   static constexpr std::int64_t width = 160;
 
-  explicit Ring(const Folder& folder) : folder_(folder) {
+  explicit Ring(const Folder& folder, bool mismatched = false) : folder_(folder) {
     ModelExporter exporter;
     for (int v = 0; v <= versions; ++v) {
       IdMap map(keys / 2);
@@ -147,8 +102,11 @@ class Ring {
                            uniform_rows(Format::fp32, by_id, width)};
       Model model{{{"rows", tables[0].matrix()}, {"ids", tables[1].matrix()}}};
       model.tables[1].table.ids = &map;
+      const std::string digit = text((mismatched && v == 2 ? 1 : v) % versions);
+      model.attachments["digit"] = digit;
       if (v == 0) exporter.save(base(), model);
       if (v != 0) exporter.save_delta(folder / text(v), model);
+      numbers_[v % versions] = exporter.version();
     }
     for (std::int64_t i = 0; i < 2 * keys; ++i) indices_.push_back(i % keys);
   }
@@ -159,12 +117,27 @@ class Ring {
     return n % 12 == 0 ? base() : folder_ / text((n - 1) % versions + 1);
   }
 
+  // Each version's object refers to its attachment.
+  [[nodiscard]] PreparedModel open(Loading loading = {}) const {
+    const auto build = [](const NewVersion& next) {
+      return std::make_shared<std::string_view>(next.attachments.at("digit"));
+    };
+    return {base(), {}, ModelOptions{.loading = loading, .build = build}};
+  }
+
   // Looks every key up, and returns the version that it saw. Throws if that was not one, whole.
   template <class Operation>
   int read(const Operation& operation) const {
     std::vector<float> output(keys * 2 * width);
-    operation.run({indices_, Bags::fixed(2 * keys, 1)}, {output.data(), keys, 2 * width});
+    const auto report =
+        operation.run({indices_, Bags::fixed(2 * keys, 1)}, {output.data(), keys, 2 * width});
     const int version = static_cast<int>(output[0]) - 1;
+    if constexpr (std::is_same_v<Operation, PreparedModel>) {
+      if (report.version != numbers_.at(version)) throw Mismatch("the version is another");
+      if (report.unknown != keys / 2) throw Mismatch("the unknown ids are miscounted");
+      if (*static_cast<std::string_view*>(report.object.get()) != text(version))
+        throw Mismatch("the attachment is another version's");
+    }
     for (std::int64_t i = 0; i < 2 * keys; ++i) {
       const float* const row = &output[i * width];
       if (std::memcmp(row, row + 1, 4 * (width - 1)) != 0) throw Mismatch("a row is torn");
@@ -180,6 +153,7 @@ class Ring {
 
   const Folder& folder_;
   Ints indices_;
+  std::array<std::uint64_t, versions> numbers_{};
 };
 
 // Runs `write` while a thread for each core calls `read`. `write` may wait for one more read.
@@ -203,7 +177,7 @@ void with_readers(const std::function<void()>& read,
 TEST_F(LiveUpdates, NoRequestSeesATornRowOrHalfOfAnUpdate) {
   const Ring ring(folder);
   for (const Loading loading : loadings) {
-    PreparedModel served(ring.base(), {}, loading);
+    PreparedModel served = ring.open(loading);
     std::atomic<int> seen = 0;
     with_readers([&] { seen |= 1 << ring.read(served); },
                  [&](const auto& await_read) {
@@ -214,6 +188,23 @@ TEST_F(LiveUpdates, NoRequestSeesATornRowOrHalfOfAnUpdate) {
                    }
                  });
     EXPECT_EQ(seen, (1 << Ring::versions) - 1);
+  }
+}
+
+TEST_F(LiveUpdates, ThatCheckNoticesAPlantedAttachmentOfAnotherVersion) {
+  const Ring ring(folder, true);
+  PreparedModel served = ring.open();
+  try {
+    with_readers([&] { ring.read(served); },
+                 [&](const auto& await_read) {
+                   for (int n = 1; n <= Ring::versions; ++n) {
+                     served.update(ring.update(n));
+                     await_read();
+                   }
+                 });
+    ADD_FAILURE() << "it passed";
+  } catch (const Mismatch& mismatch) {
+    EXPECT_STREQ(mismatch.what(), "the attachment is another version's");
   }
 }
 
@@ -247,7 +238,7 @@ TEST_F(LiveUpdates, ThatCheckNoticesAPlantedTear) {
 TEST_F(LiveUpdates, MemoryStaysBounded) {
   if (sanitized) GTEST_SKIP() << "a sanitizer keeps freed memory";
   const Ring ring(folder);
-  PreparedModel served(ring.base());
+  PreparedModel served = ring.open();
   const auto after_updates = [&](int count) {
     for (int n = 1; n <= count; ++n) served.update(ring.update(n));
     return memory("VmSize");
@@ -259,7 +250,7 @@ TEST_F(LiveUpdates, MemoryStaysBounded) {
 TEST_F(LiveUpdates, AChildForkedAmongThemHasAWholeModelOfItsOwn) {
   if (sanitized) GTEST_SKIP() << "a sanitizer's allocator may be locked at the fork";
   const Ring ring(folder);
-  PreparedModel served(ring.base());
+  PreparedModel served = ring.open();
   std::atomic<bool> stop = false;
   run_together(3, [&](int thread) {
     const std::shared_ptr<void> stops(nullptr, [&](void*) { stop = true; });
@@ -296,7 +287,8 @@ TEST_F(LiveUpdates, AChildNeedsNoAdviceThatASandboxRefuses) {
       served.update(folder / "first");
       require(sum_of_all_five(served) == 34, "the child did not update");
     };
-    const Ints many(400'000, 1);
+    Ints many(400'000);  // in bags that differ, since equal ones are pooled once
+    for (std::int64_t i = 0; i < std::ssize(many); ++i) many[i] = i % 3;
     output_of(served, 2000, {many, Bags::fixed(2000, 200)});
     require(forks.calls > 0, "nothing forked");
   };

@@ -3,11 +3,14 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <numeric>
+#include <thread>
 
 #include "bagjit/bagjit.hpp"
 #include "support/examples.hpp"
 #include "support/folder.hpp"
+#include "support/fresh_process.hpp"
 
 namespace bagjit::test {
 
@@ -126,6 +129,52 @@ inline std::int64_t memory(const std::string& field) {
   require(kibibytes >= 0, "the system does not report ", field);
   return kibibytes << 10;
 }
+
+// Holds one run in its middle. An update must wait for that run, so it stays in its own middle too.
+class Gate : public Executor {
+ public:
+  [[nodiscard]] int workers() const override { return 2; }
+  void parallel_for(std::int64_t count, Task task, void* context) override {
+    if (State armed = State::armed; state_.compare_exchange_strong(armed, State::holding)) {
+      while (state_ != State::open) std::this_thread::yield();
+    }
+    for (std::int64_t i = 0; i < count; ++i) task(context, i);
+  }
+
+  // Calls `meanwhile` once new runs see the update, and before the tables are rewritten.
+  void update(PreparedModel& served, const std::string& path, const std::function<void()>& long_run,
+              const std::function<void()>& meanwhile) {
+    const std::uint64_t before = served.version();
+    std::atomic<bool> finished = false;
+    const auto then_open = [&](const std::function<void()>& body) {
+      const std::shared_ptr<void> opens(nullptr, [&](void*) { state_ = State::open; });
+      body();
+    };
+    const auto wait_while = [&](const auto& waits) {
+      while (state_ != State::open && waits()) std::this_thread::yield();
+      require(state_ != State::open, "the long run or the update ended early");
+    };
+    state_ = State::armed;
+    run_together(3, [&](int thread) {
+      then_open([&] {
+        if (thread == 0) return long_run();
+        wait_while([&] { return state_ == State::armed; });
+        if (thread == 1) {
+          served.update(path);
+          finished = true;
+          return;
+        }
+        wait_while([&] { return served.version() == before; });
+        meanwhile();
+        require(!finished, "the update did not wait for an earlier run");
+      });
+    });
+  }
+
+ private:
+  enum class State : std::uint8_t { open, armed, holding };
+  std::atomic<State> state_ = State::open;
+};
 
 class ModelFiles : public testing::Test {
  protected:

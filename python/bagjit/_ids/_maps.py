@@ -118,6 +118,7 @@ class IdMap(Keys):
     _eviction = "recency"
     _half_life: int | None = None
     _expire_after: int | None = None
+    _has_default_row = False  # from a model file: in a lookup, unknown ids then read the last row
 
     def __init__(
         self,

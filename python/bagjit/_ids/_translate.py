@@ -221,6 +221,10 @@ def _note_call(
     trains: bool,
 ) -> None:
     for use, own in zip(uses, started, strict=False):  # a call that only checks lists none
+        if use.keys._has_default_row:
+            for f in use.features:
+                part = rows.view(-1)[bounds[f] : bounds[f + 1]]
+                part.masked_fill_(part == -1, use.keys.capacity - 1)
         if trains or use.admits:
             use.note_call(rows, bounds, own, trains)
 

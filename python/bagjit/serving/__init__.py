@@ -1,6 +1,7 @@
 """Model files: a model's tables and their later changes, for a C++ server or for Python."""
 
-from bagjit.serving._load import LoadedModel, load
+from bagjit.serving._load import AlreadyApplied, TooEarly, load
+from bagjit.serving._loaded import LoadedModel
 from bagjit.serving._save import Exporter, save
 
-__all__ = ["Exporter", "LoadedModel", "load", "save"]
+__all__ = ["AlreadyApplied", "Exporter", "LoadedModel", "TooEarly", "load", "save"]

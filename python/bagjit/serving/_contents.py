@@ -1,7 +1,7 @@
 """A model's tables and features, as csrc/owned/model_files.cpp takes them."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -28,7 +28,7 @@ from bagjit.nn._float_source import served_weight
 from bagjit.nn._members import MEMBERS, has_bags, takes_last_offset
 from bagjit.nn._quantized import QuantizedTable
 from bagjit.nn._quantized_layout import FORMATS
-from bagjit.serving._load import LoadedModel
+from bagjit.serving._loaded import LoadedModel
 from bagjit.serving._refusals import require_servable
 
 # The values of bagjit::Format.
@@ -44,6 +44,10 @@ class Table(NamedTuple):
     id_map: object | None
     hashed: bool
     saved_as: int | None
+    ids: Tensor | None = None  # in place of `id_map`: the id of each of the first rows, as int64
+    default_row: bool = False  # whether an unknown id reads the last row
+    # From a first row and a count to those rows. `weight` then gives only its shape and type.
+    read_rows: Callable[[int, int], Tensor] | None = None
 
 
 class Feature(NamedTuple):
@@ -53,6 +57,8 @@ class Feature(NamedTuple):
     padding_idx: int | None
     weighted: bool
     include_last_offset: bool
+    position_weights: Tensor | None = None  # fp32
+    sequence: bool = False
 
 
 class _Found(NamedTuple):
@@ -103,7 +109,18 @@ def contents_of(
         feature = _feature(name, position, tables[position], module)
         ignores_weights = has_weighted_collection and is_weighted is False
         features.append(feature._replace(weighted=False) if ignores_weights else feature)
+    if isinstance(model, LoadedModel):
+        features = [_as_loaded(feature, model) for feature in features]
     return tuple(tables), tuple(features)
+
+
+def _as_loaded(feature: Feature, model: LoadedModel) -> Feature:
+    f = model.feature_names.index(feature.name.decode())
+    return feature._replace(
+        weighted=feature.weighted and f not in model._unweighted,
+        position_weights=model._position_weights.get(f),
+        sequence=f in model._sequences,
+    )
 
 
 def _paths_in(model: Module, left_out: Container[Module]) -> dict[Any, list[str]]:
@@ -154,6 +171,7 @@ def _table(name: str, module: Any, format: str | None) -> Table:
         keys._handle if isinstance(keys, IdMap) else None,
         isinstance(keys, Hashing),
         None if format is None else _CODES[format],
+        default_row=isinstance(keys, IdMap) and keys._has_default_row,
     )
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,8 @@ from bagjit import _C, nn
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import Hashing, IdMap
 from bagjit._plan import NO_POOLING, POOLINGS, SUM
-from bagjit.nn._collection import Arrays
 from bagjit.nn._quantized_layout import FORMATS
+from bagjit.serving._loaded import FeatureInfo, Features, LoadedModel
 
 _FLOATS = {
     "fp32": torch.float32,
@@ -24,37 +24,27 @@ _FLOATS = {
 _MODES = {pooling: mode for mode, pooling in POOLINGS.items()}
 
 
-class LoadedModel(nn.EmbeddingBagCollection):
-    """The collection of a model file's features, frozen and in eval mode."""
+class AlreadyApplied(ValueError):
+    """The model has taken this delta before."""
 
-    version: int
-    feature_names: tuple[str, ...]
-    table_names: tuple[str, ...]  # of `tables`, which lists one again for each other pooling
+    __module__ = "bagjit.serving"
 
 
-class _PartlyWeighted(LoadedModel):
-    """Of a file in which a feature sums without sample weights, as no collection's does."""
+class TooEarly(ValueError):
+    """The model has never had the version that this delta starts from."""
 
-    _unweighted: tuple[int, ...]
+    __module__ = "bagjit.serving"
 
-    def forward(
-        self,
-        indices: Tensor | Sequence[Tensor],
-        offsets: Arrays | None = None,
-        per_sample_weights: Arrays | None = None,
-        *,
-        lengths: Arrays | None = None,
-        skipped: Tensor | None = None,
-    ) -> Tensor:
-        weights = per_sample_weights
-        if isinstance(weights, Tensor):
-            raise ValueError(
-                f"feature {self.feature_names[self._unweighted[0]]!r} takes no sample weights: "
-                "give the indices and the weights as lists, with an entry for each feature"
-            )
-        if weights is not None:
-            weights = [None if f in self._unweighted else each for f, each in enumerate(weights)]
-        return super().forward(indices, offsets, weights, lengths=lengths, skipped=skipped)
+
+class _Feature(NamedTuple):
+    name: str
+    table: int
+    pooling: int
+    padding: int | None
+    weighted: bool
+    include_last_offset: bool
+    position_weights: list[float]
+    sequence: bool
 
 
 class _Use(NamedTuple):
@@ -85,18 +75,26 @@ def load(
 ) -> LoadedModel:
     """Reads the file, applies the deltas in their order, and checks every hash. No file changes.
 
-    With `huge_pages=False` it maps the file instead, to share its pages with other processes.
-    Nobody may then write into that file.
+    Args:
+        path: A whole model.
+        deltas: Those that follow it. One that is repeated raises `AlreadyApplied`, and one after a
+            gap `TooEarly`.
+        huge_pages: False maps the file instead, to share its pages with other processes. Nobody
+            may then write into that file.
+        output_dtype: The default is the type that the tables' types promote to.
     """
     if isinstance(deltas, str | bytes | os.PathLike):
         raise TypeError("deltas is one path: must be a list of them")
     paths = tuple(map(os.fsencode, (path, *deltas)))
     for each in paths:
         os.stat(each)  # which raises the usual subclass of OSError
-    owner, version, stored, features = _C.open_model_file(paths, huge_pages)
+    owner, version, stored, listed, attachments = _C.open_model_file(paths, huge_pages)
     tables = [_table(owner, *fields) for fields in stored]
+    features = [_Feature(*fields) for fields in listed]
 
-    uses = [_Use(table, pooling, padding, last) for _, table, pooling, padding, _, last in features]
+    uses = [
+        _Use(each.table, each.pooling, each.padding, each.include_last_offset) for each in features
+    ]
     unread = set(range(len(tables))) - {use.table for use in uses}
     kinds = sorted(dict.fromkeys([*uses, *map(_Use, unread)]), key=lambda use: use.table)
     positions = {kind: position for position, kind in enumerate(kinds)}
@@ -104,20 +102,40 @@ def load(
     weights: dict[int, Tensor] = {}
     for kind, module in zip(kinds, modules, strict=True):
         module.weight = weights.setdefault(kind.table, module.weight)
-    unweighted = tuple(
+    model = LoadedModel(modules, [positions[use] for use in uses], output_dtype=output_dtype)
+    model.version, model.attachments = version, attachments
+    model.features = Features(model.features)
+    model.features.described = _described(features, tables)
+    model.feature_names = tuple(feature.name for feature in features)
+    model._sequences = tuple(f for f, each in enumerate(features) if each.sequence)
+    model._unweighted = tuple(
         f
-        for f, (_, _, pooling, _, weighted, _) in enumerate(features)
-        if pooling in (SUM, NO_POOLING) and not weighted
+        for f, each in enumerate(features)
+        if each.pooling in (SUM, NO_POOLING) and not each.weighted
     )
-    model = (_PartlyWeighted if unweighted else LoadedModel)(
-        modules, [positions[use] for use in uses], output_dtype=output_dtype
-    )
-    if isinstance(model, _PartlyWeighted):
-        model._unweighted = unweighted
-    model.version = version
-    model.feature_names = tuple(feature[0] for feature in features)
+    model._position_weights = {
+        f: torch.tensor(each.position_weights, dtype=torch.float32, device="cpu")
+        for f, each in enumerate(features)
+        if each.position_weights
+    }
     model.table_names = tuple(tables[kind.table].name for kind in kinds)
     return model.requires_grad_(False).eval()
+
+
+def _described(features: list[_Feature], tables: list[_Table]) -> tuple[FeatureInfo, ...]:
+    described, columns, sequences = [], 0, 0
+    for feature in features:
+        table = tables[feature.table]
+        pooling: Any = "none" if feature.sequence else _MODES.get(feature.pooling, "sum")
+        keys: Any = {IdMap: "ids", Hashing: "hashed", type(None): "rows"}[type(table.keys)]
+        rows = len(table.weight if table.row_map is None else table.row_map)
+        first = sequences if feature.sequence else columns
+        sequences += feature.sequence
+        columns += 0 if feature.sequence else table.width
+        weighted = feature.weighted and pooling == "sum"
+        fields = pooling, keys, rows, first, table.width, weighted, feature.sequence
+        described.append(FeatureInfo(feature.name, table.name, *fields))
+    return tuple(described)
 
 
 def _view(owner: object, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -140,6 +158,7 @@ def _table(
     map_memory: tuple[int, int] | None,
     id_state: Tensor | None,
     hashed: bool,
+    default_row: bool,
 ) -> _Table:
     columns = width if format in _FLOATS else ops.row_bytes(FORMATS[format], width)
     weight = _view(owner, address, (rows, columns), _FLOATS.get(format, torch.uint8))
@@ -151,6 +170,7 @@ def _table(
     keys: IdMap | Hashing | None = Hashing(rows, 0, 1.0) if hashed else None
     if id_state is not None:
         keys = IdMap(rows, seed=0, _state=id_state)
+        keys._has_default_row = default_row
     return _Table(name, format, width, scale, weight, row_map, keys)
 
 

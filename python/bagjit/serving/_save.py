@@ -1,33 +1,55 @@
 """Saving a model file, and its deltas."""
 
+import ctypes
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch.nn import Module
 
 from bagjit import _C
 from bagjit._tables import Formats
-from bagjit.serving._contents import contents_of
+from bagjit.serving._contents import Feature, Table, contents_of
+from bagjit.serving._loaded import LoadedModel
 
 Path = str | os.PathLike[str]
+Attachments = Mapping[str, bytes | bytearray | memoryview | None]
 
 
 def save(
-    path: Path, model: Module, format: Formats = None, *, leave_out: Iterable[str] = ()
+    path: Path,
+    model: Module,
+    format: Formats = None,
+    *,
+    leave_out: Iterable[str] = (),
+    attachments: Attachments | None = None,
 ) -> int:
-    """Saves the model's tables and features, or leaves the earlier file. Returns the version.
+    """Saves the model's tables and features, or leaves the earlier file.
 
-    `format` is as in `bagjit.quantize`, and may also be "fp32", "bf16" or "fp16". It converts the
-    rows on their way to the file, and the model stays as it is. A module that a file cannot stand
-    for is refused, unless `leave_out` has its path or the end of it.
+    Args:
+        path: The file, which is replaced in one step.
+        model: A module with tables. It stays as it is.
+        format: As in `bagjit.quantize`, or "fp32", "bf16" or "fp16". It converts the rows on their
+            way to the file.
+        leave_out: The paths of modules, or their ends. Any other module that a file cannot stand
+            for is refused.
+        attachments: Bytes that belong to this version, by name, such as the dense layers. A
+            `LoadedModel` keeps those that it has, unless one is given again or as None.
+
+    Returns:
+        The version.
     """
-    contents = contents_of(model, format, _paths_of(leave_out))
-    return _C.save_model_file(None, os.fsencode(path), *contents, False)[0]
+    attached = merged(_attachments_of(model), attachments)
+    return write(None, path, *contents_of(model, format, _paths_of(leave_out)), attached, False)[0]
 
 
 class Exporter:
-    """Saves a model as it trains. It keeps 8 bytes for each row, to tell which have changed."""
+    """Saves a model as it trains. It keeps 8 bytes for each row, to tell which have changed.
+
+    Args:
+        model: As in `save`, like `format` and `leave_out`.
+    """
 
     def __init__(
         self, model: Module, format: Formats = None, *, leave_out: Iterable[str] = ()
@@ -35,20 +57,95 @@ class Exporter:
         self._model, self._format, self._leave_out = model, format, _paths_of(leave_out)
         self._handle = _C.new_exporter()
         self._saving = threading.RLock()  # a signal's handler may save too
-        self.version: int | None = None  # of the last file; save_model_file sets it
+        # Of the last file. save_model_file sets both.
+        self.version: int | None = None
+        self._attachments = _attachments_of(model)
 
-    def save(self, path: Path) -> None:
-        """Saves the whole model, which is the base of the next delta."""
-        self._save(path, delta=False)
+    def save(self, path: Path, *, attachments: Attachments | None = None) -> None:
+        """Saves the whole model, which is the base of the next delta.
 
-    def save_delta(self, path: Path) -> int:
-        """Saves the rows that differ from the last file's, and returns their count."""
-        return self._save(path, delta=True)
+        Args:
+            path: The file, which is replaced in one step.
+            attachments: The new and the changed ones. The last file's others stay, and a value of
+                None removes one.
+        """
+        self._save(path, attachments, delta=False)
 
-    def _save(self, path: Path, delta: bool) -> int:
+    def save_delta(self, path: Path, *, attachments: Attachments | None = None) -> int:
+        """Saves the rows and the attachments that differ from the last file's.
+
+        Args:
+            path: The file. It must not hold a whole model, or a delta that this one builds on.
+            attachments: As in `Exporter.save`.
+
+        Returns:
+            The count of its rows.
+        """
+        return self._save(path, attachments, delta=True)
+
+    def _save(self, path: Path, attachments: Attachments | None, delta: bool) -> int:
         contents = contents_of(self._model, self._format, self._leave_out)
         with self._saving:
-            return _C.save_model_file(self, os.fsencode(path), *contents, delta)[1]
+            return write(self, path, *contents, merged(self._attachments, attachments), delta)[1]
+
+
+def merged(earlier: Mapping[str, bytes], given: Attachments | None) -> dict[str, bytes]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"attachments is a {type(given).__name__}: must be a dictionary")
+    result = dict(earlier)
+    for name, data in (given or {}).items():
+        if not isinstance(name, str):
+            raise TypeError(f"attachments has the key {name!r}: must be a string")
+        if data is None:
+            result.pop(name, None)
+            continue
+        try:
+            result[name] = data if type(data) is bytes else memoryview(data).tobytes()
+        except TypeError:
+            raise TypeError(
+                f"attachments[{name!r}] is a {type(data).__name__}: must be bytes, such as "
+                "Path.read_bytes() gives"
+            ) from None
+    return result
+
+
+def write(
+    exporter: Exporter | None,
+    path: Path,
+    tables: Sequence[Table],
+    features: Sequence[Feature],
+    attachments: dict[str, bytes],
+    delta: bool,
+) -> tuple[int, int]:
+    """The version, and the rows of a delta. `attachments` are all that the version has."""
+    encoded = tuple((name.encode(), data) for name, data in attachments.items())
+    contents = tuple(map(_fields_of, tables)), tuple(features), encoded, attachments
+    return _C.save_model_file(exporter, os.fsencode(path), *contents, delta)
+
+
+def _fields_of(table: Table) -> tuple[object, ...]:
+    """A streamed table goes as a weight without rows, with their count and a way to copy them."""
+    read_rows, weight = table.read_rows, table.weight
+    if read_rows is None:
+        return table
+
+    def copy_rows(first: int, count: int, address: int) -> None:
+        rows = read_rows(first, count)
+        if (rows.shape, rows.dtype) != ((count, weight.shape[1]), weight.dtype):
+            raise ValueError(
+                f"table {table.name.decode()!r} gave {list(rows.shape)} of {rows.dtype}: must give "
+                f"{[count, weight.shape[1]]} of {weight.dtype}"
+            )
+        if rows.nbytes != 0:
+            memory = (ctypes.c_char * rows.nbytes).from_address(address)
+            torch.frombuffer(memory, dtype=rows.dtype).view(rows.shape).copy_(rows.detach())
+
+    empty = torch.empty(0, weight.shape[1], dtype=weight.dtype, device="cpu")
+    return (*table._replace(weight=empty)[:-1], (len(weight), copy_rows))
+
+
+def _attachments_of(model: Module) -> dict[str, bytes]:
+    return dict(model.attachments) if isinstance(model, LoadedModel) else {}
 
 
 def _paths_of(leave_out: Iterable[str]) -> tuple[str, ...]:

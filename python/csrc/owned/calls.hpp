@@ -5,6 +5,7 @@
 #include <string>
 
 #include "../eager/operand.hpp"
+#include "bagjit/error.hpp"
 #include "bagjit/ids.hpp"
 
 namespace bagjit::python {
@@ -25,6 +26,8 @@ Object renumber_rows(Arguments arguments);
 Object new_exporter(Arguments arguments);
 Object save_model_file(Arguments arguments);
 Object open_model_file(Arguments arguments);
+// Raises AlreadyApplied or TooEarly, if that is its cause.
+void raise_if_misplaced(const Error& error);
 
 inline constexpr const char* id_map_kind = "bagjit.IdMap";
 Tensor state_of(const IdMap& map);

@@ -1,0 +1,171 @@
+"""The module that an opened model file is."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bagjit._C import require_values
+from bagjit.nn._collection import Arrays, EmbeddingBagCollection
+from bagjit.nn._members import takes_last_offset
+from bagjit.nn._names import in_order
+from bagjit.nn._plain import known_forwards
+from bagjit.serving._inputs import Inputs, by_feature, weights_by_position
+
+_FAULTS = IndexError, RuntimeError, TypeError, ValueError
+
+
+class FeatureInfo(NamedTuple):
+    """One feature of a loaded model, as C++ has it in `FeatureColumns`."""
+
+    name: str
+    table: str
+    pooling: Literal["sum", "mean", "max", "none"]
+    keys: Literal["rows", "hashed", "ids"]
+    rows: int  # that an index may name; for raw ids, the capacity
+    first: int  # of its columns; for a sequence, its position among the sequences
+    width: int
+    weighted: bool  # whether it reads sample weights
+    sequence: bool
+
+
+class Features(tuple[int, ...]):
+    """Each feature's position in `tables`, as in any collection. A call describes them."""
+
+    described: tuple[FeatureInfo, ...]
+
+    def __call__(self) -> tuple[FeatureInfo, ...]:
+        return self.described
+
+
+class LoadedModel(EmbeddingBagCollection):
+    """The collection of a model file's features, frozen and in eval mode.
+
+    Attributes:
+        version: The hash of all that the file holds.
+        attachments: The bytes that were saved with the tables, by name.
+        features: `features()` gives each one's name, table, pooling, keys, rows and columns.
+        feature_names: The keys of a call's dictionaries.
+        table_names: Those of `tables`, which lists a table again for each other pooling.
+    """
+
+    __module__ = "bagjit.serving"
+
+    version: int
+    attachments: Mapping[str, bytes] = {}  # for one that 0.2.0 pickled
+    features: Features
+    feature_names: tuple[str, ...]
+    table_names: tuple[str, ...]
+    # By the features' positions: those that sum without sample weights, and two other kinds.
+    _unweighted: tuple[int, ...] = ()
+    _sequences: tuple[int, ...] = ()
+    _position_weights: Mapping[int, Tensor] = {}
+
+    def forward(  # type: ignore[override]
+        self,
+        indices: Tensor | Sequence[Tensor] | dict[str, Tensor],
+        offsets: Arrays | None = None,
+        per_sample_weights: Arrays | None = None,
+        *,
+        lengths: Arrays | None = None,
+        skipped: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
+        """Pools the features side by side. An error names the feature at fault.
+
+        Args:
+            indices: A dictionary by the features' names, or any layout of a collection.
+            offsets: Where the bags start, in the same layout.
+            per_sample_weights: A weight for each index. Only weighted features read theirs.
+            lengths: The bags' lengths, in place of `offsets`.
+            skipped: As in a collection.
+
+        Returns:
+            [B, the pooled features' widths]. A model with sequences returns that and a dictionary,
+            which has a row for each index of each sequence.
+        """
+        given = indices, offsets, lengths, per_sample_weights
+        if isinstance(indices, dict):
+            given = tuple(in_order(self.feature_names, *given))  # type: ignore[arg-type]
+        if self._sequences or self._position_weights:
+            return self._named(self._by_feature(*given), skipped)
+        if self._unweighted and per_sample_weights is not None:
+            return self._named(self._by_feature(*given), skipped)
+        try:
+            return super().forward(given[0], given[1], given[3], lengths=given[2], skipped=skipped)
+        except _FAULTS:
+            if not torch.compiler.is_compiling() and not self.training:
+                self._blame_if_readable(*given)
+            raise
+
+    def _by_feature(self, *given: Any) -> Inputs:
+        return by_feature(len(self.features), *given)
+
+    def _blame_if_readable(self, *given: Any) -> None:
+        try:
+            for arrays in given:
+                require_values(*arrays if isinstance(arrays, list | tuple) else [arrays])
+            inputs = self._by_feature(*given)
+        except _FAULTS:
+            return
+        self._blame(inputs)
+
+    def _named(self, inputs: Inputs, skipped: Tensor | None) -> Any:
+        everything = range(len(self.features))
+        try:
+            pooled = self._pooled(
+                inputs, [f for f in everything if f not in self._sequences], skipped
+            )
+            if not self._sequences:
+                return pooled
+            return pooled, {self.feature_names[f]: self._rows(inputs, f) for f in self._sequences}
+        except _FAULTS:
+            if not torch.compiler.is_compiling() and not self.training:
+                self._blame(inputs)
+            raise
+
+    def _blame(self, inputs: Inputs) -> None:
+        """Runs each feature alone, and raises the first one's error under its name."""
+        first: tuple[str, int] | None = None
+        for f, name in enumerate(self.feature_names):
+            try:
+                output = (
+                    self._rows(inputs, f) if f in self._sequences else self._pooled(inputs, [f])
+                )
+            except _FAULTS as error:
+                raise type(error)(f"feature {name!r}: {error}") from None
+            if f not in self._sequences:
+                first = first or (name, len(output))
+                if len(output) != first[1]:
+                    raise ValueError(
+                        f"feature {name!r} has {len(output)} bags: must have {first[1]}, "
+                        f"as feature {first[0]!r} has"
+                    ) from None
+
+    def _pooled(self, inputs: Inputs, chosen: list[int], skipped: Tensor | None = None) -> Tensor:
+        if not chosen:
+            return torch.empty(0, 0, dtype=self.output_dtype, device="cpu")
+        indices, offsets, lengths, _ = (
+            None if arrays is None else [arrays[f] for f in chosen] for arrays in inputs
+        )
+        weights = [self._weights(inputs, f) for f in chosen]
+        some: Any = self
+        if len(chosen) != len(self.features):
+            some = object.__new__(EmbeddingBagCollection)
+            vars(some).update(vars(self), features=tuple(self.features[f] for f in chosen))
+        pool: Any = EmbeddingBagCollection.forward
+        output: Tensor = pool(some, indices, offsets, weights, lengths=lengths, skipped=skipped)
+        return output
+
+    def _weights(self, inputs: Inputs, f: int) -> Tensor | None:
+        if f in self._position_weights:
+            has_last = takes_last_offset(self.tables[self.features[f]])
+            return weights_by_position(self._position_weights[f], inputs, f, has_last)
+        return None if inputs.weights is None or f in self._unweighted else inputs.weights[f]
+
+    def _rows(self, inputs: Inputs, f: int) -> Tensor:
+        rows: Tensor = self.tables[self.features[f]](inputs.indices[f])
+        return rows if self.output_dtype is None else rows.to(self.output_dtype)
+
+
+known_forwards.add(LoadedModel.forward)

@@ -1,0 +1,48 @@
+// One version of a served model: its plans, and what it shows to callers.
+#pragma once
+
+#include <deque>
+
+#include "model/extras.hpp"
+#include "plan/kept_plan.hpp"
+
+namespace bagjit {
+
+std::vector<FeatureColumns> columns_of(const Model& model);
+// Callers must be able to go on with the same requests and outputs.
+void require_same_interface(const Model& before, const Model& after);
+
+// What all the versions of a model share.
+struct Service {
+  Service(const Model& model, const Signature& signature, const Execution& execution);
+
+  Signature signature;
+  Execution execution;
+  std::vector<std::string> quoted_names;
+  FeatureTallies tallies;
+};
+
+class ServedVersion {
+ public:
+  // It refers to the service, and to the model's tables and position weights. `overlays` is empty,
+  // or has a pointer or a null for each table.
+  ServedVersion(const Service& service, const Model& model, std::uint64_t number,
+                std::span<const Overlay* const> overlays = {});
+
+  [[nodiscard]] Report run(const Request& request, const MutableMatrix& output,
+                           std::span<const MutableMatrix> sequences) const;
+
+  std::uint64_t number;
+  std::shared_ptr<void> object{};
+
+ private:
+  [[nodiscard]] Report run_with_sequences(const Request& request, const MutableMatrix& output,
+                                          std::span<const MutableMatrix> sequences) const;
+
+  std::vector<ServedFeature> in_columns_;  // all but the sequences
+  std::vector<ServedFeature> in_sequences_;
+  std::optional<KeptPlan> columns_;
+  std::deque<KeptPlan> sequences_;
+};
+
+}  // namespace bagjit

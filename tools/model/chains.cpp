@@ -1,0 +1,115 @@
+// verify and compact: a model with its deltas applied.
+#include <filesystem>
+#include <list>
+
+#include "kernel/integers.hpp"
+#include "meter.hpp"
+#include "model/finite.hpp"
+#include "model/hashes.hpp"
+#include "model/stored_model.hpp"
+#include "model/tensors.hpp"
+
+namespace bagjit::tool {
+namespace {
+
+struct Link {
+  std::string path;
+  std::optional<std::uint64_t> base;
+  std::uint64_t version;
+  std::int64_t bytes;
+};
+
+Link link_at(const std::string& path) {
+  return files::about_file("", path, [&] {
+    const auto description = files::from_metadata(safetensors::OpenFile(path).read_metadata());
+    return Link{path, description.base, description.version,
+                static_cast<std::int64_t>(std::filesystem::file_size(path))};
+  });
+}
+
+// The first that fits, so that a shell may list delta-10 before delta-2. If none does, the one
+// after the gap.
+Link take_next(std::list<Link>& waiting, std::uint64_t version) {
+  auto next = std::ranges::find(waiting, version, &Link::base);
+  if (next == waiting.end()) {
+    next = std::ranges::find_if(waiting, [&](const Link& link) {
+      return std::ranges::find(waiting, link.base, &Link::version) == waiting.end();
+    });
+  }
+  if (next == waiting.end()) next = waiting.begin();
+  Link taken = std::move(*next);
+  waiting.erase(next);
+  return taken;
+}
+
+std::unique_ptr<StoredModel> followed(const CommandLine& given, Loading loading) {
+  std::list<Link> waiting;
+  std::int64_t bytes = 0;
+  for (const std::string& path : given.files) bytes += waiting.emplace_back(link_at(path)).bytes;
+  if (loading != Loading::mapped) bytes += waiting.front().bytes;
+  waiting.pop_front();
+  const Meter meter(given, "checking", bytes);
+  auto model = files::about_file("", given.files[0], [&] {
+    return std::make_unique<StoredModel>(OpenedFile(given.files[0], loading));
+  });
+  while (!waiting.empty()) {
+    const std::string path = take_next(waiting, model->version()).path;
+    files::about_file("", path, [&] {
+      Delta delta = model->check(OpenedFile(path, Loading::automatic));
+      model->apply(delta);
+    });
+  }
+  return model;
+}
+
+// The sum of the hashes of the rows that a delta has for a table.
+std::uint64_t hash_of_listed(const files::StoredTable& table, OpenedFile& delta) {
+  const Change change = listed_change(table, delta);
+  if (const auto i = first_not_finite(table.format, table.width, change.bytes, change.count))
+    refuse_row(table.name, read<std::int64_t>(change.rows, *i), not_finite);
+  std::uint64_t hash = 0;
+  for (std::int64_t i = 0; i < change.count; ++i) hash += hash_of_row(table, change, i);
+  return hash;
+}
+
+void verify_delta_alone(OpenedFile delta) {
+  const files::Description& description = delta.description;
+  if (!description.delta_hash)
+    throw files::FormatError("a delta of 0.2.0 has no hash of its own: name its base before it");
+  std::vector<std::uint64_t> sums;
+  for (const files::StoredTable& table : description.tables)
+    sums.push_back(hash_of_listed(table, delta));
+  bool is_sound = version_of(description) == description.version &&
+                  hash_of_delta(description, sums) == description.delta_hash;
+  for (const auto& [entry, blob] : extras_of(description)) {
+    if (!delta.tensors.contains(entry.name)) continue;
+    is_sound &= blob_of({static_cast<const char*>(take_tensor(delta, entry)), entry.bytes}) == blob;
+  }
+  require_all_taken(delta);
+  if (!is_sound) throw files::FormatError("its bytes do not match their hash: the file is damaged");
+}
+
+}  // namespace
+
+void verify(const CommandLine& given) {
+  const Link first = link_at(given.files[0]);
+  if (first.base && given.files.size() == 1) {
+    files::about_file("", first.path, [&] {
+      const Meter meter(given, "checking", first.bytes);
+      verify_delta_alone(OpenedFile(first.path, Loading::automatic));
+    });
+    std::cout << "sound: a delta from version " << files::hexadecimal(*first.base) << " to "
+              << files::hexadecimal(first.version) << '\n';
+    return;
+  }
+  // Mapped, since a model may be larger than memory.
+  const std::unique_ptr<StoredModel> model = followed(given, Loading::mapped);
+  model->require_finite();
+  std::cout << "sound: version " << files::hexadecimal(model->version()) << '\n';
+}
+
+void compact(const CommandLine& given) {
+  save_output(given, followed(given, Loading::automatic)->model());
+}
+
+}  // namespace bagjit::tool
