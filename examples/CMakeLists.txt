@@ -9,6 +9,9 @@ add_executable(movielens movielens.cpp ratings.cpp)
 target_include_directories(movielens PRIVATE ${LIBCSV_INCLUDE_DIR})
 target_link_libraries(movielens PRIVATE bagjit::bagjit ${LIBCSV_LIBRARY})
 
+add_executable(two_tower_ranker two_tower_ranker.cpp)
+target_link_libraries(two_tower_ranker PRIVATE bagjit::bagjit)
+
 add_executable(serving serving.cpp)
 target_link_libraries(serving PRIVATE bagjit::bagjit Threads::Threads)
 

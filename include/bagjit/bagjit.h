@@ -563,6 +563,17 @@ BAGJIT_API bagjit_status bagjit_prepared_model_run_with(
     const bagjit_prepared_model* model, const bagjit_request* request,
     const bagjit_mutable_matrix* output, const bagjit_mutable_matrix* sequences,
     int64_t sequence_count, bagjit_model_object** object, bagjit_report* report);
+BAGJIT_API bagjit_status bagjit_prepared_model_score(const bagjit_prepared_model* model,
+                                                     int64_t feature, const bagjit_indices* indices,
+                                                     const bagjit_bags* bags,
+                                                     const bagjit_matrix* queries,
+                                                     const bagjit_mutable_vector* scores,
+                                                     bagjit_report* report);
+BAGJIT_API bagjit_status bagjit_prepared_model_score_all(const bagjit_prepared_model* model,
+                                                         int64_t feature,
+                                                         const bagjit_matrix* queries,
+                                                         const bagjit_mutable_matrix* scores,
+                                                         bagjit_report* report);
 BAGJIT_API bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model,
                                                       const char* path);
 BAGJIT_API uint64_t bagjit_prepared_model_version(const bagjit_prepared_model* model);

@@ -166,6 +166,14 @@ class BAGJIT_API PreparedModel {
   ModelReport run(const Request& request, const MutableMatrix& output,
                   std::span<const MutableMatrix> sequences = {}) const;
 
+  // As the functions of scores.hpp, on the table of one of `features()`, and on one version.
+  // Queries and scores have the signature's output format. A padding row is scored as it is stored.
+  ModelReport score(std::int64_t feature, const Indices& indices, const Bags& bags,
+                    const Matrix& queries, const MutableVector& scores) const;
+  // Not for KeyKind::ids, whose rows mean nothing outside the model.
+  ModelReport score_all(std::int64_t feature, const Matrix& queries,
+                        const MutableMatrix& scores) const;
+
   // Takes a delta, or a whole model to which a request means the same. It waits for the runs that
   // are under way, and later runs see the new version. After an error nothing has changed.
   void update(const std::string& path);

@@ -31,6 +31,19 @@ def test_dlrm_learns_as_pytorch_does(example, capsys, tmp_path):
     assert (tmp_path / "dlrm.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_two_towers_learn_as_in_pytorch_and_rank_alike_from_cpp(example, capsys, tmp_path):
+    sizes = "--steps", 40, "--batch-size", 256, "--width", 16, "--negatives", 19
+    example("two_tower", *sizes, "--ranker", built("examples/two_tower_ranker")).main()
+    output = capsys.readouterr().out
+    before, after = map(float, re.findall(r"ms +([\d.]+)", output))
+    assert after < 2.9  # guessing gives 3.0
+    assert after == pytest.approx(before, abs=0.005)
+    python, cpp = (line.split() for line in re.findall(r"ranks +(.*)", output))
+    assert python == cpp
+    assert len(cpp) == 10
+    assert (tmp_path / "two_tower.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_torchrec_dlrm_reaches_the_same_loss(example, capsys, tmp_path):
     importlib.import_module("torchrec_cases")  # skips without TorchRec
     example("torchrec_dlrm", "--steps", 60, "--batch-size", 512, "--width", 16).main()

@@ -126,7 +126,8 @@ std::int64_t Scoring::run(std::int64_t part, std::int64_t parts,
   BlockOfRows rows;  // NOLINT(*-member-init): written before it is read
   std::int64_t status = kernel_done;
   for_id_blocks(indices_, position, limit, [&](std::span<const std::int64_t> ids, std::int64_t at) {
-    *unknown += translate_block(plan_->table(), plan_->shape(), plan_->padding(), ids, rows.data());
+    *unknown += translate_block(plan_->table(), plan_->shape(), plan_->padding(), ids, rows.data(),
+                                1, plan_->tally() == nullptr);
     args.indices = advance<const void>(rows.data(), -8 * at);
     status |= run_lookups(args, at, at + std::ssize(ids));
   });
@@ -200,6 +201,11 @@ Report score_bags(const ScorePlan& plan, const CheckedTables& tables, const Sign
       [&](std::int64_t part, std::int64_t parts) { return scoring.run(part, parts, &unknown); });
   Report report = status == kernel_done ? Report{} : conclude_scoring(plan, input, range, status);
   report.unknown = unknown;
+  if (FeatureTallies::Tally* const tally = plan.tally()) {
+    if (plan.has_keys() && plan.shape().keys->ids != nullptr) tally->ids += range.lookups();
+    if (report.unknown != 0) tally->unknown += report.unknown;
+    if (report.skipped != 0) tally->skipped += report.skipped;
+  }
   return report;
 }
 

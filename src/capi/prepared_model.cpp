@@ -126,6 +126,32 @@ bagjit_status bagjit_prepared_model_run_with(const bagjit_prepared_model* model,
       });
 }
 
+bagjit_status bagjit_prepared_model_score(const bagjit_prepared_model* model, int64_t feature,
+                                          const bagjit_indices* indices, const bagjit_bags* bags,
+                                          const bagjit_matrix* queries,
+                                          const bagjit_mutable_vector* scores,
+                                          bagjit_report* report) {
+  return bagjit::capi::run(nullptr, [&](Arguments& in, const bagjit::Execution& /*how*/) {
+    bagjit::capi::report_to(report, [&] {
+      return required(model, "model")
+          .operation.score(feature, in.one(indices, "indices"), in.one(bags, "bags"),
+                           in.one(queries, "queries"), in.one(scores, "scores"));
+    });
+  });
+}
+
+bagjit_status bagjit_prepared_model_score_all(const bagjit_prepared_model* model, int64_t feature,
+                                              const bagjit_matrix* queries,
+                                              const bagjit_mutable_matrix* scores,
+                                              bagjit_report* report) {
+  return bagjit::capi::run(nullptr, [&](Arguments& in, const bagjit::Execution& /*how*/) {
+    bagjit::capi::report_to(report, [&] {
+      return required(model, "model")
+          .operation.score_all(feature, in.one(queries, "queries"), in.one(scores, "scores"));
+    });
+  });
+}
+
 bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model, const char* path) {
   return guarded([&] { required(model, "model").operation.update(&required(path, "path")); });
 }

@@ -7,6 +7,7 @@
 
 #include "model/callers_code.hpp"
 #include "model/finite.hpp"
+#include "model/served_scores.hpp"
 #include "model/served_version.hpp"
 #include "model/stored_model.hpp"
 #include "runtime/readers.hpp"
@@ -64,6 +65,16 @@ class PreparedModel::State {
     const std::scoped_lock only_writer(readers_.writer());
     OpenedFile file(path, options_.loading);
     file.description.base ? apply(std::move(file)) : swap(std::move(file));
+  }
+
+  // Calls body(the feature's place) on one version.
+  template <class Body>
+  ModelReport on_feature(std::int64_t feature, Body body) const {
+    const Readers::Inside inside(readers_);
+    const ServedVersion& version = *current_.load();
+    ModelReport report{body(version.place_of(feature)), version.object};
+    report.version = version.number;
+    return report;
   }
 
   [[nodiscard]] std::uint64_t version() const {
@@ -181,6 +192,25 @@ ModelReport PreparedModel::run(const Request& request, const MutableMatrix& outp
 
 void PreparedModel::update(const std::string& path) {
   guarded([&] { files::about_file("", path, [&] { state_->update(path); }); });
+}
+
+ModelReport PreparedModel::score(std::int64_t feature, const Indices& indices, const Bags& bags,
+                                 const Matrix& queries, const MutableVector& scores) const {
+  return guarded([&] {
+    return state_->on_feature(feature, [&](const ServedVersion::Place& place) {
+      return score_served(place, indices, bags, queries, scores);
+    });
+  });
+}
+
+ModelReport PreparedModel::score_all(std::int64_t feature, const Matrix& queries,
+                                     const MutableMatrix& scores) const {
+  return guarded([&] {
+    return state_->on_feature(feature, [&](const ServedVersion::Place& place) {
+      score_all_served(place, queries, scores);
+      return Report{};
+    });
+  });
 }
 
 std::uint64_t PreparedModel::version() const noexcept { return state_->version(); }

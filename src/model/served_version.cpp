@@ -150,6 +150,21 @@ ServedVersion::ServedVersion(const Service& service, const Model& model, std::ui
                    ServedFeatures{in_columns_, &service.tallies});
 }
 
+ServedVersion::Place ServedVersion::place_of(std::int64_t feature) const {
+  const std::int64_t count = std::ssize(in_columns_) + std::ssize(in_sequences_);
+  if (feature < 0 || feature >= count) {
+    fail(ErrorCode::invalid_argument, "feature = %ld: must be in [0, %ld), the model's features",
+         feature, count);
+  }
+  const std::int64_t column =
+      std::ranges::lower_bound(in_columns_, feature, {}, &ServedFeature::position) -
+      in_columns_.begin();
+  if (column < std::ssize(in_columns_) && in_columns_[column].position == feature)
+    return {columns_->plan, columns_->plan.features()[column], in_columns_[column]};
+  const ForwardPlan& plan = sequences_[feature - column].plan;
+  return {plan, plan.features()[0], in_sequences_[feature - column]};
+}
+
 Report ServedVersion::run(const Request& request, const MutableMatrix& output,
                           std::span<const MutableMatrix> sequences) const {
   if (!in_sequences_.empty() || !sequences.empty()) [[unlikely]]

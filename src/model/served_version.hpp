@@ -35,6 +35,14 @@ class ServedVersion {
   std::uint64_t number;
   std::shared_ptr<void> object{};
 
+  // Where one of the model's features is planned.
+  struct Place {
+    const ForwardPlan& plan;
+    const FeaturePlan& feature;
+    const ServedFeature& served;
+  };
+  [[nodiscard]] Place place_of(std::int64_t feature) const;
+
  private:
   [[nodiscard]] Report run_with_sequences(const Request& request, const MutableMatrix& output,
                                           std::span<const MutableMatrix> sequences) const;

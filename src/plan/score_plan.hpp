@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "plan/call.hpp"
+#include "plan/served_features.hpp"
 #include "plan/tables.hpp"
 
 namespace bagjit {
@@ -30,6 +31,10 @@ class ScorePlan {
   ScorePlan(const Call& call, const Rows& table, const TableShape& shape);
   ScorePlan(const ScorePlan&) = delete;
 
+  // For a served model, which counts by feature in place of its maps.
+  void count_in(FeatureTallies::Tally& tally) { tally_ = &tally; }
+  [[nodiscard]] FeatureTallies::Tally* tally() const { return tally_; }
+
   // Makes a kernel now, and holds it.
   void keep(const ScoreKind& kind);
   // Null for a table of width 0.
@@ -54,6 +59,7 @@ class ScorePlan {
   CheckedFeature feature_;
   std::optional<std::int64_t> padding_;
   bool skips_bad_ = false;
+  FeatureTallies::Tally* tally_ = nullptr;
   std::vector<std::pair<ScoreKind, KernelRef>> kept_;
 };
 
