@@ -149,9 +149,9 @@ class CheckedRequest {
            run.bags());
     };
     if (searched_) {
-      for (const Repeat& kept :
-           std::ranges::equal_range(repeats_, piece.feature, {}, &Repeat::feature))
-        take_up_to(kept.run);
+      auto kept = std::ranges::lower_bound(repeats_, piece.feature, {}, &Repeat::feature);
+      for (; kept != repeats_.end() && kept->feature == piece.feature; ++kept)
+        take_up_to(kept->run);
     } else if (any_seems_to_repeat({&piece, 1})) {
       for (const EqualBags equal = equal_bags(piece, input); rest.bags() > 0;)
         take_up_to(equal.first_run(rest));
