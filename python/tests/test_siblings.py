@@ -292,6 +292,18 @@ def test_sharing_changes_no_bit():
     assert_same(*([p.grad for p in model.parameters()] for model in (shared, apart)))
 
 
+def test_a_sparse_gradient_is_marked_coalesced_only_if_it_is():
+    model, ids = warmed(bagjit.convert(Fields())), torch.tensor([[4, 1], [4, 2]])
+    first, other = model.tables[0].weight, model.tables[2].weight
+    unsorted = nn.functional.embedding(torch.tensor([4, 2, 1]), other, sparse=True)
+    loss_of([*model(ids), unsorted]).backward()
+    assert first.grad.is_coalesced()
+    assert not other.grad.is_coalesced()
+    first.grad = torch.sparse_coo_tensor([[1, 1, 1]], torch.ones(3, 2), first.shape)
+    torch.autograd.grad(loss_of(model(ids)), first)
+    assert not first.grad.is_coalesced()
+
+
 @pytest.mark.parametrize("optim", [torch.optim, bagjit.optim])
 def test_backward_runs_no_python_for_each_table(optim):
     def calls(count):

@@ -20,7 +20,7 @@ from torch.nn import Module
 from bagjit import _C
 from bagjit._extension._native import is_watched
 from bagjit._gradients._holders import wants_record
-from bagjit._operations._backward import gradients
+from bagjit._operations._backward import gradients, keep_coalesced
 from bagjit._operations._pool import attach, this_thread
 from bagjit._pytorch import _torch_private as private
 from bagjit._pytorch._arguments import plan_of_table
@@ -202,6 +202,7 @@ def _backward(
         tensors = tuple(chain.from_iterable(zip(*columns, strict=True)))
         needed = (True, False, False, False) * len(own)
         found = gradients(";".join(plans), tensors, list(compress(grads, reached)), needed)[::4]
+        keep_coalesced(columns[0], found)
     if not private.keeps_graph():
         calls[:] = [None if done else call for call, done in zip(calls, reached, strict=True)]
     if len(own) == len(calls):

@@ -310,6 +310,10 @@ def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+entry_count = _find("torch:Tensor._nnz", _no)
+set_coalesced = _find("torch:Tensor._coalesced_", lambda tensor, flag: tensor)
+
+
 # Activation checkpointing
 
 CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")

@@ -8,65 +8,84 @@
 namespace bagjit::python {
 namespace {
 
-Object holding_of(PyObject* python, PyObject* table) {
-  PyObject* const holding = value_at(attribute<"held">(python).get(), id_of(table).get());
+Object holding_of(PyObject* held, PyObject* table) {
+  PyObject* const holding = value_at(held, id_of(table).get());
   return holding == nullptr ? nullptr : shared(holding);
 }
 
-bool wants_record(PyObject* python, PyObject* table) {
-  const Object holding = holding_of(python, table);
-  if (!holding || flag<"averaged">(holding.get())) return false;
-  const std::optional<ScalarType> type = float_type_of(attribute<"dtype">(table).get());
-  return type && type != ScalarType::Double;
-}
+class Recorder {
+ public:
+  explicit Recorder(PyObject* python) : python_(python) {}
 
-// Only a leaf has a `grad_dtype`, which may be None, and not in older PyTorch.
-Object gradient_type_of(PyObject* python, PyObject* table) {
-  if (flag<"has_grad_dtype">(python) && flag<"is_leaf">(table)) {
-    if (Object type = attribute<"grad_dtype">(table); type.get() != Py_None) return type;
-  }
-  return attribute<"dtype">(table);
-}
-
-// Each batch is one feature of the table.
-Object recorded_gradient(PyObject* python, PyObject* table, std::span<const Batch> batches,
-                         bool by_freq) {
-  const Object shape = attribute<"shape">(table);
-  const Object parts = owned(PyList_New(0));
-  if (by_freq) {  // the counts are this call's, not the whole step's
-    Terms terms;
-    for (const Batch& batch : batches) terms.add(batch, 0);
-    const std::vector sizes = items_of(shape.get());
-    auto [rows, values] = terms.sums(required_integer(sizes[0]), required_integer(sizes[1]), true);
-    append(parts, new_part(batch_of_rows(indices_of(rows, "rows"), matrix_of(values, "values"))));
-  } else {
-    for (const Batch& batch : batches) append(parts, new_part(batch));
+  [[nodiscard]] bool wants(PyObject* table) const {
+    const Object holding = holding_of(held_.get(), table);
+    if (!holding || flag<"averaged">(holding.get())) return false;
+    const std::optional<ScalarType> type = float_type_of(attribute<"dtype">(table).get());
+    return type && type != ScalarType::Double;
   }
 
-  // Its class has the other fields' defaults, so its constructor is not needed.
-  auto* const record_class = reinterpret_cast<PyTypeObject*>(attribute<"Record">(python).get());
-  const Object record = owned(PyType_GenericNew(record_class, nullptr, nullptr));
-  assign<"shape">(record.get(), shape.get());
-  assign<"parts">(record.get(), parts.get());
-  assign<"table_id">(record.get(), id_of(table).get());
-  if (PyObject* const shard = shard_of(table)) assign<"shard">(record.get(), shard);
-
-  // As `tensor_without_memory` does.
-  const Object pytorch = attribute<"private">(python);
-  Object gradient = call_method<"make_wrapper">(
-      pytorch.get(), attribute<"RecordedGradient">(python).get(), shape.get(), Py_None, Py_None,
-      Py_None, gradient_type_of(python, table).get(), attribute<"STRIDED">(pytorch.get()).get(),
-      attribute<"CPU">(pytorch.get()).get());
-  if (flag<"forbid_access">(pytorch.get())) {
-    call_method<"forbid_access">(
-        pytorch.get(), call_method<"storage_address">(pytorch.get(), gradient.get()).get(),
-        attribute<"NO_MEMORY">(pytorch.get()).get());
-  } else {
-    call_method<"forbid_writing">(pytorch.get(), gradient.get());
+  // Each batch is one feature of the table.
+  Object gradient_of(PyObject* table, std::span<const Batch> batches, bool by_freq) {
+    const Object shape = attribute<"shape">(table);
+    const Object parts = owned(PyList_New(0));
+    if (by_freq) {  // the counts are this call's, not the whole step's
+      Terms terms;
+      for (const Batch& batch : batches) terms.add(batch, 0);
+      const std::vector sizes = items_of(shape.get());
+      auto [rows, sums] = terms.sums(required_integer(sizes[0]), required_integer(sizes[1]), true);
+      append(parts, new_part(batch_of_rows(indices_of(rows, "rows"), matrix_of(sums, "sums"))));
+    } else {
+      for (const Batch& batch : batches) append(parts, parts_.add(batch));
+    }
+    // Its class has the other fields' defaults, so its constructor is not needed.
+    const Object record = owned(
+        PyType_GenericNew(reinterpret_cast<PyTypeObject*>(record_class_.get()), nullptr, nullptr));
+    assign<"shape">(record.get(), shape.get());
+    assign<"parts">(record.get(), parts.get());
+    assign<"table_id">(record.get(), id_of(table).get());
+    if (PyObject* const shard = shard_of(table)) assign<"shard">(record.get(), shard);
+    Object gradient = tensor_without_memory(shape.get(), gradient_type_of(table).get());
+    assign<"record">(gradient.get(), record.get());
+    return gradient;
   }
-  assign<"record">(gradient.get(), record.get());
-  return gradient;
-}
+
+  void finish() { parts_.finish(); }
+
+ private:
+  // Only a leaf has a `grad_dtype`, which may be None, and not in older PyTorch.
+  Object gradient_type_of(PyObject* table) const {
+    if (has_grad_dtype_ && flag<"is_leaf">(table)) {
+      if (Object type = attribute<"grad_dtype">(table); type.get() != Py_None) return type;
+    }
+    return attribute<"dtype">(table);
+  }
+
+  // As its namesake in Python.
+  Object tensor_without_memory(PyObject* shape, PyObject* type) const {
+    Object tensor = call(make_wrapper_.get(), tensor_class_.get(), shape, Py_None, Py_None, Py_None,
+                         type, strided_.get(), cpu_.get());
+    if (forbid_access_.get() == Py_None) {
+      call_method<"forbid_writing">(pytorch_.get(), tensor.get());
+    } else {
+      call(forbid_access_.get(), call(storage_address_.get(), tensor.get()).get(), message_.get());
+    }
+    return tensor;
+  }
+
+  PyObject* python_;
+  PartMaker parts_;
+  bool has_grad_dtype_ = flag<"has_grad_dtype">(python_);
+  Object held_ = attribute<"held">(python_);
+  Object record_class_ = attribute<"Record">(python_);
+  Object tensor_class_ = attribute<"RecordedGradient">(python_);
+  Object pytorch_ = attribute<"private">(python_);
+  Object make_wrapper_ = attribute<"make_wrapper">(pytorch_.get());
+  Object forbid_access_ = attribute<"forbid_access">(pytorch_.get());
+  Object storage_address_ = attribute<"storage_address">(pytorch_.get());
+  Object strided_ = attribute<"STRIDED">(pytorch_.get());
+  Object cpu_ = attribute<"CPU">(pytorch_.get());
+  Object message_ = attribute<"NO_MEMORY">(pytorch_.get());
+};
 
 // Accumulated batches are summed into one once they outweigh the dense gradient, or are many.
 bool should_fold(PyObject* record) {
@@ -97,8 +116,8 @@ void accumulate(PyObject* record, PyObject* added) {
   if (should_fold(record)) call_method<"fold">(record);
 }
 
-bool is_unseen(PyObject* python, PyObject* table, PyObject* holding) {
-  const Object hooks = call_method<"gradient_hooks">(attribute<"private">(python).get(), table);
+bool is_unseen(PyObject* python, PyObject* hooks_of, PyObject* table, PyObject* holding) {
+  const Object hooks = call(hooks_of, table);
   if (std::ranges::any_of(items_of(hooks.get()), is_true)) return false;
   if (!flag<"requires_grad">(table)) return false;
   if (attribute<"watched">(holding).get() == Py_None) {
@@ -118,11 +137,12 @@ Object record(Arguments arguments) {
   std::optional<GivenTensors> tensors;
   std::optional<GivenTensors> grads;
   std::optional<Backward> backward;
+  Recorder recorder(python);
   for (Py_ssize_t at = 0; at < std::ssize(needed); ++at) {
     PyObject* const table = PyTuple_GetItem(objects.get(), at);
     if (table == nullptr) throw PythonError{};
     std::vector<Batch> batches;
-    if (needed[at] && wants_record(python, table)) {
+    if (needed[at] && recorder.wants(table)) {
       if (!backward) {
         backward.emplace(text_in(plans), tensors.emplace(objects.get(), true).readers,
                          grads.emplace(given_grads, true).readers);
@@ -130,12 +150,13 @@ Object record(Arguments arguments) {
       batches = backward->batches_of(at);  // sample weights have none
     }
     if (backward && !batches.empty()) {
-      append(gradients, recorded_gradient(python, table, batches, backward->by_freq(at)));
+      append(gradients, recorder.gradient_of(table, batches, backward->by_freq(at)));
       needed[at] = false;
     } else {
       append(gradients, shared(Py_None));
     }
   }
+  recorder.finish();
   const Object left = tuple_of(
       std::ssize(needed), [&](Py_ssize_t at) { return shared(needed[at] ? Py_True : Py_False); });
   return owned(PyTuple_Pack(2, gradients.get(), left.get()));
@@ -146,6 +167,8 @@ Object record(Arguments arguments) {
 Object deposit(Arguments arguments) {
   const auto [python, tables, gradients, may_write, waiting] = unpack<5>(arguments);
   const Object recorded = attribute<"RecordedGradient">(python);
+  const Object held = attribute<"held">(python);
+  const Object hooks_of = attribute<"gradient_hooks">(attribute<"private">(python).get());
   const Object changed = owned(PyList_New(0));
   const bool is_late = waiting == Py_None;
   bool any_waits = false;
@@ -154,9 +177,10 @@ Object deposit(Arguments arguments) {
     if (!has_type(gradient, recorded.get())) continue;
     const Object own = owned(PySequence_GetItem(tables, t));
     PyObject* const table = own.get();
-    const Object holding = holding_of(python, table);
+    const Object holding = holding_of(held.get(), table);
     if (holding) assign<"looked_up">(holding.get(), Py_True);
-    if (!is_late && !(holding && is_true(may_write) && is_unseen(python, table, holding.get()))) {
+    if (!is_late && !(holding && is_true(may_write) &&
+                      is_unseen(python, hooks_of.get(), table, holding.get()))) {
       continue;
     }
     const Object earlier = attribute<"grad">(table);

@@ -1,5 +1,6 @@
 // One step of a fused optimizer. `python` is a Step of bagjit/optim/_step.py.
 #include <cmath>
+#include <deque>
 #include <list>
 #include <unordered_map>
 
@@ -291,7 +292,7 @@ class OptimizerStep {
   std::unordered_map<PyObject*, PyObject*> states_;
   std::vector<Object> kept_;
   std::list<GroupSettings> settings_;
-  std::vector<Update> updates_;
+  std::deque<Update> updates_;
   std::list<Call> calls_;
   std::int64_t positions_ = 0;
   PyObject* dense_table_ = nullptr;  // one that was looked up, and has a dense gradient

@@ -26,19 +26,22 @@ std::int64_t index_bytes(const Indices& values) {
   return values.size << (1 + static_cast<int>(values.type));
 }
 
-// The gradient of a concatenated output has short rows far apart, which no processor foresees.
-void copy_rows(std::byte* target, const Matrix& matrix, std::int64_t rows, auto bytes) {
-  constexpr std::int64_t rows_ahead = 16;
-  const auto* source = static_cast<const std::byte*>(matrix.data);
-  for (std::int64_t row = 0; row < rows; ++row, source += matrix.stride_bytes, target += bytes) {
-    if (row + rows_ahead < rows) __builtin_prefetch(source + rows_ahead * matrix.stride_bytes);
-    std::memcpy(target, source, bytes);
-  }
+// Short rows are copied with no call.
+void copy_rows(std::byte* target, const Matrix& matrix, std::int64_t first, std::int64_t last) {
+  const auto copy = [&](auto bytes) {
+    const auto* const source = static_cast<const std::byte*>(matrix.data);
+    for (std::int64_t row = first; row < last; ++row)
+      std::memcpy(target + row * bytes, source + row * matrix.stride_bytes, bytes);
+  };
+  const std::int64_t bytes = row_bytes(matrix.format, matrix.width);
+  if (bytes == 4) return copy(std::integral_constant<std::int64_t, 4>{});
+  if (bytes == 64) return copy(std::integral_constant<std::int64_t, 64>{});
+  copy(bytes);
 }
 
 }  // namespace
 
-Object new_part(const Batch& batch) {
+Object PartMaker::add(const Batch& batch) {
   Batch own = batch;
   Lookups& lookups = own.lookups;
   Matrix& gradient = own.grad_output;
@@ -60,14 +63,10 @@ Object new_part(const Batch& batch) {
   constexpr std::size_t cache_line = 64;
   auto memory = std::make_unique_for_overwrite<std::byte[]>(total + cache_line);  // NOLINT
   std::byte* next = memory.get() + -std::bit_cast<std::uintptr_t>(memory.get()) % cache_line;
-  if (rows * row != 0) {
-    if (gradient.stride_bytes == row) {
-      std::memcpy(next, gradient.data, rows * row);
-    } else if (row == sizeof(float)) {
-      copy_rows(next, gradient, rows, std::integral_constant<std::size_t, sizeof(float)>{});
-    } else {
-      copy_rows(next, gradient, rows, row);
-    }
+  if (rows * row != 0 && (gradient.stride_bytes == row || rows == 1)) {
+    std::memcpy(next, gradient.data, rows * row);
+  } else if (rows * row != 0) {
+    strided_.emplace_back(next, gradient);
   }
   gradient.data = std::exchange(next, next + aligned(rows * row));
   if (gradient.stride_bytes != 0) gradient.stride_bytes = row;
@@ -77,6 +76,23 @@ Object new_part(const Batch& batch) {
   }
   own.winners = {static_cast<const std::int32_t*>(winners), own.winners.size()};
   return capsule_of(KeptBatch{own, std::move(memory), total}, part_kind);
+}
+
+// They are mostly columns of one matrix, which a few rows at a time read from end to end.
+void PartMaker::finish() {
+  constexpr std::int64_t together = 16;
+  for (std::int64_t first = 0; !strided_.empty(); first += together) {
+    for (const auto& [target, matrix] : strided_)
+      copy_rows(target, matrix, first, std::min(first + together, matrix.rows));
+    std::erase_if(strided_, [&](const auto& copy) { return copy.second.rows <= first + together; });
+  }
+}
+
+Object new_part(const Batch& batch) {
+  PartMaker maker;
+  Object part = maker.add(batch);
+  maker.finish();
+  return part;
 }
 
 std::int64_t bytes_of_part(PyObject* part) { return inside<KeptBatch>(part, part_kind).bytes; }

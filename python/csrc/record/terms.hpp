@@ -10,7 +10,16 @@
 
 namespace bagjit::python {
 
-// Later changes to what `batch` views do not reach it.
+// Later changes to what a batch views do not reach its part, once `finish` has been called.
+class PartMaker {
+ public:
+  Object add(const Batch& batch);
+  void finish();
+
+ private:
+  std::vector<std::pair<std::byte*, Matrix>> strided_;  // the gradients that are yet to be copied
+};
+
 Object new_part(const Batch& batch);
 std::int64_t bytes_of_part(PyObject* part);
 
