@@ -108,6 +108,10 @@ def test_position_weights_a_default_row_and_a_sequence_give_the_servers_results(
     weights = {name: torch.full((1, 3), 2.0) for name in ("by position", "zch")}
     pooled, sequences = loaded(inputs, per_sample_weights=weights)
     assert (pooled.tolist(), sequences["history"].shape) == ([[12, 38]], (1, 3, 1))
+    chosen = {"by position": True, "zch": tensor([0, 0])}
+    assert loaded(inputs, per_sample_weights=weights, shared=chosen)[0].tolist() == [[12, 38]] * 2
+    with pytest.raises(ValueError, match="feature 'history': shared: a sequence"):
+        loaded(inputs, shared={"history": True})
     with pytest.raises(ValueError, match="feature 'by position': a bag has 4 lookups"):
         loaded(inputs | {"by position": rows[None]})
     with pytest.raises(RuntimeError, match="offsets: the bags must start at 0"):

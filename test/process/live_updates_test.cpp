@@ -46,6 +46,44 @@ TEST_F(LiveUpdates, AnEarlierRunSeesTheOldVersionAndLaterOnesTheNewWithoutWaitin
   }
 }
 
+// Only the first of a repeated bag's ids become addresses, so no kernel may read the others.
+TEST_F(LiveUpdates, ServeSharedAndRepeatedBagsInEveryKindOfTable) {
+  constexpr std::int64_t users = 3;
+  constexpr std::int64_t samples = 300;
+  Trained trained;
+  ModelExporter exporter;
+  exporter.save(folder / "base", trained.model);
+  trained.train();
+  exporter.save_delta(folder / "delta", trained.model);
+  save_model(folder / "fresh", trained.model);
+
+  const auto few = trained.draw_request(users);
+  const Request distinct{few.first, Bags::offsets(few.second)};
+  const Array of_users = output_of(PreparedModel(folder / "fresh"), users, distinct);
+  const Array right(Format::fp32, samples, of_users.width());
+  for (std::int64_t sample = 0; sample < samples; ++sample)
+    std::ranges::copy(of_users.row(sample * users / samples), right.row(sample).begin());
+  Ints choices, indices, offsets{0};
+  for (std::size_t i = 0; i < samples * trained.model.features.size(); ++i) {
+    const std::int64_t* const bag = &few.second[i * users / samples];
+    choices.push_back(static_cast<std::int64_t>(i * users / samples % users));
+    indices.insert(indices.end(), few.first.begin() + bag[0], few.first.begin() + bag[1]);
+    offsets.push_back(std::ssize(indices));
+  }
+  const Request repeated{indices, Bags::offsets(offsets)};
+  const Request shared{.indices = distinct.indices, .bags = distinct.bags, .choices = choices};
+
+  Gate gate;
+  PreparedModel served(folder / "base", {}, {}, {.executor = &gate});
+  const auto check = [&] {
+    for (const Request& request : {repeated, shared})
+      output_of(served, samples, request).check_same_bits(right);
+  };
+  gate.update(
+      served, folder / "delta", [&] { output_of(served, samples, repeated); }, check);
+  check();
+}
+
 // During an update, a changed table's lookups are addresses, and its neighbour's are still rows.
 TEST_F(LiveUpdates, ABadRequestDuringAnUpdateIsRefusedAsAtAnyOtherTime) {
   const Array changed = powers_of_two();

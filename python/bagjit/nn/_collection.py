@@ -187,11 +187,11 @@ class EmbeddingBagCollection(torch.nn.Module):
         else:
             tensors += indices, bags, weights
             form = Form.COLUMNS if bags is None else form
-        choices: tuple[int, ...] | None = ()
-        if shared is not None:
-            choices = add_choices(tensors, shared, len(self.features), by_feature)
-            if choices is None:
-                return None
+        choices = (
+            () if shared is None else add_choices(tensors, shared, len(self.features), by_feature)
+        )
+        if choices is None:
+            return None
         key = (
             tuple(self.features),
             self.output_dtype,

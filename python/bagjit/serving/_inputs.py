@@ -9,6 +9,7 @@ from torch.nn import functional as pytorch
 
 from bagjit._plan import SUM
 from bagjit._pytorch._arguments import check_sample_weights
+from bagjit.nn._shared import flat_choices
 
 
 class Inputs(NamedTuple):
@@ -16,14 +17,17 @@ class Inputs(NamedTuple):
     offsets: Sequence[Tensor | None] | None
     lengths: Sequence[Tensor | None] | None
     weights: Sequence[Tensor | None] | None
+    shared: Sequence[Tensor | bool | None] | None
 
 
-def by_feature(count: int, indices: Any, offsets: Any, lengths: Any, weights: Any) -> Inputs:
+def by_feature(
+    count: int, indices: Any, offsets: Any, lengths: Any, weights: Any, shared: Any
+) -> Inputs:
     """From any layout of a collection of `count` features."""
     if offsets is not None and lengths is not None:
         raise ValueError("give either offsets or lengths")
     if isinstance(indices, list | tuple):
-        inputs = Inputs(indices, offsets, lengths, weights)
+        inputs = Inputs(indices, offsets, lengths, weights, shared)
         for name, arrays in zip(Inputs._fields, inputs, strict=True):
             if arrays is not None and not (
                 isinstance(arrays, list | tuple) and len(arrays) == count
@@ -34,13 +38,15 @@ def by_feature(count: int, indices: Any, offsets: Any, lengths: Any, weights: An
         raise TypeError("offsets, lengths and per_sample_weights: must be tensors, as indices is")
     if weights is not None:
         check_sample_weights(weights, indices, SUM)
+    choices = None if shared is None else flat_choices(shared, count).unbind()
     if offsets is None and lengths is None:
         if indices.ndim != 2 or indices.shape[1] != count:
             raise ValueError(
                 f"indices has shape {list(indices.shape)}: must be [B, {count}] for {count} "
                 "features, or come with offsets or lengths"
             )
-        return Inputs(indices.unbind(1), None, None, None if weights is None else weights.unbind(1))
+        columns = None if weights is None else weights.unbind(1)
+        return Inputs(indices.unbind(1), None, None, columns, choices)
     own_lengths = _lengths_by_feature(count, indices, offsets, lengths)
     sizes = own_lengths.sum(1).tolist()
     return Inputs(
@@ -48,6 +54,7 @@ def by_feature(count: int, indices: Any, offsets: Any, lengths: Any, weights: An
         None,
         own_lengths.unbind(),
         None if weights is None else weights[: sum(sizes)].split(sizes),
+        choices,
     )
 
 

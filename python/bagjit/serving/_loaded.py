@@ -11,6 +11,7 @@ from bagjit.nn._collection import Arrays, EmbeddingBagCollection
 from bagjit.nn._members import takes_last_offset
 from bagjit.nn._names import in_order
 from bagjit.nn._plain import known_forwards
+from bagjit.nn._shared import Shared
 from bagjit.serving._inputs import Inputs, by_feature, weights_by_position
 
 _FAULTS = IndexError, RuntimeError, TypeError, ValueError
@@ -70,6 +71,7 @@ class LoadedModel(EmbeddingBagCollection):
         *,
         lengths: Arrays | None = None,
         skipped: Tensor | None = None,
+        shared: Shared | None = None,
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         """Pools the features side by side. An error names the feature at fault.
 
@@ -79,12 +81,14 @@ class LoadedModel(EmbeddingBagCollection):
             per_sample_weights: A weight for each index. Only weighted features read theirs.
             lengths: The bags' lengths, in place of `offsets`.
             skipped: As in a collection.
+            shared: The features whose bags serve several samples, as in a collection. A sequence
+                cannot be one.
 
         Returns:
             [B, the pooled features' widths]. A model with sequences returns that and a dictionary,
             which has a row for each index of each sequence.
         """
-        given = indices, offsets, lengths, per_sample_weights
+        given = indices, offsets, lengths, per_sample_weights, shared
         if isinstance(indices, dict):
             given = tuple(in_order(self.feature_names, *given))  # type: ignore[arg-type]
         if self._sequences or self._position_weights:
@@ -92,7 +96,9 @@ class LoadedModel(EmbeddingBagCollection):
         if self._unweighted and per_sample_weights is not None:
             return self._named(self._by_feature(*given), skipped)
         try:
-            return super().forward(given[0], given[1], given[3], lengths=given[2], skipped=skipped)
+            return super().forward(
+                given[0], given[1], given[3], lengths=given[2], skipped=skipped, shared=given[4]
+            )
         except _FAULTS:
             if not torch.compiler.is_compiling() and not self.training:
                 self._blame_if_readable(*given)
@@ -134,7 +140,8 @@ class LoadedModel(EmbeddingBagCollection):
                 )
             except _FAULTS as error:
                 raise type(error)(f"feature {name!r}: {error}") from None
-            if f not in self._sequences:
+            is_for_all = inputs.shared is not None and inputs.shared[f] is True
+            if f not in self._sequences and not is_for_all:
                 first = first or (name, len(output))
                 if len(output) != first[1]:
                     raise ValueError(
@@ -145,7 +152,7 @@ class LoadedModel(EmbeddingBagCollection):
     def _pooled(self, inputs: Inputs, chosen: list[int], skipped: Tensor | None = None) -> Tensor:
         if not chosen:
             return torch.empty(0, 0, dtype=self.output_dtype, device="cpu")
-        indices, offsets, lengths, _ = (
+        indices, offsets, lengths, _, shared = (
             None if arrays is None else [arrays[f] for f in chosen] for arrays in inputs
         )
         weights = [self._weights(inputs, f) for f in chosen]
@@ -154,7 +161,9 @@ class LoadedModel(EmbeddingBagCollection):
             some = object.__new__(EmbeddingBagCollection)
             vars(some).update(vars(self), features=tuple(self.features[f] for f in chosen))
         pool: Any = EmbeddingBagCollection.forward
-        output: Tensor = pool(some, indices, offsets, weights, lengths=lengths, skipped=skipped)
+        output: Tensor = pool(
+            some, indices, offsets, weights, lengths=lengths, skipped=skipped, shared=shared
+        )
         return output
 
     def _weights(self, inputs: Inputs, f: int) -> Tensor | None:
@@ -164,6 +173,8 @@ class LoadedModel(EmbeddingBagCollection):
         return None if inputs.weights is None or f in self._unweighted else inputs.weights[f]
 
     def _rows(self, inputs: Inputs, f: int) -> Tensor:
+        if inputs.shared is not None and not any(inputs.shared[f] is own for own in (None, False)):
+            raise ValueError("shared: a sequence gives each of its lookups once")
         rows: Tensor = self.tables[self.features[f]](inputs.indices[f])
         return rows if self.output_dtype is None else rows.to(self.output_dtype)
 
