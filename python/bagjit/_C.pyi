@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+class TooLarge(RuntimeError):
+    """A size is past a limit, as when a step has more ids than an id map has rows."""
+
 def connect(
     tensor_class: type,
     parameter_class: type,

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pickled
 import pytest
@@ -38,6 +39,15 @@ def test_a_loaded_model_runs_our_kernels_and_its_state_fits_a_new_one():
     assert operators_run_by(lambda: pickled.call(old["subclassed"][0]))
     new.load_state_dict(old.state_dict())
     assert_close(pickled.outputs(new), load("expected")["model"])
+
+
+@pytest.mark.parametrize("package", ["nn", "optim", "serving", "distributed"])
+def test_a_new_pickle_names_a_public_class_by_its_public_module(package):
+    module = getattr(bagjit, package)
+    classes = [own for name in module.__all__ if isinstance(own := getattr(module, name), type)]
+    assert classes
+    for cls in classes:
+        assert pickle.dumps(cls, 0).startswith(f"cbagjit.{package}\n{cls.__name__}\n".encode())
 
 
 def test_every_optimizer_alone(then):

@@ -235,7 +235,7 @@ class IdMap(Keys):
         return ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
 
 
-def keys_of(module: Any) -> Keys | None:
+def keys_of(module: object) -> Keys | None:
     """A user's table may have an `id_map` of its own making."""
     keys = module.__dict__.get("id_map")
     return keys if isinstance(keys, Keys) else None

@@ -24,7 +24,7 @@ from bagjit._plan import Form, Lookups
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._captured import is_capturing
 from bagjit._pytorch._checkpointing import is_reentrant, open_regions
-from bagjit._pytorch._handback import FLOATS, can_run
+from bagjit._pytorch._handback import FLOATS, can_run, features_apart
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import (
     current_backward_pass,
@@ -181,8 +181,8 @@ def _learning(
         with changing:
             try:
                 rows = _translate(uses, checked, lookups, trains, only_checks)
-            except RuntimeError as error:
-                if not _has_earlier_ids(error):
+            except _C.TooLarge:
+                if not _have_ids_in_step(uses):
                     raise
                 rows = _with_fewer_rows_in_step(uses, checked, lookups, only_checks)
     if regions and not only_checks:
@@ -239,16 +239,18 @@ def _with_fewer_rows_in_step(
                 undo.callback(use.keys._tracker.release_unneeded(use.weight))
         try:
             rows = _translate(uses, checked, lookups, True, only_checks)
-        except RuntimeError as error:
+        except _C.TooLarge as error:
             advice = ". If no update will follow those calls, call the table's id_map.end_step()"
-            raise RuntimeError(f"{error}{advice if _has_earlier_ids(error) else ''}") from None
+            raise RuntimeError(f"{error}{advice if _have_ids_in_step(uses) else ''}") from None
         if not only_checks:
             undo.pop_all()
     return rows
 
 
-def _has_earlier_ids(error: RuntimeError) -> bool:
-    return "from its earlier calls" in str(error) and ", 0 of them" not in str(error)
+def _have_ids_in_step(uses: Collection[MapUse]) -> bool:
+    states = (use.keys._tracker.state for use in uses if use.admits)
+    every_row = torch.tensor(True, device="cpu")
+    return any(not own.steps_without(every_row).equal(own.last_steps()) for own in states)
 
 
 def _require_may_admit(table: Any) -> None:
@@ -292,13 +294,7 @@ def _stored_weight(table: Any) -> Tensor | None:
 
 
 def _renorm(tables: Sequence[Any], lookups: Lookups) -> None:
-    rows, bags, _, form, features = lookups
-    apart: Sequence[Tensor] = [rows]
-    if bags is not None and len(features) > 1:
-        lengths = bags.diff() if form == Form.OFFSETS else bags
-        counts = lengths.view(len(features), len(lengths) // len(features)).sum(1).tolist()
-        apart = rows[: sum(counts)].split(counts)
-    for feature, own in zip(features, apart, strict=True):
+    for own, *_, (feature,) in features_apart(lookups):
         table = tables[feature.table]
         if (max_norm := _max_norm_of(table)) is not None:
             renorm(table.weight, own[own >= 0], None, Form.FIXED, max_norm, table.norm_type)

@@ -98,11 +98,11 @@ class HoldsPackedRows(Module):
         return guard
 
 
-def table_of(module: Any) -> Tensor:
+def table_of(module: Module) -> Tensor:
     """The matrix that the kernels read, of a table of any kind."""
     if isinstance(module, HoldsPackedRows):
         return as_rows(module._buffers["weight"])  # type: ignore[arg-type]
-    return module.weight  # type: ignore[no-any-return]
+    return module.weight  # type: ignore[return-value]
 
 
 # A weight is always the same object, also in the modules that share it.

@@ -7,7 +7,7 @@ hooks on the tables, fx, script and trace, and tensors that are not on the CPU.
 import functools
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torchrec
@@ -26,6 +26,9 @@ from bagjit._torchrec._inputs import Inputs, check_values, inverse_indices, sele
 from bagjit._torchrec._sequences import look_up
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import MEMBERS, Member, rows_of, takes_last_offset
+
+Collection: TypeAlias = torchrec.EmbeddingBagCollection | torchrec.EmbeddingCollection
+Output: TypeAlias = KeyedTensor | dict[str, JaggedTensor]
 
 
 def _in_place_of(cls: Any) -> Any:
@@ -47,13 +50,13 @@ class Forward:
     forward: Any
     sharded: Any = None
 
-    def __init__(self, plain: Any) -> None:
+    def __init__(self, plain: Collection) -> None:
         self.plain = plain
         by_table = plain._feature_names
         self.names = [name for names in by_table for name in names]
         self.features = tuple(table for table, names in enumerate(by_table) for _ in names)
 
-    def _call(self, plain: Any, features: Any) -> Any:
+    def _call(self, plain: Collection, features: KeyedJaggedTensor) -> Output:
         """`torch.compile` starts only at a function that is given a tensor or a module."""
         if not isinstance(features, KeyedJaggedTensor):
             features = maybe_td_to_kjt(features, None)
@@ -71,11 +74,11 @@ class Forward:
         """The ModuleDict."""
         raise NotImplementedError
 
-    def _takes(self, features: Any) -> bool:
+    def _takes(self, features: KeyedJaggedTensor) -> bool:
         values = features.values()
         return bool(self.names) and can_run(values) and values.ndim == 1
 
-    def _in_one_call(self, features: Any) -> Any:
+    def _in_one_call(self, features: KeyedJaggedTensor) -> Output | None:
         """None if a table has to be called."""
         raise NotImplementedError
 
@@ -97,14 +100,14 @@ class PooledForward(Forward):
 
     forward = _in_place_of(torchrec.EmbeddingBagCollection)
 
-    def __init__(self, plain: Any) -> None:
+    def __init__(self, plain: Collection) -> None:
         super().__init__(plain)
         self._collection = _Collection(plain, self.features)
 
     def tables(self) -> Any:
         return self.plain.embedding_bags
 
-    def _takes(self, features: Any) -> bool:
+    def _takes(self, features: KeyedJaggedTensor) -> bool:
         if is_compiling() and (
             features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
         ):
@@ -119,7 +122,7 @@ class PooledForward(Forward):
                     "TorchRec's own forward has to call it here, with B + 1 offsets"
                 )
 
-    def _read(self, features: Any) -> tuple[Inputs, Tensor | None]:
+    def _read(self, features: KeyedJaggedTensor) -> tuple[Inputs, Tensor | None]:
         if weighted := self.plain._is_weighted:
             for name, table in self.tables().items():
                 if getattr(table, "mode", "sum") != "sum":
@@ -129,7 +132,7 @@ class PooledForward(Forward):
         inputs = without_padding(select(features, self.names, weighted))
         return inputs, inverse_indices(features, self.names, inputs.batch_sizes)
 
-    def _in_one_call(self, features: Any) -> Any:
+    def _in_one_call(self, features: KeyedJaggedTensor) -> Output | None:
         inputs, inverse = self._read(features)
         indices, lengths, weights, batch_sizes, _ = inputs
         if inverse is not None:  # empty bags give all the features one batch size
@@ -154,7 +157,7 @@ class PooledForward(Forward):
         tensors = weights, *self.tables().parameters()
         return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
-    def _result(self, pooled: Tensor) -> Any:
+    def _result(self, pooled: Tensor) -> KeyedTensor:
         return KeyedTensor(self.plain._embedding_names, self.plain._lengths_per_embedding, pooled)
 
 
@@ -166,11 +169,11 @@ class SequenceForward(Forward):
     def tables(self) -> Any:
         return self.plain.embeddings
 
-    def _takes(self, features: Any) -> bool:
+    def _takes(self, features: KeyedJaggedTensor) -> bool:
         # The sizes of the outputs depend on the lengths, which TorchRec explains to the compiler.
         return not is_compiling() and super()._takes(features)
 
-    def _in_one_call(self, features: Any) -> Any:
+    def _in_one_call(self, features: KeyedJaggedTensor) -> Output | None:
         inputs = select(features, self.names, weighted=False)
         if len(inputs.lengths) and inputs.lengths.min() < 0:  # the kernels do not see them
             self._check_values(inputs)
@@ -180,9 +183,9 @@ class SequenceForward(Forward):
         except (IndexError, RuntimeError, ValueError):
             self._check_values(inputs)
             raise
-        return rows and self._result(rows, inputs, lookups)
+        return None if rows is None else self._result(rows, inputs, lookups)
 
-    def _result(self, rows: Sequence[Tensor], inputs: Inputs, lookups: list[int]) -> Any:
+    def _result(self, rows: Sequence[Tensor], inputs: Inputs, lookups: list[int]) -> Output:
         names = [name for names in self.plain._embedding_names_by_table for name in names]
         lengths = inputs.lengths.split_with_sizes(inputs.batch_sizes)
         indices: Sequence[Tensor | None] = [None] * len(names)
@@ -197,7 +200,7 @@ class SequenceForward(Forward):
 class _Collection(EmbeddingBagCollection):
     """Our collection, over whichever tables TorchRec's holds at the time of a call."""
 
-    def __init__(self, plain: Any, features: tuple[int, ...]) -> None:
+    def __init__(self, plain: Collection, features: tuple[int, ...]) -> None:
         torch.nn.Module.__init__(self)
         self.plain, self.features, self.output_dtype = plain, features, torch.float32
 
@@ -212,7 +215,7 @@ class _Collection(EmbeddingBagCollection):
         return super()._one_by_one(*flat)
 
 
-def _takes_torchrecs_offsets(table: Any) -> bool:
+def _takes_torchrecs_offsets(table: torch.nn.Module) -> bool:
     return not isinstance(table, MEMBERS) or takes_last_offset(table)
 
 

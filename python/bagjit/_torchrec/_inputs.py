@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import tell_compiler
@@ -26,7 +27,7 @@ class Inputs(NamedTuple):
         return self.spans or _sums(self.lengths, self.batch_sizes)
 
 
-def select(features: Any, names: list[str], weighted: bool) -> Inputs:
+def select(features: KeyedJaggedTensor, names: list[str], weighted: bool) -> Inputs:
     """As in TorchRec, a key that comes twice has its last values."""
     keys, indices, lengths = features.keys(), features.values(), features.lengths()
     weights = features.weights_or_none() if weighted else None
@@ -71,7 +72,9 @@ def without_padding(inputs: Inputs) -> Inputs:
     return Inputs(indices[kept], lengths, None if weights is None else weights[kept], batch_sizes)
 
 
-def inverse_indices(features: Any, names: list[str], batch_sizes: list[int]) -> Tensor | None:
+def inverse_indices(
+    features: KeyedJaggedTensor, names: list[str], batch_sizes: list[int]
+) -> Tensor | None:
     """[F, B]: the bag that each sample takes from each feature. None if each has its own."""
     given = features.inverse_indices_or_none()
     if given is None or given[1].numel() == 0:

@@ -12,22 +12,29 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from bagjit._pytorch._torch_private import never_compiled
-from bagjit._torchrec._forward import Forward, PooledForward, SequenceForward, expanded
+from bagjit._torchrec._forward import (
+    Collection,
+    Forward,
+    Output,
+    PooledForward,
+    SequenceForward,
+    expanded,
+)
 from bagjit._torchrec._inputs import select
-from bagjit.distributed._asking import Bags
-from bagjit.distributed._collection import refuse_capture
+
+_Features = list[tuple[Tensor, Tensor, Tensor | None]]  # each one's indices, lengths and weights
 
 
 class _Sharded(Forward):
-    def __init__(self, plain: Any, sharded: Any) -> None:
+    def __init__(self, plain: Collection, sharded: Any) -> None:
         super().__init__(plain)
         self.sharded = sharded
 
-    def _call(self, plain: Any, features: Any) -> Any:
-        refuse_capture(features)
+    def _call(self, plain: Collection, features: KeyedJaggedTensor) -> Output:
+        self.sharded._refuse_capture(features)
         return self._across_ranks(maybe_td_to_kjt(features, None))
 
-    def _across_ranks(self, features: Any) -> Any:
+    def _across_ranks(self, features: KeyedJaggedTensor) -> Output:
         raise NotImplementedError
 
     def _rows(self) -> list[int]:
@@ -36,10 +43,10 @@ class _Sharded(Forward):
 
 class ShardedPooledForward(_Sharded, PooledForward):
     @never_compiled
-    def _across_ranks(self, features: Any) -> Any:
+    def _across_ranks(self, features: KeyedJaggedTensor) -> Output:
         inverse = None
 
-        def split_batch() -> tuple[list[Bags], Tensor | None]:
+        def split_batch() -> tuple[_Features, Tensor | None]:
             nonlocal inverse
             inputs, inverse = self._read(_checked(features))
             self._check_values(inputs)
@@ -48,7 +55,9 @@ class ShardedPooledForward(_Sharded, PooledForward):
             if inputs.weights is not None:
                 weights = inputs.weights.detach().split_with_sizes(lookups)
             lengths = inputs.lengths.split(inputs.batch_sizes)
-            return list(map(Bags, inputs.indices.split(lookups), lengths, weights)), inputs.weights
+            return list(
+                zip(inputs.indices.split(lookups), lengths, weights, strict=True)
+            ), inputs.weights
 
         if not isinstance(features, KeyedJaggedTensor) or not features.inverse_indices_or_none():
             return self._result(self.sharded._run(split_batch))
@@ -58,22 +67,22 @@ class ShardedPooledForward(_Sharded, PooledForward):
 
 class ShardedSequenceForward(_Sharded, SequenceForward):
     @never_compiled
-    def _across_ranks(self, features: Any) -> Any:
+    def _across_ranks(self, features: KeyedJaggedTensor) -> Output:
         inputs: Any = None
 
-        def split_batch() -> tuple[list[Bags], None]:
+        def split_batch() -> tuple[_Features, None]:
             nonlocal inputs
             inputs = select(_checked(features), self.names, weighted=False)
             self._check_values(inputs)
             by_feature = inputs.indices.split(inputs.lookups())
-            return [Bags(own, torch.ones_like(own), None) for own in by_feature], None
+            return [(own, torch.ones_like(own), None) for own in by_feature], None
 
         # Views of one tensor could not be changed in place, as TorchRec's outputs can.
         rows = [block.clone() for block in self.sharded._run(split_batch, apart=True)]
         return self._result(rows, inputs, inputs.lookups())
 
 
-def _checked(features: Any) -> Any:
+def _checked(features: object) -> KeyedJaggedTensor:
     if not isinstance(features, KeyedJaggedTensor):
         raise TypeError(f"features is a {type(features).__name__}: must be a KeyedJaggedTensor")
     values = features.values()

@@ -1,5 +1,6 @@
 """Tables beyond one machine, on torch.distributed."""
 
+from bagjit import _public
 from bagjit.distributed._checkpoint import load, save
 from bagjit.distributed._collection import ShardedEmbeddingBagCollection, data_parallel
 from bagjit.distributed._plan import Placement, Plan
@@ -16,3 +17,4 @@ __all__ = [
     "save",
     "shard",
 ]
+_public.publish(__name__)

@@ -22,7 +22,7 @@ from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._optimizers import watch_optimizers
 from bagjit.distributed._plan import Layout, Plan
-from bagjit.distributed._step import SplitBatch, Step
+from bagjit.distributed._step import Features, SplitBatch, Step
 from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
@@ -107,9 +107,17 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         if shared is not None:
             raise NotImplementedError("shared: a sharded collection takes a bag for each sample")
         given = list(indices.values()) if isinstance(indices, dict) else indices
-        refuse_capture(given[0] if isinstance(given, list | tuple) and given else given)
+        self._refuse_capture(given[0] if isinstance(given, list | tuple) and given else given)
         output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights, skipped)
         return output
+
+    @staticmethod
+    def _refuse_capture(input: object) -> None:
+        if is_capturing(input) or is_exporting():
+            raise NotImplementedError(
+                "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
+                "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
+            )
 
     @never_compiled
     def _exchanged(
@@ -137,7 +145,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         built = self._exchange
         exchange = built if built.size == 1 else Exchange(built.group)
 
-        def checked_batch() -> tuple[list[Bags], Tensor | None]:
+        def checked_batch() -> tuple[Features, Tensor | None]:
             if (exchange.rank, exchange.size) != (built.rank, built.size):
                 raise RuntimeError(
                     f"this is rank {exchange.rank} of {exchange.size}, and the shards are those of "
@@ -231,14 +239,6 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
                     "after init_process_group, or freeze it"
                 )
     return wrapper
-
-
-def refuse_capture(input: Any) -> None:
-    if is_capturing(input) or is_exporting():
-        raise NotImplementedError(
-            "a ShardedEmbeddingBagCollection exchanges data between ranks, which no exported, "
-            "traced, fx or ONNX graph can hold: load its checkpoint into a plain collection"
-        )
 
 
 def _check_plan(plan: Plan, collection: EmbeddingBagCollection, world_size: int) -> None:

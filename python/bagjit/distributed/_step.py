@@ -21,7 +21,8 @@ from bagjit.distributed._gradient import mark_after_backward
 from bagjit.distributed._serving import Batch, Service, gradient_of, sum_over_replicas
 from bagjit.distributed._table import TableShard
 
-SplitBatch = Callable[[], tuple[list[Bags], Tensor | None]]
+Features = Sequence[tuple[Tensor, Tensor, Tensor | None]]  # each has the fields of Bags
+SplitBatch = Callable[[], tuple[Features, Tensor | None]]
 
 
 class _Flag(enum.IntFlag):
@@ -174,7 +175,7 @@ class Step:
             mark_after_backward(self._tables)
         return gradients
 
-    def _route(self, batch: list[Bags]) -> None:
+    def _route(self, batch: Features) -> None:
         for feature, (table, (indices, lengths, weights)) in enumerate(
             zip(self._table_of, batch, strict=True)
         ):

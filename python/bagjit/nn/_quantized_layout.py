@@ -4,7 +4,7 @@ They are the version, the format and the width. From version 2 the format's uppe
 settings, because loaders that read in place, such as torch.distributed.checkpoint, need the same
 keys and shapes in every version. Version 3 is for FP8, and has the scale above the width.
 Version 4 is for a pruned table, and one whose weight has three dimensions. Each lookup reads the
-layout, in csrc/module_layout.cpp, so it follows whatever copies a state in place.
+layout, in csrc/call.cpp, so it follows whatever copies a state in place.
 """
 
 import struct

@@ -16,6 +16,7 @@ arguments each takes these, which a parameter group may override:
 PyTorch's `foreach` and `fused` are accepted, and the step is the same whatever they say.
 """
 
+from bagjit import _public
 from bagjit.optim._combined import Combined, split_parameters
 from bagjit.optim._from_torchrec import load_torchrec_state
 from bagjit.optim._rules import (
@@ -48,3 +49,4 @@ __all__ = [
     "load_torchrec_state",
     "split_parameters",
 ]
+_public.publish(__name__)

@@ -1,7 +1,9 @@
 """Model files: a model's tables and their later changes, for a C++ server or for Python."""
 
+from bagjit import _public
 from bagjit.serving._load import AlreadyApplied, TooEarly, load
 from bagjit.serving._loaded import LoadedModel
 from bagjit.serving._save import Exporter, save
 
 __all__ = ["AlreadyApplied", "Exporter", "LoadedModel", "TooEarly", "load", "save"]
+_public.publish(__name__)

@@ -7,6 +7,8 @@
 namespace bagjit::python {
 namespace {
 
+PyObject* too_large_class = nullptr;  // _C.TooLarge
+
 PyObject* exception_for(const std::exception& error) {
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return PyExc_MemoryError;
   const auto* const ours = dynamic_cast<const Error*>(&error);
@@ -18,6 +20,8 @@ PyObject* exception_for(const std::exception& error) {
       return PyExc_ValueError;
     case ErrorCode::bad_index:
       return PyExc_IndexError;
+    case ErrorCode::too_large:
+      return too_large_class;
     case ErrorCode::out_of_memory:
       return PyExc_MemoryError;
     case ErrorCode::file_system:
@@ -108,5 +112,9 @@ PyMODINIT_FUNC PyInit__C() {
                                 nullptr,
                                 nullptr,
                                 nullptr};
-  return PyModule_Create(&definition);
+  too_large_class = PyErr_NewException("bagjit._C.TooLarge", PyExc_RuntimeError, nullptr);
+  Object module{too_large_class != nullptr ? PyModule_Create(&definition) : nullptr};
+  if (!module || PyModule_AddObjectRef(module.get(), "TooLarge", too_large_class) != 0)
+    return nullptr;
+  return module.release();
 }
