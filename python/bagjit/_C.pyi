@@ -37,6 +37,7 @@ def pool_backward(
     needed: Sequence[bool],
     /,
 ) -> tuple[Tensor | None, ...] | None: ...
+def total(integers: Tensor, /) -> int | None: ...
 def read_tables(
     modules: Iterable[torch.nn.Module],
     reading_of: Callable[[type[torch.nn.Module]], tuple[object, ...] | None],

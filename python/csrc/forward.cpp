@@ -11,10 +11,14 @@ namespace bagjit::python {
 Forward::Forward(const Plan& plan, TensorReaders tensors, bool trains)
     : plan_(&plan), call_(plan, tensors) {
   std::size_t features = 0;  // with room for all, the blocks' spans stay valid
-  for (const PlanBlock& block : plan.blocks) features += block.features.size();
+  std::size_t inputs = 0;
+  for (const PlanBlock& block : plan.blocks) {
+    features += block.features.size();
+    inputs += block.inputs.size();
+  }
   tables_.reserve(features);
   features_.reserve(features);
-  inputs_.reserve(features);
+  inputs_.reserve(inputs);
   blocks_.reserve(plan.blocks.size());
   for (const PlanBlock& block : plan.blocks) add(block, tensors);
 

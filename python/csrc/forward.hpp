@@ -1,6 +1,9 @@
 // The one forward, whichever way its tensors arrive.
 #pragma once
 
+#include <array>
+#include <cstddef>
+#include <memory_resource>
 #include <vector>
 
 #include "call.hpp"
@@ -31,10 +34,12 @@ class Forward {
 
   const Plan* plan_;
   PlanCall call_;
-  std::vector<Table> tables_;
-  std::vector<Feature> features_;
-  std::vector<FeatureInput> inputs_;
-  std::vector<Block> blocks_;
+  std::array<std::byte, 8192> room_;  // enough for a few dozen features, with no allocation
+  std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
+  std::pmr::vector<Table> tables_{&memory_};
+  std::pmr::vector<Feature> features_{&memory_};
+  std::pmr::vector<FeatureInput> inputs_{&memory_};
+  std::pmr::vector<Block> blocks_{&memory_};
   std::vector<Tensor> results_;
 };
 

@@ -32,6 +32,7 @@ from bagjit._pytorch._torch_private import (
     call_backward_directly,
     has_dispatch_mode,
     rebind,
+    running_data_parallel,
 )
 
 _MOST_COPIED = 1 << 18  # values
@@ -122,18 +123,19 @@ def _save(
     needed: Sequence[bool],
 ) -> None:
     _, count, blocks, _ = decode(text)
-    tables = tensors[:count]
-    for table in tables if held else ():
+    for table in tensors[:count] if held and running_data_parallel() is not None else ():
         if table is not None:
             note_data_parallel(table)
     # Only the sample weights' gradient reads the tables, which may otherwise change meanwhile.
-    unsaved = 0 if True in needed[count:] else count
-    save_for_backward(ctx, *tensors[unsaved:], *results[len(blocks) :])
-    ctx.call = text, tuple(tables[:unsaved]), len(blocks)
+    unsaved, outputs = 0 if True in needed[count:] else count, len(blocks)
+    ctx.call = text, tuple(tensors[:unsaved]), outputs
+    if len(results) == 1:
+        save_for_backward(ctx, *tensors[unsaved:])
+        return
+    save_for_backward(ctx, *tensors[unsaved:], *results[outputs:])
     ctx.set_materialize_grads(False)
-    if len(blocks) > 1:
-        pairs = zip(results, blocks, strict=False)
-        ctx.mark_non_differentiable(*(own for own, block in pairs if _is_frozen(block, needed)))
+    pairs = zip(results, blocks, strict=False) if outputs > 1 else ()
+    ctx.mark_non_differentiable(*(own for own, block in pairs if _is_frozen(block, needed)))
 
 
 def _is_frozen(block: Block, needed: Sequence[bool]) -> bool:

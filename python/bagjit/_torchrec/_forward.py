@@ -202,11 +202,12 @@ class _Collection(EmbeddingBagCollection):
 
     def __init__(self, plain: Collection, features: tuple[int, ...]) -> None:
         torch.nn.Module.__init__(self)
-        self.plain, self.features, self.output_dtype = plain, features, torch.float32
+        self.features, self.output_dtype = features, torch.float32
+        vars(self)["plain"] = plain  # a submodule is slow to read
 
     @property
     def _members(self) -> Iterable[Member]:
-        return self.plain.embedding_bags.values()  # type: ignore[no-any-return]
+        return self.plain._modules["embedding_bags"]._modules.values()  # type: ignore[union-attr, return-value]
 
     def _one_by_one(self, *flat: Any) -> Any:
         """Left to TorchRec where it can be, so that hooks get the arguments that they know."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from bagjit import _C
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import tell_compiler
 
@@ -130,7 +131,7 @@ def _with_checked_sizes(inputs: Inputs, keys: Sequence[str]) -> Inputs:
     if sum(batch_sizes) != lengths.shape[0]:
         raise _does_not_add_up("bags", batch_sizes, "lengths", len(lengths), keys)
     count = indices.shape[0]
-    if lengths.sum().item() != count:
+    if _C.total(lengths) != count and lengths.sum().item() != count:
         _check_lengths(inputs, keys)
         counts = _sums(lengths, batch_sizes)
         if not spans or len(spans) != len(keys) or sum(spans) != count:

@@ -119,7 +119,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             indices, offsets, lengths, per_sample_weights, shared = named
         known = None if is_watched() or has_global_hooks() else known_members(self._members)
         if results := known and self._directly(
-            *known, indices, offsets, lengths, per_sample_weights, shared
+            known[0], known[1], indices, offsets, lengths, per_sample_weights, shared
         ):
             count = int(results[-1]) if self.skip_bad_indices else 0
             if skipped is not None:

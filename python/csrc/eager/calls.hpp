@@ -11,6 +11,7 @@ namespace bagjit::python {
 Object pool_directly(Arguments arguments);
 Object pool_backward_directly(Arguments arguments);
 Object dot_directly(Arguments arguments);
+Object total(Arguments arguments);
 Object read_tables(Arguments arguments);
 
 }  // namespace bagjit::python

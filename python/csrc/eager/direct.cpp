@@ -6,6 +6,7 @@
 #include "../forward.hpp"
 #include "calls.hpp"
 #include "given_tensors.hpp"
+#include "operand.hpp"
 
 namespace bagjit::python {
 
@@ -53,6 +54,17 @@ Object dot_directly(Arguments arguments) {
   OptionalTensor scores;
   without_gil([&] { scores = dot.run(); });
   return to_python(scores.value());
+}
+
+// For a small batch's lengths, whose `sum().item()` is mostly overhead.
+Object total(Arguments arguments) {
+  constexpr std::int64_t most_elements = 1 << 13;
+  Operand given;
+  if (!given.read(unpack<1>(arguments)[0]) || given.count() > most_elements) return nullptr;
+  const Indices values = given.indices();
+  std::uint64_t sum = 0;  // which wraps, as PyTorch's does
+  for (std::int64_t i = 0; i < values.size; ++i) sum += element(values, i);
+  return owned(PyLong_FromLongLong(static_cast<std::int64_t>(sum)));
 }
 
 }  // namespace bagjit::python

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "../owned/calls.hpp"
 #include "calls.hpp"
 
 namespace bagjit::python {
@@ -38,16 +39,28 @@ PyObject* class_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYP
 
 class Members {
  public:
+  explicit Members(Py_ssize_t count) {
+    key_.reserve(count + 16);
+    tables_.reserve(count);
+  }
+
+  // For the modules that follow, which are of this class.
+  void take_reading(PyObject* reading) {
+    holder_ = PyTuple_GetItem(reading, 0);
+    companion_names_ = items_of(PyTuple_GetItem(reading, 1));
+    setting_names_ = items_of(PyTuple_GetItem(reading, 2));
+  }
+
   // False if the module has more to run than its sums, or a setting that no key can hold.
-  bool add(PyObject* module, PyObject* reading) {
+  bool add(PyObject* module) {
     static const Names names;
     const Object attributes = owned(PyObject_GenericGetDict(module, nullptr));
     PyObject* const own = attributes.get();
-    PyObject* const held = item(own, PyTuple_GetItem(reading, 0));
+    PyObject* const held = item(own, holder_);
+    const auto has_none = [&](PyObject* hooks) { return is_empty(item(own, hooks)); };
     if (item(own, names.forward) != Py_NotImplemented ||
         item(own, names.weight) != Py_NotImplemented || !PyDict_Check(held) ||
-        !std::ranges::all_of(names.hooks,
-                             [&](PyObject* name) { return is_empty(item(own, name)); })) {
+        !std::ranges::all_of(names.hooks, has_none)) {
       return false;
     }
     PyObject* const weight = item(held, names.weight);
@@ -55,20 +68,17 @@ class Members {
     tables_.push_back(shared(weight));
     const Object dtype = owned(PyObject_GetAttr(weight, names.dtype));
     settings_ = {class_of(module), class_of(item(own, names.id_map)), dtype.get()};
-
-    PyObject* const companions = PyTuple_GetItem(reading, 1);
-    for (Py_ssize_t i = 0, count = PyTuple_Size(companions); i < count; ++i) {
-      PyObject* const tensor = item(held, PyTuple_GetItem(companions, i));
+    for (PyObject* name : companion_names_) {
+      PyObject* const tensor = item(held, name);
       settings_.push_back(class_of(tensor));
       if (tensor != Py_None) companions_.push_back(shared(tensor));
     }
-    PyObject* const settings = PyTuple_GetItem(reading, 2);
-    for (Py_ssize_t i = 0, count = PyTuple_Size(settings); i < count; ++i) {
-      if (!is_constant(settings_.emplace_back(item(own, PyTuple_GetItem(settings, i)))))
-        return false;
-    }
+    for (PyObject* name : setting_names_) settings_.push_back(item(own, name));
+
     // Neighbours are mostly alike, and a short key is quick to find.
     if (settings_ != earlier_) {
+      if (!std::ranges::all_of(std::span(settings_).last(setting_names_.size()), is_constant))
+        return false;
       for (PyObject* setting : settings_) key_.push_back(shared(setting));
       settings_.swap(earlier_);
     }
@@ -85,6 +95,8 @@ class Members {
   }
 
  private:
+  PyObject* holder_ = nullptr;
+  std::vector<PyObject*> companion_names_, setting_names_;
   std::vector<Object> key_, tables_, companions_;
   std::vector<PyObject*> settings_, earlier_;  // of this module, and the last in the key
 };
@@ -94,13 +106,19 @@ class Members {
 Object read_tables(Arguments arguments) {
   const auto [given_modules, reading_of] = unpack<2>(arguments);
   const Object modules = owned(PySequence_Tuple(given_modules));
-  Members members;
+  const Py_ssize_t count = PyTuple_Size(modules.get());
+  Members members(count);
   PyObject* last_class = nullptr;
   Object reading;
-  for (Py_ssize_t i = 0, count = PyTuple_Size(modules.get()); i < count; ++i) {
+  for (Py_ssize_t i = 0; i < count; ++i) {
     PyObject* const module = PyTuple_GetItem(modules.get(), i);
-    if (class_of(module) != last_class) reading = call(reading_of, last_class = class_of(module));
-    if (reading.get() == Py_None || !members.add(module, reading.get())) return nullptr;
+    if (class_of(module) != last_class) {
+      last_class = class_of(module);
+      reading = call(reading_of, last_class);
+      if (reading.get() == Py_None) return nullptr;
+      members.take_reading(reading.get());
+    }
+    if (!members.add(module)) return nullptr;
   }
   return members.result();
 }

@@ -76,6 +76,7 @@ PyMODINIT_FUNC PyInit__C() {
                             method<pool_directly>("pool"),
                             method<pool_backward_directly>("pool_backward"),
                             method<dot_directly>("dot"),
+                            method<total>("total"),
                             method<read_tables>("read_tables"),
                             method<require_values>("require_values"),
                             method<new_id_state, OnError::raises>("new_id_state"),
