@@ -20,6 +20,7 @@ from support import (
 from torch import nn
 from torch.nn import functional as pytorch
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import bagjit
 from bagjit.functional import embedding_dot
@@ -279,3 +280,41 @@ def test_a_weight_that_a_hook_computes_is_refused():
     table = prune.random_unstructured(bagjit.nn.Embedding(5, 4), "weight", 0.5)
     with pytest.raises(RuntimeError, match="dot runs no hooks"):
         table.dot(None, torch.ones(4))
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_one_converted_table_is_looked_up_and_scored_under_checkpointing(reentrant):
+    theirs = nn.ModuleList([nn.Embedding(30, 16), nn.Embedding(30, 16)])
+    ours = bagjit.convert(copy.deepcopy(theirs))
+    optimizers = bagjit.optim.SGD(ours.parameters(), lr=1), torch.optim.SGD(theirs.parameters(), 1)
+    for _ in range(3):
+        users, items = batch(6)
+        query = ours[0](users) + ours[1](users)
+        if reentrant is None:
+            scores = ours[0].dot(items, query)
+        else:
+            scores = checkpoint(ours[0].dot, items, query, use_reentrant=reentrant)
+        expected = gathered(items, theirs[0].weight, theirs[0](users) + theirs[1](users))
+        for own, optimizer in zip((scores, expected), optimizers, strict=True):
+            optimizer.zero_grad()
+            own.mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["quantized", "hashed", "mapped"])
+def test_other_tables_compile(kind):
+    torch.compiler.reset()
+    table = bagjit.nn.DynamicEmbedding(40, 16, hashed=kind != "mapped")
+    items, query = batch(4)[1], torch.randn(4, 16, requires_grad=True)
+    table(items)
+    if kind == "quantized":
+        table = bagjit.nn.QuantizedEmbedding.from_float(table)
+
+    def both():
+        return torch.cat([table.dot(items, query), table.dot(None, query)], dim=1)
+
+    outputs = both(), torch.compile(both, backend="aot_eager", fullgraph=kind != "mapped")()
+    trained = [query, *table.parameters()]
+    assert_same(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), trained) for each in outputs))
