@@ -299,6 +299,7 @@ def test_one_converted_table_is_looked_up_and_scored_under_checkpointing(reentra
             optimizer.zero_grad()
             own.mean().backward()
             optimizer.step()
+        assert ours[0].weight.grad.record.ordinary is None
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
@@ -318,3 +319,12 @@ def test_other_tables_compile(kind):
     trained = [query, *table.parameters()]
     assert_same(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), trained) for each in outputs))
+
+
+def test_a_bag_whose_weights_train_is_recorded_under_checkpointing_too():
+    table = bagjit.nn.EmbeddingBag(30, 16, mode="sum")
+    optimizer, before = bagjit.optim.AdamW(table.parameters()), table.weight.clone()
+    weights = torch.ones(1, 2, requires_grad=True)
+    checkpoint(table, torch.tensor([[3, 7]]), None, weights, use_reentrant=False).sum().backward()
+    optimizer.step()
+    assert (table.weight != before).any(1).nonzero().flatten().tolist() == [3, 7]

@@ -20,7 +20,7 @@ from bagjit._extension._ops import library, ops, register_shapes
 from bagjit._gradients._holders import held, note_data_parallel
 from bagjit._operations._backward import Tensors
 from bagjit._operations._pool import run, when_traced
-from bagjit._operations._saving import save_for_backward
+from bagjit._operations._saving import note_saved_tables, save_for_backward, saved_with_tables
 from bagjit._operations._tickets import gradients_with_tickets, with_tickets
 from bagjit._plan import (
     ABSENT,
@@ -139,13 +139,14 @@ def _save(ctx: Any, plan: str, tensors: Sequence[Tensor], for_queries: bool) -> 
         note_data_parallel(tensors[0])
     # Only the queries' gradient reads the table, which may otherwise change meanwhile.
     unsaved = 0 if for_queries else decode(plan).tables
+    note_saved_tables(ctx, tensors[:1] if for_queries else ())
     save_for_backward(ctx, *tensors[unsaved:])
     ctx.call = plan, tuple(tensors[:unsaved])
 
 
 def _gradients(ctx: Any, grad: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
     plan, unsaved = ctx.call
-    *tensors, queries = unsaved + ctx.saved_tensors
+    *tensors, queries = unsaved + saved_with_tables(ctx)
     feature, indices, bags, form = _parts_of(plan, tensors)
     found: list[Tensor | None] = [None] * len(needed)
     if feature.code == UNPACKED and not _handback.can_run_backward(grad):

@@ -13,7 +13,7 @@ from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops, register_shapes
 from bagjit._gradients._holders import held, note_data_parallel
 from bagjit._operations._backward import gradients
-from bagjit._operations._saving import save_for_backward
+from bagjit._operations._saving import note_saved_tables, save_for_backward, saved_with_tables
 from bagjit._operations._tickets import gradients_with_tickets, is_exporting, with_tickets
 from bagjit._plan import (
     ABSENT,
@@ -129,6 +129,8 @@ def _save(
     # Only the sample weights' gradient reads the tables, which may otherwise change meanwhile.
     unsaved, outputs = 0 if True in needed[count:] else count, len(blocks)
     ctx.call = text, tuple(tensors[:unsaved]), outputs
+    if not unsaved:
+        note_saved_tables(ctx, tensors[:count])
     if len(results) == 1:
         save_for_backward(ctx, *tensors[unsaved:])
         return
@@ -164,7 +166,7 @@ class Pool(torch.autograd.Function):
         if callable(ctx.call):
             return None, None, *ctx.call(grads)
         plan, tables, blocks = ctx.call
-        tensors = tables + ctx.saved_tensors
+        tensors = tables + ctx.saved_tensors if tables else saved_with_tables(ctx)
         found = gradients(plan, tensors, grads[:blocks], ctx.needs_input_grad[2:])
         # Autograd forgets that a gradient is coalesced unless it has to copy it, and a small copy
         # costs less than the sort that Adagrad would then repeat.
@@ -186,7 +188,8 @@ def _save_for_operator(ctx: Any, inputs: tuple[list[Tensor], str], output: list[
 
 def _backward_of_operator(ctx: Any, grads: list[Tensor | None]) -> tuple[list[Tensor | None], None]:
     plan, tables, blocks = ctx.call
-    tensors, needed = tables + ctx.saved_tensors, ctx.needs_input_grad[0]
+    tensors = tables + ctx.saved_tensors if tables else saved_with_tables(ctx)
+    needed = ctx.needs_input_grad[0]
     return gradients_with_tickets(plan, tensors, grads[:blocks], needed), None
 
 
