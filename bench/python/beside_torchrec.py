@@ -117,7 +117,10 @@ def training_lines(rows: Sequence[int], rival: str, target: float | None) -> Ite
             table.sparse = rival == "sparse"
         theirs = stepper(model, torch.optim.Adagrad(model.parameters(), **ADAGRAD))
     model = bagjit.convert(torchrec.EmbeddingBagCollection(configs(rows, WIDTH)))
-    ours = stepper(model, bagjit.optim.Adagrad(model.parameters(), **ADAGRAD))
+    optimizer = bagjit.optim.Adagrad(model.parameters(), **ADAGRAD)
+    for state in optimizer.state.values():  # its pages come when written, and TorchRec's at once
+        state["second_moment"].zero_()
+    ours = stepper(model, optimizer)
     for size in BATCH_SIZES:
         yield Line(f"step, batch {size}, beside {rival}", ours, theirs, batches(rows, size), target)
 
