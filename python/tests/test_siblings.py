@@ -208,6 +208,13 @@ def frozen_or_replaced(model):
     return other.grad
 
 
+def computed_tables(model):
+    tables = {name: weight.exp() for name, weight in model.named_parameters() if ".1." in name}
+    tables["tables.4.weight"] = model.tables[4].weight.exp()
+    for output in torch.func.functional_call(model, tables, batch()):
+        loss_of([output]).backward()
+
+
 def resized(model):
     model(batch())
     weight = model.tables[1].weight
@@ -231,7 +238,7 @@ STEPS = [
     *(outputs_changed_in_place, indices_changed_in_place, bad_index, checkpointing, no_backward),
     *(reentrant_checkpointing, another_batch_size, a_size_for_each, backward_in_another_thread),
     *(hooks, hooks_of_outputs_that_are_gone_or_come_late, frozen_or_replaced, penalty),
-    *(inference_indices, resized),
+    *(inference_indices, computed_tables, resized),
 ]
 
 

@@ -52,7 +52,7 @@ def agreed_tables() -> dict[int, bool]:
     if is_distributed():
         _find_wrappers()
     agreed: dict[int, bool] = {}
-    for wrapper in _wrappers:
+    for wrapper in _wrappers or ():
         if not hasattr(wrapper, "reducer"):  # its constructor failed
             continue
         averaged = _averaged(wrapper)

@@ -64,12 +64,11 @@ def group_by_id(parameter_id: int) -> dict[str, Any] | None:
     return next((g for g in groups if parameter_id in map(id, g["params"])), None)
 
 
-def note_data_parallel(table: Tensor) -> None:
+def note_data_parallel(*tables: Tensor | None) -> None:
     """Called in forward. DistributedDataParallel can only average ordinary gradients."""
-    if running_data_parallel() is None:
-        return
-    if (holding := held.get(id(table))) and not holding.averaged:
-        holding.averaged = is_being_averaged(table)
+    for table in tables if running_data_parallel() is not None else ():
+        if table is not None and (holding := held.get(id(table))) and not holding.averaged:
+            holding.averaged = is_being_averaged(table)
 
 
 def is_averaged(table: Tensor) -> bool:

@@ -32,7 +32,6 @@ from bagjit._pytorch._torch_private import (
     call_backward_directly,
     has_dispatch_mode,
     rebind,
-    running_data_parallel,
 )
 
 _MOST_COPIED = 1 << 18  # values
@@ -123,9 +122,8 @@ def _save(
     needed: Sequence[bool],
 ) -> None:
     _, count, blocks, _ = decode(text)
-    for table in tensors[:count] if held and running_data_parallel() is not None else ():
-        if table is not None:
-            note_data_parallel(table)
+    if held:
+        note_data_parallel(*tensors[:count])
     # Only the sample weights' gradient reads the tables, which may otherwise change meanwhile.
     unsaved, outputs = 0 if True in needed[count:] else count, len(blocks)
     ctx.call = text, tuple(tensors[:unsaved]), outputs

@@ -26,8 +26,8 @@ from bagjit._pytorch import _torch_private as private
 from bagjit._pytorch._arguments import plan_of_table
 from bagjit._pytorch._torch_private import may_share_node
 
-# Of an output or a dense gradient. A larger one gains nothing, and would wait for the others.
-_MOST_BYTES = 1 << 22
+# Outputs stay until backward, and dense gradients are all made at once, so they leave the cache.
+_MOST_OUTPUT_BYTES, _MOST_DENSE_BYTES = 1 << 22, 1 << 16
 
 # Its plan, the sum of its inputs' versions, its table, and its indices, bags and sample weights.
 _Call = tuple[str, int, Tensor, Tensor, Tensor | None, Tensor | None]
@@ -62,8 +62,8 @@ class _Round:
         self.is_open = True
         this_thread.before_backward.append(functools.partial(_close, weakref.ref(self)))
         # A wrapper for several processes counts on each gradient's coming when PyTorch's would.
-        is_watched = private.is_distributed() or private.has_global_hooks()
-        if len(self.expected) < 2 or is_watched or torch.is_anomaly_enabled():
+        is_wrapped = private.is_distributed() or private.has_global_hooks()
+        if len(self.expected) < 2 or is_wrapped or torch.is_anomaly_enabled():
             return
         own = self.expected.get(id(module))
         if own is not None and own[1].shape != output.shape:
@@ -72,7 +72,8 @@ class _Round:
         for key, (reference, like) in list(self.expected.items()):
             member = reference()
             table = None if member is None else private.parameters_of(member).get("weight")
-            if table is None or not table.requires_grad:
+            # Autograd would run whatever made a table that is no leaf, even if nothing used it.
+            if table is None or not (table.requires_grad and table.is_leaf):
                 del self.expected[key]
             else:
                 members[id(table)] = key, like.data, table
@@ -98,8 +99,8 @@ class _Round:
             self.expected[key] = reference, _like(like, shape)
 
     def expect(self, module: Module, table: Tensor, output: Tensor) -> None:
-        is_small = table.nbytes <= _MOST_BYTES or module.sparse or wants_record(table)
-        if is_small and output.nbytes <= _MOST_BYTES:
+        is_small = table.nbytes <= _MOST_DENSE_BYTES or module.sparse or wants_record(table)
+        if is_small and output.nbytes <= _MOST_OUTPUT_BYTES:
             self.expected[id(module)] = weakref.ref(module), _like(output, output.shape)
 
     def close(self) -> None:
