@@ -41,6 +41,15 @@ def fused_optimizer(bagjit):
     return trained(model, bagjit.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1))
 
 
+def siblings(bagjit):
+    tables = bagjit.convert(nn.ModuleList(nn.Embedding(5, 4, sparse=True) for _ in range(2)))
+    optimizer = torch.optim.SGD(tables.parameters(), lr=0.1)
+    for _ in range(2):
+        sum(table(torch.tensor(IDS)) for table in tables).square().sum().backward()
+        optimizer.step()
+    return tables[1].weight
+
+
 def sparse_gradient(bagjit):
     model = nn.EmbeddingBag(5, 4, sparse=True)
     model(torch.tensor(IDS)).sum().backward()
@@ -107,7 +116,7 @@ def compiled(bagjit):
 
 
 EAGER = [lookup, fused_optimizer, sparse_gradient, gradient_tools, hooked_collection, input_block]
-EAGER += [jagged, transforms, quantized, dynamic]
+EAGER += [jagged, transforms, quantized, dynamic, siblings]
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class Rows:
 
     def total(self, values: Tensor, dims: list[int]) -> Tensor:
         """The sum of `spread(values)` over dimensions that include the first."""
-        own, others = values.split([len(self.numbers), len(values) - len(self.numbers)])
+        own, others = values[: len(self.numbers)], values[len(self.numbers) :]
         return own.sum(dims) + others.sum(dims) * (self.count - len(own))
 
 

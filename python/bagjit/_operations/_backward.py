@@ -57,7 +57,7 @@ def ordinary_gradients(
     return [by_position.get(at) for at in range(len(needed))]
 
 
-def keep_coalesced(tables: Tensors, found: Tensors) -> None:
+def keep_coalesced(tables: Sequence[Tensor], found: Tensors) -> None:
     """Autograd forgets that a sparse gradient is coalesced, and Adagrad would sort it again."""
     counts = _entry_counts(found)
     chosen = list(map(gt, counts, repeat(1)))

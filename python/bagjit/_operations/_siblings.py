@@ -157,7 +157,8 @@ def look_up(
     shared, (found,) = own["_siblings"], results
     if type(shared[0]) is not _Rounds:
         shared[0] = _Rounds()
-    current, shape = shared[0].round, table.shape
+    current: _Round = shared[0].round
+    shape = table.shape
     if current.shapes.get(id(table), shape) != shape:
         current.close()  # while its node lives, autograd expects the table's former shape
     if not current.is_open:

@@ -33,7 +33,7 @@ def _drop_in(cls: _Class) -> _Class:
         self._built_as_ours = True
 
     def describe(self: torch.nn.Module) -> str:
-        return super(ours, self).__repr__().replace("(", "[bagjit](", 1)
+        return str(super(ours, self).__repr__()).replace("(", "[bagjit](", 1)
 
     ours.__init__, ours.__repr__ = build, describe
     known_forwards.add(ours.forward)

@@ -26,7 +26,8 @@ def warn_of_unconverted(matrices: Iterable[Tensor]) -> bool:
     # A parameter does not know its module, but each module refers to its class.
     classes: list[type] = [nn.Embedding, nn.EmbeddingBag]
     for cls in classes:
-        classes += [own for own in cls.__subclasses__() if not own.__module__.startswith("bagjit.")]
+        derived: list[type] = cls.__subclasses__()
+        classes += [own for own in derived if not own.__module__.startswith("bagjit.")]
     for module in gc.get_referrers(*classes):
         if type(module) in classes and id(getattr(module, "weight", None)) in suspects:
             warnings.warn(
