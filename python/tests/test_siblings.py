@@ -400,5 +400,5 @@ def test_compiled_autograd(fused):
             return loss.backward()
 
     torch.compiler.reset()
-    compare([plain, compiled, compiled, plain], 0, fused)
+    compare([plain, compiled, compiled, compiled, plain], 0, fused)
     torch.compiler.reset()

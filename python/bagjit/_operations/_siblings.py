@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 from torch.nn import Module
 
 from bagjit import _C
@@ -56,11 +57,11 @@ class _Round:
         self.free: dict[int, _Slot] = {}
         self.calls: list[_Call | None] = []
         self.shapes: dict[int, torch.Size] = {}  # of the node's tables, by id
-        self.outputs: list[Tensor] = []  # kept for their hooks, which outlive them in the node
+        self.outputs: Sequence[Tensor] = []  # kept for their hooks, which outlive them in the node
 
     def open(self, module: Module, output: Tensor) -> None:
         self.is_open = True
-        this_thread.before_backward.append(functools.partial(_close, weakref.ref(self)))
+        this_thread.before_backward.append(_untraced(_close, weakref.ref(self)))
         # A wrapper for several processes counts on each gradient's coming when PyTorch's would.
         is_wrapped = private.is_distributed() or private.has_global_hooks()
         if len(self.expected) < 2 or is_wrapped or torch.is_anomaly_enabled():
@@ -81,11 +82,14 @@ class _Round:
             return
         keys, likes, tables = zip(*members.values(), strict=True)
         self.calls = [None] * len(keys)
-        node = functools.partial(_backward, self.calls, tables)
-        *self.outputs, spare = attach(node, (*likes, likes[0].data), *tables)
-        # The node's first hook, and so the last moment to look at the others.
+        node = _untraced(_backward, self.calls, tables)
+        self.outputs = attach(node, likes, *tables)
+        # The node's first hook, and so the last moment to look at the others. Compiled autograd
+        # needs its tensor to have a gradient, whose later hooks get a list of their own.
         references = list(map(weakref.ref, self.outputs))
-        spare.register_hook(lambda _: _guard_hooks(map(weakref.ref.__call__, references)))
+        first = self.outputs[keys.index(id(module)) if id(module) in keys else 0]
+        first.register_hook(_untraced(_guard_living, references))
+        first._backward_hooks = None
         self.shapes = dict(zip(members, map(attrgetter("shape"), tables), strict=True))
         slots = zip(range(len(keys)), self.outputs, tables, strict=True)
         self.free = dict(zip(keys, slots, strict=True))
@@ -106,6 +110,8 @@ class _Round:
     def close(self) -> None:
         for key in self.free:
             self.expected.pop(key, None)
+        if private.in_compiled_autograd():  # which has no nodes to save
+            self.expected.clear()
         _guard_hooks(self.outputs)
         self.is_open, self.free, self.calls, self.shapes, self.outputs = False, {}, [], {}, []
 
@@ -121,6 +127,22 @@ class _Rounds(threading.local):
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return set, ()  # a name that every unpickler knows
+
+
+def _untraced(function: Callable[..., Any], *first: object) -> Callable[..., Any]:
+    """As `functools.partial`, for a function that compiled autograd must not look into."""
+
+    def call(*rest: object) -> Any:
+        return (_outside_graph if is_compiling() else _call)(function, *first, *rest)
+
+    return call
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    return function(*arguments)
+
+
+_outside_graph = private.never_compiled(_call)
 
 
 def _like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -212,6 +234,10 @@ def _backward(
     _guard_hooks(tables)
     each = iter(found)
     return [next(each) if is_reached else None for is_reached in reached]
+
+
+def _guard_living(references: Sequence["weakref.ref[Tensor]"], gradient: object) -> None:
+    _guard_hooks(map(weakref.ref.__call__, references))
 
 
 def _guard_hooks(tensors: Iterable[Tensor | None]) -> None:
