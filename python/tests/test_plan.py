@@ -113,3 +113,10 @@ def test_raw_ids_take_the_direct_call(monkeypatch):
     (table(ids).sum() + collection([ids, ids]).sum()).backward()
     assert table.weight.grad.sum() == 8
     assert hashed.weight.grad.sum() == 2
+
+
+def test_a_collection_whose_first_call_is_traced_by_fx_runs_afterwards(monkeypatch):
+    monkeypatch.setattr(bagjit.nn._members, "_known", {})
+    table, ids = nn.EmbeddingBag(ROWS, 2), torch.tensor([[1], [5]])
+    model = nn.Sequential(EmbeddingBagCollection([table]))
+    assert_same([torch.fx.symbolic_trace(model)(ids), model(ids)], [table(ids)] * 2)

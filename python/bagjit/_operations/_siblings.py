@@ -169,7 +169,7 @@ def look_up(
         is_grad_enabled()
         and "_siblings" in own
         and getattr(table, "requires_grad", False)
-        and not (mode == "max" or has_hooks or getattr(weights, "requires_grad", False))
+        and not (mode == "max" or has_hooks or getattr(weights, "requires_grad", None) is True)
         and may_share_node()
     )
     results = _C.pool(plan, (table, indices, bags, weights), None if shares else attach)

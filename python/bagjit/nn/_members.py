@@ -45,13 +45,15 @@ class Members(NamedTuple):
 _known: dict[object, Members] = {}
 
 
-def members_of(modules: Sequence[Member]) -> tuple[Members, Sequence[Tensor]] | None:
+def members_of(
+    modules: Sequence[Member], weights: Sequence[Tensor] = ()
+) -> tuple[Members, Sequence[Tensor]] | None:
     """With the tables, and then their layouts and row maps. None if one has to be called."""
     # `scale_grad_by_freq` may be set after a collection is built, and its counts are a feature's.
     floats = {at: m for at, m in enumerate(modules) if not isinstance(m, QuantizedTable)}
     if not are_plain(modules, or_keyed=True) or any(m.scale_grad_by_freq for m in floats.values()):
         return None
-    tensors, features = [table_of(module) for module in modules], []
+    tensors, features = list(weights) or [table_of(module) for module in modules], []
     dtype = promoted([dtype_of(module, tensors[at]) for at, module in enumerate(modules)])
     for at, module in enumerate(modules):
         feature = feature_of(at, module)
@@ -75,7 +77,8 @@ def known_members(modules: Iterable[Member]) -> tuple[Members, Sequence[Tensor]]
     if (members := _known.get(settings)) is not None:
         return members, tensors
     listed = list(modules)
-    found, again = members_of(listed), _C.read_tables(listed, _reading_of)
+    found = members_of(listed, tensors[: len(listed)])  # under fx, an attribute would be a proxy
+    again = _C.read_tables(listed, _reading_of)
     # A negative padding_idx depends on the rows, and another thread may be changing the settings.
     is_settled = all(keys_of(m) or (m.padding_idx or 0) >= 0 for m in listed)
     if found is not None and is_settled and again is not None and again[0] == settings:
