@@ -1,6 +1,6 @@
 """Times a converted EmbeddingBagCollection beside TorchRec's, on DLRM-v2's 26 features.
 
-    python bench/python/beside_torchrec.py [forward] [narrow] [unsharded] [sparse] [fused]
+    python bench/python/beside_torchrec.py [SUITE]...
 
 The indices are Zipf. Every call gets a new KeyedJaggedTensor, which has cached nothing yet. A ratio
 is the median over the rounds, and one that misses its target makes the exit status 1.
@@ -94,8 +94,8 @@ def forward_lines(rows: Sequence[int], narrow: bool) -> Iterator[Line]:
         yield Line(f"{label}, with autograd", ours, theirs, draw, None)
 
 
-def stepper(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Call:
-    gradients = {size: torch.randn(size, len(NAMES) * WIDTH) for size in BATCH_SIZES}
+def stepper(model: torch.nn.Module, optimizer: torch.optim.Optimizer, width: int) -> Call:
+    gradients = {size: torch.randn(size, len(NAMES) * width) for size in BATCH_SIZES}
 
     def step(features: KeyedJaggedTensor) -> None:
         pooled = model(features).values()
@@ -106,23 +106,27 @@ def stepper(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Call:
     return step
 
 
-def training_lines(rows: Sequence[int], rival: str, target: float | None) -> Iterator[Line]:
+def training_lines(
+    rows: Sequence[int], rival: str, target: float | None, narrow: bool = False
+) -> Iterator[Line]:
     """The rival is unsharded as it comes, unsharded with its tables made sparse, or fused."""
+    width = NARROW_WIDTH if narrow else WIDTH
     if rival == "fused":
-        model = FusedEmbeddingBagCollection(configs(rows, WIDTH), torch.optim.Adagrad, ADAGRAD)
-        theirs = stepper(model, model.fused_optimizer())
+        model = FusedEmbeddingBagCollection(configs(rows, width), torch.optim.Adagrad, ADAGRAD)
+        theirs = stepper(model, model.fused_optimizer(), width)
     else:
-        model = torchrec.EmbeddingBagCollection(configs(rows, WIDTH))
+        model = torchrec.EmbeddingBagCollection(configs(rows, width))
         for table in model.embedding_bags.values():
             table.sparse = rival == "sparse"
-        theirs = stepper(model, torch.optim.Adagrad(model.parameters(), **ADAGRAD))
-    model = bagjit.convert(torchrec.EmbeddingBagCollection(configs(rows, WIDTH)))
+        theirs = stepper(model, torch.optim.Adagrad(model.parameters(), **ADAGRAD), width)
+    model = bagjit.convert(torchrec.EmbeddingBagCollection(configs(rows, width)))
     optimizer = bagjit.optim.Adagrad(model.parameters(), **ADAGRAD)
     for state in optimizer.state.values():  # its pages come when written, and TorchRec's at once
         state["second_moment"].zero_()
-    ours = stepper(model, optimizer)
+    ours = stepper(model, optimizer, width)
     for size in BATCH_SIZES:
-        yield Line(f"step, batch {size}, beside {rival}", ours, theirs, batches(rows, size), target)
+        label = f"step{', narrow' * narrow}, batch {size}, beside {rival}"
+        yield Line(label, ours, theirs, batches(rows, size, narrow), target)
 
 
 def measure(line: Line, seconds: float) -> bool:
@@ -146,6 +150,7 @@ def main() -> None:
         "unsharded": lambda rows: training_lines(rows, "unsharded", 8),
         "sparse": lambda rows: training_lines(rows, "sparse", None),
         "fused": lambda rows: training_lines(rows, "fused", 3),
+        "narrow-fused": lambda rows: training_lines(rows, "fused", 3, narrow=True),
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; default: all")
