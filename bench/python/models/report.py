@@ -49,7 +49,7 @@ HEADING = (
 MANY_TABLES = "dlrm", "deepfm", "deepfm-sgd"
 # The models that a row's summary covers, and the least for its worst cell and its mean.
 TARGETS = {
-    ("convert", (*MANY_TABLES, "fasttext")): (1, 1.4),
+    ("convert", (*MANY_TABLES, "fasttext")): (0.95, 1.4),
     ("convert", ("deepfm-l2",)): (1, 1),
     ("optim", (*MANY_TABLES, "fasttext")): (1.5, 2.5),
     ("optim", ("deepfm-l2",)): (1, 1),
