@@ -25,6 +25,17 @@ if(BAGJIT_BUILD_EXAMPLES STREQUAL AUTO)
   bagjit_decide(EXAMPLES libcsv-dev LIBCSV_INCLUDE_DIR LIBCSV_LIBRARY)
 endif()
 
+# Where Microsoft's archives, Debian and conda-forge keep it under a prefix's include/.
+set(onnxruntime_folders onnxruntime onnxruntime/core/session)
+if(BAGJIT_BUILD_ONNX STREQUAL AUTO)
+  find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h PATH_SUFFIXES ${onnxruntime_folders})
+  set(recent "")
+  if(ONNXRUNTIME_INCLUDE_DIR)
+    file(STRINGS ${ONNXRUNTIME_INCLUDE_DIR}/onnxruntime_c_api.h recent REGEX KernelContext_ParallelFor)
+  endif()
+  bagjit_decide(ONNX "libonnxruntime-dev, 1.17 or later" recent)
+endif()
+
 if(BAGJIT_BUILD_TESTS STREQUAL AUTO AND NOT BAGJIT_BUILD_FUZZERS)
   find_package(GTest QUIET)
   find_package(zydis CONFIG QUIET)

@@ -118,3 +118,49 @@ use_build_tools() {
   # The tests build the library once for each package. With ccache, it compiles once.
   if have ccache; then export CMAKE_{C,CXX}_COMPILER_LAUNCHER=ccache; fi
 }
+
+debian_mirror() {
+  local mirrors=${DEBIAN_MIRROR:-}
+  if [[ -z $mirrors ]] && have apt-get; then
+    mirrors=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian')
+  fi
+  [[ -n $mirrors ]] || stop "apt knows no Debian mirror. Set DEBIAN_MIRROR to the URL of one."
+  mirrors=${mirrors%%$'\n'*}
+  echo "${mirrors%/}"
+}
+
+# Puts ONNX Runtime's headers and library in build/onnxruntime, and sets `onnx_options` for CMake.
+# Debian 12 lacks them, so they are conda-forge's, or else Debian 13's headers and PyPI's library.
+# If it fails, the options leave out what needs them.
+fetch_onnxruntime() {
+  local prefix=$build/onnxruntime headers
+  onnx_options=(-DBAGJIT_BUILD_ONNX=OFF)
+  if [[ ! -e $prefix/.complete ]]; then
+    step "Fetching ONNX Runtime"
+    rm -rf "$prefix"
+    if have micromamba; then
+      micromamba create -qy -p "$prefix" --override-channels -c conda-forge \
+        'onnxruntime-cpp[version=">=1.17",build=*cpu]' || return
+    else
+      unpack_onnxruntime "$prefix" || return
+    fi
+    touch "$prefix/.complete"
+  fi
+  headers=$(find "$prefix" -name onnxruntime_c_api.h -printf %h -quit)
+  onnx_options=(-DBAGJIT_BUILD_ONNX=ON "-DONNXRUNTIME_INCLUDE_DIR=$headers"
+    "-DONNXRUNTIME_LIBRARY=$prefix/lib/libonnxruntime.so")
+}
+
+unpack_onnxruntime() {
+  local package=o/onnxruntime/libonnxruntime-dev_1.21.0+dfsg-1_amd64.deb mirror
+  local hash=14f7d959d5deacbcf1504830d4189f91fc67382b399ed9ae9d3aa9c4050ced08
+  local pip=({"$unpacked",}/usr/share/python-wheels/pip-*.whl)
+  [[ -e ${pip[0]} ]] || pip=("${pip[-1]}")
+  mirror=$(debian_mirror) && mkdir -p "$1/lib" &&
+    /usr/lib/apt/apt-helper -qq -o APT::Sandbox::User="$(id -un)" download-file \
+      "$mirror/pool/main/$package" "$1/headers.deb" "SHA256:$hash" &&
+    dpkg -x "$1/headers.deb" "$1" &&
+    python3 "${pip[0]}/pip" install -q --no-deps --no-compile -t "$1/wheel" 'onnxruntime>=1.21' &&
+    mv "$1"/wheel/onnxruntime/capi/libonnxruntime.so.1.* "$1/lib/libonnxruntime.so.1" &&
+    ln -s libonnxruntime.so.1 "$1/lib/libonnxruntime.so" && rm -r "$1/wheel"
+}

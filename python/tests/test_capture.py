@@ -225,13 +225,13 @@ def reloaded(script):
 
 
 def in_onnx(model, example, dynamo=True):
-    import onnxruntime
+    from onnx_support import session_of
 
     shapes = dynamic_shapes(example)
     axes = {name: list(shape) for name, shape in zip(INPUTS, shapes, strict=True)}
     options = {"dynamic_shapes": shapes} if dynamo else {"dynamic_axes": axes}
     torch.onnx.export(model.eval(), example, "m.onnx", input_names=INPUTS, dynamo=dynamo, **options)
-    session = onnxruntime.InferenceSession("m.onnx", providers=["CPUExecutionProvider"])
+    session = session_of("m.onnx")
 
     def run(*inputs):
         feed = {i.name: inputs[INPUTS.index(i.name)].numpy() for i in session.get_inputs()}
@@ -264,7 +264,6 @@ CAUSES = {
     "padding_idx": "embedding_bag with padding_idx",
     "RMSNorm": "aten::rms_norm' to ONNX",
     "Sharded": "ShardedEmbeddingBagCollection exchanges data",
-    "uantized": "ONNX has no operator for the packed rows of a quantized table",
 }
 NO_SCRIPT = r"torch\.jit\.script cannot compile the \w*EmbeddingBagCollection"
 

@@ -10,7 +10,7 @@ PAGES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if page.exists()
-    and page.name not in ("sharding.md", "aotinductor.md")  # whose blocks have their own tests
+    and page.name not in ("sharding.md", "aotinductor.md", "onnx.md")  # which have their own tests
     and (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
 

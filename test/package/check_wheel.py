@@ -8,8 +8,13 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from pathlib import Path
 
-LIBRARIES = ("bagjit/_C.so", "bagjit/libbagjit_operators.so")
+# Each wheel's tags and libraries.
+WHEELS = {
+    "bagjit": ("cp310-abi3", ("bagjit/_C.so", "bagjit/libbagjit_operators.so")),
+    "bagjit_onnx": ("py3-none", ("bagjit_onnx/libbagjit_onnx.so",)),
+}
 SYSTEM = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so\.\d+|ld-linux-x86-64\.so\.2"
 # Versioned by the system, or in the stable C interfaces of PyTorch and Python.
 STABLE = r".*@(GLIBC|GLIBCXX|CXXABI|GCC)_.*|aoti_torch_\w+|torch_\w+|_?Py\w+"
@@ -36,26 +41,28 @@ def library_faults(library):
     if not any(name.startswith("__cxa_throw@") for name in imports):
         yield "it throws through a C++ runtime of its own"
     for _, name in symbols(library, "--defined-only"):
-        if re.search("asmjit|cpuinfo|bagjit_|GOMP_|^omp_", name):
+        if re.search("asmjit|cpuinfo|bagjit_(?!onnx_)|GOMP_|^omp_", name):
             yield f"it exports {name}"
 
 
 def faults(path):
-    if not path.endswith("-cp310-abi3-manylinux_2_28_x86_64.whl"):
+    tags, libraries = WHEELS[package := Path(path).name.partition("-")[0]]
+    if not path.endswith(f"-{tags}-manylinux_2_28_x86_64.whl"):
         yield "it has the wrong tags"
     with zipfile.ZipFile(path) as wheel, tempfile.TemporaryDirectory() as folder:
         names = wheel.namelist()
         for name in names:
-            if re.search(r"\.so(\.|$)", name) and name not in LIBRARIES:
+            if re.search(r"\.so(\.|$)", name) and name not in libraries:
                 yield f"it bundles {name}"
         for notice in ("asmjit.txt", "cpuinfo.txt", "nlohmann-json.txt", "NOTICES.md"):
             if not any(
                 name.endswith(f".dist-info/licenses/third_party/{notice}") for name in names
             ):
                 yield f"it lacks the notice {notice}"
-        if not any(name.endswith(".data/scripts/bagjit-model") for name in names):
+        has_tool = any(name.endswith(".data/scripts/bagjit-model") for name in names)
+        if package == "bagjit" and not has_tool:
             yield "it lacks bagjit-model"
-        for name in LIBRARIES:
+        for name in libraries:
             found = (
                 library_faults(wheel.extract(name, folder)) if name in names else ["it is missing"]
             )

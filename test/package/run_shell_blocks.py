@@ -14,7 +14,7 @@ from pathlib import Path
 from manual import PAGES, ROOT, blocks
 
 # Their commands need input files, and run among the tests of the CLI and of the Python package.
-TESTED_ELSEWHERE = ("cli.md", "quantization.md", "aotinductor.md")
+TESTED_ELSEWHERE = ("cli.md", "quantization.md", "aotinductor.md", "onnx.md")
 LEFT_OUT = {
     r"scripts/test": "it has just run",
     r"python3 -m venv": "a new environment would fetch PyTorch again",

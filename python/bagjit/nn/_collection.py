@@ -35,6 +35,7 @@ from bagjit.nn._members import (
     takes_last_offset,
 )
 from bagjit.nn._names import in_order, named_features, table_list
+from bagjit.nn._onnx import held_in_onnx, is_one_node
 from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
 from bagjit.nn._shared import Shared, add_choices
 
@@ -139,6 +140,11 @@ class EmbeddingBagCollection(torch.nn.Module):
         flat, choices = self._flat(indices, offsets, lengths, per_sample_weights, skipped, shared)
         known = (known or members_of(modules)) if can_run(*flat, choices) else None
         if known is None or not can_run(*known[1]):
+            if choices is None and is_one_node(modules):
+                given = indices, offsets, lengths, per_sample_weights
+                dtype = self.output_dtype or promoted([dtype_of(m, table_of(m)) for m in modules])
+                own = [modules[position] for position in self.features]
+                return held_in_onnx(own, flat if self.skip_bad_indices else given, dtype)
             return self._one_by_one(*flat, choices)
         members, tables = known
         features = tuple([members.features[position] for position in self.features])

@@ -3,7 +3,8 @@
 from bagjit import _public
 from bagjit.serving._load import AlreadyApplied, TooEarly, load
 from bagjit.serving._loaded import LoadedModel
+from bagjit.serving._onnx import OnnxTables
 from bagjit.serving._save import Exporter, save
 
-__all__ = ["AlreadyApplied", "Exporter", "LoadedModel", "TooEarly", "load", "save"]
+__all__ = ["AlreadyApplied", "Exporter", "LoadedModel", "OnnxTables", "TooEarly", "load", "save"]
 _public.publish(__name__)

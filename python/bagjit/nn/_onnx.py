@@ -1,0 +1,79 @@
+"""A collection as one node of ONNX, if it has a quantized table, for which ONNX has no operator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bagjit._pytorch._captured import in_onnx_export
+from bagjit._pytorch._onnx_node import Node
+from bagjit._pytorch._packed_rows import table_of
+from bagjit.nn._calls import UNPOOLED
+from bagjit.nn._members import Member, feature_of, has_bags, takes_last_offset
+from bagjit.nn._packed_lookup import add_packed_table
+from bagjit.nn._plain import are_plain
+from bagjit.nn._quantized import QuantizedTable
+
+_FLOAT_FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def is_one_node(modules: Sequence[Member]) -> bool:
+    floats = [module for module in modules if not isinstance(module, QuantizedTable)]
+    if len(floats) == len(modules) or not in_onnx_export() or not are_plain(modules):
+        return False
+    return all(m.max_norm is None and m.weight.dtype in _FLOAT_FORMATS for m in floats)
+
+
+def held_in_onnx(tables: Sequence[Member], given: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    """`tables` has each feature's, and `given` the indices, offsets, lengths and sample weights."""
+    node, width = Node("Lookup"), 0
+    for table in tables:
+        rows = table_of(table)
+        if isinstance(table, QuantizedTable):
+            own_width = table.embedding_dim
+            add_packed_table(node, rows, table.row_map, table.layout, table._code)
+        else:
+            own_width = int(rows.shape[1])
+            node.add(table=rows, format=_FLOAT_FORMATS[rows.dtype], row_map=None, layout=None)
+        padding = feature_of(0, table).padding_idx if has_bags(table) else None
+        node.add(width=own_width, pooling=getattr(table, "mode", UNPOOLED), padding_idx=padding)
+        width += own_width
+    sums = [getattr(table, "mode", "sum") in ("sum", UNPOOLED) for table in tables]
+    batch = add_inputs(node, given, [takes_last_offset(table) for table in tables], sums)
+    return node.output((batch, width), dtype)
+
+
+def add_inputs(
+    node: Node, given: Sequence[Any], last_offsets: Sequence[bool], weighted: Sequence[bool]
+) -> int:
+    """Takes a collection's input in the layout that it has. Returns the size of the batch."""
+    indices, offsets, lengths, weights = given
+    count, bags = len(weighted), offsets if lengths is None else lengths
+    batch: int
+    if isinstance(weights, Tensor) and not any(weighted):
+        raise ValueError("per_sample_weights: no feature takes them")
+    if isinstance(indices, Tensor) and bags is not None:
+        node.add_input("offsets" if lengths is None else "lengths", indices, bags, weights)
+        batch = (bags.shape[0] - int(lengths is None)) // count
+    elif isinstance(indices, Tensor):
+        for at, is_weighted in enumerate(weighted):
+            own = weights[:, at] if weights is not None and is_weighted else None
+            node.add_input("each", indices, None, own, at)
+        batch = indices.shape[0]
+    else:
+        for at, own in enumerate(indices):
+            own_bags, own_weights = (None if each is None else each[at] for each in (bags, weights))
+            if own_bags is None:
+                form, batch = "each" if own.ndim == 1 else "last_axis", own.shape[0]
+            else:
+                form = (
+                    "lengths"
+                    if lengths is not None
+                    else "offsets"
+                    if last_offsets[at]
+                    else "starts"
+                )
+                batch = own_bags.shape[0] - int(form == "offsets")
+            node.add_input(form, own, own_bags, own_weights)
+    return batch
