@@ -221,6 +221,11 @@ void add_model_flags(const Flags& flags) {
       ->type_name("FILE");
   app.add_flag("--huge-pages,!--mapped", flags.base().huge_pages,
                "Read the file into memory (the default), or map it");
+  app.add_option("--memory-limit", flags.base().memory_limit,
+                 "Serve large tables from disk, within so many bytes, such as 512MiB")
+      ->transform(CLI::AsSizeValue(true).description(""))
+      ->check(CLI::Range(std::int64_t{1}, INT64_MAX).description(""))
+      ->type_name("SIZE");
   flags.list(flags.count<std::int64_t>("--bags", &Settings::bags, 0, max_lookups,
                                        "Bags for each feature (16)"));
   flags.list(flags.count<std::int64_t>("--bag-length", &Settings::bag_length, 0, max_lookups,

@@ -28,6 +28,7 @@ class Job {
   virtual void add_companions(safetensors::Contents& /*result*/) const {}
 
   [[nodiscard]] virtual Record describe() const = 0;
+  [[nodiscard]] virtual Record describe_timed_calls() const { return {}; }
   [[nodiscard]] virtual std::int64_t lookups() const = 0;
   // Such a call runs on the portable kernels.
   [[nodiscard]] virtual bool has_fp64() const { return false; }

@@ -125,9 +125,11 @@ Record measure(const Settings& settings) {
   const auto latency = bench::latency_of(bench.time_calls(bench.execution, settings.repeats));
   record.insert(record.end(), {{"ns_per_lookup", bench.per_lookup(latency.p50)},
                                {"us_per_call", 1e6 * latency.p50}});
-  if (settings.command == Command::request) {
+  if (settings.command == Command::request || settings.command == Command::model) {
     record.insert(record.end(), {{"p50_us", 1e6 * latency.p50}, {"p99_us", 1e6 * latency.p99}});
   }
+  const Record timed = bench.job->describe_timed_calls();
+  record.insert(record.end(), timed.begin(), timed.end());
   record.emplace_back("checksum", hash);
   if (settings.check) record.emplace_back("check", "passed");
   return record;

@@ -1,10 +1,10 @@
 // Requests on a model file.
 #include <algorithm>
 
-#include "bagjit/ids.hpp"
 #include "bagjit/model.hpp"
-#include "files/description.hpp"
 #include "job.hpp"
+#include "model/stored_model.hpp"
+#include "model/tensors.hpp"
 #include "random.hpp"
 
 namespace bagjit::cli {
@@ -16,24 +16,30 @@ struct Range {
   std::vector<std::int64_t> ids;  // of those rows, if the table has a map of them
 };
 
-Range range_of(const Table& table) {
-  if (table.ids == nullptr)
-    return {table.row_map ? std::ssize(*table.row_map) : table.weight.rows, {}};
-  const std::span ids = table.ids->ids();
-  return {std::max<std::int64_t>(std::ssize(ids), 1), {ids.begin(), ids.end()}};
+Range range_of(const files::StoredTable& table, OpenedFile& file) {
+  if (table.keying != files::Keying::ids || file.description.base)
+    return {table.keying == files::Keying::row_map ? table.map_size : table.rows, {}};
+  const void* const listed = take_tensor(file, ids_entry(table, table.stored_rows()));
+  Range range{std::max<std::int64_t>(table.used_rows, 1), {}};
+  for (std::int64_t row = 0; row < table.used_rows; ++row)
+    range.ids.push_back(read<std::int64_t>(listed, row));
+  return range;
 }
 
-// All that making requests needs, so that the model is not held twice.
+// All that making requests needs. It reads no table, since one may not fit in memory.
 struct Outline {
-  explicit Outline(const Model& model) {
-    for (const ModelTable& each : model.tables) {
-      ranges.push_back(range_of(each.table));
-      has_fp64 |= each.table.weight.format == Format::fp64;
-    }
-    for (const ModelFeature& each : model.features) {
-      tables_read.push_back(each.feature.table);
-      pools |= each.feature.pooling != Pooling::none;
-    }
+  explicit Outline(const std::string& path) {
+    files::about_file("", path, [&] {
+      OpenedFile file(safetensors::OpenFile(path).map());
+      for (const files::StoredTable& each : file.description.tables) {
+        ranges.push_back(range_of(each, file));
+        has_fp64 |= each.format == Format::fp64;
+      }
+      for (const files::StoredFeature& each : file.description.features) {
+        tables_read.push_back(each.feature.table);
+        pools |= each.feature.pooling != Pooling::none;
+      }
+    });
   }
 
   std::vector<Range> ranges;
@@ -48,7 +54,7 @@ class ModelJob final : public Job {
       : source_(source),
         settings_(source.settings()),
         loading_(settings_.huge_pages ? Loading::huge_pages : Loading::mapped),
-        outline_(ModelFile(settings_.model, loading_).model()),
+        outline_(settings_.model),
         features_(std::ssize(outline_.tables_read)),
         random_(settings_.seed, "indices") {
     source.has_file() ? read_request() : generate_request();
@@ -63,11 +69,14 @@ class ModelJob final : public Job {
                         .index_type = indices_.view.type,
                         .bags_type = bags_.view.type};
     if (weights_) signature.sample_weights = weights_.format();
-    model_.emplace(settings_.model, signature, loading_,
-                   Execution{.threads = execution.threads, .isa = execution.isa});
+    model_.emplace(settings_.model, signature,
+                   ModelOptions{.loading = loading_,
+                                .execution = {.threads = execution.threads, .isa = execution.isa},
+                                .memory_limit = settings_.memory_limit});
     for (const std::string& path : settings_.updates) model_->update(path);
     output_ = Array(signature.output, {samples_, model_->output_width()});
     run(execution);
+    untimed_ = model_->cache_counts();
     return {.tensors = {{"output", output_.tensor()}}};
   }
 
@@ -89,6 +98,15 @@ class ModelJob final : public Job {
             {"bags", samples_},
             {"lookups", lookups()},
             {"out_dtype", name(output_.format())}};
+  }
+  [[nodiscard]] Record describe_timed_calls() const override {
+    if (settings_.memory_limit == 0) return {};
+    const CacheCounts counts = model_.value().cache_counts();
+    const auto hits = static_cast<double>(counts.hits - untimed_.hits);
+    const auto misses = static_cast<double>(counts.misses - untimed_.misses);
+    return {{"memory_limit", settings_.memory_limit},
+            {"hit_rate", misses == 0 ? 1 : hits / (hits + misses)},
+            {"bytes_read", counts.bytes_read - untimed_.bytes_read}};
   }
   [[nodiscard]] std::int64_t lookups() const override { return indices_.view.size; }
   [[nodiscard]] bool has_fp64() const override {
@@ -134,6 +152,7 @@ class ModelJob final : public Job {
   Array weights_;
   Request request_;
   std::optional<PreparedModel> model_;
+  CacheCounts untimed_;
   Array output_;
 };
 

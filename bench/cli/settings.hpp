@@ -68,6 +68,7 @@ struct Settings {
   std::string model;
   std::vector<std::string> updates;
   bool huge_pages = true;
+  std::int64_t memory_limit = 0;
 
   std::optional<Format> dtype;
   std::optional<Format> out_dtype;

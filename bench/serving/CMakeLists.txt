@@ -9,6 +9,9 @@ target_link_libraries(bagjit-scores PRIVATE bagjit::bagjit bagjit_bench_common)
 add_executable(bagjit-versions versions.cpp)
 target_link_libraries(bagjit-versions PRIVATE bagjit::bagjit bagjit_bench_common)
 
+add_executable(bagjit-disk disk.cpp)
+target_link_libraries(bagjit-disk PRIVATE bagjit_safetensors bagjit_bench_common)
+
 # Built only where both of its rivals are installed.
 find_package(absl CONFIG QUIET)
 find_path(BOOST_UNORDERED_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp)

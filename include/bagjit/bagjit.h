@@ -540,6 +540,7 @@ typedef struct bagjit_model_options {
   bagjit_status (*build)(void* context, const bagjit_new_version* version, void** object);
   void (*destroy)(void* context, void* object);
   void* context;
+  int64_t memory_limit;
 } bagjit_model_options;
 
 BAGJIT_API bagjit_status bagjit_prepared_model_open_with(const char* path,
@@ -574,6 +575,8 @@ BAGJIT_API bagjit_status bagjit_prepared_model_score_all(const bagjit_prepared_m
                                                          const bagjit_matrix* queries,
                                                          const bagjit_mutable_matrix* scores,
                                                          bagjit_report* report);
+BAGJIT_API bagjit_status bagjit_prepared_model_prefetch(const bagjit_prepared_model* model,
+                                                        const bagjit_request* request);
 BAGJIT_API bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model,
                                                       const char* path);
 BAGJIT_API uint64_t bagjit_prepared_model_version(const bagjit_prepared_model* model);
@@ -610,6 +613,17 @@ typedef struct bagjit_feature_counts {
 BAGJIT_API bagjit_status bagjit_prepared_model_counts(const bagjit_prepared_model* model,
                                                       bagjit_feature_counts* counts,
                                                       int64_t feature_count);
+
+typedef struct bagjit_cache_counts {
+  size_t struct_size;
+  int64_t hits;
+  int64_t misses;
+  int64_t bytes_read;
+  double changed_share;
+} bagjit_cache_counts;
+
+BAGJIT_API bagjit_status bagjit_prepared_model_cache_counts(const bagjit_prepared_model* model,
+                                                            bagjit_cache_counts* counts);
 
 /* Raw ids (ids.hpp). `rows` has room for one row for each id. `padding_id` may be NULL. */
 

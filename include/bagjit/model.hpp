@@ -143,6 +143,18 @@ struct ModelOptions {
   // Makes the server's own object for each version, on the thread that opens or updates the model.
   // To refuse the version it throws, and the exception passes through. It must not call `update`.
   std::function<std::shared_ptr<void>(const NewVersion&)> build{};
+  // In bytes, or 0 for none. Tables that do not fit stay in the file, and their hot rows in a
+  // cache.
+  std::int64_t memory_limit = 0;
+};
+
+// Of the lookups in tables that a memory limit leaves on disk, since the model was opened.
+struct CacheCounts {
+  std::int64_t hits = 0;
+  std::int64_t misses = 0;
+  std::int64_t bytes_read = 0;  // for those misses
+  // Of the room for rows that deltas have changed. A delta that would take it past 1 is refused.
+  double changed_share = 0;
 };
 
 struct ModelReport : Report {
@@ -165,6 +177,9 @@ class BAGJIT_API PreparedModel {
   // A model with sequences takes a request by feature, and a [lookups, width] output for each.
   ModelReport run(const Request& request, const MutableMatrix& output,
                   std::span<const MutableMatrix> sequences = {}) const;
+  // Under a memory limit, it has the disk start on the rows that this request would lack. It does
+  // not wait for them.
+  void prefetch(const Request& request) const;
 
   // As the functions of scores.hpp, on the table of one of `features()`, and on one version.
   // Queries and scores have the signature's output format. A padding row is scored as it is stored.
@@ -182,6 +197,7 @@ class BAGJIT_API PreparedModel {
   // The list lasts as long as the model. An update may rewrite its `rows`, and nothing else.
   [[nodiscard]] std::span<const FeatureColumns> features() const noexcept;
   [[nodiscard]] std::vector<FeatureCounts> counts() const;  // one for each feature
+  [[nodiscard]] CacheCounts cache_counts() const noexcept;
   [[nodiscard]] std::int64_t output_width() const noexcept;
 
  private:

@@ -135,3 +135,27 @@ def open_model_file(
     paths: tuple[bytes, ...], huge_pages: bool, /
 ) -> tuple[object, int, list[tuple[Any, ...]], list[tuple[Any, ...]], dict[str, bytes]]:
     """Of a model and its deltas: its memory's owner, version, tables, features and attachments."""
+
+def open_limited_model(path: bytes, limit: int, output: int, weights: int | None, /) -> object:
+    """The last two are the codes of the signature's formats."""
+
+def run_limited_model(
+    model: object,
+    inputs: tuple[tuple[Tensor | None, ...], ...],  # indices, offsets, lengths, weights and choices
+    outputs: tuple[Tensor, ...] | None,  # the pooled one and the sequences, or None to prefetch
+    /,
+) -> None: ...
+def score_limited_model(
+    model: object,
+    feature: int,
+    indices: Tensor | None,  # None scores every row
+    offsets: Tensor | None,
+    queries: Tensor,
+    scores: Tensor,  # one row, if there are indices
+    /,
+) -> None: ...
+def update_limited_model(model: object, path: bytes, /) -> None: ...
+def limited_model_state(model: object, /) -> tuple[int, list[int], tuple[int, int, int, float]]:
+    """Its version, each feature's rows, and its cache's counts."""
+
+def limited_attachments(model: object, /) -> dict[str, bytes]: ...

@@ -34,7 +34,7 @@ std::string library_version() { return version(); }
 
 Execution execution() {
   constexpr std::size_t most_bytes_kept = std::size_t{256} << 20;
-  thread_local TorchExecutor executor;
+  static TorchExecutor executor;  // a served model keeps it
   thread_local Workspace workspace;
   if (workspace.bytes() > most_bytes_kept) workspace = {};
   return {.executor = &executor, .workspace = &workspace};

@@ -229,6 +229,14 @@ MutableMatrix output_shape(const ForwardPlan& plan, const Request& given) {
   return {nullptr, plan.signature().output, request.output_rows(), request.output_width()};
 }
 
+void prefetch_request(const ForwardPlan& plan, const Request& given) {
+  CheckedRequest request(plan, given, 1, [](const Rows&) {});
+  if (!plan.tables().have_overlays()) return;
+  ArenaBuffer<32 << 10> memory;
+  Arena arena(nullptr, memory);
+  translate(plan, request, arena, Purpose::prefetch);
+}
+
 void evict_rows(const ForwardPlan& plan, const Request& given) {
   CheckedRequest request(plan, given, 1, [](const Rows&) {});
   Arena arena(nullptr);

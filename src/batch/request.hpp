@@ -13,6 +13,9 @@ Report run_request(const ForwardPlan& plan, const Request& given, const MutableM
 // What a request writes, without its memory.
 MutableMatrix output_shape(const ForwardPlan& plan, const Request& given);
 
+// Has a store start to read the rows that it lacks.
+void prefetch_request(const ForwardPlan& plan, const Request& given);
+
 // Drops from every cache the rows of large tables that a valid request looks up.
 void evict_rows(const ForwardPlan& plan, const Request& given);
 

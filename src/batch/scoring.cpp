@@ -2,9 +2,11 @@
 
 #include <atomic>
 #include <cstring>
+#include <exception>
 #include <numeric>
 
 #include "batch/signature.hpp"
+#include "batch/stored_rows.hpp"
 #include "batch/translation.hpp"
 #include "ids/id_table.hpp"
 
@@ -22,7 +24,16 @@ std::int64_t share_among_team(const Call& call, std::int64_t work, std::int64_t 
   const std::int64_t parts = std::clamp<std::int64_t>(most, 1, call.team.tasks_for(work));
   if (parts == 1) return body(0, 1);
   std::atomic<std::int64_t> status = kernel_done;
-  call.team.run(parts, [&](std::int64_t part) { status |= body(part, parts); });
+  std::atomic_flag has_failed;
+  std::exception_ptr failure;  // of a store to read its rows
+  call.team.run(parts, [&](std::int64_t part) {
+    try {
+      status |= body(part, parts);
+    } catch (...) {
+      if (!has_failed.test_and_set()) failure = std::current_exception();
+    }
+  });
+  if (failure != nullptr) std::rethrow_exception(failure);
   return status;
 }
 
@@ -68,10 +79,12 @@ std::int64_t score_rows(const ScorePlan& plan, const Kernel& kernel, const Rows&
   for (args.position = first; args.position < last; args.position = args.limit) {
     args.length = std::min(step, last - args.position);
     args.limit = args.position + args.length;
+    Arena fetched(nullptr);
     if (plan.has_keys()) {
       const std::span block = std::span(numbers).first(args.length);
       std::iota(block.begin(), block.end(), args.position);
       translate_block(plan.table(), plan.shape(), {}, block, addresses.data());
+      fetch_block(plan.shape(), {addresses.data(), block.size()}, fetched);
       args.indices = advance<const void>(addresses.data(), -8 * args.position);
     }
     for (std::int64_t query = 0; query < queries.rows; ++query) {
@@ -128,6 +141,8 @@ std::int64_t Scoring::run(std::int64_t part, std::int64_t parts,
   for_id_blocks(indices_, position, limit, [&](std::span<const std::int64_t> ids, std::int64_t at) {
     *unknown += translate_block(plan_->table(), plan_->shape(), plan_->padding(), ids, rows.data(),
                                 1, plan_->tally() == nullptr);
+    Arena fetched(nullptr);
+    fetch_block(plan_->shape(), {rows.data(), ids.size()}, fetched);
     args.indices = advance<const void>(rows.data(), -8 * at);
     status |= run_lookups(args, at, at + std::ssize(ids));
   });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "batch/stored_rows.hpp"
 #include "ids/id_table.hpp"
 #include "ids/overlay.hpp"
 
@@ -35,19 +36,23 @@ void follow_row_map(const TableShape& table, Block indices, std::int64_t* rows) 
   }
 }
 
-// From rows to their addresses, in the overlay or else in the table.
+std::int64_t address_in(const Overlay& overlay, const void* row) {
+  return reinterpret_cast<std::int64_t>(row) + (overlay.store != nullptr ? RowStore::settled : 0);
+}
+
+// From rows to their addresses, in the overlay or else in the table. A store finds its own later.
 void find_addresses(const Rows& table, const Keys& keys, Block indices, std::int64_t* rows) {
   const Overlay& overlay = *keys.overlay;
+  if (overlay.is_empty) return;
   std::array<std::int64_t, IdIndex::block> places;  // NOLINT(*-member-init): written first
   overlay.places.find(keys.ids != nullptr ? indices : Block(rows, indices.size()), places.data());
-  const auto address = [](const void* row) { return reinterpret_cast<std::int64_t>(row); };
   for (std::size_t i = 0; i < indices.size(); ++i) {
     if (places[i] == overlay.count) {
       rows[i] = no_row;
     } else if (places[i] >= 0) {
-      rows[i] = address(overlay.rows) + places[i] * table.row_bytes;
-    } else if (rows[i] >= 0) {
-      rows[i] = address(table.at(rows[i]));
+      rows[i] = address_in(overlay, overlay.rows) + places[i] * table.row_bytes;
+    } else if (rows[i] >= 0 && overlay.store == nullptr) {
+      rows[i] = address_in(overlay, table.at(rows[i]));
     }
   }
 }
@@ -56,7 +61,7 @@ void find_addresses(const Rows& table, const Keys& keys, Block indices, std::int
 std::int64_t default_row_of(const Rows& table, const Overlay* overlay) {
   if (overlay == nullptr) return table.rows - 1;
   const void* const own = overlay->default_row;
-  return reinterpret_cast<std::int64_t>(own != nullptr ? own : table.at(table.rows - 1));
+  return address_in(*overlay, own != nullptr ? own : table.at(table.rows - 1));
 }
 
 // A served model counts by feature, in place of its maps.
@@ -84,6 +89,26 @@ void run(const ForwardPlan& plan, Job& job) {
     job.unknown += translate_block(plan.tables().weights()[feature.table], table, padding, indices,
                                    rows, job.times, plan.served().tallies == nullptr);
   });
+}
+
+// All of a request's lookups go to the store together, so that it can overlap its misses.
+void find_stored_rows(const ForwardPlan& plan, std::span<const Job> jobs, bool on_team,
+                      Purpose purpose, Arena& arena) {
+  const RowStore* store = nullptr;
+  List<RowStore::Lookups> all(&arena);
+  for (const Job& job : jobs) {
+    const TableShape& table = plan.tables().shapes()[job.feature->feature.table];
+    if (store_of(table) == nullptr) continue;
+    if (std::exchange(store, store_of(table)) == nullptr) all.reserve(jobs.size());
+    all.push_back({table.keys->overlay->table, {job.rows + job.first, job.rows + job.last}});
+  }
+  if (store == nullptr) return;
+  if (on_team) {
+    plan.call().team.run(std::ssize(all), [&](std::int64_t i) { store->find({&all[i], 1}); });
+  } else {
+    store->find(all);
+  }
+  purpose == Purpose::run ? store->fetch(all, arena) : store->ask_for(all, arena);
 }
 
 // The kernels check no address, so they must see the very bags that were translated.
@@ -125,7 +150,8 @@ std::int64_t translate_block(const Rows& weight, const TableShape& table,
   return unknown;
 }
 
-std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena) {
+std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena,
+                       Purpose purpose) {
   const std::span<const FeatureInput> given = request.arrays();
   const std::span<FeatureInput> own = with_own_bags(given, arena);
   request.replace_arrays(own);
@@ -160,7 +186,8 @@ std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& 
       IdTable::of(*keys->ids).index().prefetch(read(indices, first + i));
   });
   team.run(std::ssize(jobs), tasks > 1, [&](std::int64_t i) { run(plan, jobs[i]); });
-  if (plan.served().tallies != nullptr) tally(plan, jobs);
+  if (plan.tables().have_overlays()) find_stored_rows(plan, jobs, tasks > 1, purpose, arena);
+  if (plan.served().tallies != nullptr && purpose == Purpose::run) tally(plan, jobs);
   std::int64_t unknown = 0;
   for (const Job& job : jobs) unknown += job.unknown;
   return unknown;

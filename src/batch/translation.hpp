@@ -13,8 +13,12 @@ std::int64_t translate_block(const Rows& weight, const TableShape& table,
                              std::span<const std::int64_t> indices, std::int64_t* rows,
                              std::int64_t times = 1, bool map_counts = true);
 
+// The second only has a store start on the rows that it lacks, and no kernel may follow it.
+enum class Purpose : std::uint8_t { run, prefetch };
+
 // The request then has arrays in `arena`, and its own are untouched. Of a repeated bag only the
 // first is written: read them by `for_stretches`. Returns how many raw ids have no row.
-std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena);
+std::int64_t translate(const ForwardPlan& plan, CheckedRequest& request, Arena& arena,
+                       Purpose purpose = Purpose::run);
 
 }  // namespace bagjit

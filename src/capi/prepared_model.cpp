@@ -78,6 +78,7 @@ bagjit_status bagjit_prepared_model_open_with(const char* path, const bagjit_sig
     bagjit::ModelOptions own{bagjit::capi::read_enum<bagjit::Loading>(given.loading, "loading"),
                              how};
     if (given.execution == nullptr) own.execution.threads = 1;
+    own.memory_limit = given.memory_limit;
     if (given.build != nullptr)
       own.build = [given](const bagjit::NewVersion& next) { return build_in_c(given, next); };
     result = new bagjit_prepared_model{
@@ -152,6 +153,15 @@ bagjit_status bagjit_prepared_model_score_all(const bagjit_prepared_model* model
   });
 }
 
+bagjit_status bagjit_prepared_model_prefetch(const bagjit_prepared_model* model,
+                                             const bagjit_request* request) {
+  return bagjit::capi::run_request(request, nullptr,
+                                   [&](Arguments& /*in*/, const bagjit::Request& read) {
+                                     required(model, "model").operation.prefetch(read);
+                                     return bagjit::Report{};
+                                   });
+}
+
 bagjit_status bagjit_prepared_model_update(bagjit_prepared_model* model, const char* path) {
   return guarded([&] { required(model, "model").operation.update(&required(path, "path")); });
 }
@@ -195,5 +205,14 @@ bagjit_status bagjit_prepared_model_counts(const bagjit_prepared_model* model,
       own->struct_size = stride;
       bagjit::capi::Output(own, "counts").store({0, ids, unknown, skipped});
     }
+  });
+}
+
+bagjit_status bagjit_prepared_model_cache_counts(const bagjit_prepared_model* model,
+                                                 bagjit_cache_counts* counts) {
+  return guarded([&] {
+    const bagjit::CacheCounts own = required(model, "model").operation.cache_counts();
+    bagjit::capi::Output(counts, "counts")
+        .store({0, own.hits, own.misses, own.bytes_read, own.changed_share});
   });
 }

@@ -286,7 +286,7 @@ std::string hexadecimal(std::uint64_t number) {
 Metadata to_metadata(const Description& description) try {
   JsonTree tree;
   Json& json = tree.root;
-  json["format_version"] = format_version_of(description);
+  json["format_version"] = std::max(format_version_of(description), description.format_version);
   json["version"] = hexadecimal(description.version);
   if (description.base) json["base"] = hexadecimal(*description.base);
   fill(json["tables"], description.tables);

@@ -82,7 +82,7 @@ struct Description {
   std::optional<std::uint64_t> base{};          // makes it a delta's, which describes its result
   std::vector<StoredAttachment> attachments{};  // in the order of their names
   std::optional<std::uint64_t> delta_hash{};    // lets a delta be checked without its base
-  std::int64_t format_version = 0;              // of the file that it was read from
+  std::int64_t format_version = 0;  // of the file that it was read from, or the least to write
 };
 
 using Metadata = std::map<std::string, std::string>;

@@ -50,6 +50,24 @@ void move_bytes(void* target, const void* source, std::size_t bytes) noexcept {
   }
 }
 
+std::shared_ptr<void> reserved_addresses(std::size_t bytes) {
+  const std::size_t size = std::max<std::size_t>(bytes, 1);
+  void* const all = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  files::require_success(all != MAP_FAILED);
+  return {all, [size](void* start) { munmap(start, size); }};
+}
+
+void MappedFile::fill(std::span<const std::byte> bytes) const {
+  if (bytes.empty()) return;
+  auto* const start = const_cast<std::byte*>(bytes.data());
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(start) % getpagesize();
+  files::require_success(mprotect(start - before, before + bytes.size(), PROT_READ | PROT_WRITE) ==
+                         0);
+  if (bytes.size() >= least_on_huge_pages)
+    madvise(start - before, before + bytes.size(), MADV_HUGEPAGE);
+  unread->read_into(start, start - static_cast<const std::byte*>(pages.get()), bytes.size());
+}
+
 void Room::allow_writes() {
   if (read_only.empty()) return;
   files::require_success(mprotect(read_only.data(), read_only.size(), PROT_READ | PROT_WRITE) == 0);
@@ -121,6 +139,19 @@ MappedFile OpenFile::read() const {
   const std::shared_ptr<void> memory = allocate(size_);
   read_into(memory.get(), 0, size_);
   return parsed(memory, size_);
+}
+
+MappedFile OpenFile::reserve() && {
+  const std::size_t header = length_bytes + read_header_length();
+  MappedFile file{{}, reserved_addresses(size_)};
+  const std::span all(static_cast<const std::byte*>(file.pages.get()), size_);
+  file.unread = std::make_shared<OpenFile>(std::move(*this));
+  file.fill(all.first(header));
+  // A longer one, which someone has just written, would lead past what was read.
+  if (length_bytes + header_length(all.data(), all.size()) != header)
+    throw FormatError("the file changed while it was read");
+  static_cast<Contents&>(file) = parse(all);
+  return file;
 }
 
 std::map<std::string, std::string> OpenFile::read_metadata() const {

@@ -22,7 +22,14 @@ struct Room {
   std::span<std::byte> read_only{};
 };
 
+// Addresses that take no memory, and that nothing may touch.
+std::shared_ptr<void> reserved_addresses(std::size_t bytes);
+
+class OpenFile;
+
 struct MappedFile : Contents {
+  // Reads some bytes of a file that was only reserved.
+  void fill(std::span<const std::byte> bytes) const;
   // A mapping is read-only until this is called. A page that is then written becomes the process's
   // own, and the file stays as it is.
   void allow_writes();
@@ -34,6 +41,7 @@ struct MappedFile : Contents {
   std::shared_ptr<const void> pages;  // the tensors point into them
   std::size_t read_only_bytes = 0;
   std::shared_ptr<const files::Descriptor> mapped_from{};  // which `move_to_room` needs
+  std::shared_ptr<const OpenFile> unread{};                // which `fill` needs
 };
 
 // These throw Error or std::system_error, which do not name the path.
@@ -46,10 +54,15 @@ class OpenFile {
   // A copy, on huge pages if it is large.
   [[nodiscard]] MappedFile read() const;
   [[nodiscard]] std::map<std::string, std::string> read_metadata() const;
+  // With addresses for the whole file, of which only the header has been read.
+  [[nodiscard]] MappedFile reserve() &&;
+
+  [[nodiscard]] int descriptor() const { return file_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+  void read_into(void* memory, std::size_t offset, std::size_t size) const;
 
  private:
   [[nodiscard]] std::size_t read_header_length() const;
-  void read_into(void* memory, std::size_t offset, std::size_t size) const;
 
   files::Descriptor file_;
   std::size_t size_ = 0;

@@ -8,6 +8,7 @@
 #include "model/chain.hpp"
 #include "model/extras.hpp"
 #include "model/hashes.hpp"
+#include "model/pieces.hpp"
 #include "model/table_source.hpp"
 #include "model/tensors.hpp"
 #include "plan/call.hpp"
@@ -101,6 +102,10 @@ class Export {
     for (const files::StoredTable& table : description.tables) {
       add_tensors(table, table.stored_rows());
       if (table.keying == files::Keying::row_map) placement_.add(row_map_entry(table));
+      if (auto pieces = pieces_entry(table)) {
+        placement_.add(std::move(*pieces));
+        description.format_version = 2;
+      }
       if (kept != nullptr) kept->emplace_back(table.stored_rows());
     }
     written_extras_.resize(extras_.size());
@@ -238,8 +243,12 @@ class Export {
       note(row, hash);
       sums_written_[t] += hash;
     };
+    std::optional<PiecesWriter> pieces;
+    if (chosen == nullptr && pieces_entry(table))
+      pieces.emplace(table, file, placement_.start_of(table, "pieces"));
     read_rows(t, chosen, note_and_add, [&](std::int64_t done) {
       source.require_finite(piece_);
+      if (pieces) pieces->add(std::ssize(piece_.rows), piece_.bytes.data(), piece_.ids.data());
       file.write(piece_.bytes, placement_.start_of(table, "weight") + done * source.row_bytes());
       if (table.keying == files::Keying::ids)
         file.write(bytes_in<std::int64_t>(piece_.ids),

@@ -1,9 +1,12 @@
 #include "model/held_table.hpp"
 
+#include <numeric>
+
 #include "files/progress.hpp"
 #include "ids/id_table.hpp"
 #include "model/finite.hpp"
 #include "model/hashes.hpp"
+#include "model/pieces.hpp"
 #include "model/tensors.hpp"
 #include "plan/checks.hpp"
 
@@ -13,7 +16,8 @@ namespace {
 using files::Keying;
 using files::StoredTable;
 
-constexpr std::int64_t rows_between_notes = 1 << 16;
+constexpr std::int64_t rows_at_once = 4096;
+constexpr const char* mismatch = "its bytes do not match their hash: the file is damaged";
 
 [[noreturn]] void refuse_table(const StoredTable& table, const std::string& problem) {
   throw files::FormatError("table " + safetensors::quoted(table.name) + ": " + problem);
@@ -120,32 +124,66 @@ HeldTable::HeldTable(const StoredTable& stored, safetensors::Contents& file)
   }
   if (stored.keying == Keying::ids)
     listed_ids_ = take_tensor(file, ids_entry(stored, stored.stored_rows()));
+  if (const auto pieces = pieces_entry(stored); pieces && file.tensors.contains(pieces->name))
+    listed_pieces_ = take_tensor(file, *pieces);
 }
 
-HeldTable::HeldTable(const StoredTable& stored)
+HeldTable::HeldTable(const StoredTable& stored, bool is_on_disk)
     : view_(view_without_memory(stored)),
       ids_(std::make_unique<IdMap>(stored.rows)),
-      room_{safetensors::zeroed_memory(stored.rows * size_of_row(stored))} {
+      room_{(is_on_disk ? safetensors::reserved_addresses
+                        : safetensors::zeroed_memory)(stored.rows * size_of_row(stored))} {
   view_.weight.data = room_.memory.get();
   view_.ids = ids_.get();
 }
 
-void HeldTable::load(const StoredTable& stored, const safetensors::MappedFile& file) {
+void HeldTable::load(const StoredTable& stored, const safetensors::MappedFile& file,
+                     DiskTables* disk, std::size_t number) {
   const std::int64_t size = size_of_row(stored);
-  if (stored.only_used) {
+  if (disk != nullptr) {
+    room_ = {safetensors::reserved_addresses(stored.rows * size)};
+    view_.weight.data = room_.memory.get();
+  } else if (stored.only_used) {
     const void* const after_used = row_at(stored.used_rows);
     room_ = file.move_to_room(view_.weight.data, stored.used_rows * size, stored.rows * size);
     view_.weight.data = room_.memory.get();
     if (stored.default_row) std::memcpy(row_at(stored.rows - 1), after_used, size);
   }
   if (stored.keying == Keying::ids) read_ids(stored);
-  const bool has_bytes = size != 0 || stored.keying == Keying::ids;
-  std::uint64_t hash = stored.default_row ? hash_of(stored.rows - 1) : 0;
-  if (has_bytes) hash += hash_of(0, stored.leading_rows());
-  const auto& map = view_.row_map;
-  if ((has_bytes && hash != stored.hash) ||
-      (map && hash_bytes(0, map->data(), stored.map_size * 4) != stored.map_hash))
-    refuse_table(stored, "its bytes do not match their hash: the file is damaged");
+  if (const auto& map = view_.row_map;
+      map && hash_bytes(0, map->data(), stored.map_size * 4) != stored.map_hash)
+    refuse_table(stored, mismatch);
+  if (disk != nullptr) {
+    on_disk_ = std::make_unique<TableOnDisk>(*disk, number, stored, ids());
+  } else if (size != 0 || stored.keying == Keying::ids) {
+    check_rows(stored);
+  }
+}
+
+void HeldTable::check_rows(const StoredTable& stored) {
+  const std::int64_t rows = stored.leading_rows();
+  const std::uint64_t default_hash = stored.default_row ? hash_of(stored.rows - 1, stored.rows) : 0;
+  if (listed_pieces_ == nullptr) {
+    if (hash_of(0, rows) + default_hash != stored.hash) refuse_table(stored, mismatch);
+    return;
+  }
+  PieceHasher hasher(stored);
+  const void* listed = listed_pieces_;
+  for (std::int64_t first = 0; first < rows; first += rows_at_once) {
+    const std::int64_t count = std::min(rows - first, rows_at_once);
+    const std::span hashes =
+        hasher.add(count, row_at(first), advance<const void>(ids().data(), 8 * first));
+    if (!std::ranges::equal(bytes_in(hashes),
+                            std::span(static_cast<const char*>(listed), hashes.size_bytes())))
+      refuse_table(stored, mismatch);
+    listed = advance(listed, 4 * std::ssize(hashes));
+    files::note_progress(count * view_.weight.stride_bytes);
+  }
+  if (hasher.sum(default_hash) != stored.hash ||
+      hasher.seal(default_hash) != read<std::uint64_t>(listed, 0))
+    refuse_table(stored, mismatch);
+  safetensors::MappedFile::discard(std::exchange(listed_pieces_, nullptr),
+                                   pieces_entry(stored).value().bytes);
 }
 
 void HeldTable::read_ids(const StoredTable& stored) {
@@ -168,29 +206,43 @@ void* HeldTable::row_at(std::int64_t row) const {
   return const_cast<void*>(advance(view_.weight.data, row * view_.weight.stride_bytes));
 }
 
-std::uint64_t HeldTable::hash_of(std::int64_t row) const {
-  const auto ids = ids_ != nullptr ? IdTable::of(*ids_).ids() : std::span<const std::int64_t>();
-  return hash_row(row, row < std::ssize(ids) ? std::optional(ids[row]) : std::nullopt, row_at(row),
-                  view_.weight.stride_bytes);
+std::span<const std::int64_t> HeldTable::ids() const {
+  return ids_ != nullptr ? IdTable::of(*ids_).ids() : std::span<const std::int64_t>();
+}
+
+std::uint64_t HeldTable::hash_of(std::span<const std::int64_t> rows) const {
+  std::uint64_t hash = 0;
+  const auto add = [&, ids = ids()](std::int64_t row, const void* bytes) {
+    hash += hash_row(row, row < std::ssize(ids) ? std::optional(ids[row]) : std::nullopt, bytes,
+                     view_.weight.stride_bytes);
+  };
+  if (on_disk_ != nullptr) {
+    on_disk_->read(rows, add);
+  } else {
+    for (const std::int64_t row : rows) add(row, row_at(row));
+  }
+  return hash;
 }
 
 std::uint64_t HeldTable::hash_of(std::int64_t first, std::int64_t last) const {
   std::uint64_t hash = 0;
-  while (first < last) {
-    const std::int64_t count = std::min(last - first, rows_between_notes);
-    for (const std::int64_t end = first + count; first < end; ++first) hash += hash_of(first);
-    files::note_progress(count * view_.weight.stride_bytes);
+  for (std::vector<std::int64_t> rows; first < last; first += std::ssize(rows)) {
+    rows.resize(std::min(last - first, rows_at_once));
+    std::iota(rows.begin(), rows.end(), first);
+    hash += hash_of(rows);
+    files::note_progress(std::ssize(rows) * view_.weight.stride_bytes);
   }
   return hash;
 }
 
 void HeldTable::require_finite(const StoredTable& stored) const {
-  const auto check_rows = [&](std::int64_t first, std::int64_t count) {
-    if (const auto i = first_not_finite(stored.format, stored.width, row_at(first), count))
+  const auto check_some = [&](std::int64_t first, std::int64_t count, const void* rows) {
+    if (const auto i = first_not_finite(stored.format, stored.width, rows, count))
       refuse_row(stored.name, first + *i, not_finite);
   };
-  check_rows(0, stored.leading_rows());
-  if (stored.default_row) check_rows(stored.rows - 1, 1);
+  if (on_disk_ != nullptr) return on_disk_->check_whole(stored, ids(), check_some);
+  check_some(0, stored.leading_rows(), row_at(0));
+  if (stored.default_row) check_some(stored.rows - 1, 1, row_at(stored.rows - 1));
 }
 
 Change HeldTable::check(const StoredTable& before, const StoredTable& after,
@@ -204,26 +256,37 @@ Change HeldTable::check(const StoredTable& before, const StoredTable& after,
   const std::int64_t size = size_of_row(after);
   std::uint64_t hash = before.hash;
   std::int64_t stored_rows = before.stored_rows();
-  for_dropped_rows(before, after, [&](std::int64_t row) {
-    hash -= hash_of(row);
+  std::vector<std::int64_t> replaced;  // which a disk reads together
+  const auto take_out = [&](std::int64_t row) {
     --stored_rows;
-  });
+    replaced.push_back(row);
+    if (std::ssize(replaced) < rows_at_once) return;
+    hash -= hash_of(replaced);
+    replaced.clear();
+  };
+  for_dropped_rows(before, after, take_out);
   for (std::int64_t i = 0, least = 0; i < change.count; ++i) {
     const auto row = read<std::int64_t>(change.rows, i);
     if (row < least || !after.holds(row))
       refuse_table(after, "the delta's rows must ascend, and lie within the table");
     least = row + 1;
-    hash += hash_of_row(after, change, i) - (before.holds(row) ? hash_of(row) : 0);
-    stored_rows += before.holds(row) ? 0 : 1;
+    hash += hash_of_row(after, change, i);
+    ++stored_rows;
+    if (before.holds(row)) take_out(row);
     if (!has_ids) overlay.places.insert(row, i);
     if (after.default_row && row == after.rows - 1)
       overlay.default_row = advance(change.bytes, i * size);
   }
+  hash -= hash_of(replaced);
   if (has_ids) overlay_ids(change, after, IdTable::of(*ids_));
   if (hash != after.hash || stored_rows != after.stored_rows())
     refuse_table(after, "the result would not match its hash: the delta or the model is damaged");
-  if (after.rows != before.rows) change.resized = std::make_unique<HeldTable>(after);
-  if (change.resized != nullptr || change.count + freed == 0) change.overlay.reset();
+  const bool is_on_disk = on_disk_ != nullptr;
+  if (is_on_disk) change.on_disk = on_disk_->followed_by(after, overlay);
+  if (after.rows != before.rows) change.resized = std::make_unique<HeldTable>(after, is_on_disk);
+  // Both capacities of a table on disk read the same rows, so those still need the overlay.
+  if ((change.resized != nullptr && !is_on_disk) || change.count + freed == 0)
+    change.overlay.reset();
   return change;
 }
 
@@ -238,10 +301,12 @@ void HeldTable::stage(const StoredTable& before, const StoredTable& after, Chang
   if (change.resized == nullptr || std::exchange(change.is_staged, true)) return;
   const HeldTable& next = *change.resized;
   const std::int64_t size = size_of_row(after);
-  const std::int64_t bytes = std::min(before.leading_rows(), after.leading_rows()) * size;
-  consumes ? safetensors::move_bytes(next.row_at(0), row_at(0), bytes)
-           : static_cast<void>(std::memcpy(next.row_at(0), row_at(0), bytes));
-  next.write_rows(change);
+  if (on_disk_ == nullptr) {
+    const std::int64_t bytes = std::min(before.leading_rows(), after.leading_rows()) * size;
+    consumes ? safetensors::move_bytes(next.row_at(0), row_at(0), bytes)
+             : static_cast<void>(std::memcpy(next.row_at(0), row_at(0), bytes));
+    next.write_rows(change);
+  }
   for (std::int64_t row = 0, i = 0; row < after.used_rows; ++row) {
     const bool is_listed = i < change.count && read<std::int64_t>(change.rows, i) == row;
     IdTable::of(*next.ids_)
@@ -253,17 +318,22 @@ void HeldTable::stage(const StoredTable& before, const StoredTable& after, Chang
 void HeldTable::apply(const StoredTable& before, const StoredTable& after,
                       Change& change) noexcept {
   const std::int64_t size = size_of_row(after);
+  const bool is_on_disk = on_disk_ != nullptr;
+  if (is_on_disk) change.on_disk->write(change, change.bytes);
   if (change.resized != nullptr) {
     stage(before, after, change, true);
     safetensors::MappedFile::discard(row_at(0), before.leading_rows() * size);
     std::swap(*this, *change.resized);
     change.resized.reset();
-    return;
+  } else {
+    if (!is_on_disk) {
+      for_dropped_rows(before, after, [&](std::int64_t row) { std::memset(row_at(row), 0, size); });
+      write_rows(change);
+    }
+    if (ids_ != nullptr) apply_ids(change, after.used_rows, IdTable::of(*ids_));
+    view_.scale = after.scale;
   }
-  for_dropped_rows(before, after, [&](std::int64_t row) { std::memset(row_at(row), 0, size); });
-  write_rows(change);
-  if (ids_ != nullptr) apply_ids(change, after.used_rows, IdTable::of(*ids_));
-  view_.scale = after.scale;
+  on_disk_ = std::move(change.on_disk);
 }
 
 }  // namespace bagjit

@@ -4,22 +4,21 @@
 #include "bagjit/ids.hpp"
 #include "files/description.hpp"
 #include "files/mapped_file.hpp"
-#include "ids/overlay.hpp"
+#include "model/disk/table_on_disk.hpp"
 
 namespace bagjit {
 
 class HeldTable;
 
-// The rows of one table that a delta replaces.
-struct Change {
-  std::int64_t count = 0;
-  const void* rows = nullptr;  // int64, ascending
+// The rows of one table that a delta replaces, with all that applying them takes.
+struct Change : ListedRows {
   const void* bytes = nullptr;
   const void* ids = nullptr;  // int64, if the table has them
   // What runs read while the table is rewritten: an overlay, or a table of the new capacity.
   std::optional<Overlay> overlay{};
   std::unique_ptr<HeldTable> resized{};
-  bool is_staged = false;  // whether `resized` has its rows
+  bool is_staged = false;                  // whether `resized` has its rows
+  std::unique_ptr<TableOnDisk> on_disk{};  // as it will be, for a table that is there
 };
 
 // Takes a table's tensors from a delta.
@@ -32,12 +31,17 @@ class HeldTable {
   // Takes its tensors from a whole model, which must outlive it. It reads none of them.
   HeldTable(const files::StoredTable& stored, safetensors::Contents& file);
   // Of zeros, and with no id yet.
-  explicit HeldTable(const files::StoredTable& stored);
+  HeldTable(const files::StoredTable& stored, bool is_on_disk);
 
-  // Makes the map, and room for the rows that the file leaves out. Checks every hash.
-  void load(const files::StoredTable& stored, const safetensors::MappedFile& file);
+  // Makes the map, and room for the rows that the file leaves out. Checks every hash. With
+  // `disk`, in which it has this `number`, its rows stay there, and its view has only addresses.
+  void load(const files::StoredTable& stored, const safetensors::MappedFile& file, DiskTables* disk,
+            std::size_t number);
 
   [[nodiscard]] const Table& view() const { return view_; }
+  [[nodiscard]] const Overlay* overlay() const {
+    return on_disk_ != nullptr ? &on_disk_->overlay : nullptr;
+  }
   // The sum of the hashes of these rows.
   [[nodiscard]] std::uint64_t hash_of(std::int64_t first, std::int64_t last) const;
   void require_finite(const files::StoredTable& stored) const;
@@ -54,12 +58,16 @@ class HeldTable {
 
  private:
   void read_ids(const files::StoredTable& stored);
+  void check_rows(const files::StoredTable& stored);
   void write_rows(const Change& change) const noexcept;
   [[nodiscard]] void* row_at(std::int64_t row) const;
-  [[nodiscard]] std::uint64_t hash_of(std::int64_t row) const;
+  [[nodiscard]] std::span<const std::int64_t> ids() const;
+  [[nodiscard]] std::uint64_t hash_of(std::span<const std::int64_t> rows) const;
 
   Table view_;
   const void* listed_ids_ = nullptr;  // in the file, until `load`
+  const void* listed_pieces_ = nullptr;
+  std::unique_ptr<TableOnDisk> on_disk_;
   std::unique_ptr<IdMap> ids_;
   safetensors::Room room_;  // unless its rows lie in the file's memory
 };

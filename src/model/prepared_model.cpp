@@ -43,10 +43,11 @@ class PreparedModel::State {
  public:
   State(const std::string& path, const Signature& signature, const ModelOptions& options)
       : options_(options),
-        stored_(std::make_unique<StoredModel>(OpenedFile(path, options.loading))),
+        stored_(load(open(path), path, false)),
         service_(stored_->model(), signature, options.execution),
         columns_(columns_of(stored_->model())),
-        owned_(std::make_unique<ServedVersion>(service_, stored_->model(), stored_->version())),
+        owned_(std::make_unique<ServedVersion>(service_, stored_->model(), stored_->version(),
+                                               stored_->overlays())),
         current_(owned_.get()) {
     for (const FeatureColumns& feature : columns_) width_ += feature.sequence ? 0 : feature.width;
     owned_->object = build(stored_->description(), stored_->extras(), false);
@@ -61,10 +62,16 @@ class PreparedModel::State {
     return report;
   }
 
+  void prefetch(const Request& request) const {
+    const Readers::Inside inside(readers_);
+    current_.load()->prefetch(request);
+  }
+
   void update(const std::string& path) {
     const std::scoped_lock only_writer(readers_.writer());
-    OpenedFile file(path, options_.loading);
-    file.description.base ? apply(std::move(file)) : swap(std::move(file));
+    OpenedFile file = open(path);
+    file.description.base ? apply(std::move(file)) : swap(load(std::move(file), path, true));
+    changed_share_ = stored_->changed_share();
   }
 
   // Calls body(the feature's place) on one version.
@@ -98,7 +105,26 @@ class PreparedModel::State {
     return all;
   }
 
+  [[nodiscard]] CacheCounts cache_counts() const {
+    CacheCounts counts = cache_tally_.sum();
+    counts.changed_share = changed_share_;
+    return counts;
+  }
+
  private:
+  [[nodiscard]] OpenedFile open(const std::string& path) const {
+    const std::int64_t limit = options_.memory_limit;
+    if (limit < 0)
+      fail(ErrorCode::invalid_argument, "memory_limit = %ld: must not be negative", limit);
+    return {path, options_.loading, limit != 0};
+  }
+
+  [[nodiscard]] std::unique_ptr<StoredModel> load(OpenedFile file, const std::string& path,
+                                                  bool is_update) {
+    const DiskSetting setting{options_.memory_limit, readers_, cache_tally_, path, is_update};
+    return std::make_unique<StoredModel>(std::move(file), setting.limit != 0 ? &setting : nullptr);
+  }
+
   // The last step of an update that can fail.
   [[nodiscard]] std::shared_ptr<void> build(const files::Description& next,
                                             const HeldExtras& extras, bool is_update = true) {
@@ -125,13 +151,13 @@ class PreparedModel::State {
     }
   }
 
-  void swap(OpenedFile file) {
-    auto next = std::make_unique<StoredModel>(std::move(file));
+  void swap(std::unique_ptr<StoredModel> next) {
     require_same_interface(stored_->model(), next->model());
     require_finite(*next);
     next->succeed(*stored_);
     const std::vector<FeatureColumns> columns = columns_of(next->model());
-    auto version = std::make_unique<ServedVersion>(service_, next->model(), next->version());
+    auto version =
+        std::make_unique<ServedVersion>(service_, next->model(), next->version(), next->overlays());
     version->object = build(next->description(), next->extras());
     const NoFork no_fork;
     stored_.swap(next);
@@ -143,13 +169,17 @@ class PreparedModel::State {
     Delta delta = stored_->check(std::move(file));
     require_finite(delta);
     std::vector<const Overlay*> overlays;
-    for (const Change& change : delta.changes)
-      overlays.push_back(change.overlay ? &*change.overlay : nullptr);
+    std::vector<const Overlay*> lasting;
+    for (const Change& change : delta.changes) {
+      lasting.push_back(change.on_disk != nullptr ? &change.on_disk->overlay : nullptr);
+      overlays.push_back(change.overlay ? &*change.overlay : lasting.back());
+    }
     const files::Description& next = delta.file.description;
     const std::vector<FeatureColumns> columns = columns_of(delta.result);
     auto meanwhile =
         std::make_unique<ServedVersion>(service_, delta.result, next.version, overlays);
-    auto afterwards = std::make_unique<ServedVersion>(service_, delta.result, next.version);
+    auto afterwards =
+        std::make_unique<ServedVersion>(service_, delta.result, next.version, lasting);
     stored_->stage(delta);
     meanwhile->object = afterwards->object = build(next, delta.extras);
     const NoFork no_fork;
@@ -159,6 +189,9 @@ class PreparedModel::State {
     publish(afterwards);
   }
 
+  Readers readers_;
+  CacheTally cache_tally_;
+  std::atomic<double> changed_share_ = 0;
   ModelOptions options_;
   std::unique_ptr<StoredModel> stored_;
   Service service_;
@@ -167,7 +200,6 @@ class PreparedModel::State {
   std::weak_ptr<Built> built_;  // of the version that is served, which keeps it alive
   std::unique_ptr<ServedVersion> owned_;
   alignas(cache_line) std::atomic<const ServedVersion*> current_;
-  Readers readers_;
 };
 
 PreparedModel::PreparedModel(const std::string& path, const Signature& signature, Loading loading,
@@ -189,6 +221,12 @@ ModelReport PreparedModel::run(const Request& request, const MutableMatrix& outp
                                std::span<const MutableMatrix> sequences) const {
   return guarded([&] { return state_->run(request, output, sequences); });
 }
+
+void PreparedModel::prefetch(const Request& request) const {
+  guarded([&] { state_->prefetch(request); });
+}
+
+CacheCounts PreparedModel::cache_counts() const noexcept { return state_->cache_counts(); }
 
 void PreparedModel::update(const std::string& path) {
   guarded([&] { files::about_file("", path, [&] { state_->update(path); }); });

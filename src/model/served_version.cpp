@@ -172,6 +172,38 @@ Report ServedVersion::run(const Request& request, const MutableMatrix& output,
   return run_plan(*columns_, request, output);
 }
 
+void ServedVersion::prefetch(const Request& request) const {
+  const auto ask = [](const KeptPlan& kept, const Request& own) {
+    try {
+      prefetch_request(kept.plan, own);
+    } catch (const Error& error) {
+      blame_feature(kept.plan, error);
+    }
+  };
+  if (in_sequences_.empty()) return ask(*columns_, request);
+  Arena arena(nullptr);
+  const Request pooled = without_sequences(request, arena);
+  if (columns_) ask(*columns_, pooled);
+  for (std::size_t i = 0; i < sequences_.size(); ++i)
+    ask(sequences_[i], {.by_feature = request.by_feature.subspan(in_sequences_[i].position, 1)});
+}
+
+Request ServedVersion::without_sequences(const Request& request, Arena& arena) const {
+  const std::size_t features = in_columns_.size() + in_sequences_.size();
+  require_one_layout(request, features);
+  const bool varies = !request.batch_sizes.empty();
+  if (varies) require_batch_size_count({""}, request.batch_sizes, features);
+  const std::int64_t count = std::ssize(in_columns_);
+  auto* const inputs = arena.array<FeatureInput>(count);
+  auto* const batch_sizes = arena.array<std::int64_t>(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::construct_at(inputs + i, request.by_feature[in_columns_[i].position]);
+    if (varies) batch_sizes[i] = request.batch_sizes[in_columns_[i].position];
+  }
+  return {.by_feature = {inputs, in_columns_.size()},
+          .batch_sizes = {batch_sizes, varies ? in_columns_.size() : 0}};
+}
+
 [[gnu::noinline]] Report ServedVersion::run_with_sequences(
     const Request& request, const MutableMatrix& output,
     std::span<const MutableMatrix> sequences) const {
@@ -179,24 +211,14 @@ Report ServedVersion::run(const Request& request, const MutableMatrix& output,
     fail(ErrorCode::invalid_argument, "sequences.size = %zu: must be %zu, the model's sequences",
          sequences.size(), sequences_.size());
   }
-  const std::size_t features = in_columns_.size() + in_sequences_.size();
-  require_one_layout(request, features);
-  if (!request.batch_sizes.empty()) require_batch_size_count({""}, request.batch_sizes, features);
   ArenaBuffer<32 << 10> memory;
   Arena arena(nullptr, memory);
+  const Request pooled = without_sequences(request, arena);
   require_outputs_apart(request, output, sequences, arena);
 
   Report report;
   if (columns_) {
-    List<FeatureInput> inputs(&arena);
-    List<std::int64_t> batch_sizes(&arena);
-    inputs.reserve(in_columns_.size());
-    for (const ServedFeature& feature : in_columns_) {
-      inputs.push_back(request.by_feature[feature.position]);
-      if (!request.batch_sizes.empty())
-        batch_sizes.push_back(request.batch_sizes[feature.position]);
-    }
-    report = run_plan(*columns_, {.by_feature = inputs, .batch_sizes = batch_sizes}, output);
+    report = run_plan(*columns_, pooled, output);
   } else if (output.width != 0) {
     fail(ErrorCode::invalid_argument, "output.width = %ld: must be 0, since all are sequences",
          output.width);

@@ -31,6 +31,7 @@ class ServedVersion {
 
   [[nodiscard]] Report run(const Request& request, const MutableMatrix& output,
                            std::span<const MutableMatrix> sequences) const;
+  void prefetch(const Request& request) const;
 
   std::uint64_t number;
   std::shared_ptr<void> object{};
@@ -44,6 +45,8 @@ class ServedVersion {
   [[nodiscard]] Place place_of(std::int64_t feature) const;
 
  private:
+  // The part of a request by feature that is for `columns_`, with its lists in `arena`.
+  [[nodiscard]] Request without_sequences(const Request& request, Arena& arena) const;
   [[nodiscard]] Report run_with_sequences(const Request& request, const MutableMatrix& output,
                                           std::span<const MutableMatrix> sequences) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "model/hashes.hpp"
+#include "model/memory_ceiling.hpp"
 #include "model/tensors.hpp"
 #include "plan/call.hpp"
 
@@ -14,17 +15,36 @@ using files::hexadecimal;
 using files::StoredTable;
 
 constexpr std::size_t longest_history = 1 << 16;
+constexpr std::int64_t bytes_for_an_id = 19;  // in a map, besides those that the file has for it
 
-OpenedFile open_as(const std::string& path, Loading loading) {
+OpenedFile read_whole(const safetensors::OpenFile& file) {
+  auto bytes = static_cast<std::int64_t>(file.size());
+  if (bytes >= least_checked_bytes) {
+    const files::Description description = files::from_metadata(file.read_metadata());
+    for (const StoredTable& table : description.tables)
+      bytes += description.base ? 0 : bytes_for_an_id * std::min(table.used_rows, bytes / 8);
+    require_memory(bytes, description.base ? "update to a whole model instead"
+                                           : "serve it from disk, with a memory_limit");
+  }
+  return OpenedFile(file.read());
+}
+
+OpenedFile open_as(const std::string& path, Loading loading, bool is_limited) {
   if (loading > Loading::mapped)
     fail(ErrorCode::invalid_argument, "loading = %d: must be a Loading", static_cast<int>(loading));
-  const safetensors::OpenFile file(path);
+  if (is_limited && loading == Loading::mapped)
+    fail(ErrorCode::invalid_argument, "memory_limit: must not be set for a model that is mapped");
+  safetensors::OpenFile file(path);
+  if (is_limited) {
+    OpenedFile reserved(std::move(file).reserve());
+    return reserved.description.base ? read_whole(*reserved.unread) : std::move(reserved);
+  }
   if (loading == Loading::mapped) {
     OpenedFile mapped(file.map());
     mapped.mapped_from = file.duplicate();
     if (!mapped.description.base) return mapped;
   }
-  return OpenedFile(file.read());
+  return read_whole(file);
 }
 
 }  // namespace
@@ -34,8 +54,8 @@ void require_own_version(const files::Description& description) {
   throw FormatError("its version is not the hash of its description: the header was changed");
 }
 
-OpenedFile::OpenedFile(const std::string& path, Loading loading)
-    : OpenedFile(open_as(path, loading)) {}
+OpenedFile::OpenedFile(const std::string& path, Loading loading, bool is_limited)
+    : OpenedFile(open_as(path, loading, is_limited)) {}
 
 OpenedFile::OpenedFile(safetensors::MappedFile file)
     : MappedFile(std::move(file)), description(files::from_metadata(metadata)) {
@@ -43,23 +63,33 @@ OpenedFile::OpenedFile(safetensors::MappedFile file)
   metadata.clear();
 }
 
-StoredModel::StoredModel(OpenedFile file) : file_(std::move(file)) {
+StoredModel::StoredModel(OpenedFile file, const DiskSetting* limited) : file_(std::move(file)) {
   if (file_.description.base) {
     throw FormatError("it is a delta: open the model of version " +
                       hexadecimal(*file_.description.base) + ", and then apply it");
   }
+  if (limited != nullptr && file_.unread == nullptr)
+    throw FormatError("the file changed while it was read");
+  if (limited != nullptr) account_.emplace(file_, description(), *limited);
   for (const StoredTable& table : description().tables) tables_.emplace_back(table, file_);
   extras_ = HeldExtras(description(), file_, {});
   require_all_taken(file_);
   require_own_version(description());
   for (std::size_t t = 0; const StoredTable& table : description().tables) {
-    tables_[t].load(table, file_);
+    tables_[t].load(table, file_, account_ ? account_->disk_of(t) : nullptr, t);
     model_.tables.push_back({table.name, tables_[t++].view()});
   }
   model_.features = extras_.features(description());
   model_.attachments = extras_.attachments(description());
-  history_ = {version()};
+  history_.push_back(version());
   file_.mapped_from.reset();
+  file_.unread.reset();
+}
+
+std::vector<const Overlay*> StoredModel::overlays() const {
+  std::vector<const Overlay*> all;
+  for (const HeldTable& table : tables_) all.push_back(table.overlay());
+  return all;
 }
 
 void StoredModel::require_finite() const {
@@ -151,6 +181,10 @@ Delta StoredModel::check(OpenedFile file) {
   delta.result.features = delta.extras.features(next);
   delta.result.attachments = delta.extras.attachments(next);
   require_all_taken(delta.file);
+  if (account_) {
+    const std::vector<ListedRows> rows(delta.changes.begin(), delta.changes.end());
+    delta.added_bytes = account_->check(description(), next, rows);
+  }
   if (writes) {
     file_.allow_writes();
     for (HeldTable& table : tables_) table.allow_writes();
@@ -170,6 +204,7 @@ void StoredModel::stage(Delta& delta) const noexcept {
 
 // A caller may hold references into the lists of `model_`, so those stay where they are.
 void StoredModel::apply(Delta& delta) noexcept {
+  if (account_) account_->charge(delta.added_bytes);
   for (std::size_t t = 0; t < tables_.size(); ++t) {
     tables_[t].apply(description().tables[t], delta.file.description.tables[t], delta.changes[t]);
     model_.tables[t].table = tables_[t].view();

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "model/disk/memory_account.hpp"
 #include "model/extras.hpp"
 #include "model/held_table.hpp"
 
@@ -10,8 +11,9 @@ namespace bagjit {
 
 // A model or a delta, as far as its header says. Nothing here names the path in an error.
 struct OpenedFile : safetensors::MappedFile {
-  // A delta is always read, so that nobody can change it once it is checked.
-  OpenedFile(const std::string& path, Loading loading);
+  // A delta is always read, so that nobody can change it once it is checked. Under a limit, a
+  // whole model is only reserved.
+  OpenedFile(const std::string& path, Loading loading, bool is_limited = false);
   explicit OpenedFile(safetensors::MappedFile file);
 
   files::Description description;
@@ -24,18 +26,23 @@ struct Delta {
   OpenedFile file;
   std::vector<Change> changes{};  // one for each table
   HeldExtras extras{};
-  Model result{};  // its tables are as they will be
+  Model result{};                // its tables are as they will be
+  std::int64_t added_bytes = 0;  // against a memory limit
 };
 
 class StoredModel {
  public:
-  // Checks every hash.
-  explicit StoredModel(OpenedFile file);
+  // Checks every hash, but those of the rows that a limit leaves on disk.
+  explicit StoredModel(OpenedFile file, const DiskSetting* limited = nullptr);
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const files::Description& description() const { return file_.description; }
   [[nodiscard]] const HeldExtras& extras() const { return extras_; }
   [[nodiscard]] std::uint64_t version() const { return file_.description.version; }
+  // For each table: its overlay if it is on disk, or null.
+  [[nodiscard]] std::vector<const Overlay*> overlays() const;
+  [[nodiscard]] double changed_share() const { return account_ ? account_->changed_share() : 0; }
+  // It checks the hashes of tables on disk too, so no run may read them yet.
   void require_finite() const;
 
   // For a caller whose copies of the tables, scales included, no delta can reach.
@@ -56,6 +63,7 @@ class StoredModel {
   void require_same_views(const files::Description& next) const;
 
   OpenedFile file_;
+  std::optional<MemoryAccount> account_;
   std::vector<HeldTable> tables_;
   HeldExtras extras_;
   Model model_;

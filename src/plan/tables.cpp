@@ -130,6 +130,7 @@ CheckedTables::CheckedTables(Arena& arena, std::span<const Table> tables,
         [[unlikely]] {
       shape.keys = checked_keys(arena, name, table, overlay);
       have_keys_ = true;
+      have_overlays_ |= overlay != nullptr;
     }
     bytes_ = std::min(bytes_ + weight.bytes(), max_bytes);
   }

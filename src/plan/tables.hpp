@@ -124,6 +124,7 @@ class CheckedTables {
   [[nodiscard]] std::span<const TableShape> shapes() const { return shapes_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
   [[nodiscard]] bool have_keys() const { return have_keys_; }
+  [[nodiscard]] bool have_overlays() const { return have_overlays_; }
 
   void require_apart_from(const Rows& written) const;
   // Makes that a binary search, for tables that serve many calls.
@@ -143,6 +144,7 @@ class CheckedTables {
   List<Extent> extents_;
   std::int64_t bytes_ = 0;
   bool have_keys_ = false;
+  bool have_overlays_ = false;
 };
 
 }  // namespace bagjit

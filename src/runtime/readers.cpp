@@ -62,18 +62,21 @@ Readers::Inside::Inside(const Readers& readers)
   ++count_;
 }
 
-// New readers take the other phase, so the one that is waited for drains. A reader may have read
-// the phase long before it counted itself, so both are drained in turn.
-void Readers::wait_for_earlier() {
+// New readers take the current phase's count, so the other one drains.
+bool Readers::advance() const {
+  unsigned now = phase();
+  for (const Core& core : shared_.cores) {
+    if (core.inside[(now + 1) % 2] != 0) return false;
+  }
+  shared_.phase.compare_exchange_strong(now, now + 1);
+  return true;
+}
+
+void Readers::wait_for_earlier() const {
   const auto start = std::chrono::steady_clock::now();
-  for (int turn = 0; turn < 2; ++turn) {
-    const unsigned phase = shared_.phase++ % 2;
-    for (const Core& core : shared_.cores) {
-      while (core.inside[phase] != 0) {
-        if (std::chrono::steady_clock::now() - start > longest_spin)
-          std::this_thread::sleep_for(longest_spin);
-      }
-    }
+  for (const unsigned earlier = phase(); !has_drained(earlier);) {
+    if (!advance() && std::chrono::steady_clock::now() - start > longest_spin)
+      std::this_thread::sleep_for(longest_spin);
   }
 }
 

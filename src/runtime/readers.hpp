@@ -28,8 +28,15 @@ class Readers {
   };
 
   // For the holder of `writer()`.
-  void wait_for_earlier();
+  void wait_for_earlier() const;
   [[nodiscard]] std::mutex& writer() const { return shared_.writer; }
+
+  // For those who may not wait, readers included: note the phase once something is out of reach,
+  // and use it again when that phase has drained. Phases pass only by `advance` or a writer's wait.
+  [[nodiscard]] unsigned phase() const { return shared_.phase; }
+  // Both counts must have been seen at zero, and the first step may have looked too early.
+  [[nodiscard]] bool has_drained(unsigned earlier) const { return phase() - earlier >= 3; }
+  bool advance() const;  // NOLINT(*-nodiscard): false while a reader holds it back
 
  private:
   struct alignas(cache_line) Core {

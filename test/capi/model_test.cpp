@@ -96,4 +96,32 @@ TEST(ServedModel, HandsEachRunItsVersionsObjectAndDestroysEachOnce) {
   EXPECT_EQ(server.objects, 0);
 }
 
+TEST(ServedModel, TakesAMemoryLimitAsksAheadAndCounts) {
+  const char* const path = BAGJIT_TEST_FIXTURES "/models/pieces.safetensors";
+  const bagjit_signature signature{.struct_size = sizeof signature,
+                                   .index_type = BAGJIT_INDEX_INT64};
+  bagjit_model_options options{.struct_size = sizeof options, .memory_limit = 100};
+  bagjit_prepared_model* model = nullptr;
+  EXPECT_EQ(bagjit_prepared_model_open_with(path, &signature, &options, &model),
+            BAGJIT_ERROR_OUT_OF_MEMORY);
+  options.memory_limit = 80'000;
+  ASSERT_EQ(bagjit_prepared_model_open_with(path, &signature, &options, &model), BAGJIT_OK);
+  const std::vector<std::int64_t> ids{1003, 1200};
+  const bagjit_request request{.struct_size = sizeof request,
+                               .indices = {ids.data(), BAGJIT_INDEX_INT64, 2},
+                               .bags = {.form = BAGJIT_BAGS_FIXED, .count = 1, .length = 2}};
+  std::vector<float> sum(64);
+  const bagjit_mutable_matrix output{sum.data(), BAGJIT_FORMAT_FP32, 1, 64, BAGJIT_DENSE};
+  EXPECT_EQ(bagjit_prepared_model_prefetch(model, &request), BAGJIT_OK);
+  EXPECT_EQ(bagjit_prepared_model_prefetch(model, nullptr), BAGJIT_ERROR_INVALID_ARGUMENT);
+  for (int run = 0; run < 3; ++run)
+    EXPECT_EQ(bagjit_prepared_model_run(model, &request, &output, nullptr), BAGJIT_OK);
+  EXPECT_EQ(sum, std::vector<float>(64, 203));
+  bagjit_cache_counts counts{sizeof counts};
+  EXPECT_EQ(bagjit_prepared_model_cache_counts(model, &counts), BAGJIT_OK);
+  EXPECT_EQ((std::vector{counts.hits, counts.misses, counts.bytes_read}),
+            (std::vector<std::int64_t>{4, 2, 2048}));
+  bagjit_prepared_model_destroy(model);
+}
+
 }  // namespace

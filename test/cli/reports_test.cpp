@@ -37,6 +37,19 @@ std::string host_isas() {
   return names;
 }
 
+TEST_F(Reports, AModelUnderAMemoryLimitHasAHitRateAndTheSameResult) {
+  use("test/fixtures/models/pieces.safetensors", "pieces");
+  const Json whole = json("model pieces --distribution uniform");
+  const Json limited = json("model pieces --distribution uniform --memory-limit 80kB --check");
+  EXPECT_EQ(limited["checksum"], whole["checksum"]);
+  EXPECT_EQ(limited["memory_limit"], 80'000);
+  EXPECT_LT(limited["hit_rate"], 0.5);
+  EXPECT_GT(limited["bytes_read"], 16'000);
+  EXPECT_GE(limited["p99_us"], limited["p50_us"]);
+  expect_refusal("bagjit-bench model pieces --memory-limit 100", "memory_limit = 100: must be");
+  expect_refusal("bagjit-bench model pieces --memory-limit 0", "--memory-limit");
+}
+
 TEST_F(Reports, VersionAndHelp) {
   EXPECT_EQ(succeed("bagjit-bench --version"), "bagjit-bench " BAGJIT_VERSION "\n");
   EXPECT_NE(succeed("bagjit-bench train --help").find("partial-rowwise-lamb"), std::string::npos);

@@ -28,7 +28,7 @@ def lookups_of(
     weights: Tensor | None,
     features: tuple[Feature, ...],
 ) -> Lookups:
-    bags = _bags_of(indices, offsets, lengths, len(features))
+    bags = bags_of(indices, offsets, lengths, len(features))
     if weights is not None:
         poolings = [feature.pooling for feature in features]
         check_sample_weights(weights, indices, SUM if SUM in poolings else poolings[0])
@@ -77,7 +77,7 @@ def _from_one_tensor(indices: Tensor, offsets: Any, lengths: Any, weights: Any, 
 def without_bad_indices(flat: Flat, rows: Sequence[int], skipped: Tensor | None) -> Flat:
     """`rows` has an entry for each feature. Adds the number that it leaves out to `skipped`."""
     indices, offsets, lengths, weights = flat
-    bags = _bags_of(indices, offsets, lengths, len(rows))
+    bags = bags_of(indices, offsets, lengths, len(rows))
     _require_integers(indices, bags)
     if weights is not None:
         check_sample_weights(weights, indices, SUM)
@@ -102,7 +102,7 @@ def without_bad_indices(flat: Flat, rows: Sequence[int], skipped: Tensor | None)
     return indices, offsets - before[bounds], None, weights
 
 
-def _bags_of(indices: Tensor, offsets: Any, lengths: Any, features: int) -> Tensor:
+def bags_of(indices: Tensor, offsets: Any, lengths: Any, features: int) -> Tensor:
     bags = lengths if offsets is None else offsets
     if bags is None or (offsets is not None and lengths is not None):
         raise ValueError("give either offsets or lengths")

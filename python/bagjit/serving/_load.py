@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -13,14 +13,9 @@ from bagjit._extension._ops import ops
 from bagjit._ids._maps import Hashing, IdMap
 from bagjit._plan import NO_POOLING, POOLINGS, SUM
 from bagjit.nn._quantized_layout import FORMATS
+from bagjit.serving._limited import FLOATS, LimitedModel
 from bagjit.serving._loaded import FeatureInfo, Features, LoadedModel
 
-_FLOATS = {
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp64": torch.float64,
-}
 _MODES = {pooling: mode for mode, pooling in POOLINGS.items()}
 
 
@@ -66,13 +61,32 @@ class _Table(NamedTuple):
     keys: IdMap | Hashing | None
 
 
+@overload
 def load(
     path: str | os.PathLike[str],
     deltas: Iterable[str | os.PathLike[str]] = (),
     *,
     huge_pages: bool = True,
     output_dtype: torch.dtype | None = None,
-) -> LoadedModel:
+    memory_limit: None = None,
+) -> LoadedModel: ...
+@overload
+def load(
+    path: str | os.PathLike[str],
+    deltas: Iterable[str | os.PathLike[str]] = (),
+    *,
+    huge_pages: bool = True,
+    output_dtype: torch.dtype | None = None,
+    memory_limit: int,
+) -> LimitedModel: ...
+def load(
+    path: str | os.PathLike[str],
+    deltas: Iterable[str | os.PathLike[str]] = (),
+    *,
+    huge_pages: bool = True,
+    output_dtype: torch.dtype | None = None,
+    memory_limit: int | None = None,
+) -> LoadedModel | LimitedModel:
     """Reads the file, applies the deltas in their order, and checks every hash. No file changes.
 
     Args:
@@ -82,12 +96,21 @@ def load(
         huge_pages: False maps the file instead, to share its pages with other processes. Nobody
             may then write into that file.
         output_dtype: The default is the type that the tables' types promote to.
+        memory_limit: In bytes. Tables that do not fit stay in the file, whose pieces are checked as
+            they are read, and the result is a `LimitedModel`.
     """
     if isinstance(deltas, str | bytes | os.PathLike):
         raise TypeError("deltas is one path: must be a list of them")
     paths = tuple(map(os.fsencode, (path, *deltas)))
     for each in paths:
         os.stat(each)  # which raises the usual subclass of OSError
+    if memory_limit is not None:
+        if not huge_pages:
+            raise ValueError("memory_limit: must not be set for a model that is mapped")
+        limited = LimitedModel(paths[0], memory_limit, output_dtype)
+        for each in paths[1:]:
+            limited.update(os.fsdecode(each))
+        return limited
     owner, version, stored, listed, attachments = _C.open_model_file(paths, huge_pages)
     tables = [_table(owner, *fields) for fields in stored]
     features = [_Feature(*fields) for fields in listed]
@@ -160,12 +183,12 @@ def _table(
     hashed: bool,
     default_row: bool,
 ) -> _Table:
-    columns = width if format in _FLOATS else ops.row_bytes(FORMATS[format], width)
-    weight = _view(owner, address, (rows, columns), _FLOATS.get(format, torch.uint8))
+    columns = width if format in FLOATS else ops.row_bytes(FORMATS[format], width)
+    weight = _view(owner, address, (rows, columns), FLOATS.get(format, torch.uint8))
     row_map = None
     if map_memory is not None:
         row_map = _view(owner, map_memory[0], map_memory[1:], torch.int32)
-        if format in _FLOATS:  # no float module has a row map
+        if format in FLOATS:  # no float module has a row map
             weight, row_map = torch.nn.functional.pad(weight, (0, 0, 0, 1))[row_map], None
     keys: IdMap | Hashing | None = Hashing(rows, 0, 1.0) if hashed else None
     if id_state is not None:

@@ -8,6 +8,7 @@ from bagjit._pytorch._torch_private import forward_hooks, forward_pre_hooks
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import MEMBERS
 from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward
+from bagjit.serving._limited import LimitedModel
 
 _WEIGHS = "gives the lookups weights of its own, which no model file holds"
 _REMAPS = "turns ids into rows by a map of its own, which no model file holds"
@@ -49,6 +50,8 @@ def _reason_to_refuse(module: Module) -> str | None:
 
 
 def _reason_for_foreign(module: Module) -> str | None:
+    if isinstance(module, LimitedModel):
+        return "was loaded with a memory_limit, so its rows are in its file and not in tensors"
     names = [f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__]
     for start, reason in _FOREIGN.items():
         if any(name.startswith(start) for name in names):

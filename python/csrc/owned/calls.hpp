@@ -7,6 +7,7 @@
 #include "../eager/operand.hpp"
 #include "bagjit/error.hpp"
 #include "bagjit/ids.hpp"
+#include "bagjit/model.hpp"
 
 namespace bagjit::python {
 
@@ -28,6 +29,15 @@ Object save_model_file(Arguments arguments);
 Object open_model_file(Arguments arguments);
 // Raises AlreadyApplied or TooEarly, if that is its cause.
 void raise_if_misplaced(const Error& error);
+// Copies their bytes.
+Object dictionary_of(const Attachments& attachments);
+
+Object open_limited_model(Arguments arguments);
+Object run_limited_model(Arguments arguments);
+Object score_limited_model(Arguments arguments);
+Object update_limited_model(Arguments arguments);
+Object limited_model_state(Arguments arguments);
+Object limited_attachments(Arguments arguments);
 
 inline constexpr const char* id_map_kind = "bagjit.IdMap";
 Tensor state_of(const IdMap& map);
@@ -48,6 +58,15 @@ Object capsule_of(T value, const char* kind) {
   static_cast<void>(held.release());
   return capsule;
 }
+
+inline std::string_view view_of(PyObject* object) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(object, &data, &size) != 0) throw PythonError{};
+  return {data, static_cast<std::size_t>(size)};
+}
+
+inline std::string bytes_in(PyObject* bytes) { return std::string(view_of(bytes)); }
 
 inline std::int64_t required_integer(PyObject* object) {
   const std::int64_t value = PyLong_AsLongLong(object);

@@ -13,15 +13,6 @@ namespace {
 
 constexpr const char* exporter_kind = "bagjit.ModelExporter";
 
-std::string_view view_of(PyObject* object) {
-  char* data = nullptr;
-  Py_ssize_t size = 0;
-  if (PyBytes_AsStringAndSize(object, &data, &size) != 0) throw PythonError{};
-  return {data, static_cast<std::size_t>(size)};
-}
-
-std::string bytes_in(PyObject* bytes) { return std::string(view_of(bytes)); }
-
 Object text_of(const std::string& text) {
   return owned(PyUnicode_FromStringAndSize(text.data(), std::ssize(text)));
 }
@@ -133,15 +124,6 @@ Object fields_of(const ModelFeature& named) {
       named.sequence ? Py_True : Py_False));
 }
 
-Object dictionary_of(const Attachments& attachments) {
-  Object all = owned(PyDict_New());
-  for (const auto& [name, bytes] : attachments) {
-    const Object copy = owned(PyBytes_FromStringAndSize(bytes.data(), std::ssize(bytes)));
-    if (PyDict_SetItem(all.get(), text_of(name).get(), copy.get()) != 0) throw PythonError{};
-  }
-  return all;
-}
-
 template <class Item>
 Object list_of(const std::vector<Item>& items) {
   Object list = owned(PyList_New(0));
@@ -150,6 +132,15 @@ Object list_of(const std::vector<Item>& items) {
 }
 
 }  // namespace
+
+Object dictionary_of(const Attachments& attachments) {
+  Object all = owned(PyDict_New());
+  for (const auto& [name, bytes] : attachments) {
+    const Object copy = owned(PyBytes_FromStringAndSize(bytes.data(), std::ssize(bytes)));
+    if (PyDict_SetItem(all.get(), text_of(name).get(), copy.get()) != 0) throw PythonError{};
+  }
+  return all;
+}
 
 void raise_if_misplaced(const Error& error) {
   if (error.exact_code() == error.code()) return;
