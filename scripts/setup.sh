@@ -7,6 +7,8 @@ venv=$build/venv
 export CC=${CC:-gcc} CXX=${CXX:-g++}
 CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CMAKE_BUILD_PARALLEL_LEVEL
+# Packages are installed without bytecode, so with this each of the tests' processes would compile them.
+unset PYTHONDONTWRITEBYTECODE
 
 step() { printf '\n== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
 

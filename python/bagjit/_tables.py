@@ -37,9 +37,13 @@ def modules_in(model: Module, left_out: Container[Module] = ()) -> dict[Any, lis
     return found
 
 
+def is_shard(module: Module) -> bool:
+    return type(module).__module__ == "bagjit.distributed._table"  # which is slow to import
+
+
 def tables_among(modules: Mapping[Any, list[str]], action: str) -> dict[Any, list[str]]:
     for module, (path, *_) in modules.items():
-        if type(module).__module__ == "bagjit.distributed._table":  # which is slow to import
+        if is_shard(module):
             raise ValueError(
                 f"{path} is sharded: load its checkpoint into a plain model, and {action} that"
             )

@@ -56,9 +56,10 @@ def test_torchrec_dlrm_reaches_the_same_loss(example, capsys, tmp_path):
 def test_a_running_server_follows_the_trainer(example, capsys):
     example("live_updates", "--epochs", 3, "--server", built("examples/model_server")).main()
     output = capsys.readouterr().out
-    served, trained = zip(*re.findall(r"server (\S+), trainer (\S+)", output), strict=True)
-    assert len(set(served)) == len(re.findall("rows changed: version", output)) + 1 == 3
-    assert list(map(float, served)) == pytest.approx(list(map(float, trained)), abs=0.01)
+    found = re.findall(r"version (\w+): best (\S+) .* at most (\S+) from Python", output)
+    versions, best, differences = zip(*found, strict=True)
+    assert len(set(versions)) == len(set(best)) == 3
+    assert max(map(float, differences)) < 1e-5
 
 
 HEADER = "userId,movieId,rating,timestamp\n"

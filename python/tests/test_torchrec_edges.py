@@ -7,37 +7,21 @@ import pytest
 import torch
 from support import run_python
 from torch import nn
-from torchrec_cases import ROWS, Model, assert_close, batch, converted, loss_of, simple, torchrec
+from torchrec_cases import (
+    ROWS,
+    Model,
+    assert_close,
+    batch,
+    converted,
+    loss_of,
+    simple,
+    torchrec,
+    with_position_weights,
+)
 
 import bagjit
 
 KJT = torchrec.KeyedJaggedTensor
-
-
-def with_position_weights():
-    from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-    from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-
-    weights = PositionWeightedModuleCollection(dict.fromkeys("abc", 5))
-    for own in weights.parameters():
-        nn.init.normal_(own)
-    return FeatureProcessedEmbeddingBagCollection(simple(is_weighted=True), weights)
-
-
-def with_managed_collisions():
-    from torchrec.modules import mc_modules as mc
-    from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-
-    tables, cpu = simple(), torch.device("cpu")
-    configs = tables.embedding_bag_configs()
-    maps = {
-        config.name: mc.MCHManagedCollisionModule(
-            config.num_embeddings, cpu, mc.LFU_EvictionPolicy(), 1
-        )
-        for config in configs
-    }
-    maps = mc.ManagedCollisionCollection(maps, configs)
-    return ManagedCollisionEmbeddingBagCollection(tables, maps)
 
 
 def quantized_by_torchrec(collection=None):
@@ -62,8 +46,6 @@ def with_its_own_forward():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (with_position_weights, "weights of its own"),
-        (with_managed_collisions, "a map of its own"),
         (quantized_by_torchrec, "cannot save"),
         (fused, "cannot save"),
         (with_its_own_forward, "own forward"),

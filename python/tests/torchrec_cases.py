@@ -119,3 +119,16 @@ class Model(torch.nn.Module):
 
     def forward(self, features: torchrec.KeyedJaggedTensor) -> torch.Tensor:
         return self.sparse(features).values() * 2
+
+
+def with_position_weights(names="abc", as_collection=True):
+    from torchrec.modules import feature_processor_ as processors
+    from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+    weights = {name: processors.PositionWeightedModule(5) for name in names}
+    if as_collection:
+        weights = processors.PositionWeightedModuleCollection(dict.fromkeys(names, 5))
+    model = FeatureProcessedEmbeddingBagCollection(simple(is_weighted=True), weights)
+    for own in model._feature_processors.parameters():
+        torch.nn.init.normal_(own)
+    return model

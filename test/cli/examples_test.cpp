@@ -52,17 +52,25 @@ TEST_F(Examples, ServingChecksItsAnswersAndReportsLatency) {
   expect_refusal("serving eight", "usage");
 }
 
-TEST_F(Examples, ModelServerScoresAndTakesAnUpdate) {
-  const std::vector<float> users{1, 2, 3, 4};
-  std::vector<float> films{5, 6, 7, 8};
-  const Model model{{{"users", Matrix(users.data(), 2, 2)}, {"films", Matrix(films.data(), 2, 2)}}};
+TEST_F(Examples, ModelServerTakesRowsAndLayersTogether) {
+  std::vector<float> rows(8 * 16, 1);
+  std::vector<float> layers(66 * 32 + 1);  // with zeros in all but the last bias
+  const Matrix table(rows.data(), 8, 16);
+  Model model{{{"user", table}, {"history", table}, {"film", table}}};
+  model.attachments["mlp"] = {reinterpret_cast<char*>(layers.data()), 4 * layers.size()};
   ModelExporter exporter;
   exporter.save(path("base"), model);
-  films[0] = 9;
+  rows[0] = 3;
+  layers.back() = 0.5;
   exporter.save_delta(path("delta"), model);
-  write("commands", "score 1 0\nupdate delta\nscore 1 0\nupdate delta\nscore 2 0\n");
+  model.attachments["mlp"] = "other layers";
+  exporter.save_delta(path("refused"), model);
+  write("commands",
+        "rank 1 / 2 3 / 0 4\nupdate delta\nupdate delta\nupdate refused\nrank 1 / / 0 4\n"
+        "rank 8 / / 0\nrank x\n");
   std::istringstream answers(succeed("model_server base <commands"));
-  for (const char* part : {"39", "version", "51", "applied already", "indices[0] = 2"}) {
+  for (const char* part : {" 0 16 16", "version", "applied already", "other layers", " 0 18.5 16.5",
+                           "= 8", "integer"}) {
     std::string line;
     std::getline(answers, line);
     EXPECT_NE(line.find(part), std::string::npos) << line;

@@ -28,7 +28,7 @@ from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
 from bagjit.nn._layouts import NO_LIMIT, lookups_of
 from bagjit.nn._names import in_order
-from bagjit.nn._plain import copy_hooks, has_own_forward
+from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
 
 
 class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
@@ -141,16 +141,10 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
 
     def _run(self, split_batch: SplitBatch, apart: bool = False) -> Any:
         """With `apart`, the features may differ in their bags, and each gets a tensor."""
-        # An unpickled collection may be in another process than the one that built it.
-        built = self._exchange
-        exchange = built if built.size == 1 else Exchange(built.group)
+        exchange = self._exchange.in_this_process()
 
         def checked_batch() -> tuple[Features, Tensor | None]:
-            if (exchange.rank, exchange.size) != (built.rank, built.size):
-                raise RuntimeError(
-                    f"this is rank {exchange.rank} of {exchange.size}, and the shards are those of "
-                    f"rank {built.rank} of {built.size}: use bagjit.distributed.save and load"
-                )
+            exchange.require_place_of(self._exchange)
             self._check_not_averaged()
             if torch.is_grad_enabled():
                 _sources.watch_earlier_optimizers(self._shards)
@@ -218,6 +212,9 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                     "DistributedDataParallel has overwritten the shards with rank 0's: "
                     "wrap the model with bagjit.distributed.data_parallel instead"
                 )
+
+
+known_forwards.add(ShardedEmbeddingBagCollection.forward)
 
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:

@@ -68,6 +68,17 @@ class Exchange:
     def __deepcopy__(self, memo: object) -> "Exchange":
         return self  # a process group cannot be copied
 
+    def in_this_process(self) -> "Exchange":
+        """An unpickled collection may be in another process than the one that built it."""
+        return self if self.size == 1 else Exchange(self.group)
+
+    def require_place_of(self, built: "Exchange") -> None:
+        if (self.rank, self.size) != (built.rank, built.size):
+            raise RuntimeError(
+                f"this is rank {self.rank} of {self.size}, and the shards are those of "
+                f"rank {built.rank} of {built.size}: use bagjit.distributed.save and load"
+            )
+
     def all_to_all(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Slot]]
     ) -> list[Iterator[Tensor]]:

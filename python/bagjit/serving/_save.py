@@ -4,14 +4,16 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch.nn import Module
 
 from bagjit import _C
-from bagjit._tables import Formats
-from bagjit.serving._contents import Feature, Table, contents_of
+from bagjit._tables import Formats, is_shard
+from bagjit.serving._contents import Choices, Feature, Selection, Table, contents_of
 from bagjit.serving._loaded import LoadedModel
+from bagjit.serving._sources import Source
 
 Path = str | os.PathLike[str]
 Attachments = Mapping[str, bytes | bytearray | memoryview | None]
@@ -23,38 +25,47 @@ def save(
     format: Formats = None,
     *,
     leave_out: Iterable[str] = (),
+    sequences: Iterable[str] = (),
     attachments: Attachments | None = None,
 ) -> int:
     """Saves the model's tables and features, or leaves the earlier file.
 
     Args:
         path: The file, which is replaced in one step.
-        model: A module with tables. It stays as it is.
+        model: A module with tables. It stays as it is. If it is sharded, every rank must call this,
+            and the first one writes the file, by its own arguments.
         format: As in `bagjit.quantize`, or "fp32", "bf16" or "fp16". It converts the rows on their
             way to the file.
         leave_out: The paths of modules, or their ends. Any other module that a file cannot stand
             for is refused.
+        sequences: The names of `Embedding`s' features that give a row for each index. Beside a
+            feature that pools, the others sum their bags.
         attachments: Bytes that belong to this version, by name, such as the dense layers. A
             `LoadedModel` keeps those that it has, unless one is given again or as None.
 
     Returns:
         The version.
     """
-    attached = merged(_attachments_of(model), attachments)
-    return write(None, path, *contents_of(model, format, _paths_of(leave_out)), attached, False)[0]
+    choices = _choices_of(format, leave_out, sequences)
+    return _export(None, path, model, choices, _attachments_of(model), attachments, False)[0]
 
 
 class Exporter:
     """Saves a model as it trains. It keeps 8 bytes for each row, to tell which have changed.
 
     Args:
-        model: As in `save`, like `format` and `leave_out`.
+        model: As in `save`, like `format`, `leave_out` and `sequences`.
     """
 
     def __init__(
-        self, model: Module, format: Formats = None, *, leave_out: Iterable[str] = ()
+        self,
+        model: Module,
+        format: Formats = None,
+        *,
+        leave_out: Iterable[str] = (),
+        sequences: Iterable[str] = (),
     ) -> None:
-        self._model, self._format, self._leave_out = model, format, _paths_of(leave_out)
+        self._model, self._choices = model, _choices_of(format, leave_out, sequences)
         self._handle = _C.new_exporter()
         self._saving = threading.RLock()  # a signal's handler may save too
         # Of the last file. save_model_file sets both.
@@ -84,9 +95,41 @@ class Exporter:
         return self._save(path, attachments, delta=True)
 
     def _save(self, path: Path, attachments: Attachments | None, delta: bool) -> int:
-        contents = contents_of(self._model, self._format, self._leave_out)
         with self._saving:
-            return write(self, path, *contents, merged(self._attachments, attachments), delta)[1]
+            given = self._model, self._choices, self._attachments, attachments
+            self.version, rows = _export(self, path, *given, delta)
+        return rows
+
+
+def _export(
+    exporter: Exporter | None,
+    path: Path,
+    model: Module,
+    choices: Choices,
+    earlier: Mapping[str, bytes],
+    attachments: Attachments | None,
+    delta: bool,
+) -> tuple[int, int]:
+    selection = Selection(model, choices.leave_out)
+
+    def write_with(wholes: Mapping[Module, tuple[Module, Source]]) -> tuple[int, int]:
+        contents = contents_of(selection, choices, wholes)
+        return write(exporter, path, *contents, merged(earlier, attachments), delta)
+
+    shards = {module: paths[0] for module, paths in selection.modules.items() if is_shard(module)}
+    if not shards:
+        return write_with({})
+    from bagjit.distributed._export import ShardedExport, whole_table_like
+
+    export = ShardedExport(shards)
+    return export.run(
+        lambda: write_with(
+            {
+                each: (whole_table_like(each), Source(partial(export.rows, each), export.ids(each)))
+                for each in shards
+            }
+        )
+    )
 
 
 def merged(earlier: Mapping[str, bytes], given: Attachments | None) -> dict[str, bytes]:
@@ -148,7 +191,8 @@ def _attachments_of(model: Module) -> dict[str, bytes]:
     return dict(model.attachments) if isinstance(model, LoadedModel) else {}
 
 
-def _paths_of(leave_out: Iterable[str]) -> tuple[str, ...]:
-    if isinstance(leave_out, str):
-        raise TypeError("leave_out is one path: must be a list of them")
-    return tuple(leave_out)
+def _choices_of(format: Formats, leave_out: Iterable[str], sequences: Iterable[str]) -> Choices:
+    for argument, names in ("leave_out", leave_out), ("sequences", sequences):
+        if isinstance(names, str):
+            raise TypeError(f"{argument} is one name: must be a list of them")
+    return Choices(format, tuple(leave_out), tuple(sequences))

@@ -114,8 +114,6 @@ def too_many_ids_change_no_rank():
     assert_same(dict(model.state_dict()), before)
     with pytest.raises(ValueError, match="is sharded"):
         bagjit.quantize(model)
-    with pytest.raises(ValueError, match="is sharded"):
-        bagjit.serving.save("unwritten", model)
 
 
 def quantized_tables_keep_their_ids_and_scales(path):
