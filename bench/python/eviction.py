@@ -2,13 +2,15 @@
 
     python bench/python/eviction.py [ratings.csv] [--seeds N]
 
-A matrix factorization first trains on the shuffled ratings, where old ids keep returning. Then it
-follows them in the order of time, and predicts each batch before it trains on it. The status is 1
-if eviction by frequency loses to hashing on the shuffled ratings at half the capacity.
+A matrix factorization trains on three streams. In the shuffled ratings old ids keep returning. The
+drifting stream is the same twice, the second time with new ids. In the order of time, the model
+predicts each batch before it trains on it. The status is 1 if eviction by frequency loses to
+hashing on the shuffled ratings at half the capacity.
 """
 
 import argparse
 import functools
+import itertools
 import statistics
 import sys
 from collections.abc import Callable
@@ -67,14 +69,15 @@ class Factorization:
         return loss.item()
 
 
-def shuffled(ids: Tensor, stars: Tensor, kind: str, share: float) -> float:
+def shuffled(ids: Tensor, stars: Tensor, kind: str, share: float, drifts: bool = False) -> float:
     order = torch.randperm(len(stars), generator=torch.Generator().manual_seed(0))
     held_out, training = order.tensor_split([len(order) // 10])
     targets = stars - stars[training].mean()
-    model = Factorization(kind, share, ids[training], biases=False)
-    for _ in range(EPOCHS):
+    cohorts = [~ids, ids] if drifts else [ids]
+    model = Factorization(kind, share, torch.cat([each[training] for each in cohorts]), False)
+    for cohort, _ in itertools.product(cohorts, range(EPOCHS)):
         for batch in training[torch.randperm(len(training))].split(SHUFFLED_BATCH):
-            model.step(ids[batch], targets[batch])
+            model.step(cohort[batch], targets[batch])
     model.tables.eval()
     return model.errors(ids[held_out], targets[held_out]).square().mean().sqrt().item()
 
@@ -117,6 +120,7 @@ def main() -> None:
     run = functools.partial(shuffled, *tensors_of(ratings))
     compare("shuffled", run, 1, options.seeds)
     _, frequency, modulo = compare("shuffled", run, 0.5, options.seeds)
+    compare("drifting", functools.partial(run, drifts=True), 0.5, options.seeds)
     run = functools.partial(in_time, *tensors_of(ratings.sort_values("timestamp", kind="stable")))
     for share in 0.5, 0.05:
         compare("in time", run, share, options.seeds)

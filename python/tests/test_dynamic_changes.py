@@ -251,6 +251,26 @@ def test_tied_tables_resize_together_and_their_copies_go_on(remake):
     assert_same(second._id_map_state, first.state_dict()["id_map"])
 
 
+def test_a_converted_model_goes_on_under_a_scaler_and_combined():
+    def run(capacity):
+        torch.manual_seed(0)
+        users = DynamicEmbedding(capacity, 4, seed=7)
+        model = nn.ModuleList([users, nn.Embedding(9, 4), nn.Embedding(9, 4), nn.Linear(4, 1)])
+        tables, others = bagjit.optim.split_parameters(bagjit.convert(model))
+        optimizer = bagjit.optim.Combined(bagjit.optim.Adam(tables), torch.optim.AdamW(others))
+        scaler = torch.amp.GradScaler("cpu", init_scale=4)
+        for ids in torch.arange(8).split(2):
+            optimizer.zero_grad()
+            loss = model[3](users(ids) * model[1](ids) + model[2](ids)).square().sum()
+            scaler.scale(loss).backward()
+            users.resize(max(users.capacity, int(ids[-1]) + 3))  # with a gradient waiting
+            scaler.step(optimizer)
+            scaler.update()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_same(run(2), run(10))
+
+
 def test_a_member_of_torchrecs_collection_resizes():
     torchrec = pytest.importorskip("torchrec")
     config = torchrec.EmbeddingBagConfig(2, 4, name="users", feature_names=["user"])

@@ -237,6 +237,7 @@ EVENTS = {
     Run.remove: 2,
     Run.resize: 1,
     Run.resume_with_other_settings: 0.7,
+    Run.export: 0.5,
 }
 
 

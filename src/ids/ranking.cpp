@@ -4,6 +4,12 @@
 #include <functional>
 
 namespace bagjit {
+namespace {
+
+// All of a rank but its row, in one word, which a scan compares with a branch that is rarely taken.
+std::uint64_t standing_of(Rank rank) { return std::uint64_t{rank.count} << 32 | rank.step; }
+
+}  // namespace
 
 void Ranking::reserve(std::int64_t capacity) {
   scanned_at_once_ = capacity / 48 + 1;
@@ -70,17 +76,19 @@ void Ranking::refill() {
     bound = heap_[scanned_at_once_];
     heap_.resize(scanned_at_once_);
   };
-  for (std::int64_t row = 0; row < *used_rows_; ++row) {
+  const std::int64_t used_rows = *used_rows_;
+  for (std::int64_t row = 0; row < used_rows; ++row) {
     const Rank rank = rank_of(row);
-    if (rank >= bound || uses_->is_in_step(row)) continue;
+    // The rows ascend, so one that ties with the bound is above it.
+    if (standing_of(rank) >= standing_of(bound) || uses_->is_in_step(row)) continue;
     heap_.push_back(rank);
     if (heap_.size() == 2 * scanned_at_once_) keep_lowest();
   }
   if (heap_.size() > scanned_at_once_) keep_lowest();
   std::ranges::make_heap(heap_, std::greater{});
   bound_ = bound;
-  for (std::int64_t row = 0; by_count_ && row < *used_rows_; ++row) {
-    if (uses_->is_in_step(row)) note(row);
+  for (std::int64_t row = 0; by_count_ && row < used_rows; ++row) {
+    if (standing_of(rank_of(row)) <= standing_of(bound) && uses_->is_in_step(row)) note(row);
   }
 }
 

@@ -229,7 +229,8 @@ class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
     ) -> None:
         self._build(
             *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
-            *(eviction, half_life, expire_after, seed, init_std, _weight, device, dtype),
+            *(eviction, half_life, expire_after, seed),
+            *(init_std, _weight, device, dtype),
             max_norm=max_norm,
             norm_type=norm_type,
             scale_grad_by_freq=scale_grad_by_freq,
@@ -271,7 +272,8 @@ class DynamicEmbedding(DynamicTable, torch.nn.Embedding):
     ) -> None:
         self._build(
             *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
-            *(eviction, half_life, expire_after, seed, init_std, _weight, device, dtype),
+            *(eviction, half_life, expire_after, seed),
+            *(init_std, _weight, device, dtype),
             max_norm=max_norm,
             norm_type=norm_type,
             scale_grad_by_freq=scale_grad_by_freq,
