@@ -24,7 +24,19 @@ struct Job {
   std::int64_t unknown = 0;  // receives the ids without a row
 };
 
+// Says whether all lie in [0, count). It has no branch for each, so that the compiler can use
+// vectors.
+bool copy_if_within(Block indices, std::uint64_t count, std::int64_t* __restrict rows) {
+  std::uint64_t signs = 0;
+  for (const std::uint64_t index : indices) {
+    signs |= index | (count - 1 - index);
+    *rows++ = static_cast<std::int64_t>(index);
+  }
+  return signs >> 63 == 0;
+}
+
 void follow_row_map(const TableShape& table, Block indices, std::int64_t* rows) {
+  if (table.row_map == nullptr && copy_if_within(indices, table.rows, rows)) return;
   for (std::int64_t row : indices) {
     if (row < 0 || row >= table.rows) {
       row = bad_row;

@@ -132,8 +132,11 @@ void StoredModel::require_base_of(const files::Description& next) const {
                           hexadecimal(next.version) + ", and the model is at " +
                           hexadecimal(version()) + ": " + cause);
   };
+  const auto is_this_step = [&](std::uint64_t from, std::uint64_t to) {
+    return from == base && to == next.version;
+  };
   if (next.version == version() || next.version == saved || next.version == history_.front() ||
-      !std::ranges::search(history_, std::array{base, next.version}).empty())
+      std::ranges::adjacent_find(history_, is_this_step) != history_.end())
     refuse(ErrorCode::already_applied, "it has been applied already");
   if (std::ranges::count(history_, base) != 0 || difference_in_form(description(), next))
     refuse(ErrorCode::wrong_base, "it is for another base");

@@ -248,7 +248,7 @@ def _described(features: list[dict[str, Any]], tables: list[dict[str, Any]]) -> 
         sequences += sequence
         columns += 0 if sequence else table["width"]
         weighted = feature["weighted"] and pooling == "sum"
-        fields = pooling, keys, 0, first, table["width"], weighted, sequence
+        fields: Any = pooling, keys, 0, first, table["width"], weighted, sequence
         described.append(FeatureInfo(feature["name"], table["name"], *fields))
     return described
 

@@ -62,8 +62,7 @@ inline RowCache::Place RowCache::Spread::operator()(std::uint32_t key) const {
 }
 
 // Not atomic as a whole, but each of its tags is.
-[[gnu::no_sanitize("thread")]] inline unsigned RowCache::Bucket::ways_with(
-    std::uint32_t tag) const {
+[[gnu::no_sanitize_thread]] inline unsigned RowCache::Bucket::ways_with(std::uint32_t tag) const {
   const auto* const halves = reinterpret_cast<const __m128i*>(this);
   const __m128i wanted = _mm_set1_epi16(static_cast<std::int16_t>(tag));
   return _mm_movemask_epi8(
