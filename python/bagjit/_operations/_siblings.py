@@ -173,7 +173,7 @@ def look_up(
         and may_share_node()
     )
     results = _C.pool(plan, (table, indices, bags, weights), None if shares else attach)
-    if results is None or not shares:
+    if plan is None or results is None or not shares:
         return None if results is None else results[0]
 
     shared, (found,) = own["_siblings"], results
