@@ -22,7 +22,7 @@ constexpr std::int64_t width = 64;
 
 // All is in the cache, where a report weighs most. A PreparedForward has no version and no object.
 void measure_reports(const fs::path& path, std::int64_t features, bool has_ids) {
-  constexpr std::int64_t rows = 100, length = 4, runs = 2000;
+  constexpr std::int64_t rows = 100, length = 4, runs = 50;
   const std::vector<float> values(rows * width, 1);
   Ints ids(rows), found(rows), indices;
   std::iota(ids.begin(), ids.end(), 0);
@@ -51,7 +51,7 @@ void measure_reports(const fs::path& path, std::int64_t features, bool has_ids) 
     });
   };
   const auto samples = bench::interleave({rival(forward), rival(served), rival(with_object)}, [] {},
-                                         {.min_rounds = 201, .max_rounds = 201});
+                                         {.min_rounds = 2001, .max_rounds = 2001});
   std::printf(
       "%2ld features of %s: a PreparedForward takes %.0f ns, a PreparedModel %.3f times "
       "that, and its object %+.1f%%\n",

@@ -125,7 +125,7 @@ TEST_F(CBoundary, TakesTheStructsOfALaterRelease) {
   tables[1].added = 1;
   EXPECT_TRUE(failed(call(), BAGJIT_ERROR_UNSUPPORTED, "tables[1].struct_size"));
   tables[1].old.struct_size = sizeof table;
-  EXPECT_TRUE(invalid(call(), "tables[1].struct_size = 88: must equal"));
+  EXPECT_TRUE(invalid(call(), "tables[1].struct_size = 96: must equal"));
 }
 
 TEST_F(CBoundary, RefusesABadReportBeforeItTrains) {

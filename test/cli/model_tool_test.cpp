@@ -96,7 +96,7 @@ TEST_F(ModelTool, InspectListsAModelAndADelta) {
     "rows": 32, "width": 4, "ids": 10, "default_row": false, "rows_in_file": 10, "bytes_in_file": 240})"));
   EXPECT_EQ(delta["tables"][0]["rows_in_file"], 1);
   EXPECT_EQ(delta["attachments"][0]["in_file"], false);
-  EXPECT_NE(succeed("bagjit-model inspect base").find("\n  users          fp32    ids   32 "),
+  EXPECT_NE(succeed("bagjit-model inspect base").find("\n  users           fp32    ids   32 "),
             std::string::npos);
 }
 
