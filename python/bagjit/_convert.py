@@ -30,8 +30,11 @@ def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None
 
     A module's class changes, so its parameters, hooks and attributes stay the same objects.
     TorchRec's EmbeddingBagCollection and EmbeddingCollection keep their class, and become one call.
-    `on_skip`, which may be `print`, gets the name of each module that is left alone, and the
-    reason. It warns if it converts none, unless all were converted before.
+    It warns if it converts none, unless all were converted before.
+
+    Args:
+        model: Any module, on the CPU or the meta device.
+        on_skip: Gets the name of each module that is left alone, and the reason. It may be `print`.
     """
     converted = ours = 0
     skipped = []
@@ -61,7 +64,10 @@ def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None
 def revert(model: Model, *, everything: bool = False) -> Model:
     """Undoes `convert`: gives each module that it changed its former class, and changes no more.
 
-    With `everything`, a module that was built as one of our four also becomes PyTorch's.
+    Args:
+        model: It is changed in place, and returned.
+        everything: Whether a module that was built as `bagjit.nn.Embedding`, `EmbeddingBag`,
+            `LayerNorm` or `RMSNorm` also becomes PyTorch's.
     """
     for module in model.modules():
         _siblings.leave(module)

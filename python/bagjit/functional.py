@@ -48,7 +48,21 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """The sum, mean or max of each bag of rows, computed in fp32 and rounded once."""
+    """The sum, mean or max of each bag of rows, computed in fp32 and rounded once.
+
+    Args:
+        input: [B, L] indices; with `offsets`, [N]; or a jagged tensor.
+        weight: The [rows, D] table.
+        offsets: Where each bag starts, from 0 and never falling.
+        max_norm: The rows that are looked up are first shrunk to this norm, in place.
+        norm_type: The p of that p-norm.
+        scale_grad_by_freq: Whether a row's gradient is divided by its count in the call.
+        mode: "sum", "mean" or "max".
+        sparse: Whether the table's gradient is a sparse tensor.
+        per_sample_weights: For a sum, a weight for each index, in any float type.
+        include_last_offset: Whether `offsets` ends with the end of the last bag.
+        padding_idx: A row that is left out of its bag, and gets no gradient.
+    """
     if max_norm is None and not is_watched():
         row = padding_idx and _from_the_start(padding_idx, weight)
         plan = plan_of_table(
@@ -98,7 +112,17 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The row of each index. A row's gradient is summed in fp32 and rounded once."""
+    """The row of each index. A row's gradient is summed in fp32 and rounded once.
+
+    Args:
+        input: Indices of any shape.
+        weight: The [rows, D] table.
+        padding_idx: A row that is read as it is stored, and gets no gradient.
+        max_norm: The rows that are looked up are first shrunk to this norm, in place.
+        norm_type: The p of that p-norm.
+        scale_grad_by_freq: Whether a row's gradient is divided by its count in the call.
+        sparse: Whether the table's gradient is a sparse tensor.
+    """
     if max_norm is None and not is_watched():
         row = padding_idx and _from_the_start(padding_idx, weight)
         plan = plan_of_table(..., False, False, row, sparse, scale_grad_by_freq)
@@ -203,7 +227,12 @@ def embedding_dot(
 
 
 def hash_ids(ids: Tensor, rows: int) -> Tensor:
-    """Folds each 64-bit id into [0, rows), as a hashed table does in Python and in C++."""
+    """Folds each 64-bit id into [0, rows), as a hashed table does in Python and in C++.
+
+    Args:
+        ids: Of any shape and integer type.
+        rows: The table's number of rows.
+    """
     if rows < 1:
         raise ValueError(f"rows = {rows}: must be at least 1")
     hashed: Tensor = ops.hash_ids.default(as_ids(ids), None, Form.FIXED, hash_settings(rows, None))
@@ -217,7 +246,15 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """LayerNorm over the last dimensions, computed in fp32 and rounded once."""
+    """LayerNorm over the last dimensions, computed in fp32 and rounded once.
+
+    Args:
+        input: Its shape ends with `normalized_shape`.
+        normalized_shape: The sizes of the dimensions to normalize.
+        weight: Multiplies the result. It has that shape, and any float type.
+        bias: Is added last. It has that shape, and any float type.
+        eps: Is added to the variance.
+    """
     if not _norm.can_normalize(input, normalized_shape, weight, bias):
         return _pytorch.layer_norm(input, normalized_shape, weight, bias, eps)
     return _norm.normalize(input, normalized_shape, _norm.LAYER, weight, bias, eps)
@@ -229,7 +266,14 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """RMSNorm over the last dimensions, computed in fp32 and rounded once."""
+    """RMSNorm over the last dimensions, computed in fp32 and rounded once.
+
+    Args:
+        input: Its shape ends with `normalized_shape`.
+        normalized_shape: The sizes of the dimensions to normalize.
+        weight: Multiplies the result. It has that shape, and any float type.
+        eps: Is added to the mean square. None gives PyTorch's default.
+    """
     if not _norm.can_normalize(input, normalized_shape, weight):
         return _pytorch.rms_norm(input, normalized_shape, weight, eps)
     eps = _norm.DEFAULT_RMS_EPS if eps is None else eps

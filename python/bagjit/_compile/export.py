@@ -12,6 +12,9 @@ def fuse_lookups(program: "ExportedProgram") -> "ExportedProgram":
     """Makes the program's independent lookups one call, in place, and returns the program.
 
     `torch.compile` and AOTInductor do this by themselves.
+
+    Args:
+        program: From `torch.export.export`, without `preserve_module_call_signature`.
     """
     from torch.export import ExportedProgram
 

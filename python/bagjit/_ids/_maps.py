@@ -158,6 +158,11 @@ class IdMap(Keys):
         self._tracker = Tracker(state, self._rules(), self._expire_after, self._seed_tensor)
 
     def find(self, ids: Tensor) -> Tensor:
+        """The row of each id, or -1 for one that has none. It admits nothing.
+
+        Args:
+            ids: Raw ids of any shape and integer type.
+        """
         return self._tracker.current().find(as_ids(ids))
 
     def ids(self) -> Tensor:
@@ -165,10 +170,14 @@ class IdMap(Keys):
         return _C.id_map_ids(self._handle)
 
     def counts(self) -> IdCounts:
+        """The totals of `hits`, `misses`, `admissions` and `evictions`."""
         return IdCounts(*_C.id_map_counts(self._handle))
 
     def usage(self) -> IdUsage:
-        """Each id with its last step and its count."""
+        """The `ids`, their `last_steps` and `counts`, and the `step` that is under way.
+
+        `counts` is None without a half-life.
+        """
         with changing:
             state = self._tracker.current()
             return IdUsage(self.ids(), *state.usage(), state.step)

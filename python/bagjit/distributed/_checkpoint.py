@@ -40,10 +40,14 @@ def save(
 ) -> None:
     """Saves a model, sharded or plain, with its optimizers. Every rank must call it.
 
-    The checkpoint is a new folder in the directory `path`. What earlier saves wrote there is
-    removed once it is complete, and stays if it fails. `extra` is any object that pickles, such as
-    a step number, or one whose `state_dict()` is to be saved, such as a scheduler. Rank 0's is
-    kept.
+    Args:
+        path: A directory that all ranks share. The checkpoint is a new folder in it. What earlier
+            saves wrote there is removed once it is complete, and stays if it fails.
+        model: It may be a plain one in a process without torch.distributed.
+        optimizers: One, several or none.
+        extra: Any object that pickles, such as a step number, or one whose `state_dict()` is to be
+            saved, such as a scheduler. Rank 0's is kept.
+        group: The process group, if it is not the default one.
     """
     exchange = Exchange(group)
     with exchange.together():
@@ -109,6 +113,12 @@ def load(
     the model may be a plain one in a process without torch.distributed. Raises FileNotFoundError
     if there is no complete checkpoint. One that is damaged, or that a module, an optimizer or a
     hook refuses, changes nothing.
+
+    Args:
+        path: The directory that `save` was given.
+        model: Sharded or plain.
+        optimizers: Those that were saved, in their order.
+        group: The process group, if it is not the default one.
     """
     exchange = Exchange(group)
     with contextlib.ExitStack() as open_files:

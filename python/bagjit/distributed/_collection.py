@@ -37,9 +37,14 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
     Every rank must construct it, call it and run its backward at the same points. Each builds only
     its own rows: `tables[i].weight` holds the rows `tables[i].rows`, and may be empty.
 
-    Rows are copied from `collection`. Those of a table on the meta device are drawn instead, with
-    values that depend on rank 0's seed and not on the plan: `init(table, block)` fills a block of
-    rows of the table at that position from PyTorch's default generator. The default is N(0, 1).
+    Args:
+        collection: Its rows are copied, and replicas take rank 0's. Those of a table on the meta
+            device are drawn instead, with values that depend on rank 0's seed and not on the plan.
+        plan: From `bagjit.distributed.plan`, whose defaults give the default.
+        group: The process group, if it is not the default one.
+        init: `init(table, block)` fills a block of rows of the meta table at that position, from
+            PyTorch's default generator. The default is N(0, 1), and the padding row is zero. It is
+            refused if no table is on the meta device.
     """
 
     def __init__(
@@ -103,6 +108,8 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         """Takes this rank's batch, of any size, and returns what the plain collection would.
 
         Bad input on one rank raises the same error on all, and changes nothing.
+
+        The arguments are those of `EmbeddingBagCollection.forward`, but `shared` is refused.
         """
         if shared is not None:
             raise NotImplementedError("shared: a sharded collection takes a bag for each sample")
@@ -218,7 +225,12 @@ known_forwards.add(ShardedEmbeddingBagCollection.forward)
 
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
-    """DistributedDataParallel(model, **options), for all of the model but its sharded tables."""
+    """DistributedDataParallel(model, **options), for all of the model but its sharded tables.
+
+    Args:
+        model: Its collections are sharded already.
+        **options: Those of DistributedDataParallel.
+    """
     modules = model.named_modules(remove_duplicate=False)
     shards = {name: module for name, module in modules if isinstance(module, TableShard)}
     _sources.require_untied(model, shards)

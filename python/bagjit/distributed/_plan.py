@@ -11,8 +11,11 @@ Sharding = Literal["table_wise", "row_wise", "replicated"]
 class Placement:
     """How one table is sharded.
 
-    `ranks` is the one rank of a table-wise table, or the ranks that hold a row-wise table's blocks,
-    in the order of the rows. Left empty, the planner chooses. A replicated table is on every rank.
+    Args:
+        sharding: "table_wise", "row_wise" or "replicated".
+        ranks: The one rank of a table-wise table, or the ranks that hold a row-wise table's blocks,
+            in the order of the rows. Left empty, the planner chooses. A replicated table is on
+            every rank.
     """
 
     sharding: Sharding

@@ -33,12 +33,17 @@ def plan(
 ) -> Plan:
     """Places the tables so that each rank has a like share of memory and of lookups.
 
-    It needs no process group if `world_size` is given, and the tables may be on the meta device.
-
-    `memory_budget` is the most bytes of tables and state on one rank, and `optimizer` is the class
-    in `bagjit.optim` whose state to count, in a `functools.partial` if `momentum` or `rounding` add
-    to it. `bag_lengths` is the mean for all features or for each, and `batch_size` is one rank's.
-    `overrides` fixes the placements of some tables, by position. Raises ValueError if nothing fits.
+    Args:
+        collection: Its tables may be on the meta device.
+        world_size: The number of ranks. With it, no process group is needed.
+        memory_budget: The most bytes of tables and optimizer state on one rank. Leave room for
+            batches and dense layers. If nothing fits, a ValueError says how many ranks or bytes
+            would.
+        optimizer: The class in `bagjit.optim` whose state to count, in a `functools.partial` if
+            `momentum` or `rounding` add to it.
+        bag_lengths: The mean length, for all features or for each.
+        batch_size: That of one rank.
+        overrides: For some tables, by position: a sharding, or a `Placement` that also names ranks.
     """
     world_size = Exchange(None).size if world_size is None else world_size
     budget = math.inf if memory_budget is None else memory_budget

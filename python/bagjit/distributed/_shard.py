@@ -51,8 +51,14 @@ def shard(
     Every rank must call it, and before it builds its optimizers. The keys of the `state_dict` stay.
     TorchRec's collections keep their class, and draw a table on the meta device with its `init_fn`.
 
-    The options are those of `plan`, for all the collections together. `bag_lengths` may map the
-    names of TorchRec's features, and `overrides` the names of tables, or the ends of their paths.
+    Args:
+        model: All its collections get one plan.
+        group: The process group, if it is not the default one.
+        memory_budget: As in `plan`.
+        optimizer: As in `plan`.
+        bag_lengths: As in `plan`, or a mapping from the names of TorchRec's features.
+        batch_size: As in `plan`.
+        overrides: As in `plan`, but by the names of tables, or the ends of their paths.
     """
     exchange = Exchange(group)
     with exchange.together():

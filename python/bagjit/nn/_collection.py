@@ -48,16 +48,19 @@ Arrays = Tensor | Sequence[Tensor | None] | dict[str, Tensor]
 class EmbeddingBagCollection(torch.nn.Module):
     """Pools several features in one call, and puts their outputs side by side.
 
-    `tables` are EmbeddingBags or Embeddings, ours or PyTorch's, quantized or dynamic, each
-    with its own width, type, mode and padding. An Embedding sums its bags. `features` gives each
-    feature's position in `tables`, so features can share a table; the default is one feature for
-    each. The output's type defaults to the one that the tables' types promote to. A table that has
-    a hook or its own `forward` is called, and the features are then pooled one at a time.
+    `tables` and `features` may be dictionaries by names. The `state_dict` and a model file keep the
+    names, and a call may then give dictionaries by the features' names. A table that has a hook or
+    its own `forward` is called, and the features are then pooled one at a time.
 
-    Either may be a dictionary by names, and a feature may give its table's name. The `state_dict`
-    and a model file keep the names, and a call may then give dictionaries by the features' names.
-
-    With `skip_bad_indices`, an index outside its table is left out of its bag, and is no error.
+    Args:
+        tables: EmbeddingBags or Embeddings, ours or PyTorch's, quantized or dynamic, each with its
+            own width, type, mode, padding and `max_norm`. An Embedding sums its bags.
+            `scale_grad_by_freq` is refused.
+        features: Each feature's position in `tables`, or its table's name, so features can share a
+            table. The default is one feature for each.
+        output_dtype: The default is the type that the tables' types promote to.
+        skip_bad_indices: Whether an index outside its table is left out of its bag, and is no
+            error.
     """
 
     skip_bad_indices = False  # for a collection that 0.1.0 pickled
@@ -105,13 +108,18 @@ class EmbeddingBagCollection(torch.nn.Module):
         - A list of F tensors. Each is [B], [B, L], or divided by its entry in a list of `lengths`
           or of `offsets`, which are those that its table takes.
 
-        Sample weights have the layout of the indices, and apply to the features that sum. The
-        number of bad indices that were skipped is added to `skipped`, an int64 scalar.
-
-        `shared` names the features whose bags serve several samples, and are pooled once. Its
-        entry for a feature is True for one bag that all take, or a tensor with each sample's bag,
-        or None. In the first two layouts it is one tensor of [F, B], as TorchRec's
-        `inverse_indices`, and the features have any equal number of bags.
+        Args:
+            indices: In one of these layouts, or a dictionary in place of the list.
+            offsets: Where the bags start. In a list, a feature that has none gets None.
+            per_sample_weights: They have the layout of the indices, and apply to the features that
+                sum.
+            lengths: The bags' lengths, in place of `offsets`.
+            skipped: An int64 scalar, to which the number of skipped indices is added. Give each
+                thread its own.
+            shared: The features whose bags serve several samples, and are pooled once. Its entry
+                for a feature is True for one bag that all take, or a tensor with each sample's bag,
+                or None. In the first two layouts it is one tensor of [F, B], as TorchRec's
+                `inverse_indices`, and the features have any equal number of bags.
         """
         if isinstance(indices, dict):
             named = in_order(

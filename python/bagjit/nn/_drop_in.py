@@ -51,7 +51,7 @@ def _prefer_huge_pages(weight: Tensor) -> None:
 
 @_drop_in
 class EmbeddingBag(torch.nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag` on generated kernels."""
+    """`torch.nn.EmbeddingBag`, with the same arguments, on generated kernels."""
 
     def reset_parameters(self) -> None:
         _prefer_huge_pages(self.weight)
@@ -94,7 +94,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
 
 @_drop_in
 class Embedding(torch.nn.Embedding):
-    """`torch.nn.Embedding` on generated kernels."""
+    """`torch.nn.Embedding`, with the same arguments, on generated kernels."""
 
     def reset_parameters(self) -> None:
         _prefer_huge_pages(self.weight)
@@ -131,7 +131,7 @@ class Embedding(torch.nn.Embedding):
 
 @_drop_in
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm` on generated kernels."""
+    """`torch.nn.LayerNorm`, with the same arguments, on generated kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         arguments = input, self.normalized_shape, self.weight, self.bias, self.eps
@@ -142,7 +142,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
 @_drop_in
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm` on generated kernels."""
+    """`torch.nn.RMSNorm`, with the same arguments, on generated kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
         arguments = x, self.normalized_shape, self.weight, self.eps

@@ -22,6 +22,12 @@ class InputBlock(torch.nn.Module):
 
     It holds the modules that it is given, ours or PyTorch's, so tied weights stay tied. Where the
     fused kernel cannot stand for one of them, it calls them one by one.
+
+    Args:
+        tokens: The Embedding of the tokens.
+        positions: That of their positions, of the same width.
+        segments: That of their segments, if the model has them.
+        norm: A LayerNorm or an RMSNorm of the sum.
     """
 
     def __init__(
@@ -53,9 +59,12 @@ class InputBlock(torch.nn.Module):
         position_ids: Tensor | None = None,
         segment_ids: Tensor | None = None,
     ) -> Tensor:
-        """Positions default to 0, 1, ... along the last dimension, and segments to 0.
+        """Returns a row for each token. The three arguments broadcast against each other.
 
-        The three broadcast against each other.
+        Args:
+            input_ids: The tokens.
+            position_ids: The default is 0, 1, ... along the last dimension.
+            segment_ids: The default is 0.
         """
         ids = _ids_of(input_ids, position_ids, segment_ids, self.segments is not None)
         if torch.jit.is_scripting():

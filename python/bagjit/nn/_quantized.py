@@ -127,6 +127,11 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
 
         The result has the module's mode, padding, offsets, ids, output type and forward hooks. An
         FP8 table's `scale` is by default the least power of two under which its values fit.
+
+        Args:
+            module: An Embedding or an EmbeddingBag of floats. It stays as it is.
+            format: The layout of the rows, such as "int8", "int4" or "fp8_e4m3".
+            **options: The constructor's keyword arguments.
         """
         cls._require_quantizable(module)
         packing_of(format)
@@ -186,7 +191,11 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
     ) -> Self:
         """Uses packed rows with no copy, such as those of PyTorch's `embedding_bag_byte_prepack`.
 
-        Give `embedding_dim` if the rows end in padding. View a float8 tensor as uint8.
+        Args:
+            weight: A uint8 matrix. View a float8 tensor as uint8.
+            format: The layout of its rows.
+            embedding_dim: Give it if the rows end in padding.
+            **options: The constructor's keyword arguments.
         """
         weight = unguarded(weight)
         if weight.dtype != torch.uint8 or weight.ndim < 2 or weight.shape[2:] not in ((), (1,)):
@@ -207,7 +216,11 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         return cls(len(weight), width, format, _weight=weight, **options)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The stored rows as floats."""
+        """The stored rows as floats.
+
+        Args:
+            dtype: The result's type.
+        """
         table: Tensor = ops.dequantize(table_of(self), self._packing(), self.embedding_dim, dtype)
         return table
 
@@ -409,11 +422,20 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
 class QuantizedEmbeddingBag(QuantizedTable):
     """An EmbeddingBag whose `weight` is a uint8 buffer of packed rows.
 
-    `row_map` is for a pruned table: the stored row of each original row, or -1 for a row of zeros.
-    `scale` multiplies the values of an FP8 table.
-
     A setting that is not given comes from the state that is loaded, and until then is "mean", no
-    last offset and no padding. An `output_dtype` that is not given is float32, and follows casts.
+    last offset and no padding.
+
+    Args:
+        num_embeddings: The number of stored rows. They are empty, for `load_state_dict`.
+        embedding_dim: The values in a row.
+        format: "int8", "int4" or "int2", the same with "_tbe", "fp8_e4m3", "fp8_e5m2" or "fp8_tbe".
+        mode: "sum", "mean" or "max".
+        include_last_offset: Whether `offsets` ends with the end of the last bag.
+        padding_idx: A row that is left out of its bag.
+        output_dtype: If it is not given, it is float32 and follows casts such as `.bfloat16()`.
+        row_map: For a pruned table, an int32 tensor with the stored row of each original row, or -1
+            for a row of zeros.
+        scale: Multiplies the values of an FP8 table. No other table has this attribute.
     """
 
     _float_class = torch.nn.EmbeddingBag

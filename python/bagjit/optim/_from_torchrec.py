@@ -35,10 +35,15 @@ def load_torchrec_state(
 ) -> None:
     """Copies in the state that a TorchRec optimizer saved, or changes nothing.
 
-    `state_dict` is that of a sharded model's `fused_optimizer`, of a fused collection's, or of an
-    unsharded `RowWiseAdagrad`, or of TorchRec's wrappers around them. `optimizers` are ours, over
-    parameters of `model`, which may be sharded; the default is those that are applied in backward.
-    Their settings stay, but the loaded sums take the place of `initial_accumulator_value`.
+    Args:
+        state_dict: That of a sharded model's `fused_optimizer`, of a fused collection's, or of an
+            unsharded `RowWiseAdagrad`, or of TorchRec's wrappers around them. It holds whole
+            tensors, or ShardedTensors of which each rank has the rows that it needs.
+        model: It may be sharded. Its parameters are matched by the ends of their names, or by
+            position if the state has no names.
+        optimizers: Ours, over parameters of `model`. The default is those that are applied in
+            backward. Their settings stay, but the loaded sums take the place of
+            `initial_accumulator_value`.
     """
     given = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
     for each in given:

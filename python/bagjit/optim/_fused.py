@@ -20,6 +20,23 @@ from bagjit.optim._step import Step
 
 
 class FusedOptimizer(Optimizer):
+    """The base of bagjit's optimizers, for fp32, bf16 and fp16 parameters on the CPU.
+
+    Keyword Args:
+        weight_decay (float): The default is 0. It acts only on the rows that are updated.
+        decay (str): "l2", the default, or "decoupled", which FTRL refuses. LAMB and LARS have their
+            own form.
+        maximize (bool): Whether to step up the gradient.
+        clip (float): Clamps each element of a bag's gradient, before any sum.
+        max_grad_norm (float): Clips by the 2-norm of all groups' gradients. A norm that is not
+            finite is an error.
+        max_row_norm (float): Caps the 2-norm of each updated row.
+        rounding (str): For 16-bit parameters: "stochastic", the default, "nearest" or "split".
+        seed (int): That of stochastic rounding. The default is 0.
+        foreach (bool): Accepted, and the step is the same whatever it says.
+        fused (bool): As `foreach`.
+    """
+
     _rule: ClassVar[str]
     _torch_class: ClassVar[str | None] = None  # the one in torch.optim with the same steps
     _has_warned_of_dense = False

@@ -14,7 +14,17 @@ if TYPE_CHECKING:
 
 
 class SGD(FusedOptimizer):
-    """w -= lr * g; with momentum, m = momentum * m + (1 - dampening) * g takes the place of g."""
+    """w -= lr * g; with momentum, m = momentum * m + (1 - dampening) * g takes the place of g.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        momentum: If it is 0, there is no state.
+        dampening: Scales down the gradient that enters m, from the second step on.
+        weight_decay: It acts only on the rows that are updated.
+        nesterov: Whether to step by g + momentum * m.
+        **options: Those of the base class, `FusedOptimizer`.
+    """
 
     _rule = "sgd"
     _torch_class = "SGD"
@@ -34,7 +44,17 @@ class SGD(FusedOptimizer):
 
 
 class Adagrad(FusedOptimizer):
-    """s += g**2; w -= lr * g / (sqrt(s + initial_accumulator_value) + eps)"""
+    """s += g**2; w -= lr * g / (sqrt(s + initial_accumulator_value) + eps)
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        lr_decay: Step t has the rate lr / (1 + (t - 1) * lr_decay).
+        weight_decay: It acts only on the rows that are updated.
+        initial_accumulator_value: Is added to s as it is read.
+        eps: Is added to the divisor.
+        **options: Those of the base class, `FusedOptimizer`.
+    """
 
     _rule = "adagrad"
     _torch_class: ClassVar[str | None] = "Adagrad"
@@ -63,14 +83,28 @@ class Adagrad(FusedOptimizer):
 
 
 class RowwiseAdagrad(Adagrad):
-    """Adagrad with one sum for each row, of the mean of g**2."""
+    """Adagrad with one sum for each row, of the mean of g**2.
+
+    The arguments are `Adagrad`'s.
+    """
 
     _rule = "rowwise_adagrad"
     _torch_class = None
 
 
 class Adam(FusedOptimizer):
-    """Adam on the rows that were looked up; the others and their state do not change."""
+    """Adam on the rows that were looked up; the others and their state do not change.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The rates at which the first and the second moment are kept.
+        eps: Is added to the divisor.
+        weight_decay: It acts only on the rows that are updated.
+        amsgrad: True is refused.
+        decoupled_weight_decay: PyTorch's name for `decay="decoupled"`.
+        **options: Those of the base class, `FusedOptimizer`.
+    """
 
     _rule = "adam"
     _torch_class: ClassVar[str | None] = "Adam"
@@ -97,7 +131,17 @@ class Adam(FusedOptimizer):
 
 
 class AdamW(Adam):
-    """Adam whose defaults are `weight_decay=1e-2` and `decay="decoupled"`."""
+    """Adam whose defaults are `weight_decay=1e-2` and `decay="decoupled"`.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The rates at which the first and the second moment are kept.
+        eps: Is added to the divisor.
+        weight_decay: It acts only on the rows that are updated.
+        amsgrad: True is refused.
+        **options: Those of the base class, `FusedOptimizer`.
+    """
 
     _torch_class = "AdamW"
 
@@ -125,7 +169,15 @@ class AdamW(Adam):
 
 
 class SparseAdam(Adam):
-    """Adam that adds eps before it corrects the second moment's bias, as torch.optim's does."""
+    """Adam that adds eps before it corrects the second moment's bias, as torch.optim's does.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The rates at which the first and the second moment are kept.
+        eps: Is added to the divisor.
+        **options: Those of the base class, `FusedOptimizer`.
+    """
 
     _rule = "sparse_adam"
     _torch_class = "SparseAdam"
@@ -143,28 +195,45 @@ class SparseAdam(Adam):
 
 
 class PartialRowwiseAdam(Adam):
-    """Adam with one second moment for each row, of the mean of g**2."""
+    """Adam with one second moment for each row, of the mean of g**2.
+
+    The arguments are `Adam`'s.
+    """
 
     _rule = "partial_rowwise_adam"
     _torch_class = None
 
 
 class LAMB(Adam):
-    """Adam's step plus decay, scaled in each row by the norm of the row over that of the step."""
+    """Adam's step plus decay, scaled in each row by the norm of the row over that of the step.
+
+    The arguments are `Adam`'s.
+    """
 
     _rule = "lamb"
     _torch_class = None
 
 
 class PartialRowwiseLAMB(Adam):
-    """LAMB with one second moment for each row, of the mean of g**2."""
+    """LAMB with one second moment for each row, of the mean of g**2.
+
+    The arguments are `Adam`'s.
+    """
 
     _rule = "partial_rowwise_lamb"
     _torch_class = None
 
 
 class LARS(FusedOptimizer):
-    """Momentum SGD, scaled in each row by eta * |w| / (|g| + weight_decay * |w|)."""
+    """Momentum SGD, scaled in each row by eta * |w| / (|g| + weight_decay * |w|).
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        momentum: The rate at which earlier steps are kept.
+        eta: The trust coefficient.
+        **options: Those of the base class, `FusedOptimizer`.
+    """
 
     _rule = "lars"
 
@@ -181,7 +250,17 @@ class LARS(FusedOptimizer):
 
 
 class FTRL(FusedOptimizer):
-    """FTRL-Proximal (McMahan and others, KDD 2013), whose alpha is `lr`. `l1` gives exact zeros."""
+    """FTRL-Proximal (McMahan and others, KDD 2013), whose alpha is `lr`. `l1` gives exact zeros.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        beta: Is added to the root of the sum of squares.
+        l1: The L1 penalty.
+        l2: The L2 penalty.
+        initial_accumulator_value: Is added to the sum of squares as it is read.
+        **options: Those of the base class, `FusedOptimizer`.
+    """
 
     _rule = "ftrl"
 

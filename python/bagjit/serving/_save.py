@@ -54,7 +54,10 @@ class Exporter:
     """Saves a model as it trains. It keeps 8 bytes for each row, to tell which have changed.
 
     Args:
-        model: As in `save`, like `format`, `leave_out` and `sequences`.
+        model: As in `save`.
+        format: As in `save`.
+        leave_out: As in `save`.
+        sequences: As in `save`.
     """
 
     def __init__(
