@@ -45,7 +45,7 @@ class OpenModels {
     }
     Signature signature;
     if (has_weights) signature.sample_weights = Format::fp32;
-    const ModelOptions options{.execution = session_threads()};
+    const ModelOptions options{.execution = session_threads(), .memory_limit = memory_limit};
     auto model = std::make_shared<PreparedModel>(path, signature, options);
     all_.emplace_back(opening, model);
     return model;
@@ -77,7 +77,6 @@ std::shared_ptr<PreparedModel> model_of(const Node& node, std::span<const Source
     if (node.has(name))
       refuse(std::string("the attribute ") + name + " is for Lookup: a model file has its own");
   }
-  if (node.has("memory_limit")) refuse("the attribute memory_limit is not supported");
   const std::string path = node.text("path");
   if (path.empty()) refuse("the attribute path must name a model file");
   const bool has_weights =

@@ -105,7 +105,7 @@ class Live(nn.Module):
 
 @pytest.mark.parametrize(
     ("dynamo", "memory_limit"),
-    [(False, None), pytest.param(True, None, marks=pytest.mark.slow)],
+    [(False, None), (False, 2 << 20), pytest.param(True, None, marks=pytest.mark.slow)],
 )
 def test_live_tables_follow_raw_ids_and_deltas(dynamo, memory_limit, tmp_path):
     large = bagjit.nn.EmbeddingBag(200_000, 16, mode="mean")
@@ -114,7 +114,7 @@ def test_live_tables_follow_raw_ids_and_deltas(dynamo, memory_limit, tmp_path):
     optimizer = torch.optim.SGD(trained.parameters(), lr=0.1)
     exporter = bagjit.serving.Exporter(trained.tables)
     exporter.save(path)
-    live = Live(bagjit.serving.OnnxTables(path))
+    live = Live(bagjit.serving.OnnxTables(path, memory_limit=memory_limit))
     run = exported(live, tmp_path / "model.onnx", dynamo)
     assert (tmp_path / "model.onnx").stat().st_size < 50_000
     torch.testing.assert_close(run(*(inputs := batch(5))), live(*inputs), rtol=0, atol=0)
@@ -141,6 +141,8 @@ def test_a_node_refuses_a_file_that_does_not_fit_it(tmp_path):
 
     path, graph = tmp_path / "tables.safetensors", tmp_path / "model.onnx"
     save(4, mode="sum")
+    with pytest.raises(Exception, match="memory_limit"):
+        exported(Live(bagjit.serving.OnnxTables(path, memory_limit=1)), graph, False)
     exported(Live(bagjit.serving.OnnxTables(path)), graph, False)
     save(5, mode="sum")
     with pytest.raises(Exception, match=r"widths \[5, 5, 5\]: must have \[4, 4, 4\]"):

@@ -24,11 +24,14 @@ class OnnxTables(torch.nn.Module):
 
     Args:
         path: A whole model. The node holds this path as it is given, for the server to open.
+        memory_limit: In bytes. The server then leaves the tables that do not fit on disk.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, memory_limit: int | None = None) -> None:
         super().__init__()
-        self.path = os.fspath(path)
+        if memory_limit is not None and memory_limit <= 0:
+            raise ValueError(f"memory_limit = {memory_limit}: must be positive, or None")
+        self.path, self.memory_limit = os.fspath(path), memory_limit
         model = load(path, huge_pages=False, output_dtype=torch.float32)
         self._described = model.features()
         if any(feature.sequence for feature in self._described):
@@ -71,9 +74,11 @@ class OnnxTables(torch.nn.Module):
                 for own, takes in zip(weights, weighted, strict=True)
             ]
         widths = [feature.width for feature in self._described]
-        node = Node("ModelLookup", path=self.path, width=widths)
+        node = Node(
+            "ModelLookup", path=self.path, width=widths, memory_limit=self.memory_limit or 0
+        )
         batch = add_inputs(node, (*given[:3], weights), self._last_offsets, weighted)
         return node.output((batch, sum(widths)), torch.float32)
 
     def extra_repr(self) -> str:
-        return repr(self.path)
+        return repr(self.path) + f", memory_limit={self.memory_limit}" * bool(self.memory_limit)
