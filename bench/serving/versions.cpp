@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <numeric>
+#include <thread>
 
 #include "timing.hpp"
 
@@ -128,6 +129,7 @@ int main(int argc, char** argv) try {
   const fs::path folder = fs::path(argv[1]) / ("bagjit-versions-" + std::to_string(getpid()));
   fs::create_directory(folder);
   if (argc == 3) measure_compacting(folder, argv[2]);
+  std::thread([] {}).join();  // until a process has had a thread, references count without atomics
   for (const bool has_ids : {false, true}) {
     for (const std::int64_t features : {1, 8, 26})
       measure_reports(folder / "small", features, has_ids);

@@ -88,9 +88,9 @@ class LoadedModel(EmbeddingBagCollection):
             [B, the pooled features' widths]. A model with sequences returns that and a dictionary,
             which has a row for each index of each sequence.
         """
-        given = indices, offsets, lengths, per_sample_weights, shared
+        given: tuple[Any, ...] = indices, offsets, lengths, per_sample_weights, shared
         if isinstance(indices, dict):
-            given = tuple(in_order(self.feature_names, *given))  # type: ignore[arg-type]
+            given = tuple(in_order(self.feature_names, *given))
         if self._sequences or self._position_weights:
             return self._named(self._by_feature(*given), skipped)
         if self._unweighted and per_sample_weights is not None:
