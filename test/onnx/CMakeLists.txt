@@ -16,5 +16,7 @@ target_include_directories(bagjit_onnx_sessions PRIVATE ..)
 target_include_directories(bagjit_onnx_sessions SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(bagjit_onnx_sessions PRIVATE
   bagjit::bagjit bagjit::onnx ${ONNXRUNTIME_LIBRARY} Threads::Threads)
+# conda-forge's build needs a newer libstdc++ than the compiler's, and finds it beside itself.
+target_link_options(bagjit_onnx_sessions PRIVATE LINKER:--allow-shlib-undefined)
 add_test(NAME Onnx.sessions COMMAND bagjit_onnx_sessions)
 set_tests_properties(Onnx.sessions PROPERTIES LABELS stress)
