@@ -57,11 +57,21 @@ def quantize(
 
     After an error nothing has changed.
 
+    Tables that share a weight go on sharing one, so a format for one of them is for all. A table
+    stays, with a warning, if it shares its weight with another kind of layer, has its own
+    `forward`, has another quantized format or has a width that cannot be packed. If a mapping names
+    it, that is an error. A sharded or scripted model is refused.
+
+    Paths leave out `torch.compile`'s wrappers, and a table that was compiled by itself loses its
+    wrapper. A TorchRec collection with a quantized table becomes converted.
+
     Args:
         model: It may be on the meta device, for `load_quantized`.
         format: One for all the tables that it would shrink. Or a mapping from tables' paths, or the
             ends of them, or a function of a path and its table. A table with no format stays.
-        report: Gets each table's size and error. It may be `print`.
+        report: Gets an object for each table, and may be `print`. That has `name`, `format`,
+            `bytes_before`, `bytes_after`, `max_error`, `relative_error` (the norm of the change
+            over the table's) and `rows_lost` (the count of rows that changed by their own size).
     """
     tables = tables_among(modules_in(model), "quantize")
     formats = formats_of(tables, format)

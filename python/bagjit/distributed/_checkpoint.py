@@ -40,6 +40,14 @@ def save(
 ) -> None:
     """Saves a model, sharded or plain, with its optimizers. Every rank must call it.
 
+    It removes only what earlier saves wrote at that very path, as each folder's `.bagjit-receipt`
+    shows, so your own files stay, and so does a checkpoint that you copied, moved or renamed. A
+    save that fails removes all that it made, and the next save removes what a killed one left.
+
+    It refuses what would not load: an `extra` that does not unpickle, ranks that differ in their
+    path, model or optimizers, a `group` that lacks some shard, and optimizer state of a row-wise
+    table that is not divided by rows, such as Adafactor's.
+
     Args:
         path: A directory that all ranks share. The checkpoint is a new folder in it. What earlier
             saves wrote there is removed once it is complete, and stays if it fails.
@@ -113,6 +121,11 @@ def load(
     the model may be a plain one in a process without torch.distributed. Raises FileNotFoundError
     if there is no complete checkpoint. One that is damaged, or that a module, an optimizer or a
     hook refuses, changes nothing.
+
+    After all checks, tables past the first 64 MiB are read in place, and the model's load hooks run
+    again. Ctrl-C waits for this. If the disk or a hook fails only then, the error says that the
+    model is partly loaded. Such a table has no second copy, so what a hook has written to it is
+    never undone.
 
     Args:
         path: The directory that `save` was given.

@@ -30,6 +30,11 @@ def save(
 ) -> int:
     """Saves the model's tables and features, or leaves the earlier file.
 
+    It refuses a table or collection with a hook or its own `forward`; TorchRec's feature processors
+    other than position weights, and its collision modules other than `MCHManagedCollisionModule`;
+    and the tables of TorchRec's quantized, fused or sharded collections, FBGEMM, `torch.ao`, a
+    captured graph or another embedding class.
+
     Args:
         path: The file, which is replaced in one step.
         model: A module with tables. It stays as it is. If it is sharded, every rank must call this,

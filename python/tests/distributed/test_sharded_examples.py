@@ -123,4 +123,5 @@ def test_the_manuals_code_runs_and_prints_what_it_shows(tmp_path):
 
 def test_the_manuals_estimates_are_current(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "bench/sharding")
-    assert runpy.run_path(str(ROOT / "bench/sharding/traffic.py"))["table"]() in MANUAL
+    table = runpy.run_path(str(ROOT / "bench/sharding/traffic.py"))["table"]()
+    assert table in (ROOT / "docs/performance-training.md").read_text()
