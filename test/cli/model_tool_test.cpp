@@ -57,6 +57,22 @@ TEST_F(ModelTool, CompactingGivesAFreshExportsBytes) {
   EXPECT_TRUE(read_text(path("base")) == read_text(path("fresh")));
 }
 
+TEST_F(ModelTool, DeltasThatChangeNothingOrUndoOthersMayComeInAnyOrder) {
+  Model model{{{"t", matrix}}};
+  ModelExporter exporter;
+  exporter.save(path("base"), model);
+  std::vector<std::string> names;
+  for (const char* layers : {"a", "a", "b", "a", "c"}) {
+    model.attachments["mlp"] = layers;
+    exporter.save_delta(path(names.emplace_back(std::to_string(names.size()))), model);
+  }
+  save_model(path("fresh"), model);
+  for (const std::string order : {"0 1 2 3 4", "4 3 2 1 0", "0 4 2 1 3", "2 4 0 3 1"}) {
+    succeed("bagjit-model compact --output next base " + order);
+    EXPECT_TRUE(read_text(path("next")) == read_text(path("fresh"))) << order;
+  }
+}
+
 TEST_F(ModelTool, VerifyNoticesEveryKindOfDamage) {
   save_chain(3);
   for (const char* files : {"base", "d2", "base d2 d1 d3"})

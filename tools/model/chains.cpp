@@ -1,6 +1,9 @@
 // verify and compact: a model with its deltas applied.
 #include <filesystem>
 #include <list>
+#include <map>
+#include <set>
+#include <span>
 
 #include "kernel/integers.hpp"
 #include "meter.hpp"
@@ -27,37 +30,57 @@ Link link_at(const std::string& path) {
   });
 }
 
-// The first that fits, so that a shell may list delta-10 before delta-2. If none does, the one
-// after the gap.
-Link take_next(std::list<Link>& waiting, std::uint64_t version) {
-  auto next = std::ranges::find(waiting, version, &Link::base);
-  if (next == waiting.end()) {
-    next = std::ranges::find_if(waiting, [&](const Link& link) {
-      return std::ranges::find(waiting, link.base, &Link::version) == waiting.end();
-    });
+using Waiting = std::multimap<std::uint64_t, Link>;  // by their bases
+
+// Takes the deltas that lead on from a version, in an order that uses them all if one does: a shell
+// lists delta-10 before delta-2, and a model may stay at a version or come back to it. This is
+// Hierholzer's search.
+std::list<Link> take_trail(Waiting& waiting, std::uint64_t version) {
+  std::list<Link> open;
+  std::list<Link> trail;
+  while (true) {
+    const auto next = waiting.find(open.empty() ? version : open.back().version);
+    if (next != waiting.end()) {
+      open.push_back(std::move(waiting.extract(next).mapped()));
+    } else if (!open.empty()) {
+      trail.splice(trail.begin(), open, std::prev(open.end()));
+    } else {
+      return trail;
+    }
   }
-  if (next == waiting.end()) next = waiting.begin();
-  Link taken = std::move(*next);
-  waiting.erase(next);
-  return taken;
+}
+
+// A version that more deltas leave than reach, if there is one.
+std::uint64_t version_after_gap(const Waiting& waiting) {
+  std::multiset<std::uint64_t> reached;
+  for (const auto& [base, link] : waiting) reached.insert(link.version);
+  for (const auto& [base, link] : waiting) {
+    if (waiting.count(base) > reached.count(base)) return base;
+  }
+  return waiting.begin()->first;
 }
 
 std::unique_ptr<StoredModel> followed(const CommandLine& given, Loading loading) {
-  std::list<Link> waiting;
-  std::int64_t bytes = 0;
-  for (const std::string& path : given.files) bytes += waiting.emplace_back(link_at(path)).bytes;
-  if (loading != Loading::mapped) bytes += waiting.front().bytes;
-  waiting.pop_front();
+  Waiting waiting;
+  std::int64_t bytes = link_at(given.files[0]).bytes * (loading == Loading::mapped ? 1 : 2);
+  for (const std::string& path : std::span(given.files).subspan(1)) {
+    const Link link = link_at(path);
+    waiting.emplace(link.base.value_or(0), link);
+    bytes += link.bytes;
+  }
   const Meter meter(given, "checking", bytes);
   auto model = files::about_file("", given.files[0], [&] {
     return std::make_unique<StoredModel>(OpenedFile(given.files[0], loading));
   });
   while (!waiting.empty()) {
-    const std::string path = take_next(waiting, model->version()).path;
-    files::about_file("", path, [&] {
-      Delta delta = model->check(OpenedFile(path, Loading::automatic));
-      model->apply(delta);
-    });
+    const bool has_next = waiting.contains(model->version());
+    const std::uint64_t start = has_next ? model->version() : version_after_gap(waiting);
+    for (const Link& link : take_trail(waiting, start)) {
+      files::about_file("", link.path, [&] {
+        Delta delta = model->check(OpenedFile(link.path, Loading::automatic));
+        model->apply(delta);
+      });
+    }
   }
   return model;
 }
