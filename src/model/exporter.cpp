@@ -1,4 +1,6 @@
 // Writing a model file, or a delta: the same tensors, for the rows whose hashes have changed.
+#include "model/exporter.hpp"
+
 #include <bit>
 #include <numeric>
 
@@ -73,7 +75,7 @@ void keep_hashes(Hashes& kept, const files::StoredTable& before, const files::St
 
 class Export {
  public:
-  Export(const Model& model, const Execution& execution) {
+  Export(const Model& model, const Execution& execution, bool unused_rows) {
     std::vector<Table> tables;
     for (const ModelTable& each : model.tables) tables.push_back(TableSource::checkable(each));
     features_for(std::ssize(tables), {});  // checks their number
@@ -87,7 +89,8 @@ class Export {
     for (const ModelTable& table : model.tables) {
       if (model.features.empty())
         description.features.push_back({table.name, {std::ssize(sources_)}});
-      description.tables.push_back(sources_.emplace_back(table, window_, execution).description());
+      description.tables.push_back(
+          sources_.emplace_back(table, window_, execution, unused_rows).description());
     }
     if (const auto fault = files::inconsistency(description))
       throw Error(ErrorCode::invalid_argument, *fault);
@@ -267,10 +270,11 @@ class Export {
 };
 
 template <class Body>
-auto exporting(const std::string& path, const Model& model, const Execution& execution, Body body) {
+auto exporting(const std::string& path, const Model& model, const Execution& execution, Body body,
+               bool unused_rows = false) {
   return guarded([&] {
     return files::about_file("cannot write ", path, [&] {
-      Export work(model, execution);
+      Export work(model, execution, unused_rows);
       return body(work);
     });
   });
@@ -278,11 +282,17 @@ auto exporting(const std::string& path, const Model& model, const Execution& exe
 
 }  // namespace
 
-std::uint64_t save_model(const std::string& path, const Model& model, const Execution& execution) {
-  return exporting(path, model, execution, [&](Export& work) {
+std::uint64_t save_rows(const std::string& path, const Model& model, bool unused_rows,
+                        const Execution& execution) {
+  const auto save = [&](Export& work) {
     work.save_whole(path, nullptr);
     return work.description.version;
-  });
+  };
+  return exporting(path, model, execution, save, unused_rows);
+}
+
+std::uint64_t save_model(const std::string& path, const Model& model, const Execution& execution) {
+  return save_rows(path, model, false, execution);
 }
 
 struct ModelExporter::State {

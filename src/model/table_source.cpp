@@ -61,7 +61,8 @@ Table TableSource::checkable(const ModelTable& given) {
   return table;
 }
 
-TableSource::TableSource(const ModelTable& given, Window& window, const Execution& execution)
+TableSource::TableSource(const ModelTable& given, Window& window, const Execution& execution,
+                         bool unused_rows)
     : given_(&given),
       window_(&window),
       execution_(execution),
@@ -71,7 +72,7 @@ TableSource::TableSource(const ModelTable& given, Window& window, const Executio
                    given.table.scale},
       row_bytes_(bagjit::row_bytes(description_.format, weight_.width)) {
   const Table& table = given.table;
-  if (description_.keying == files::Keying::ids) take_ids();
+  if (description_.keying == files::Keying::ids) take_ids(unused_rows);
   if (const Format format = description_.format; format != weight_.format) {
     const bool packs = layout(format).quantized();
     require_format({"table"}, weight_.format, packs ? Accepts::fp32_or_16_bits : Accepts::floats);
@@ -81,10 +82,10 @@ TableSource::TableSource(const ModelTable& given, Window& window, const Executio
   description_.map_hash = hash_of_row_map(table);
 }
 
-void TableSource::take_ids() {
+void TableSource::take_ids(bool unused_rows) {
   ids_ = given_->ids ? *given_->ids : table().ids->ids();
   description_.used_rows = std::ssize(ids_);
-  description_.only_used = description_.used_rows < weight_.rows;
+  description_.only_used = !unused_rows && description_.used_rows < weight_.rows;
   description_.default_row = table().default_row;
   if (description_.default_row && description_.used_rows == weight_.rows)
     refuse_source(*given_, "its default row, the last, must have no id");

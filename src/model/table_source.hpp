@@ -22,7 +22,8 @@ class TableSource {
   // What must pass forward's checks.
   static Table checkable(const ModelTable& given);
   // It refers to `given` and `window`.
-  TableSource(const ModelTable& given, Window& window, const Execution& execution);
+  TableSource(const ModelTable& given, Window& window, const Execution& execution,
+              bool unused_rows);
 
   // Without its hash.
   [[nodiscard]] const files::StoredTable& description() const { return description_; }
@@ -47,7 +48,7 @@ class TableSource {
   void require_finite(const Piece& piece) const;
 
  private:
-  void take_ids();
+  void take_ids(bool unused_rows);
   // Some rows from `first` on: at least one, and none that the file leaves out.
   [[nodiscard]] Matrix rows_from(std::int64_t first) const;
   [[nodiscard]] float scale_for_fp8() const;

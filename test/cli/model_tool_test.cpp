@@ -73,6 +73,13 @@ TEST_F(ModelTool, DeltasThatChangeNothingOrUndoOthersMayComeInAnyOrder) {
   }
 }
 
+TEST_F(ModelTool, ACompactedModelOfTheFirstFormatTakesItsTrainersLaterDeltas) {
+  use("test/fixtures/models/base.safetensors", "base");
+  use("test/fixtures/models/delta.safetensors", "delta");
+  succeed("bagjit-model compact base --output next");
+  EXPECT_EQ(succeed("bagjit-model verify next delta"), succeed("bagjit-model verify base delta"));
+}
+
 TEST_F(ModelTool, VerifyNoticesEveryKindOfDamage) {
   save_chain(3);
   for (const char* files : {"base", "d2", "base d2 d1 d3"})

@@ -132,7 +132,12 @@ void verify(const CommandLine& given) {
 }
 
 void compact(const CommandLine& given) {
-  save_output(given, followed(given, Loading::automatic)->model());
+  const std::unique_ptr<StoredModel> model = followed(given, Loading::automatic);
+  const auto has_unused_rows = [](const files::StoredTable& table) {
+    return table.keying == files::Keying::ids && table.leading_rows() != table.used_rows;
+  };
+  save_output(given, model->model(),
+              std::ranges::any_of(model->description().tables, has_unused_rows));
 }
 
 }  // namespace bagjit::tool

@@ -14,6 +14,7 @@
 #include "files/description.hpp"
 #include "files/progress.hpp"
 #include "kernel/layout.hpp"
+#include "model/exporter.hpp"
 
 namespace bagjit::tool {
 
@@ -58,19 +59,19 @@ class Meter final : public files::ProgressWatcher {
 };
 
 // Saves it as --output, and prints its version.
-inline void save_output(const CommandLine& given, const Model& model) {
+inline void save_output(const CommandLine& given, const Model& model, bool unused_rows = false) {
   std::int64_t bytes = 0;
   for (const ModelTable& named : model.tables) {
     const Table& table = named.table;
     const std::int64_t rows =
-        table.ids != nullptr ? std::ssize(table.ids->ids()) : table.weight.rows;
+        table.ids != nullptr && !unused_rows ? std::ssize(table.ids->ids()) : table.weight.rows;
     bytes += (named.read_rows != nullptr ? 1 : 2) * rows *
              layout(named.saved_as.value_or(table.weight.format)).row_bytes(table.weight.width);
   }
   std::uint64_t version = 0;
   {
     const Meter meter(given, "writing", bytes);
-    version = save_model(given.output[0], model);
+    version = save_rows(given.output[0], model, unused_rows);
   }
   std::cout << "saved version " << files::hexadecimal(version) << '\n';
 }
