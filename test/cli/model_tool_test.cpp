@@ -159,6 +159,11 @@ TEST_F(ModelTool, ImportGivesTheBytesOfSavingInEveryFormat) {
   refuse("t.npy t.safetensors", "the same name");
   refuse("t.npy --ids t=p.npy", "2 integers");
   refuse("imported", "a model file already");
+  for (const std::string beside : {"t.id_map", "t.weight_scale"}) {
+    save("state",
+         {{{"t.weight", tensor("F32", {2, 4}, eight)}, {beside, tensor("F32", {8}, eight)}}});
+    refuse("state --table t", beside);
+  }
   for (const char* header :
        {"{'descr': '>f4', 'fortran_order': False, 'shape': (2, 4)}",
         "{'descr': '<f4', 'fortran_order': False, 'shape': (2, 5)}",

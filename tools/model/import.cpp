@@ -77,6 +77,17 @@ Matrix packed_matrix(const InputArray& array, Format format) {
   return {array.data.data(), format, array.shape[0], codes * 8 / parts.bits};
 }
 
+// Some checkpoints have a tensor beside a weight, without which its rows mean something else.
+void require_whole(const safetensors::Contents& file, const std::string& tensor) {
+  if (tensor != "weight" && !tensor.ends_with(".weight")) return;
+  for (const char* part : {"id_map", "weight_scale", "weight_scale_inv"}) {
+    const std::string other = tensor.substr(0, tensor.size() - 6) + part;
+    if (!file.tensors.contains(other)) continue;
+    throw files::FormatError(quoted(tensor) + " would give other results without " + quoted(other) +
+                             ": load the model in PyTorch, and save it with bagjit.serving");
+  }
+}
+
 // For a matrix that lies by columns, or that is fp64 and is to be quantized.
 void stream_matrix(ModelTable& named, const InputArray& array, bool narrows) {
   const Matrix given = named.table.weight;
@@ -150,7 +161,9 @@ class Import {
         std::string own =
             tensor.ends_with(".weight") ? tensor.substr(0, tensor.size() - 7) : tensor;
         if (name) own = is_alone || own == "weight" ? *name : *name + "." + own;
+        const std::size_t earlier = model.tables.size();
         add_table(own, {contents}, is_alone);
+        if (model.tables.size() != earlier) require_whole(file, tensor);
       }
     });
   }
