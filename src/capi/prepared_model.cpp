@@ -45,7 +45,9 @@ std::shared_ptr<void> build_in_c(const bagjit_model_options& options,
                         "options.build refused the version, with " + std::to_string(status));
   }
   if (object == nullptr) return held;
-  const auto destroy = [destroy = options.destroy, context = options.context](void* dying) {
+  // A later version may take the object over, and it may still refer to these attachments.
+  const auto destroy = [destroy = options.destroy, context = options.context,
+                        attachments = next.owner](void* dying) {
     if (destroy != nullptr) destroy(context, dying);
   };
   held->object =

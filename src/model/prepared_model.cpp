@@ -21,6 +21,10 @@ struct Built {
   std::shared_ptr<void> object{};
 };
 
+std::shared_ptr<void> object_in(const std::shared_ptr<Built>& built) {
+  return {built, built->object.get()};
+}
+
 // Saving refuses such values, but a file may have another writer. It can be opened, so that its
 // other rows are not lost, and never replaces what is being served.
 void require_finite(const StoredModel& stored) {
@@ -134,8 +138,14 @@ class PreparedModel::State {
                              is_update && next.attachments == stored_->description().attachments,
                              is_update ? built_.lock()->object : nullptr, built->extras};
     run_callers_code([&] { built->object = options_.build(version); });
+    // A later version may take the object over, and it may still refer to these attachments.
+    if (built->object == version.previous) {
+      built->object = version.previous;
+    } else if (built->object != nullptr) {
+      built->object = object_in(std::make_shared<Built>(*built));
+    }
     built_ = built;
-    return {built, built->object.get()};
+    return object_in(built);
   }
 
   // `next` gets the version that it replaces, which no run uses any more.

@@ -11,6 +11,7 @@ namespace {
 struct Server {
   bool refuses = false;
   int objects = 0;
+  void* latest = nullptr;
 };
 
 // The object is a view of the first attachment.
@@ -93,6 +94,33 @@ TEST(ServedModel, HandsEachRunItsVersionsObjectAndDestroysEachOnce) {
     EXPECT_EQ(server.objects, object == first ? 2 : 1);
     bagjit_model_object_release(object);
   }
+  EXPECT_EQ(server.objects, 0);
+}
+
+TEST(ServedModel, AnObjectThatOutlivesItsVersionKeepsItsAttachments) {
+  const auto build_once = [](void* context, const bagjit_new_version* next, void** object) {
+    bagjit_new_version same = *next;
+    same.same_attachments = next->previous != nullptr ? 1 : 0;
+    const bagjit_status status = build_view(context, &same, object);
+    static_cast<Server*>(context)->latest = *object;
+    return status;
+  };
+  Server server;
+  const bagjit_signature signature{.struct_size = sizeof signature,
+                                   .index_type = BAGJIT_INDEX_INT64};
+  const bagjit_model_options options{.struct_size = sizeof options,
+                                     .build = build_once,
+                                     .destroy = destroy_view,
+                                     .context = &server};
+  bagjit_prepared_model* model = nullptr;
+  ASSERT_EQ(bagjit_prepared_model_open_with(BAGJIT_TEST_FIXTURES "/models/ranker.safetensors",
+                                            &signature, &options, &model),
+            BAGJIT_OK);
+  EXPECT_EQ(
+      bagjit_prepared_model_update(model, BAGJIT_TEST_FIXTURES "/models/ranker_delta.safetensors"),
+      BAGJIT_OK);
+  EXPECT_EQ(*static_cast<std::string_view*>(server.latest), "one");
+  bagjit_prepared_model_destroy(model);
   EXPECT_EQ(server.objects, 0);
 }
 

@@ -102,6 +102,29 @@ TEST_F(ModelVersions, AServerBuildsItsObjectFirstAndMayRefuse) {
   EXPECT_EQ(text_of(before), "one");
 }
 
+TEST_F(ModelVersions, AnObjectThatOutlivesItsVersionKeepsItsAttachmentsAndNoOthers) {
+  ModelExporter exporter;
+  model.attachments["mlp"] = "first";
+  exporter.save(folder / "base", model);
+  std::vector<std::weak_ptr<const void>> owners;
+  const auto build = [&](const NewVersion& next) -> std::shared_ptr<void> {
+    owners.emplace_back(next.owner);
+    if (next.previous != nullptr) return next.previous;
+    return std::make_shared<std::string_view>(next.attachments.at("mlp"));
+  };
+  PreparedModel served(folder / "base", {}, {.build = build});
+  for (const char* layers : {"second", "third"}) {
+    model.attachments["mlp"] = layers;
+    exporter.save_delta(folder / layers, model);
+    served.update(folder / layers);
+  }
+  ASSERT_FALSE(owners[0].expired());
+  EXPECT_TRUE(owners[1].expired());
+  float row = 0;
+  const ModelReport report = served.run({Ints{0}, Bags::fixed(1, 1)}, {&row, 1, 1});
+  EXPECT_EQ(*static_cast<std::string_view*>(report.object.get()), "first");
+}
+
 TEST_F(ModelVersions, ADeltaThatWasAppliedAndOneThatIsEarlyHaveCodesOfTheirOwn) {
   ModelExporter exporter, rival;
   exporter.save(folder / "0", model);
