@@ -12,6 +12,7 @@ from torch.nn import Module
 from bagjit import _C
 from bagjit._tables import Formats, is_shard
 from bagjit.serving._contents import Choices, Feature, Selection, Table, contents_of
+from bagjit.serving._features import unwrapped
 from bagjit.serving._loaded import LoadedModel
 from bagjit.serving._sources import Source
 
@@ -196,7 +197,8 @@ def _fields_of(table: Table) -> tuple[object, ...]:
 
 
 def _attachments_of(model: Module) -> dict[str, bytes]:
-    return dict(model.attachments) if isinstance(model, LoadedModel) else {}
+    plain = unwrapped(model)
+    return dict(plain.attachments) if isinstance(plain, LoadedModel) else {}
 
 
 def _choices_of(format: Formats, leave_out: Iterable[str], sequences: Iterable[str]) -> Choices:
