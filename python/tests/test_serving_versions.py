@@ -124,6 +124,36 @@ def test_position_weights_a_default_row_and_a_sequence_give_the_servers_results(
     assert bagjit.quantize(loaded, lambda *_: "fp8_e4m3")(inputs)[0].tolist() == [[12, 19]]
 
 
+def test_a_default_row_is_kept_or_the_change_is_refused():
+    loaded = serving.load(RANKER)
+    table, unknown = loaded.tables[loaded.features[1]], tensor([[5]])
+    fresh = DynamicEmbeddingBag(table.capacity, 1, mode="sum")
+    for change in (
+        lambda: table.resize(9),
+        lambda: table.assign(tensor([1]), tensor([[1.0]])),
+        lambda: copy.deepcopy(table).requires_grad_().train()(unknown),
+        lambda: fresh.load_state_dict(table.state_dict(), strict=False),
+        lambda: table.load_state_dict(fresh.state_dict()),
+    ):
+        with pytest.raises(RuntimeError, match=r"default.row"):
+            change()
+    table.remove(tensor([70]))
+    table.load_state_dict(table.state_dict())
+    assert table(tensor([[5], [70]])).tolist() == [[16], [16]]
+
+
+def test_position_weights_are_in_the_state_dict():
+    loaded, other = serving.load(RANKER), serving.load(RANKER)
+    inputs = [tensor([[2, 3, 4]])] * 3
+    state = copy.deepcopy(other.state_dict())
+    state["position_weights_0"] *= 2
+    loaded.load_state_dict(state)
+    assert (other(inputs)[0][0, 0], loaded(inputs)[0][0, 0]) == (12, 24)
+    del state["position_weights_0"]
+    with pytest.raises(RuntimeError, match=r"Missing.*position_weights_0"):
+        loaded.load_state_dict(state)
+
+
 def test_a_streamed_table_has_the_bytes_of_a_whole_one():
     model = EmbeddingBag(50, 8)
     serving.save("whole", model, "int8")

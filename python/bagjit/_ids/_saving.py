@@ -58,6 +58,8 @@ def _save(keys: IdMap, destination: dict[str, Any], prefix: str, weight: Tensor)
         keys._current_seed()
         destination[prefix + "id_map"] = state.saved().detach()
         destination[prefix + "id_seed"] = keys._seed_tensor.detach()
+        if keys._has_default_row:
+            destination[prefix + "default_row"] = torch.tensor(keys.capacity - 1, device="cpu")
 
 
 def _read_saved(
@@ -78,6 +80,12 @@ def _read_saved(
         raise RuntimeError(
             f"the state has only one of {prefix}weight and {entries[0]}: a dynamic table loads "
             "both or neither, since the rows would belong to other ids"
+        )
+    default_row = int(state.pop(prefix + "default_row", -1))
+    if saved is not None and default_row != (keys.capacity - 1 if keys._has_default_row else -1):
+        raise RuntimeError(
+            f"the state and the module differ in {prefix}default_row, which unknown ids read in "
+            "place of zeros: load the model file instead"
         )
     seed = None if seed is None else int(seed)
     own = tracker.state.tensor

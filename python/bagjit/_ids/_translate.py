@@ -120,6 +120,8 @@ def _mapped(
         if wrapper is not None:
             require_same_map(wrapper, table, admits)
         if admits:
+            if keys._has_default_row:
+                raise RuntimeError("a table with a default row takes no new ids: call its eval()")
             _require_may_admit(table)
             if not learns:
                 learns, repeats = True, current_backward_pass() >= 0  # as checkpointing does

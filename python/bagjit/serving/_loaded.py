@@ -104,6 +104,25 @@ class LoadedModel(EmbeddingBagCollection):
                 self._blame_if_readable(*given)
             raise
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(self._positions_by_key(prefix))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        _, _, missing, _, errors = rest
+        for key, own in self._positions_by_key(prefix).items():
+            if (saved := state.pop(key, None)) is None:
+                missing.append(key)
+            elif saved.shape != own.shape:
+                errors.append(f"{key} has shape {list(saved.shape)}: must have {list(own.shape)}")
+            else:
+                own.copy_(saved.detach())
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _positions_by_key(self, prefix: str) -> dict[str, Tensor]:
+        """They are no buffers, since a cast of the tables must leave them in fp32."""
+        return {f"{prefix}position_weights_{f}": own for f, own in self._position_weights.items()}
+
     def _by_feature(self, *given: Any) -> Inputs:
         return by_feature(len(self.features), *given)
 
