@@ -18,6 +18,7 @@ import bagjit
 from bagjit import serving
 from bagjit.nn import DynamicEmbeddingBag, EmbeddingBag, EmbeddingBagCollection
 from bagjit.serving._contents import contents_of
+from bagjit.serving._inputs import Inputs, weights_by_position
 from bagjit.serving._save import write
 
 RANKER = ROOT / "test/fixtures/models/ranker.safetensors"
@@ -152,6 +153,20 @@ def test_position_weights_are_in_the_state_dict():
     del state["position_weights_0"]
     with pytest.raises(RuntimeError, match=r"Missing.*position_weights_0"):
         loaded.load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_refuses_a_bag_that_is_longer_than_its_position_weights():
+    weights, indices = tensor([1.0, 2, 3]), torch.zeros(4, dtype=torch.int64)
+    traced = torch.jit.trace(
+        lambda own: weights_by_position(
+            weights, Inputs([indices], None, [own], None, None), 0, False
+        ),
+        tensor([2, 2]),
+    )
+    assert traced(tensor([3, 1])).tolist() == [1, 2, 3, 1]
+    with pytest.raises(RuntimeError, match="out of"):
+        traced(tensor([4, 0]))
 
 
 def test_a_streamed_table_has_the_bytes_of_a_whole_one():

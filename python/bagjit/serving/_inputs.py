@@ -96,7 +96,8 @@ def weights_by_position(weights: Tensor, inputs: Inputs, f: int, has_last_offset
     _require_weights(weights, int(bounds.diff().max()))
     places = torch.arange(len(indices), device=indices.device)
     starts = bounds[torch.searchsorted(bounds, places, right=True) - 1]
-    return weights[(places - starts).clamp(0, len(weights) - 1)]
+    # A trace has lost the check above, and fails here instead. Indices after the bags take any.
+    return weights[torch.where(places < bounds[-1], places - starts, 0).clamp(min=0)]
 
 
 def _require_weights(weights: Tensor, longest: int) -> None:
