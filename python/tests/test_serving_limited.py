@@ -91,6 +91,16 @@ def test_sequences_position_weights_and_deltas_at_loading():
     assert_same((pooled, sequences), whole([indices[0][[0, 0]], *indices[1:]]))
 
 
+@pytest.mark.parametrize("words", ["fp32", "bf16"])
+def test_narrow_tables_give_a_whole_models_types_and_take_fp32_queries(tmp_path, words):
+    path, formats = tmp_path / "model", lambda name, _: words if "words" in name else "bf16"
+    serving.save(path, collection(), formats, sequences=["words"])
+    limited, whole = serving.load(path, memory_limit=LIMIT), serving.load(path)
+    indices, query = torch.randint(ROWS, (6, 9)), torch.rand(6, WIDTH)
+    assert_same(limited([indices] * 4), whole([indices] * 4))
+    assert_same(limited.dot("films", indices, query), whole.tables[0].dot(indices, query))
+
+
 def test_a_model_in_which_no_feature_pools(tmp_path):
     serving.save(tmp_path / "model", torch.nn.Embedding(ROWS, WIDTH))
     limited = serving.load(tmp_path / "model", memory_limit=50_000)
@@ -121,6 +131,7 @@ def test_what_it_cannot_do_is_refused_by_name(tmp_path):
         (TypeError, "memory_limit", lambda: copy.deepcopy(limited)),
         (RuntimeError, "memory_limit", lambda: torch.export.export(limited, (indices,))),
         (ValueError, "memory_limit", lambda: serving.save(tmp_path / "again", limited)),
+        (RuntimeError, "output_dtype", limited.float().cpu().half),
         (IndexError, "tags", lambda: limited(torch.tensor([[0, ROWS, 0, 0]]))),
         (RuntimeError, "integers", lambda: limited(indices.float())),
         (TypeError, "output_dtype", lambda: limited(indices, None, torch.ones(1, 4).double())),

@@ -61,19 +61,22 @@ class LimitedModel(torch.nn.Module):
             header = _description(path)
             features: list[dict[str, Any]] = header["features"]
             tables = [header["tables"][feature["table"]] for feature in features]
-            dtypes = [FLOATS.get(table["format"], torch.float32) for table in tables]
+            dtypes = [FLOATS.get(table["format"], torch.float32) for table in header["tables"]]
             self._described = _described(features, tables)
         except (LookupError, OSError, TypeError, ValueError):
             _C.open_limited_model(path, memory_limit, 0, None)  # which names the fault
             raise
         self.feature_names = tuple(each.name for each in self._described)
-        pooled = [t for t, each in zip(dtypes, self._described, strict=True) if not each.sequence]
-        self.output_dtype = output_dtype or _promoted(pooled or dtypes or [torch.float32])
+        self.output_dtype = output_dtype or _promoted(dtypes or [torch.float32])
         self._sequence_dtypes = {
-            f: output_dtype or dtypes[f] for f, each in enumerate(self._described) if each.sequence
+            f: output_dtype or dtypes[features[f]["table"]]
+            for f, each in enumerate(self._described)
+            if each.sequence
         }
-        # One type serves all the outputs, and holds each one's values.
-        self._dtype = _promoted([self.output_dtype, *self._sequence_dtypes.values()])
+        # One type serves all outputs and queries. Sums in fp32 are still rounded only once.
+        self._dtype = self.output_dtype
+        if torch.float64 not in dtypes:
+            self._dtype = torch.promote_types(self._dtype, torch.float32)
         pools = any(feature["pooling"] != "none" for feature in features)
         is_weighted = pools and any(each.weighted for each in self._described)
         weights = torch.promote_types(self._dtype, torch.float32) if is_weighted else None
@@ -182,6 +185,14 @@ class LimitedModel(torch.nn.Module):
         score = functools.partial(_outside_graphs(self._score), f)
         has_last = self._interface.last_offsets[f]
         return over_queries(score, self._described[f].width, input, query, offsets, has_last)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LimitedModel":
+        result = fn(torch.empty(0, dtype=self.output_dtype, device="cpu"))
+        if result.dtype != self.output_dtype or not result.is_cpu:
+            raise RuntimeError(
+                "a model with a memory_limit cannot be cast or moved: load it with an output_dtype"
+            )
+        return self
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a model with a memory_limit cannot be copied or pickled: load it again")
