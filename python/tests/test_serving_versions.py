@@ -143,6 +143,15 @@ def test_a_default_row_is_kept_or_the_change_is_refused():
     assert table(tensor([[5], [70]])).tolist() == [[16], [16]]
 
 
+def test_what_shards_would_lose_is_refused():
+    loaded = serving.load(RANKER)
+    with pytest.raises(ValueError, match=r"position weights.*cannot be sharded"):
+        bagjit.distributed.plan(loaded, world_size=2)
+    mapped = EmbeddingBagCollection([loaded.tables[loaded.features[1]]])
+    with pytest.raises(ValueError, match="default row, and cannot be sharded"):
+        bagjit.distributed.plan(mapped, world_size=2)
+
+
 def test_position_weights_are_in_the_state_dict():
     loaded, other = serving.load(RANKER), serving.load(RANKER)
     inputs = [tensor([[2, 3, 4]])] * 3

@@ -38,9 +38,7 @@ def _change(table: Module, name: str) -> Iterator[tuple[IdMap, Tensor, LiveState
     if not isinstance(keys, IdMap):
         raise NotImplementedError(f"{name} needs a table with an id map, and not hashed=True")
     if keys._has_default_row and name != "remove":
-        raise RuntimeError(
-            f"{name} would lose the table's default row, which unknown ids read"
-        )
+        raise RuntimeError(f"{name} would lose the table's default row, which unknown ids read")
     if weight is None:
         raise RuntimeError(f"{name} cannot write a quantized, parametrized or pruned weight")
     if not weight.is_cpu:

@@ -74,6 +74,11 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
         raise TypeError(
             f"collection is a {type(collection).__name__}: not an EmbeddingBagCollection"
         )
+    if getattr(collection, "_treats_features_apart", False):
+        raise ValueError(
+            "a loaded model with position weights, sequences or features that ignore sample "
+            "weights cannot be sharded"
+        )
     tables: list[Any] = list(collection.tables)
     first_use: dict[int, int] = {}
     for number, table in enumerate(tables):
@@ -86,6 +91,8 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
             raise TypeError("the collection is sharded already")
         if getattr(table, "row_map", None) is not None:
             raise ValueError(f"table {number} is pruned, and cannot be sharded")
+        if getattr(keys_of(table), "_has_default_row", False):
+            raise ValueError(f"table {number} has a default row, and cannot be sharded")
         if (first := first_use.setdefault(id(table.weight), number)) != number:
             raise ValueError(
                 f"tables {first} and {number} share a weight: list it once, and use `features`"

@@ -104,6 +104,11 @@ class LoadedModel(EmbeddingBagCollection):
                 self._blame_if_readable(*given)
             raise
 
+    @property
+    def _treats_features_apart(self) -> bool:
+        """Whether a plain collection of its tables would give other results."""
+        return bool(self._unweighted or self._sequences or self._position_weights)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(self._positions_by_key(prefix))
