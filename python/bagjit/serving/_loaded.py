@@ -140,7 +140,9 @@ class LoadedModel(EmbeddingBagCollection):
             return
         self._blame(inputs)
 
-    def _named(self, inputs: Inputs, skipped: Tensor | None) -> Any:
+    def _named(
+        self, inputs: Inputs, skipped: Tensor | None
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         everything = range(len(self.features))
         try:
             pooled = self._pooled(

@@ -65,7 +65,9 @@ def _is_exactly(module: Module, *names: str) -> bool:
     return name in names and is_plain
 
 
-def _read_weights(wrapper: Any, collection: Any, found: Wrappers, _: object) -> list[Module]:
+def _read_weights(
+    wrapper: Any, collection: Any, found: Wrappers, _modules: Mapping[Any, list[str]], /
+) -> list[Module]:
     """Returns the modules that it has read, or none if one is of another kind."""
     processors = wrapper._feature_processors
     if _is_exactly(processors, _ALL_WEIGHTS):
