@@ -29,6 +29,15 @@ def pool(
     attach: Callable[..., tuple[Tensor, ...]] | None,
     /,
 ) -> tuple[Tensor, ...] | None: ...
+def look_up(
+    python: object,
+    module: torch.nn.Module,
+    pools: bool,
+    indices: Tensor,
+    bags: Tensor | None,
+    weights: Tensor | None,
+    /,
+) -> Tensor | None: ...
 def dot(plan: str, tensors: Sequence[Tensor | None], /) -> Tensor | None: ...
 def pool_backward(
     plans: str,
@@ -70,6 +79,16 @@ def deposit(
     waiting: list[Tensor | None] | None,
     /,
 ) -> bool: ...
+def new_slots(
+    expected: dict[int, Any], /
+) -> tuple[dict[int, Any], dict[int, torch.Size], list[Tensor], list[Tensor]]:
+    """A round's `free` and `shapes`, and its node's outputs and tables."""
+
+def reached_calls(
+    calls: list[Any], grads: Sequence[Tensor | None], keeps_graph: bool, /
+) -> tuple[str, list[Tensor], list[Tensor]]:
+    """The plans, tensors and gradients of those that have a gradient."""
+
 def is_due_to_fold(record: object, /) -> bool: ...
 def moments_of(rule: str, /) -> tuple[int, int]:
     """The floats in each, for a row of two columns."""

@@ -8,7 +8,7 @@
 
 namespace bagjit::python {
 
-Forward::Forward(const Plan& plan, TensorReaders tensors, bool trains)
+Forward::Forward(const Plan& plan, TensorReaders tensors, bool trains, const Outputs& outputs)
     : plan_(&plan), call_(plan, tensors) {
   std::size_t features = 0;  // with room for all, the blocks' spans stay valid
   std::size_t inputs = 0;
@@ -20,7 +20,7 @@ Forward::Forward(const Plan& plan, TensorReaders tensors, bool trains)
   features_.reserve(features);
   inputs_.reserve(inputs);
   blocks_.reserve(plan.blocks.size());
-  for (const PlanBlock& block : plan.blocks) add(block, tensors);
+  for (const PlanBlock& block : plan.blocks) add(block, tensors, outputs);
 
   for (std::size_t b = 0; b < blocks_.size(); ++b) {
     if (!plan.blocks[b].has_max || !(trains || plan.blocks[b].keeps_winners)) continue;
@@ -32,7 +32,7 @@ Forward::Forward(const Plan& plan, TensorReaders tensors, bool trains)
   }
 }
 
-void Forward::add(const PlanBlock& block, TensorReaders tensors) {
+void Forward::add(const PlanBlock& block, TensorReaders tensors, const Outputs& outputs) {
   const std::size_t count = block.features.size();
   for (std::size_t i = 0; i < block.inputs.size(); ++i) inputs_.push_back(call_.input(block, i));
   const std::span inputs = std::span(inputs_).last(block.inputs.size());
@@ -44,7 +44,7 @@ void Forward::add(const PlanBlock& block, TensorReaders tensors) {
     if (inputs.size() > 1) feature.weighted = inputs[f].sample_weights.data != nullptr;
   }
 
-  thread_local Integers shape;
+  std::pmr::vector<std::int64_t> shape(&memory_);
   if (block.features[0].pooling == Pooling::none) {
     const Shape indices = call_.shape_of(block.inputs[0].indices);
     shape.assign(indices.begin(), indices.end());
@@ -53,12 +53,13 @@ void Forward::add(const PlanBlock& block, TensorReaders tensors) {
   }
   shape.push_back(width);
   const ScalarType type = block.type.value_or(tensors[block.features[0].table].type());
-  blocks_.push_back({&block,
-                     std::span(tables_).last(count),
-                     std::span(features_).last(count),
-                     inputs,
-                     output_matrix(results_.emplace_back(allocate(shape, type))),
-                     {}});
+  blocks_.push_back(
+      {&block,
+       std::span(tables_).last(count),
+       std::span(features_).last(count),
+       inputs,
+       output_matrix(results_.emplace_back(outputs({shape.data(), shape.size()}, type))),
+       {}});
 }
 
 std::vector<Tensor> Forward::run() {

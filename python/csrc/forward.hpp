@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <memory_resource>
 #include <vector>
 
@@ -12,8 +13,11 @@ namespace bagjit::python {
 
 class Forward {
  public:
+  // Gives a block its output, as `allocate` would, once the block's views are taken.
+  using Outputs = std::function<Tensor(Shape, ScalarType)>;
+
   // Takes every view and allocates the results. A call that `trains` keeps max's winners.
-  Forward(const Plan& plan, TensorReaders tensors, bool trains);
+  Forward(const Plan& plan, TensorReaders tensors, bool trains, const Outputs& outputs = allocate);
 
   // Reads no tensor's description, so Python may run meanwhile. The results are each block's
   // output, then the winners that are kept, and then any count of skipped indices.
@@ -29,7 +33,7 @@ class Forward {
     ForwardOptions options;
   };
 
-  void add(const PlanBlock& block, TensorReaders tensors);
+  void add(const PlanBlock& block, TensorReaders tensors, const Outputs& outputs);
   static void name_the_fault(const Block& block);
 
   const Plan* plan_;

@@ -127,7 +127,8 @@ Tensor allocate(Shape shape, ScalarType type) {
     refuse("not enough memory for a tensor of " + std::to_string(count) + " elements");
   }
   Tensor tensor(handle);
-  advise_huge_pages(tensor);
+  constexpr std::int64_t fewest_advised = 1 << 19;  // of the widest type; asking costs a small call
+  if (!shape.empty() && shape[0] * strides[0] >= fewest_advised) advise_huge_pages(tensor);
   return tensor;
 }
 

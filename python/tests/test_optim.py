@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 import warnings
 
 import pytest
@@ -343,3 +344,26 @@ def test_penalty_on_a_whole_table_is_applied_and_warned_of_once(clip, expected):
         r"\[2, 1\] has a dense gradient.*penalty.*weight_decay", str(caught[0].message)
     )
     assert table.flatten().tolist() == expected
+
+
+@pytest.mark.parametrize("kind", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_each_kind_of_step_hook_is_called_until_it_is_removed(kind, is_global):
+    optimizer, seen = bagjit.optim.SGD([torch.nn.Parameter(torch.ones(2))]), []
+    optimizer.step()
+    register = getattr(optimizer, f"register_step_{kind}_hook")
+    if is_global:
+        register = getattr(
+            sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{kind}_hook"
+        )
+    with register(lambda own, args, kwargs: seen.append(own)):
+        optimizer.step()
+    optimizer.step()
+    assert seen == [optimizer]
+
+
+def test_a_profiler_sees_the_step():
+    optimizer = bagjit.optim.SGD([torch.nn.Parameter(torch.ones(2))])
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]

@@ -287,6 +287,19 @@ def test_one_node_serves_any_batch_size_and_copies_of_the_model():
             loss_of(outputs).backward()
 
 
+def test_outputs_do_not_wait_for_backward():
+    outputs = warmed(bagjit.convert(Fields()))(batch())
+    joined, kept = torch.cat([output.flatten() for output in outputs]), weakref.ref(outputs[0])
+    del outputs
+    assert joined.requires_grad
+    assert kept() is None
+
+
+def test_a_huge_batch_makes_no_output_ahead():
+    model = warmed(bagjit.convert(Fields()))
+    assert nodes_of(model(batch(600_000), [0, 1])) == 2
+
+
 def test_sharing_changes_no_bit():
     shared, ids = warmed(bagjit.convert(Fields())), batch(50)
     apart = copy.deepcopy(shared)
@@ -390,10 +403,12 @@ def test_unused_tables_under_distributed_data_parallel(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("unused", [0, 2])
 @pytest.mark.parametrize("fused", [False, True])
-def test_compiled_autograd(fused):
+def test_compiled_autograd(fused, unused):
     def compiled(model):
-        loss = loss_of(model(batch(), [1, 3, 4])[:2])
+        outputs = model(batch(), [1, 3, 4])
+        loss = loss_of(outputs[:unused] + outputs[unused + 1 :])
         if "bagjit" not in repr(model):
             return loss.backward()
         with compiled_autograd._enable(torch.compile(backend="aot_eager")):

@@ -2,19 +2,22 @@
 
 A round runs from one backward pass to the next. Its first lookup makes a node with an output for
 each module that the last round called, and each call then gives its own output its values. A call
-that was not foreseen, or that somebody watches, gets a node of its own.
+that was not foreseen, or that somebody watches, gets a node of its own. The work for each
+call and table is in csrc/eager/siblings.cpp.
 """
 
 import functools
+import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, compress, repeat
-from operator import attrgetter, is_not
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
@@ -25,15 +28,17 @@ from bagjit._operations._backward import gradients, keep_coalesced
 from bagjit._operations._pool import attach, this_thread
 from bagjit._pytorch import _torch_private as private
 from bagjit._pytorch._arguments import plan_of_table
-from bagjit._pytorch._torch_private import may_share_node
 
-# Outputs stay until backward, and dense gradients are all made at once, so they leave the cache.
+# The outputs are all made at once, and so are dense gradients, which then leave the cache.
 _MOST_OUTPUT_BYTES, _MOST_DENSE_BYTES = 1 << 22, 1 << 16
 
-# Its plan, the sum of its inputs' versions, its table, and its indices, bags and sample weights.
-_Call = tuple[str, int, Tensor, Tensor, Tensor | None, Tensor | None]
-# Its number in the node, its output and its table.
-_Slot = tuple[int, Tensor, Tensor]
+# Its plan; its table, indices, bags and sample weights; and the sum of the last three's versions.
+_Call = tuple[str, tuple[Tensor | None, ...], int]
+# Its number in the node, its output, its table and the table's shape.
+_Slot = tuple[int, Tensor, Tensor, torch.Size]
+# A module, and its output's shape and type.
+_Expected = tuple["weakref.ref[Module]", tuple[int, ...], torch.dtype]
+_Hook = Callable[[Tensor], object]
 
 
 def join(modules: Sequence[Module]) -> None:
@@ -52,14 +57,29 @@ def leave(module: Module) -> None:
 class _Round:
     def __init__(self) -> None:
         self.is_open = False
-        # By id: each module, and a tensor of one element with its output's shape and type.
-        self.expected: dict[int, tuple[weakref.ref[Module], Tensor]] = {}
+        self.expected: dict[int, _Expected] = {}  # by the module's id
         self.free: dict[int, _Slot] = {}
         self.calls: list[_Call | None] = []
         self.shapes: dict[int, torch.Size] = {}  # of the node's tables, by id
-        self.outputs: Sequence[Tensor] = []  # kept for their hooks, which outlive them in the node
 
-    def open(self, module: Module, output: Tensor) -> None:
+    def slot_for(self, module: Module, table: Tensor, output: Tensor) -> _Slot | None:
+        """For a call that found none to fit. `output` has the shape and the type that it needs."""
+        if self.shapes.get(id(table), table.shape) != table.shape:
+            self.close()  # while its node lives, autograd expects the table's former shape
+        if not self.is_open:
+            self._open(module, output)
+        if slot := self.free.get(id(module)):
+            if slot[2] is table and (slot[1].shape, slot[1].dtype) == (output.shape, output.dtype):
+                return slot
+            del self.free[id(module)]
+            self.expected.pop(id(module), None)
+        known = self.expected.get(id(module))
+        is_small = table.nbytes <= _MOST_DENSE_BYTES or module.sparse or wants_record(table)
+        if is_small and (known is None or known[0]() is not module):
+            self._expect(id(module), weakref.ref(module), output.shape, output.dtype)
+        return None
+
+    def _open(self, module: Module, output: Tensor) -> None:
         self.is_open = True
         this_thread.before_backward.append(_untraced(_close, weakref.ref(self)))
         # A wrapper for several processes counts on each gradient's coming when PyTorch's would.
@@ -67,53 +87,37 @@ class _Round:
         if len(self.expected) < 2 or is_wrapped or torch.is_anomaly_enabled():
             return
         own = self.expected.get(id(module))
-        if own is not None and own[1].shape != output.shape:
-            self._resize(own[1].shape[:-1], output.shape[:-1])
-        members = {}
-        for key, (reference, like) in list(self.expected.items()):
-            member = reference()
-            table = None if member is None else private.parameters_of(member).get("weight")
-            # Autograd would run whatever made a table that is no leaf, even if nothing used it.
-            if table is None or not (table.requires_grad and table.is_leaf):
-                del self.expected[key]
-            else:
-                members[id(table)] = key, like.data, table
-        if len(members) < 2:
+        if own is not None and own[1] != output.shape:
+            self._resize(own[1][:-1], output.shape[:-1])
+        free, shapes, outputs, tables = _C.new_slots(self.expected)
+        if len(free) < 2:
             return
-        keys, likes, tables = zip(*members.values(), strict=True)
-        self.calls = [None] * len(keys)
-        node = _untraced(_backward, self.calls, tables)
-        self.outputs = attach(node, likes, *tables)
-        # The node's first hook, and so the last moment to look at the others. Compiled autograd
-        # needs its tensor to have a gradient, whose later hooks get a list of their own.
-        references = list(map(weakref.ref, self.outputs))
-        first = self.outputs[keys.index(id(module)) if id(module) in keys else 0]
-        first.register_hook(_untraced(_guard_living, references))
-        first._backward_hooks = None
-        self.shapes = dict(zip(members, map(attrgetter("shape"), tables), strict=True))
-        slots = zip(range(len(keys)), self.outputs, tables, strict=True)
-        self.free = dict(zip(keys, slots, strict=True))
+        self.calls = [None] * len(free)
+        attach(_untraced(_backward, self.calls, tables), tuple(outputs), *tables)
+        private.keep_hooks_in(_GuardedHooks, outputs[0].grad_fn)
+        self.free, self.shapes = free, shapes
 
-    def _resize(self, old: torch.Size, new: torch.Size) -> None:
+    def _resize(self, old: Sequence[int], new: Sequence[int]) -> None:
         """The batch has changed, so the others' outputs will change as the first one has."""
-        for key, (reference, like) in self.expected.items():
-            shape = list(like.shape)
+        for key, (reference, former, dtype) in list(self.expected.items()):
+            shape = list(former)
             for dim in range(min(len(old), len(new), len(shape) - 1)):
                 shape[dim] = new[dim] if shape[dim] == old[dim] else shape[dim]
-            self.expected[key] = reference, _like(like, shape)
+            del self.expected[key]
+            self._expect(key, reference, shape, dtype)
 
-    def expect(self, module: Module, table: Tensor, output: Tensor) -> None:
-        is_small = table.nbytes <= _MOST_DENSE_BYTES or module.sparse or wants_record(table)
-        if is_small and output.nbytes <= _MOST_OUTPUT_BYTES:
-            self.expected[id(module)] = weakref.ref(module), _like(output, output.shape)
+    def _expect(
+        self, key: int, module: "weakref.ref[Module]", shape: Sequence[int], dtype: torch.dtype
+    ) -> None:
+        if math.prod(shape) * dtype.itemsize <= _MOST_OUTPUT_BYTES:
+            self.expected[key] = module, tuple(shape), dtype
 
     def close(self) -> None:
         for key in self.free:
             self.expected.pop(key, None)
         if private.in_compiled_autograd():  # which has no nodes to save
             self.expected.clear()
-        _guard_hooks(self.outputs)
-        self.is_open, self.free, self.calls, self.shapes, self.outputs = False, {}, [], {}, []
+        self.is_open, self.free, self.calls, self.shapes = False, {}, [], {}
 
 
 def _close(reference: "weakref.ref[_Round]") -> None:
@@ -145,109 +149,49 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
 _outside_graph = private.never_compiled(_call)
 
 
-def _like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    return tensor.new_empty_strided(shape, [0] * len(shape))
+_NEEDS = SimpleNamespace(
+    attach=attach,
+    may_share_node=private.may_share_node,
+    plan_of_table=plan_of_table,
+    Rounds=_Rounds,
+)
 
 
 def look_up(
     module: Module, pools: bool, indices: Tensor, bags: Tensor | None, weights: Tensor | None
 ) -> Tensor | None:
     """The usual call of an Embedding or an EmbeddingBag. None leaves it to `bagjit.functional`."""
-    if is_watched():
-        return None
-    own = module.__dict__  # since each attribute of a module is slow to read
-    try:
-        if own["max_norm"] is not None:
-            return None
-        table, has_hooks = own["_parameters"]["weight"], own["_backward_hooks"]
-        mode, last = (own["mode"], own["include_last_offset"]) if pools else (..., False)
-        padding, sparse, by_freq = own["padding_idx"], own["sparse"], own["scale_grad_by_freq"]
-    except KeyError:
-        return None
-    plan = plan_of_table(mode, bags is not None, last, padding, sparse, by_freq)
-    shares = (
-        is_grad_enabled()
-        and "_siblings" in own
-        and getattr(table, "requires_grad", False)
-        and not (mode == "max" or has_hooks or getattr(weights, "requires_grad", None) is True)
-        and may_share_node()
-    )
-    results = _C.pool(plan, (table, indices, bags, weights), None if shares else attach)
-    if plan is None or results is None or not shares:
-        return None if results is None else results[0]
-
-    shared, (found,) = own["_siblings"], results
-    if type(shared[0]) is not _Rounds:
-        shared[0] = _Rounds()
-    current: _Round = shared[0].round
-    shape = table.shape
-    if current.shapes.get(id(table), shape) != shape:
-        current.close()  # while its node lives, autograd expects the table's former shape
-    if not current.is_open:
-        current.open(module, found)
-    if slot := current.free.pop(id(module), None):
-        number, output, expected = slot
-        if expected is table and output.shape == found.shape and output.dtype is found.dtype:
-            try:
-                version = indices._version + (0 if bags is None else bags._version)
-                version += 0 if weights is None else weights._version
-            except RuntimeError:  # it was made in inference mode, and must be copied
-                pass
-            else:
-                current.calls[number] = plan, version, table, indices, bags, weights
-                output.data = found
-                return output
-        current.expected.pop(id(module), None)
-    known = current.expected.get(id(module))
-    if known is None or known[0]() is not module:
-        current.expect(module, table, found)
-    return attach(plan, results, table, indices, bags, weights)[0]
+    return None if is_watched() else _C.look_up(_NEEDS, module, pools, indices, bags, weights)
 
 
 def _backward(
     calls: list[_Call | None], tables: Sequence[Tensor], grads: Sequence[Tensor | None]
 ) -> Sequence[Tensor | None]:
-    """Autograd would free every call's inputs at once, so this keeps and checks them itself."""
-    reached = list(map(is_not, grads[: len(calls)], repeat(None)))
-    own: list[Any] = list(compress(calls, reached))
-    if None in own:
-        raise RuntimeError(
-            "Trying to backward through the graph a second time: a lookup's saved tensors have "
-            "been freed. Specify retain_graph=True in the first call."
-        )
+    plans, tensors, own = _C.reached_calls(calls, grads, private.keeps_graph())
     found: Sequence[Tensor | None] = ()
     if own:
-        plans, versions, *columns = zip(*own, strict=True)
-        if sum(map(getattr, chain(*columns[1:]), repeat("_version"), repeat(0))) != sum(versions):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: the indices, offsets or sample weights of a lookup"
-            )
-        tensors = tuple(chain.from_iterable(zip(*columns, strict=True)))
-        needed = (True, False, False, False) * len(own)
-        found = gradients(";".join(plans), tensors, list(compress(grads, reached)), needed)[::4]
-        keep_coalesced(columns[0], found)
-    if not private.keeps_graph():
-        calls[:] = [None if done else call for call, done in zip(calls, reached, strict=True)]
+        found = gradients(plans, tensors, own, (True, False, False, False) * len(own))[::4]
+        keep_coalesced(tensors[::4], found)
     if len(own) == len(calls):
         return found
-    _guard_hooks(tables)
+    for hooks in filter(None, map(attrgetter("_backward_hooks"), tables)):
+        hooks.update({key: _guarded(hook) for key, hook in hooks.items()})
     each = iter(found)
-    return [next(each) if is_reached else None for is_reached in reached]
+    return [None if grad is None else next(each) for grad in grads[: len(calls)]]
 
 
-def _guard_living(references: Sequence["weakref.ref[Tensor]"], gradient: object) -> None:
-    _guard_hooks(map(weakref.ref.__call__, references))
-
-
-def _guard_hooks(tensors: Iterable[Tensor | None]) -> None:
+class _GuardedHooks(OrderedDict[int, _Hook]):
     """With a node for each lookup, the hooks of a tensor that gets no gradient are not called."""
-    for hooks in filter(None, map(getattr, tensors, repeat("_backward_hooks"), repeat(None))):
-        for key, hook in list(hooks.items()):
-            is_pytorchs = str(getattr(hook, "__module__", "")).startswith("torch.autograd")
-            if not is_pytorchs and getattr(hook, "func", None) is not _unless_none:
-                hooks[key] = functools.partial(_unless_none, hook)
+
+    def __setitem__(self, key: int, hook: _Hook) -> None:
+        super().__setitem__(key, _guarded(hook))
 
 
-def _unless_none(hook: Callable[[Tensor], object], gradient: Tensor | None) -> object:
+def _guarded(hook: _Hook) -> _Hook:
+    is_pytorchs = str(getattr(hook, "__module__", "")).startswith("torch.autograd")
+    is_done = is_pytorchs or getattr(hook, "func", None) is _unless_none
+    return hook if is_done else functools.partial(_unless_none, hook)
+
+
+def _unless_none(hook: _Hook, gradient: Tensor | None) -> object:
     return None if gradient is None else hook(gradient)

@@ -348,13 +348,24 @@ def running_data_parallel() -> DistributedDataParallel | None:
 
 _KEEPS_GRAPH = "torch._C:_autograd._get_current_graph_task_keep_graph"
 keeps_graph: Callable[[], bool] = _find(_KEEPS_GRAPH)
-parameters_of: Callable[[Module], dict[str, Tensor | None]] = attrgetter("_parameters")
+_TAKES_HOOKS = "torch._C:_FunctionBase._register_hook_dict"
+_take_hooks = _find(_TAKES_HOOKS)
+
+
+def keep_hooks_in(dictionary: Callable[[], object], node: Any) -> None:
+    """Chooses the class that holds the hooks of each of this node's outputs."""
+
+    def take_hooks(output: Any) -> None:
+        output._backward_hooks = dictionary()
+        _take_hooks(output.grad_fn, output)
+
+    node._register_hook_dict = take_hooks
 
 
 @_needs(
     *(_KEEPS_GRAPH, _PASS, _NODE, _ACTIVE_WRAPPER, f"{_ENGINE}.queue_callback", _TOP_HOOKS),
     *("torch:Tensor._version", "torch:Tensor._backward_hooks", "torch.nn:Module()._parameters"),
-    "torch:Tensor._post_accumulate_grad_hooks",
+    *("torch:Tensor._post_accumulate_grad_hooks", _TAKES_HOOKS),
     otherwise=_no,
 )
 def may_share_node() -> bool:
@@ -364,6 +375,25 @@ def may_share_node() -> bool:
         and current_backward_pass() < 0
         and DistributedDataParallel._active_ddp_module is None
     )
+
+
+# An optimizer's hooks
+
+_global_step_hooks = [
+    _resolve(f"torch.optim.optimizer:_global_optimizer_{kind}_hooks") for kind in ("pre", "post")
+]
+
+
+def has_step_hooks(optimizer: object, ignored: object) -> bool:
+    """Whether its `step` would call any hook but `ignored`."""
+    own = (
+        vars(optimizer).get("_optimizer_step_pre_hooks"),
+        vars(optimizer).get("_optimizer_step_post_hooks"),
+    )
+    for hooks in (*own, *_global_step_hooks):
+        if not isinstance(hooks, dict) or (hooks and list(hooks.values()) != [ignored]):
+            return True
+    return False
 
 
 # Optimizers that are applied in backward

@@ -1,5 +1,6 @@
 """What the optimizers share: the step, and moving their state in and out."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from bagjit import _C
 from bagjit._extension._native import is_watched
 from bagjit._gradients import _holders
 from bagjit._ids._optimizers import fitted_state
-from bagjit._pytorch._torch_private import never_compiled, version_of
+from bagjit._pytorch._torch_private import has_step_hooks, never_compiled, version_of
 from bagjit.optim import _initial_sum, _settings, _sparse_adam, _state, _torch_state, _unconverted
 from bagjit.optim._settings import Group
 from bagjit.optim._step import Step
@@ -64,6 +65,19 @@ class FusedOptimizer(Optimizer):
         _sparse_adam.register()
         if self._unseen is not None:
             self._unseen += tuple(_unconverted.large_matrices(group["params"]))
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch's wrapper costs as much as a small step, so it runs only if it has work."""
+        wrapped = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            if args or kwargs or is_watched() or has_step_hooks(self, _sparse_adam.before_step):
+                return wrapped(self, *args, **kwargs)
+            return func(self)
+
+        return step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the rows that were looked up, and every row of an ordinary dense gradient."""

@@ -16,10 +16,10 @@ from bagjit._pytorch._step_hooks import StepArguments, once_gradients_exist
 
 @functools.cache
 def register() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(before_step)
 
 
-def _before_step(
+def before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> StepArguments | None:
     if not isinstance(optimizer, SparseAdam):

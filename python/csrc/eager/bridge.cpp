@@ -113,9 +113,13 @@ Tensor tensor_of(PyObject* object) {
     call(pytorch().put, object);
     return take();
   }
-  if (PyObject_IsInstance(object, pytorch().tensor_class) != 1) refuse("not a tensor");
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(torch_tensor_from_pyobject(object, &handle));
+  if (pytorch().has_handles_within && is_plain_tensor(object)) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(handle_within(object), &handle));
+  } else {
+    if (PyObject_IsInstance(object, pytorch().tensor_class) != 1) refuse("not a tensor");
+    TORCH_ERROR_CODE_CHECK(torch_tensor_from_pyobject(object, &handle));
+  }
   return Tensor(handle);
 }
 

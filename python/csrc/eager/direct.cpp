@@ -20,14 +20,7 @@ Object pool_directly(Arguments arguments) {
   Forward forward(*plan, tensors.readers, trains);
   std::vector<Tensor> found;
   without_gil([&] { found = forward.run(); });
-  Object results = tuple_of(std::ssize(found), [&](Py_ssize_t at) { return to_python(found[at]); });
-  if (!trains) return results;
-
-  const std::array first{given_plan, results.get()};
-  const Object all = tuple_of(2 + plan->tensors, [&](Py_ssize_t at) {
-    return shared(at < 2 ? first[at] : tensors.object(at - 2));
-  });
-  return owned(PyObject_Call(attach, all.get(), nullptr));
+  return tensors.results(given_plan, found, trains ? attach : nullptr);
 }
 
 Object pool_backward_directly(Arguments arguments) {

@@ -55,6 +55,18 @@ struct GivenTensors {
     return false;
   }
 
+  // Of a forward on these tensors. Any `attach` gives them their gradients.
+  [[nodiscard]] Object results(PyObject* plan, std::span<const Tensor> found,
+                               PyObject* attach) const {
+    Object own = tuple_of(std::ssize(found), [&](Py_ssize_t at) { return to_python(found[at]); });
+    if (attach == nullptr) return own;
+    const std::array first{plan, own.get()};
+    const Object all = tuple_of(2 + std::ssize(readers), [&](Py_ssize_t at) {
+      return shared(at < 2 ? first[at] : object(at - 2));
+    });
+    return owned(PyObject_Call(attach, all.get(), nullptr));
+  }
+
   Object tuple;
   std::vector<TensorReader> readers;
   bool are_plain = true;

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "../eager/attributes.hpp"
 #include "../owned/calls.hpp"
-#include "attributes.hpp"
 #include "bagjit/backward.hpp"
 
 namespace bagjit::python {

@@ -1,7 +1,7 @@
 // Python's attributes and keys by name, each interned once.
 #pragma once
 
-#include "../eager/objects.hpp"
+#include "objects.hpp"
 
 namespace bagjit::python {
 
