@@ -382,3 +382,62 @@ def test_a_saved_map_with_counts_goes_on_as_recorded():
     assert_same(table(fixture["next_ids"]).detach(), fixture["next_output"])
     table.id_map.end_step()
     assert_same(table.state_dict()["id_map"], fixture["next_id_map"])
+
+
+def offloaded_dot(table, factors):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        return table.dot(IDS[None, :4], factors)
+
+
+READERS = {
+    "dot": lambda table, factors: table.dot(IDS[None, 1:4:2], factors),
+    "every row": lambda table, factors: table.dot(None, factors),
+    "weights": lambda table, factors: table(IDS[None, :4], per_sample_weights=factors),
+    "collection": lambda table, factors: EmbeddingBagCollection([table])(
+        [IDS[None, :4]], per_sample_weights=[factors]
+    ),
+    "offloaded": offloaded_dot,
+    "tied layer": lambda table, factors: factors @ table.weight.T,
+}
+
+
+def full_table():
+    table = DynamicEmbeddingBag(4, 4, mode="sum")
+    table.assign(IDS[:4], torch.arange(16.0).view(4, 4))
+    table.id_map.end_step()
+    return table
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table.remove(IDS[1]),
+        lambda table: table.assign(IDS[1], torch.ones(4)),
+        lambda table: table.resize(1),
+    ],
+)
+def test_a_backward_pass_that_would_read_changed_rows_is_refused(change, reader, trains):
+    table, factors = full_table().requires_grad_(trains), torch.ones(1, 4, requires_grad=True)
+    output = READERS[reader](table, factors)
+    change(table)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("reader", ["dot", "every row", "weights", "collection"])
+def test_a_backward_pass_that_would_read_an_evicted_row_is_refused(reader):
+    table, factors = full_table(), torch.ones(1, 4, requires_grad=True)
+    output = READERS[reader](table.eval(), factors)
+    table.train()(IDS[None, 4:8])
+    with pytest.raises(RuntimeError, match="evicted an id whose row the gradient"):
+        output.sum().backward()
+
+
+def test_a_query_trains_after_the_eviction_of_other_ids():
+    table, query = full_table(), torch.ones(1, 4, requires_grad=True)
+    output = table.eval().dot(IDS[None, 1:2], query)
+    table.train()(IDS[None, [1, 4, 5, 6]])
+    output.sum().backward()
+    assert_same(query.grad, torch.tensor([[4.0, 5, 6, 7]]))

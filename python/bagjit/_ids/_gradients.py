@@ -4,6 +4,8 @@ Until it is applied, a gradient is in one of two places: still to be computed, f
 autograd has saved, or in `.grad`.
 """
 
+import collections
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -25,6 +27,10 @@ _PRUNED_EVERY = 64  # calls
 # The memory of its rows, which dies with its backward, every feature's bounds in it, and the
 # features of this table.
 _Call = tuple[weakref.ref[torch.UntypedStorage], Sequence[int], Sequence[int]]
+# The calls whose backward reads the table, by that memory, and whether one of their rows is gone.
+_has_lost_rows = weakref.WeakKeyDictionary[torch.UntypedStorage, bool]()
+# By a weight's id. Its version will not do, which a repeated call's `max_norm` raises too.
+_changes = collections.Counter[int]()
 
 
 class PendingCalls:
@@ -47,6 +53,8 @@ class PendingCalls:
 
     def forget(self, rows: Tensor) -> None:
         for looked_up in _rows_of(self._others):
+            if (memory := looked_up.untyped_storage()) in _has_lost_rows:
+                _has_lost_rows[memory] |= bool(torch.isin(looked_up, rows).any())
             _C.renumber_rows(looked_up, rows, None)
 
     def renumber(self, rows: Tensor, new_rows: Tensor | None) -> None:
@@ -62,17 +70,57 @@ class PendingCalls:
         return needed
 
 
-def saving_rows(look_up: Callable[..., Tensor], *arguments: object) -> Tensor:
-    """Runs a lookup so that autograd keeps its rows themselves, and no hook's copy of them."""
+def saving_rows(
+    rows: Tensor, factors: Tensor | None, look_up: Callable[..., Tensor], *arguments: object
+) -> Tensor:
+    """Runs a lookup so that autograd keeps its rows themselves, and no hook's copy of them.
+
+    `factors` are its queries or sample weights, whose gradient needs those rows' values.
+    """
     if torch.compiler.is_compiling():  # the map has ended the graph anyway
-        return _outside_graph(look_up, *arguments)
-    if not (torch.is_grad_enabled() and may_copy_saved_tensors()):
-        return look_up(*arguments)
-    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
-        return look_up(*arguments)
+        return _outside_graph(rows, factors, look_up, *arguments)
+    if torch.is_grad_enabled() and may_copy_saved_tensors():
+        with torch.autograd.graph.saved_tensors_hooks(_with_changes, _if_unchanged):
+            output = look_up(*arguments)
+    else:
+        output = look_up(*arguments)
+    if factors is not None and factors.requires_grad and output.grad_fn is not None:
+        _has_lost_rows.setdefault(memory := rows.untyped_storage(), False)
+        output.grad_fn.register_prehook(functools.partial(_require_rows, weakref.ref(memory)))
+    return output
 
 
 _outside_graph: Callable[..., Tensor] = never_compiled(saving_rows)
+
+
+def note_changed_rows(weight: Tensor) -> None:
+    """A backward pass that would read the former rows then raises."""
+    torch.autograd.graph.increment_version(weight)
+    _changes[id(weight)] += 1
+
+
+def _with_changes(saved: Tensor) -> tuple[Tensor, int, int]:
+    return saved, id(saved), _changes[id(saved)]
+
+
+def _if_unchanged(packed: tuple[Tensor, int, int]) -> Tensor:
+    """Autograd checks no tensor that a hook has saved."""
+    saved, key, changes = packed
+    if _changes[key] != changes:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            "operation: the rows of a dynamic table"
+        )
+    return saved
+
+
+@never_compiled
+def _require_rows(memory: "weakref.ref[torch.UntypedStorage]", gradients: object) -> None:
+    if (alive := memory()) is not None and _has_lost_rows[alive]:
+        raise RuntimeError(
+            "a dynamic table has evicted an id whose row the gradient of a query or a sample "
+            "weight needs: run backward before the table's next call in training mode"
+        )
 
 
 def _alive(calls: list[_Call]) -> list[_Call]:

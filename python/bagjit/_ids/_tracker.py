@@ -95,7 +95,7 @@ class Tracker:
             replace_values(weight, moved)
         weight.grad = gradient
         _optimizers.follow(weight, moves, states)
-        self.training.follow(moves)
+        self.training.follow(weight, moves)
 
     def fit_loaded_optimizers(self, weight: Tensor) -> None:
         """After a checkpoint of another capacity. Training would do it too, at its first step."""

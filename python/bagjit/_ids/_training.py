@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bagjit._ids import _copies, _optimizers
-from bagjit._ids._gradients import PendingCalls, clear_gradient
+from bagjit._ids._gradients import PendingCalls, clear_gradient, note_changed_rows
 from bagjit._ids._moves import Moves
 from bagjit._ids._state import LiveState
 from bagjit._pytorch._torch_private import version_of
@@ -67,8 +67,15 @@ class Training:
         clear_gradient(weight, rows)
         self._reuse = None
         self.restart(weight, rows, False, None)
+        self._note_write(weight)
 
-    def follow(self, moves: Moves) -> None:
+    def _note_write(self, weight: Tensor) -> None:
+        note_changed_rows(weight)
+        if self.step_version is not None:  # this was no update
+            self.step_version = version_of(weight)
+
+    def follow(self, weight: Tensor, moves: Moves) -> None:
+        self._note_write(weight)
         self.pending.renumber(*moves.changed_rows())
         self.started = [rows[rows >= 0] for rows in map(moves.renumbered, self.started)]
         self._reuse = self.loaded = None

@@ -348,7 +348,8 @@ def _pool(
                 max_norm = cast(float, module.max_norm)
                 renorm(tables[at], indices, offsets, form, max_norm, module.norm_type)
     if IdMap in members.keys:
-        return saving_rows(lambda: pool(tables, lookups, dtype, choices)[0])
+        saved = lookups.indices, lookups.sample_weights
+        return saving_rows(*saved, lambda: pool(tables, lookups, dtype, choices)[0])
     return pool(tables, lookups, dtype, choices)[0]
 
 

@@ -178,7 +178,7 @@ class DynamicTable(SavesKeys):
         )
         call = translated([self], [self.id_map.capacity], call)
         if isinstance(self.id_map, IdMap) and torch.is_grad_enabled():
-            return saving_rows(lambda: pool([self.weight], call)[0])
+            return saving_rows(call.indices, weights, lambda: pool([self.weight], call)[0])
         return pool([self.weight], call)[0]
 
 

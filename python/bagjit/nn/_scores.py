@@ -73,7 +73,7 @@ def dot_of_dynamic(
             [table], [keys.capacity], Lookups(ids, bags, None, form, (feature,))
         )
         if isinstance(keys, IdMap) and torch.is_grad_enabled():
-            return saving_rows(dot, [weight], feature, rows, bags, form, queries)
+            return saving_rows(rows, queries, dot, [weight], feature, rows, bags, form, queries)
         return dot([weight], feature, rows, bags, form, queries)
 
     last = settings.get("include_last_offset", False)
