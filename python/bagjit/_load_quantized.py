@@ -6,6 +6,8 @@ from typing import TypeVar
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from bagjit._ids._data_parallel import MAP_BUFFER
+
 Model = TypeVar("Model", bound=Module)
 
 
@@ -33,8 +35,8 @@ def load_quantized(model: Model, state: Mapping[str, Tensor]) -> Model:
     left_out = {name: filled.pop(name, own[name]) for name in own.keys() - model.state_dict()}
     model.load_state_dict(filled, assign=True)
     for name, buffer in left_out.items():
-        if own[name].is_meta:
-            path, _, attribute = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
+        if attribute != MAP_BUFFER:  # a view of the `id_map`, which is loaded by now
             setattr(model.get_submodule(path), attribute, buffer)
     return model
 

@@ -80,3 +80,10 @@ def test_another_format_is_refused():
 def test_a_table_with_no_values_has_no_report():
     with pytest.raises(ValueError, match="meta device"):
         bagjit.quantize(torch.nn.Embedding(9, 32, device="meta"), report=print)
+
+
+def test_a_saved_buffer_replaces_one_that_has_values():
+    model, empty = saved_and_empty()
+    empty.shift = torch.zeros(32)  # as under accelerate's init_empty_weights
+    bagjit.load_quantized(empty, model.state_dict() | dict(model.named_buffers()))
+    assert_same(empty(IDS), model(IDS))
