@@ -21,6 +21,7 @@ MOMENTS = "first_moment", "second_moment"
 _TYPES = {"step": torch.int64, "low_half": torch.int16} | dict.fromkeys(MOMENTS, torch.float32)
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _FEWEST_BYTES_MAPPED = 1 << 20
+_RESIZE_STATE = "give each of its arrays the same rows, with zeros for new ones"
 
 
 def require_values(tensor: Tensor, name: str) -> None:
@@ -125,6 +126,20 @@ def lacking(
     return zeros(rule, parameter, names) if names else {}
 
 
+def check_sizes(
+    parameter: Tensor, state: Mapping[str, Tensor], arrays: Mapping[str, bool], group: Group
+) -> None:
+    for name, rowwise in arrays.items():
+        if state[name].numel() != (as_rows(parameter.shape)[0] if rowwise else parameter.numel()):
+            named = zip(group["params"], group.get("param_names", ()), strict=False)
+            subject = next((own for each, own in named if each is parameter), "a parameter")
+            raise RuntimeError(
+                f"{subject} has shape {list(parameter.shape)}, and its optimizer's {name} has "
+                f"{list(state[name].shape)}, from before it was resized: `del "
+                f"optimizer.state[parameter]` to start its state again, or {_RESIZE_STATE}"
+            )
+
+
 def _is_unused(state: Mapping[str, Tensor]) -> bool:
     for name, tensor in state.items():
         require_values(tensor, name)
@@ -172,9 +187,11 @@ def check_saved(rule: str, parameter: Tensor, saved: dict[str, Any]) -> None:
     expected = {name: shape for name, shape in shapes if name in always or name in saved}
     found = {name: tuple(torch.as_tensor(value).shape) for name, value in saved.items()}
     if found != expected:
+        columns = [{name: own[1:] for name, own in each.items()} for each in (found, expected)]
+        mend = f". If the table was resized since, drop its saved state, or {_RESIZE_STATE}"
         raise ValueError(
             f"the saved state of a parameter of shape {list(parameter.shape)} holds {found}: "
-            f"must hold {expected}"
+            f"must hold {expected}{mend if columns[0] == columns[1] else ''}"
         )
     if not 0 <= saved["step"] < 2**62:
         raise ValueError(f"the saved step = {float(saved['step']):g}: must be a count of steps")

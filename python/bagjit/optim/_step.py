@@ -38,6 +38,7 @@ class Step:
         state = state | _state.lacking(group["rule"], parameter, state, used)
         if "low_half" not in used:
             state.pop("low_half", None)  # they would belong to weights that move on
+        _state.check_sizes(parameter, state, used, group)
         return state
 
     def record_of(self, parameter: Tensor, gradient: Tensor) -> Record:
