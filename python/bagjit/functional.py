@@ -27,6 +27,8 @@ from bagjit._pytorch._arguments import (
     padding_of,
     plan_of_table,
     pooling_of,
+    require_bag_tensors,
+    require_tensor,
     unnest,
 )
 from bagjit._pytorch._handback import can_run, is_table, own_bags
@@ -71,6 +73,8 @@ def embedding_bag(
         if results := _C.pool(plan, (weight, input, offsets, per_sample_weights), attach):
             return results[0]
 
+    require_bag_tensors(input, offsets, per_sample_weights)
+    require_tensor("weight", weight)
     if type(input) is NestedTensor and input.ndim == 2:
         input, offsets, per_sample_weights = unnest(input, per_sample_weights)
         include_last_offset = True
@@ -129,6 +133,8 @@ def embedding(
         if results := _C.pool(plan, (weight, input, None, None), attach):
             return results[0]
 
+    require_tensor("input", input)
+    require_tensor("weight", weight)
     options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
     if type(input) is NestedTensor and jagged_dimension(input) == 1:
         jagged: Any = input
@@ -197,11 +203,12 @@ def embedding_dot(
         }
         given = input, weight, query, offsets
         return query.tracer.create_proxy("call_function", embedding_dot, given, options)
-    if max_norm is None and input is not None and not is_watched():
+    if max_norm is None and input is not None and isinstance(query, Tensor) and not is_watched():
         settings = include_last_offset, padding_idx, sparse, scale_grad_by_freq
         if (scores := dot_if_plain(input, weight, query, offsets, *settings)) is not None:
             return scores
 
+    require_tensor("weight", weight)
     has_kernels = is_table(weight, ValueError)
     padding = padding_of(padding_idx, weight.shape[0])
     feature = feature_of_floats(padding, sparse, scale_grad_by_freq)

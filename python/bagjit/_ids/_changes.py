@@ -13,6 +13,7 @@ from bagjit._ids import _optimizers
 from bagjit._ids._lock import changing
 from bagjit._ids._maps import IdMap, as_ids, as_int64, checked_capacity, keys_of
 from bagjit._ids._state import LiveState
+from bagjit._pytorch._arguments import require_tensor
 from bagjit._pytorch._interrupts import without_interruption
 
 # Every float table with a map, so that a change finds those that are tied.
@@ -55,13 +56,12 @@ def _change(table: Module, name: str) -> Iterator[tuple[IdMap, Tensor, LiveState
 
 
 def _flat(ids: Tensor) -> Tensor:
-    if not isinstance(ids, Tensor):
-        raise TypeError(f"ids is a {type(ids).__name__}: must be a tensor")
     return as_ids(ids).reshape(-1).contiguous()
 
 
 def assign(table: Module, ids: Tensor, vectors: Tensor, padding: int | None) -> None:
     flat = _flat(ids)
+    require_tensor("vectors", vectors)
     with _change(table, "assign") as (keys, weight, state):
         shape = [*ids.shape, weight.shape[1]]
         if list(vectors.shape) != shape or not vectors.is_floating_point():

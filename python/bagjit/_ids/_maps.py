@@ -14,6 +14,7 @@ from bagjit._ids._lock import changing
 from bagjit._ids._state import Rules, new_state, own_copy
 from bagjit._ids._tracker import Tracker
 from bagjit._plan import Form
+from bagjit._pytorch._arguments import require_tensor
 
 _NOT_PICKLED = {"_tracker", "_seed_tensor", "_written_seed"}
 _ONLY_PICKLED = {"_handle", "_was_blank", "_step_version", "_started"}  # the last two by 0.2.0
@@ -58,6 +59,7 @@ def as_int64(number: int, name: str) -> int:
 
 
 def as_ids(ids: Tensor) -> Tensor:
+    require_tensor("ids", ids)
     if ids.dtype in (torch.int64, torch.int32):
         return ids
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:

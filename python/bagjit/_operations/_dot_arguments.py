@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bagjit._plan import Form
-from bagjit._pytorch._arguments import form_of, unnest
+from bagjit._pytorch._arguments import form_of, require_tensor, unnest
 from bagjit._pytorch._torch_private import NestedTensor, known_lengths
 
 # Takes the indices, the bags, their form and a matrix of queries.
@@ -23,6 +23,9 @@ def over_queries(
     include_last_offset: bool,
 ) -> Tensor:
     """Checks every shape, and then calls `score` with the queries as one matrix."""
+    require_tensor("input", input, True)
+    require_tensor("query", query)
+    require_tensor("offsets", offsets, True)
     if not query.is_floating_point():
         raise TypeError(f"query has type {query.dtype}: must be a float type")
     if query.ndim == 0 or query.shape[-1] != width:

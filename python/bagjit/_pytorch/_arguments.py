@@ -28,6 +28,23 @@ class BadIndexError(IndexError, RuntimeError):
     """PyTorch raises the first of these for `embedding`, and the second for `embedding_bag`."""
 
 
+def require_tensor(name: str, given: object, or_none: bool = False) -> None:
+    """It may be anything that stands for a tensor, such as a tracer's proxy."""
+    if isinstance(given, Tensor) or (or_none and given is None):
+        return
+    if not hasattr(type(given), "__torch_function__"):
+        found = "None" if given is None else f"a {type(given).__name__}"
+        has_numbers = isinstance(given, int | float | list | tuple) or hasattr(given, "__array__")
+        mend = ", so pass it through torch.as_tensor" if has_numbers else ""
+        raise TypeError(f"{name} is {found}: must be a tensor{mend}")
+
+
+def require_bag_tensors(input: object, offsets: object, sample_weights: object) -> None:
+    require_tensor("input", input)
+    require_tensor("offsets", offsets, True)
+    require_tensor("per_sample_weights", sample_weights, True)
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def plan_of_table(
     mode: str | EllipsisType,

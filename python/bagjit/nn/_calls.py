@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bagjit._plan import NO_POOLING, Feature, Form, Lookups
-from bagjit._pytorch._arguments import check_sample_weights, form_of, pooling_of, unnest
+from bagjit._pytorch._arguments import check_sample_weights, form_of, pooling_of, require_bag_tensors, unnest
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 UNPOOLED = "none"  # the mode of a table with no bags
@@ -20,6 +20,7 @@ def lookups_of_table(
     weights: Tensor | None,
     include_last_offset: bool,
 ) -> Lookups:
+    require_bag_tensors(input, offsets, weights)
     if feature.pooling == NO_POOLING:
         return Lookups(input, None, None, Form.FIXED, (feature,))
     if type(input) is NestedTensor:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional as pytorch
 
 from bagjit._plan import SUM, Feature, Form, Lookups
-from bagjit._pytorch._arguments import check_sample_weights
+from bagjit._pytorch._arguments import check_sample_weights, require_tensor
 from bagjit._pytorch._handback import can_run
-from bagjit.nn._shared import flat_choices, joined_choices, largest
+from bagjit.nn._shared import flat_choices, joined_choices, largest, place
 
 # Indices, offsets, lengths and sample weights.
 Flat = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -30,6 +30,7 @@ def lookups_of(
 ) -> Lookups:
     bags = bags_of(indices, offsets, lengths, len(features))
     if weights is not None:
+        require_tensor("per_sample_weights", weights)
         poolings = [feature.pooling for feature in features]
         check_sample_weights(weights, indices, SUM if SUM in poolings else poolings[0])
     form = Form.LENGTHS if offsets is None else Form.OFFSETS
@@ -56,6 +57,8 @@ def flattened(
     """
     if isinstance(indices, list | tuple):
         return _joined(indices, offsets, lengths, weights, poolings, last_offsets, shared)
+    require_tensor("indices", indices)
+    require_tensor("per_sample_weights", weights, True)
     choices = None if shared is None else flat_choices(shared, len(poolings))
     return _from_one_tensor(indices, offsets, lengths, weights, len(poolings)), choices
 
@@ -161,9 +164,10 @@ def _joined(
     is_eager = can_run(bounds) and not torch.compiler.is_compiling()
     if is_eager and not sound.all():
         position = sound.tolist().index(False)
+        at = place(position, len(indices))
         raise RuntimeError(
-            f"{name}[{position}]: its bags must start at 0, never run backwards, and end within "
-            f"the {sizes[position]} of indices[{position}]"
+            f"{name}{at}: its bags must start at 0, never run backwards, and end within "
+            f"the {sizes[position]} of indices{at}"
         )
     may_have_more = any(
         b is not None and f != Form.STARTS for b, f in zip(bags, forms, strict=True)
@@ -197,8 +201,11 @@ def _counts_of_bags(
 ) -> list[int]:
     counts: list[int] = []
     for position, (own, own_bags, form) in enumerate(zip(indices, bags, forms, strict=True)):
+        at = place(position, len(indices))
+        require_tensor(f"indices{at}", own)
+        require_tensor(f"{name}{at}", own_bags, True)
         if not isinstance(own, Tensor) or own.is_nested:
-            raise TypeError(f"indices[{position}]: must be a tensor that is not nested")
+            raise TypeError(f"indices{at}: must be a tensor that is not nested")
         _require_integers(own, own_bags)
         if own_bags is None and own.ndim in (1, 2):
             samples = own.shape[0]
@@ -206,8 +213,8 @@ def _counts_of_bags(
             samples = own_bags.shape[0] - int(form == Form.OFFSETS)
         else:
             raise ValueError(
-                f"indices[{position}] has {own.ndim} dimensions: must have 1 or 2, or 1 with "
-                f"{name}[{position}] of 1"
+                f"indices{at} has {own.ndim} dimensions: must have 1 or 2, or 1 with "
+                f"{name}{at} of 1"
             )
         counts.append(samples)
         if (are_equal and samples != counts[0]) or samples < 0:
@@ -243,6 +250,8 @@ def _joined_weights(
     given = [own for own in weights if own is not None]
     if not given:
         return None
+    for position, own in enumerate(weights):
+        require_tensor(f"per_sample_weights{place(position, len(weights))}", own, True)
     pieces = []
     for own, own_indices, pooling in zip(weights, indices, poolings, strict=True):
         if own is None:

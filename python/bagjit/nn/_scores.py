@@ -12,6 +12,7 @@ from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._dot import dot
 from bagjit._operations._dot_arguments import over_queries
 from bagjit._plan import SUM, Feature, Lookups, append
+from bagjit._pytorch._arguments import require_tensor
 from bagjit._pytorch._handback import can_run
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import never_compiled
@@ -99,6 +100,7 @@ def dot_of_quantized(
             indices, bags, *_ = translated([table], [table.num_embeddings], call)
         return dot(tables, feature, indices, bags, form, queries)
 
+    require_tensor("query", query)
     _require_plain(query)
     return over_queries(score, width, input, query, offsets, table.include_last_offset)
 
