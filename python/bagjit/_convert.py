@@ -13,6 +13,7 @@ from bagjit._operations import _siblings
 from bagjit.nn._drop_in import was_built_as_ours
 from bagjit.nn._dynamic import DynamicTable
 from bagjit.nn._quantized import QuantizedTable
+from bagjit.nn._table_names import name_table
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -51,8 +52,12 @@ def convert(model: Model, *, on_skip: Callable[[str, str], object] | None = None
         elif _torchrec.class_of(module) is not None:
             _torchrec.convert(module)
             converted += 1
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    _siblings.join(tables)
+    tables = {
+        n: m for n, m in model.named_modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    }
+    for name, table in tables.items():
+        name_table(table, name)
+    _siblings.join(list(tables.values()))
     if not converted and (skipped or not ours):
         why = "it has no Embedding, EmbeddingBag, LayerNorm or RMSNorm"
         if skipped:
@@ -71,6 +76,8 @@ def revert(model: Model, *, everything: bool = False) -> Model:
     """
     for module in model.modules():
         _siblings.leave(module)
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            name_table(module, "")
         if _torchrec.is_converted(module) and not _torchrec.is_sharded(module):
             _torchrec.revert(module)
         if everything or not was_built_as_ours(module):

@@ -27,6 +27,7 @@ from bagjit.nn._float_source import served_weight
 from bagjit.nn._members import has_bags
 from bagjit.nn._plain import has_own_forward
 from bagjit.nn._quantized import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedTable
+from bagjit.nn._table_names import name_table
 
 Model = TypeVar("Model", bound=Module)
 _VALUES_COMPARED_AT_ONCE = 1 << 20
@@ -100,6 +101,7 @@ def quantize(
 
     result: Any = model
     for table, replacement in replacements.items():
+        name_table(replacement, tables[table][0])
         for path in tables[table]:
             if path:
                 model.set_submodule(path, replacement)

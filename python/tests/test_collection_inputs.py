@@ -141,7 +141,7 @@ BAD_CALLS = {
     "offsets is a list: must be a tensor": [torch.tensor([0]), tensors([0], [0])],
     "feature 1 has 2 bags: must have 1": [tensors([0], [0, 1])],
     r"indices\[1\] has 3 dimensions": [tensors([0], [[[0]]])],
-    r"indices\[1\]: must be a tensor": [tensors([0], None)],
+    r"indices\[1\] is None: must be a tensor": [tensors([0], None)],
     r"offsets\[0\]: its bags": [tensors([0, 1], [0, 1]), tensors([0, 3], [0, 1])],
     r"offsets\[1\]: its bags must start": [tensors([0, 1], [0, 1]), tensors([0, 1], [1, 1])],
     "must be integers": [tensors([0], [True])],

@@ -17,8 +17,9 @@ from torch import tensor
 import bagjit
 from bagjit import serving
 from bagjit.nn import DynamicEmbeddingBag, EmbeddingBag, EmbeddingBagCollection
+from bagjit.nn._by_feature import Inputs
 from bagjit.serving._contents import Choices, Selection, contents_of
-from bagjit.serving._inputs import Inputs, weights_by_position
+from bagjit.serving._position_weights import weights_by_position
 from bagjit.serving._save import write
 
 RANKER = ROOT / "test/fixtures/models/ranker.safetensors"
@@ -116,7 +117,7 @@ def test_position_weights_a_default_row_and_a_sequence_give_the_servers_results(
         loaded(inputs, shared={"history": True})
     with pytest.raises(ValueError, match="feature 'by position': a bag has 4 lookups"):
         loaded(inputs | {"by position": rows[None]})
-    with pytest.raises(RuntimeError, match="offsets: the bags must start at 0"):
+    with pytest.raises(RuntimeError, match="'by position': offsets: its bags must start"):
         loaded(flat, tensor([0, 3, 2, 7, 8, 10, 11]))
     serving.save("again", loaded)
     assert Path("again").read_bytes() == RANKER.read_bytes()

@@ -67,6 +67,12 @@ def as_ids(ids: Tensor) -> Tensor:
     return ids.view(torch.int64) if ids.dtype == torch.uint64 else ids.long()
 
 
+def signed(ids: Any) -> Any:
+    """PyTorch can neither join nor compare its wider unsigned types."""
+    is_wide = isinstance(ids, Tensor) and ids.dtype in (torch.uint16, torch.uint32, torch.uint64)
+    return as_ids(ids) if is_wide else ids
+
+
 def hash_settings(rows: int, padding_id: int | None) -> list[int]:
     """One feature's part in `bagjit::hash_ids`."""
     return [rows, 0, 0] if padding_id is None else [rows, 1, as_int64(padding_id, "padding_idx")]

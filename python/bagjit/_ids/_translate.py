@@ -243,7 +243,7 @@ def _with_fewer_rows_in_step(
             rows = _translate(uses, checked, lookups, True, only_checks)
         except _C.TooLarge as error:
             advice = ". If no update will follow those calls, call the table's id_map.end_step()"
-            raise RuntimeError(f"{error}{advice if _have_ids_in_step(uses) else ''}") from None
+            raise _C.TooLarge(f"{error}{advice if _have_ids_in_step(uses) else ''}") from None
         if not only_checks:
             undo.pop_all()
     return rows

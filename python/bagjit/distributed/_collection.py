@@ -29,6 +29,7 @@ from bagjit.nn._collection import Arrays
 from bagjit.nn._layouts import NO_LIMIT, lookups_of
 from bagjit.nn._names import in_order
 from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
+from bagjit.nn._table_names import FAULTS
 
 
 class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
@@ -139,9 +140,13 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             given = [indices, offsets, lengths, per_sample_weights]
             if isinstance(indices, dict):
                 given = in_order(self.feature_names, indices, offsets, lengths, per_sample_weights)
-            flat, _ = self._flat(given[0], given[1], given[2], given[3], skipped)
-            with torch.no_grad():
-                return self._split(lookups_of(*flat, self._features())), flat[3]
+            try:
+                flat, _ = self._flat(given[0], given[1], given[2], given[3], skipped)
+                with torch.no_grad():
+                    return self._split(lookups_of(*flat, self._features())), flat[3]
+            except FAULTS as error:
+                self._blame(error, *given, None)
+                raise
 
         output: Tensor = self._run(split_batch)
         return output

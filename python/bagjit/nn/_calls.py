@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from bagjit._plan import NO_POOLING, Feature, Form, Lookups
-from bagjit._pytorch._arguments import check_sample_weights, form_of, pooling_of, require_bag_tensors, unnest
+from bagjit._pytorch._arguments import (
+    check_sample_weights,
+    form_of,
+    pooling_of,
+    require_bag_tensors,
+    unnest,
+)
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 UNPOOLED = "none"  # the mode of a table with no bags

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from bagjit import _C, functional
 from bagjit._extension._native import is_watched
 from bagjit._ids._gradients import saving_rows
-from bagjit._ids._maps import IdMap, as_ids, keys_of
+from bagjit._ids._maps import IdMap, keys_of, signed
 from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._checks import after_checks, check_lookups, renorm
 from bagjit._operations._pool import attach, pool
@@ -19,6 +19,7 @@ from bagjit._plan import SUM, Block, Feature, Form, Lookups, Plan, encode, input
 from bagjit._pytorch._handback import FLOATS, can_run, features_apart, with_guarded_bags
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import forward_pre_hooks, has_global_hooks
+from bagjit.nn._blame import blame
 from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
 from bagjit.nn._members import (
     MEMBERS,
@@ -38,6 +39,7 @@ from bagjit.nn._names import in_order, named_features, table_list
 from bagjit.nn._onnx import held_in_onnx, is_one_node
 from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
 from bagjit.nn._shared import Shared, add_choices
+from bagjit.nn._table_names import FAULTS
 
 torch.fx.wrap("promoted")
 
@@ -49,8 +51,9 @@ class EmbeddingBagCollection(torch.nn.Module):
     """Pools several features in one call, and puts their outputs side by side.
 
     `tables` and `features` may be dictionaries by names. The `state_dict` and a model file keep the
-    names, and a call may then give dictionaries by the features' names. A table that has a hook or
-    its own `forward` is called, and the features are then pooled one at a time.
+    names, and a call may then give dictionaries by the features' names. An error in one feature's
+    arrays has its name too. A table that has a hook or its own `forward` is called, and the
+    features are then pooled one at a time.
 
     Args:
         tables: EmbeddingBags or Embeddings, ours or PyTorch's, quantized or dynamic, each with its
@@ -138,18 +141,38 @@ class EmbeddingBagCollection(torch.nn.Module):
                     skipped.add_(count)
                 return results[0]
 
+        given = indices, offsets, lengths, per_sample_weights
+        try:
+            return self._with_checks(known, given, skipped, shared)
+        except FAULTS as error:
+            self._blame(error, *given, shared)
+            raise
+
+    def _blame(self, error: Exception, *given: Any) -> None:
+        if self.feature_names is not None and not torch.compiler.is_compiling():
+            modules = list(self._members)
+            own = [modules[position] for position in self.features]
+            limits = [NO_LIMIT if self.skip_bad_indices else self._limit_of(each) for each in own]
+            blame(error, self.feature_names, own, limits, *given)
+
+    def _with_checks(
+        self,
+        known: tuple[Members, Sequence[Tensor]] | None,
+        given: tuple[Any, Any, Any, Any],
+        skipped: Tensor | None,
+        shared: Shared | None,
+    ) -> Tensor:
         modules = list(self._members)
         is_keyed = bool(known[0].keys) if known else any(keys_of(module) for module in modules)
         if is_keyed:
-            require_eager_or_compiled(indices)
+            require_eager_or_compiled(given[0])
         if not torch.compiler.is_compiling():
-            for given in indices, offsets, lengths, per_sample_weights, shared:
-                _C.require_values(*given if isinstance(given, list | tuple) else [given])
-        flat, choices = self._flat(indices, offsets, lengths, per_sample_weights, skipped, shared)
+            for arrays in *given, shared:
+                _C.require_values(*arrays if isinstance(arrays, list | tuple) else [arrays])
+        flat, choices = self._flat(*given, skipped, shared)
         known = (known or members_of(modules)) if can_run(*flat, choices) else None
         if known is None or not can_run(*known[1]):
             if choices is None and is_one_node(modules):
-                given = indices, offsets, lengths, per_sample_weights
                 dtype = self.output_dtype or promoted([dtype_of(m, table_of(m)) for m in modules])
                 own = [modules[position] for position in self.features]
                 return held_in_onnx(own, flat if self.skip_bad_indices else given, dtype)
@@ -247,7 +270,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         """The input in the flat layout, without the indices that are skipped, and its choices."""
         if any(keys_of(table) for table in self._members):
             is_list = isinstance(indices, list | tuple)
-            indices = [_signed(own) for own in indices] if is_list else _signed(indices)
+            indices = [signed(own) for own in indices] if is_list else signed(indices)
         is_ready = skipped is None and shared is None and not self.skip_bad_indices
         if is_ready and is_flat(indices, offsets, lengths):
             return (indices, offsets, lengths, weights), None
@@ -369,12 +392,6 @@ def _require_room(modules: list[Member], lookups: Lookups) -> None:
         return
     if can_run(*map(table_of, modules)):
         translated(modules, [rows_of(module) for module in modules], lookups, only_checks=True)
-
-
-def _signed(ids: Any) -> Any:
-    """PyTorch can neither join nor compare its wider unsigned types."""
-    is_wide = isinstance(ids, Tensor) and ids.dtype in (torch.uint16, torch.uint32, torch.uint64)
-    return as_ids(ids) if is_wide else ids
 
 
 def _check_counter(skipped: object, skips: bool) -> None:

@@ -16,6 +16,7 @@ from bagjit._operations._siblings import look_up
 from bagjit._pytorch import _captured
 from bagjit.nn._plain import known_forwards
 from bagjit.nn._scores import dot_of_plain
+from bagjit.nn._table_names import call_for
 
 _Class = TypeVar("_Class")
 
@@ -79,7 +80,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         )
         if torch.jit.is_scripting():
             return _captured.embedding_bag(*arguments)
-        return functional.embedding_bag(*arguments)
+        return call_for(self, functional.embedding_bag, *arguments)
 
     def dot(self, input: Tensor | None, query: Tensor, offsets: Tensor | None = None) -> Tensor:
         """`bagjit.functional.embedding_dot` with this table's rows and settings. It runs no hooks.
@@ -89,7 +90,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             query: [..., D], or [B, D] for B bags. The scores have its type.
             offsets: Where each query's indices start, if `input` is flat.
         """
-        return dot_of_plain(self, input, query, offsets)
+        return call_for(self, dot_of_plain, self, input, query, offsets)
 
 
 @_drop_in
@@ -116,7 +117,7 @@ class Embedding(torch.nn.Embedding):
         )
         if torch.jit.is_scripting():
             return pytorch.embedding(*arguments)
-        return functional.embedding(*arguments)
+        return call_for(self, functional.embedding, *arguments)
 
     def dot(self, input: Tensor | None, query: Tensor, offsets: Tensor | None = None) -> Tensor:
         """`bagjit.functional.embedding_dot` with this table's rows and settings. It runs no hooks.
@@ -126,7 +127,7 @@ class Embedding(torch.nn.Embedding):
             query: [..., D], or [B, D] for B bags. The scores have its type.
             offsets: Where each query's indices start, if `input` is flat.
         """
-        return dot_of_plain(self, input, query, offsets)
+        return call_for(self, dot_of_plain, self, input, query, offsets)
 
 
 @_drop_in

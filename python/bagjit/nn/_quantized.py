@@ -40,6 +40,7 @@ from bagjit.nn._quantized_layout import (
     settings_of,
 )
 from bagjit.nn._scores import dot_of_quantized
+from bagjit.nn._table_names import call_for
 from bagjit.nn._tied_scales import note_table, tables_holding
 
 Self = TypeVar("Self", bound="QuantizedTable")
@@ -232,7 +233,7 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
             query: [..., D], or [B, D] for B bags. The scores have its type.
             offsets: Where each query's indices start, if `input` is flat.
         """
-        return dot_of_quantized(self, input, query, offsets)
+        return call_for(self, dot_of_quantized, self, input, query, offsets)
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         settings = (
@@ -249,9 +250,8 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
             )
         if keys_of(self) is None:
             own = self._buffers
-            return pool_or_record(
-                input, offsets, weights, own["weight"], own["row_map"], own["layout"], *settings
-            )
+            tensors = input, offsets, weights, own["weight"], own["row_map"], own["layout"]
+            return call_for(self, pool_or_record, *tensors, *settings)
         if self.mode == UNPOOLED:
             return over_values(self._look_up_ids, input)
         return self._look_up_ids(input, offsets, weights)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from bagjit._plan import SUM
+from bagjit.nn._by_feature import by_feature
 from bagjit.nn._layouts import bags_of, flattened
-from bagjit.serving._inputs import by_feature
 from bagjit.serving._loaded import FeatureInfo
 
 
@@ -41,7 +41,7 @@ class Interface(NamedTuple):
             flat, samples = self._joined(pooled, *given)
             return Request((flat,), samples, {})
 
-        apart = by_feature(count, *given)
+        apart = by_feature([each.name for each in self.features], *given)
         shared = apart.shared
         shapes = {f: apart.indices[f].shape for f in range(count) if f not in pooled}
         if shared is not None and any(
@@ -88,7 +88,7 @@ class Interface(NamedTuple):
     def _split(self, chosen: list[int], flat: Input) -> list[Input]:
         if not self.pools:
             return [Input(own) for own in flat.indices.view(len(chosen), -1)]
-        apart = by_feature(len(chosen), *flat[:4], None)
+        apart = by_feature([self.features[f].name for f in chosen], *flat[:4], None)
         assert apart.lengths is not None
         return [
             Input(

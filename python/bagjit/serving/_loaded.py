@@ -1,20 +1,21 @@
 """The module that an opened model file is."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from bagjit._C import require_values
+from bagjit.nn._by_feature import Inputs, by_feature
 from bagjit.nn._collection import Arrays, EmbeddingBagCollection
 from bagjit.nn._members import takes_last_offset
 from bagjit.nn._names import in_order
 from bagjit.nn._plain import known_forwards
 from bagjit.nn._shared import Shared
-from bagjit.serving._inputs import Inputs, by_feature, weights_by_position
+from bagjit.nn._table_names import FAULTS, reword
+from bagjit.serving._position_weights import weights_by_position
 
-_FAULTS = IndexError, RuntimeError, TypeError, ValueError
+_Result = TypeVar("_Result")
 
 
 class FeatureInfo(NamedTuple):
@@ -91,17 +92,24 @@ class LoadedModel(EmbeddingBagCollection):
         given: tuple[Any, ...] = indices, offsets, lengths, per_sample_weights, shared
         if isinstance(indices, dict):
             given = tuple(in_order(self.feature_names, *given))
-        if self._sequences or self._position_weights:
-            return self._named(self._by_feature(*given), skipped)
-        if self._unweighted and per_sample_weights is not None:
-            return self._named(self._by_feature(*given), skipped)
-        try:
+        is_unweighted = self._unweighted and per_sample_weights is not None
+        if not (self._sequences or self._position_weights or is_unweighted):
             return super().forward(
                 given[0], given[1], given[3], lengths=given[2], skipped=skipped, shared=given[4]
             )
-        except _FAULTS:
-            if not torch.compiler.is_compiling() and not self.training:
-                self._blame_if_readable(*given)
+        inputs = by_feature(self.feature_names, *given)
+        chosen = [f for f in range(len(self.features)) if f not in self._sequences]
+        pooled = self._pooled(inputs, chosen, skipped)
+        if not self._sequences:
+            return pooled
+        names = self.feature_names
+        return pooled, {names[f]: self._named(self._rows, inputs, f) for f in self._sequences}
+
+    def _named(self, work: Callable[[Inputs, int], _Result], inputs: Inputs, f: int) -> _Result:
+        try:
+            return work(inputs, f)
+        except FAULTS as error:
+            reword(error, f"feature {self.feature_names[f]!r}: ")
             raise
 
     @property
@@ -128,64 +136,18 @@ class LoadedModel(EmbeddingBagCollection):
         """They are no buffers, since a cast of the tables must leave them in fp32."""
         return {f"{prefix}position_weights_{f}": own for f, own in self._position_weights.items()}
 
-    def _by_feature(self, *given: Any) -> Inputs:
-        return by_feature(len(self.features), *given)
-
-    def _blame_if_readable(self, *given: Any) -> None:
-        try:
-            for arrays in given:
-                require_values(*arrays if isinstance(arrays, list | tuple) else [arrays])
-            inputs = self._by_feature(*given)
-        except _FAULTS:
-            return
-        self._blame(inputs)
-
-    def _named(
-        self, inputs: Inputs, skipped: Tensor | None
-    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
-        everything = range(len(self.features))
-        try:
-            pooled = self._pooled(
-                inputs, [f for f in everything if f not in self._sequences], skipped
-            )
-            if not self._sequences:
-                return pooled
-            return pooled, {self.feature_names[f]: self._rows(inputs, f) for f in self._sequences}
-        except _FAULTS:
-            if not torch.compiler.is_compiling() and not self.training:
-                self._blame(inputs)
-            raise
-
-    def _blame(self, inputs: Inputs) -> None:
-        """Runs each feature alone, and raises the first one's error under its name."""
-        first: tuple[str, int] | None = None
-        for f, name in enumerate(self.feature_names):
-            try:
-                output = (
-                    self._rows(inputs, f) if f in self._sequences else self._pooled(inputs, [f])
-                )
-            except _FAULTS as error:
-                raise type(error)(f"feature {name!r}: {error}") from None
-            is_for_all = inputs.shared is not None and inputs.shared[f] is True
-            if f not in self._sequences and not is_for_all:
-                first = first or (name, len(output))
-                if len(output) != first[1]:
-                    raise ValueError(
-                        f"feature {name!r} has {len(output)} bags: must have {first[1]}, "
-                        f"as feature {first[0]!r} has"
-                    ) from None
-
-    def _pooled(self, inputs: Inputs, chosen: list[int], skipped: Tensor | None = None) -> Tensor:
+    def _pooled(self, inputs: Inputs, chosen: list[int], skipped: Tensor | None) -> Tensor:
         if not chosen:
             return torch.empty(0, 0, dtype=self.output_dtype, device="cpu")
         indices, offsets, lengths, _, shared = (
             None if arrays is None else [arrays[f] for f in chosen] for arrays in inputs
         )
-        weights = [self._weights(inputs, f) for f in chosen]
+        weights = [self._named(self._weights, inputs, f) for f in chosen]
         some: Any = self
         if len(chosen) != len(self.features):
             some = object.__new__(EmbeddingBagCollection)
             vars(some).update(vars(self), features=tuple(self.features[f] for f in chosen))
+            some.feature_names = tuple(self.feature_names[f] for f in chosen)
         pool: Any = EmbeddingBagCollection.forward
         output: Tensor = pool(
             some, indices, offsets, weights, lengths=lengths, skipped=skipped, shared=shared

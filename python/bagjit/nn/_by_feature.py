@@ -1,15 +1,18 @@
-"""A call's arrays with an entry for each feature, for a loaded model that treats some apart."""
+"""A collection's arrays with an entry for each feature, from any of its layouts."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as pytorch
 
 from bagjit._plan import SUM
-from bagjit._pytorch._arguments import check_sample_weights
+from bagjit._pytorch._arguments import check_sample_weights, require_tensor
 from bagjit.nn._shared import flat_choices
+
+
+class BadBagsError(RuntimeError):
+    """In flat offsets or lengths. It names the first feature that they fail."""
 
 
 class Inputs(NamedTuple):
@@ -21,9 +24,9 @@ class Inputs(NamedTuple):
 
 
 def by_feature(
-    count: int, indices: Any, offsets: Any, lengths: Any, weights: Any, shared: Any
+    names: Sequence[str], indices: Any, offsets: Any, lengths: Any, weights: Any, shared: Any
 ) -> Inputs:
-    """From any layout of a collection of `count` features."""
+    count = len(names)
     if offsets is not None and lengths is not None:
         raise ValueError("give either offsets or lengths")
     if isinstance(indices, list | tuple):
@@ -34,6 +37,7 @@ def by_feature(
             ):
                 raise ValueError(f"{name}: must be a list of {count}, with one for each feature")
         return inputs
+    require_tensor("indices", indices)
     if not all(each is None or isinstance(each, Tensor) for each in (offsets, lengths, weights)):
         raise TypeError("offsets, lengths and per_sample_weights: must be tensors, as indices is")
     if weights is not None:
@@ -47,7 +51,7 @@ def by_feature(
             )
         columns = None if weights is None else weights.unbind(1)
         return Inputs(indices.unbind(1), None, None, columns, choices)
-    own_lengths = _lengths_by_feature(count, indices, offsets, lengths)
+    own_lengths = _lengths_by_feature(names, indices, offsets, lengths)
     sizes = own_lengths.sum(1).tolist()
     return Inputs(
         indices[: sum(sizes)].split(sizes),
@@ -58,7 +62,10 @@ def by_feature(
     )
 
 
-def _lengths_by_feature(count: int, indices: Tensor, offsets: Any, lengths: Any) -> Tensor:
+def _lengths_by_feature(
+    names: Sequence[str], indices: Tensor, offsets: Any, lengths: Any
+) -> Tensor:
+    count = len(names)
     name, bags = ("lengths", lengths) if offsets is None else ("offsets", offsets)
     extra = int(offsets is not None)
     if indices.ndim != 1 or bags.ndim != 1 or len(bags) < extra or (len(bags) - extra) % count:
@@ -69,39 +76,12 @@ def _lengths_by_feature(count: int, indices: Tensor, offsets: Any, lengths: Any)
     if bags.is_floating_point() or bags.dtype == torch.bool:
         raise RuntimeError(f"indices and bags must be integers, not {bags.dtype}")
     own: Tensor = bags.long() if offsets is None else bags.long().diff()
-    is_outside = ((own < 0) | (own > len(indices))).any() or own.sum() > len(indices)
-    if is_outside or (extra and bags[0] != 0):
-        raise RuntimeError(
-            f"{name}: the bags must start at 0, never run backwards, and end within the "
-            f"{len(indices)} indices"
+    is_bad = (own < 0) | (own > len(indices)) | (own.cumsum(0) > len(indices))
+    starts_late = extra and bags[0] != 0
+    if starts_late or is_bad.any():
+        feature = 0 if starts_late else int(is_bad.nonzero()[0]) // (len(own) // count)
+        raise BadBagsError(
+            f"feature {names[feature]!r}: {name}: its bags must start at 0, never run backwards, "
+            f"and end within the {len(indices)} indices"
         )
     return own.view(count, len(own) // count)
-
-
-def weights_by_position(weights: Tensor, inputs: Inputs, f: int, has_last_offset: bool) -> Tensor:
-    """The weight of each of a feature's lookups. The collection refuses bags that are not sound."""
-    indices = inputs.indices[f]
-    offsets, lengths = (None if each is None else each[f] for each in inputs[1:3])
-    if offsets is None and lengths is None:
-        length = indices.shape[1] if indices.ndim == 2 else 1
-        _require_weights(weights, length)
-        return weights[:length].expand(indices.shape)
-    if offsets is None:
-        assert lengths is not None
-        bounds = pytorch.pad(lengths.cumsum(0), (1, 0))
-    else:
-        bounds = pytorch.pad(offsets.long(), (0, int(not has_last_offset)), value=len(indices))
-    if len(bounds) < 2:
-        return weights[:1].expand(indices.shape)
-    _require_weights(weights, int(bounds.diff().max()))
-    places = torch.arange(len(indices), device=indices.device)
-    starts = bounds[torch.searchsorted(bounds, places, right=True) - 1]
-    # A trace has lost the check above, and fails here instead. Indices after the bags take any.
-    return weights[torch.where(places < bounds[-1], places - starts, 0).clamp(min=0)]
-
-
-def _require_weights(weights: Tensor, longest: int) -> None:
-    if longest > len(weights):
-        raise ValueError(
-            f"a bag has {longest} lookups: must have at most {len(weights)}, its position weights"
-        )
