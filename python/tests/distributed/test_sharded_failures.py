@@ -31,7 +31,7 @@ BAD = [
         r"indices\[0\] = 4294967297",
     ),
     ({"indices": torch.zeros(5)}, Exception, "indices"),
-    ({"indices": None}, RuntimeError, "NoneType"),
+    ({"indices": None}, TypeError, "indices is None: must be a tensor"),
     ({"offsets": torch.tensor([0, 3, 1, 3, 4, 5])}, RuntimeError, r"offsets\[2\] = 1"),
     ({"offsets": torch.tensor([0, 1, 2, 3, 4, 6])}, RuntimeError, r"offsets\[5\] = 6"),
     ({"offsets": torch.arange(5)}, ValueError, "offsets has 5 elements"),
