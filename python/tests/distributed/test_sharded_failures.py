@@ -117,7 +117,7 @@ def fail_while_pooling():
     sharded = shard(plain, workloads.MIXED)
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == 1:
-            patch.setattr(bagjit.distributed._serving, "pool", no_memory)
+            patch.setattr(bagjit.distributed._serving, "run", no_memory)
         with pytest.raises(RuntimeError, match="rank 1: no memory"):
             sharded(**GOOD)
     torch.testing.assert_close(sharded(**GOOD), plain(**GOOD))
