@@ -220,12 +220,25 @@ def test_a_backward_pass_after_a_resize_is_right_or_refused(name):
 
 def test_activation_checkpointing_repeats_a_call_with_its_moved_rows():
     run, expected = build(4), build(4)
-    loss = checkpoint(lambda ids: run[0](ids).square().sum(), IDS[:3], use_reentrant=False)
-    run[0].remove(IDS[:1])
+    for table, _ in run, expected:
+        table.assign(IDS[:1], torch.ones(1, 4))
+    loss = checkpoint(lambda ids: run[0](ids).square().sum(), IDS[1:3], use_reentrant=False)
+    for table, _ in run, expected:
+        table.remove(IDS[:1])
     loss.backward()
     run[1].step()
     train(*expected, [1, 2])
     assert_same(vectors(run[0]), vectors(expected[0]))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("change", ["remove", "assign"])
+def test_activation_checkpointing_refuses_to_repeat_a_call_whose_row_is_gone(change, reentrant):
+    table, scale = build(4)[0], torch.ones((), requires_grad=True)
+    loss = checkpoint(lambda x: (table(IDS[:3]) * x).sum(), scale, use_reentrant=reentrant)
+    table.remove(IDS[:1]) if change == "remove" else table.assign(IDS[:1], torch.ones(1, 4))
+    with pytest.raises(RuntimeError, match="removed or assigned"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("remake", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])

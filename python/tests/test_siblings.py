@@ -417,3 +417,13 @@ def test_compiled_autograd(fused, unused):
     torch.compiler.reset()
     compare([plain, compiled, compiled, compiled, plain], 0, fused)
     torch.compiler.reset()
+
+
+def test_an_unused_table_does_not_run_its_hooks_for_after_a_gradient():
+    model, called = warmed(bagjit.convert(Fields())), []
+    for number, table in enumerate(model.tables):
+        table.weight.register_post_accumulate_grad_hook(lambda _, n=number: called.append(n))
+    for used in [0, 3], ALL, [1]:
+        called.clear()
+        loss_of(model(batch(), used)).backward()
+        assert sorted(called) == list(used)

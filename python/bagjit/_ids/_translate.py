@@ -171,9 +171,10 @@ def _learning(
     regions = open_regions()
     trains = trains or any(map(is_reentrant, regions))
     maps = tuple(id(use.keys) for use in uses) if repeats or regions else ()
+    changes = sum(use.keys._tracker.training.writes for use in uses) if maps else 0
     rows = None
     if repeats and not only_checks:
-        rows = _recompute.rows_of_first_run(maps, lookups.indices)
+        rows = _recompute.rows_of_first_run(maps, lookups.indices, changes)
         if rows is None and trains:
             raise RuntimeError(
                 "a dynamic table in training mode was called in a backward pass, and cannot tell "
@@ -188,7 +189,7 @@ def _learning(
                     raise
                 rows = _with_fewer_rows_in_step(uses, checked, lookups, only_checks)
     if regions and not only_checks:
-        _recompute.remember(regions, maps, lookups.indices, rows)
+        _recompute.remember(regions, maps, lookups.indices, rows, changes)
     return rows
 
 

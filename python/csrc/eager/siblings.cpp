@@ -169,8 +169,10 @@ Object new_slots(Arguments arguments) {
             ? nullptr
             : weight_in(owned(PyObject_GenericGetDict(module.get(), nullptr)).get());
     PyObject* const table = weight.get();
-    // Autograd would run whatever made a table that is no leaf, even if nothing used it.
-    if (table == nullptr || !flag<"requires_grad">(table) || !flag<"is_leaf">(table)) {
+    // Autograd would run whatever made a table that is no leaf, even if nothing used it, and
+    // likewise the hooks that follow a table's gradient.
+    if (table == nullptr || !flag<"requires_grad">(table) || !flag<"is_leaf">(table) ||
+        flag<"_post_accumulate_grad_hooks">(table)) {
       if (PyDict_DelItem(expected, id) != 0) throw PythonError{};
       continue;
     }
