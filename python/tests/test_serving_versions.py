@@ -50,6 +50,10 @@ def test_attachments_stay_until_they_are_replaced_or_removed():
     assert loaded.version == exporter.version == serving.save("again", loaded)
     assert loaded.version == serving.save("fresh", table, attachments={"mlp": b"two"})
     assert loaded.version == serving.save("compiled", torch.compile(loaded, backend="eager"))
+    serving.save("nested", torch.nn.Sequential(loaded))
+    assert serving.load("nested").attachments == loaded.attachments
+    with pytest.raises(ValueError, match="different attachments named 'mlp'"):
+        serving.save("both", torch.nn.Sequential(loaded, serving.load("base")))
     assert loaded.version != serving.save("bare", table)
     for wrong in {"mlp": "mlp.onnx"}, {"mlp": 3}, {3: b""}, [b""]:
         with pytest.raises(TypeError, match="attachments"):

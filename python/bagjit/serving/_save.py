@@ -12,7 +12,6 @@ from torch.nn import Module
 from bagjit import _C
 from bagjit._tables import Formats, is_shard
 from bagjit.serving._contents import Choices, Feature, Selection, Table, contents_of
-from bagjit.serving._features import unwrapped
 from bagjit.serving._loaded import LoadedModel
 from bagjit.serving._sources import Source
 
@@ -53,7 +52,8 @@ def save(
         The version.
     """
     choices = _choices_of(format, leave_out, sequences)
-    return _export(None, path, model, choices, _attachments_of(model), attachments, False)[0]
+    earlier = _attachments_of(model, choices)
+    return _export(None, path, model, choices, earlier, attachments, False)[0]
 
 
 class Exporter:
@@ -79,7 +79,7 @@ class Exporter:
         self._saving = threading.RLock()  # a signal's handler may save too
         # Of the last file. save_model_file sets both.
         self.version: int | None = None
-        self._attachments = _attachments_of(model)
+        self._attachments = _attachments_of(model, self._choices)
 
     def save(self, path: Path, *, attachments: Attachments | None = None) -> None:
         """Saves the whole model, which is the base of the next delta.
@@ -196,9 +196,14 @@ def _fields_of(table: Table) -> tuple[object, ...]:
     return (*table._replace(weight=empty)[:-1], (len(weight), copy_rows))
 
 
-def _attachments_of(model: Module) -> dict[str, bytes]:
-    plain = unwrapped(model)
-    return dict(plain.attachments) if isinstance(plain, LoadedModel) else {}
+def _attachments_of(model: Module, choices: Choices) -> dict[str, bytes]:
+    """Those of the loaded models in it."""
+    found: dict[str, bytes] = {}
+    for module in Selection(model, choices.leave_out).modules:
+        for name, data in module.attachments.items() if isinstance(module, LoadedModel) else ():
+            if found.setdefault(name, data) != data:
+                raise ValueError(f"two loaded models have different attachments named {name!r}")
+    return found
 
 
 def _choices_of(format: Formats, leave_out: Iterable[str], sequences: Iterable[str]) -> Choices:
