@@ -140,6 +140,8 @@ class _Converter:
             if not any(_is_named(table, [pattern]) for table in tables):
                 known = ", ".join(repr(table.name) for table in tables) or "none"
                 raise ValueError(f"no table matches {pattern!r}. The model has: {known}")
+        for name in self._converted_tables():
+            report.left[name] = "it is not quantized, since it is converted: use the original model"
         chosen = {
             table: Packed(table.tensor, format, 1.0)
             for table in tables
@@ -168,10 +170,17 @@ class _Converter:
                 report.quantized[table.name] = sizes
         return packed
 
+    def _converted_tables(self) -> list[str]:
+        """Those of floats that an earlier conversion gave to the operator."""
+        nodes = (n for n in self._graph.node if (n.domain, n.op_type) == (DOMAIN, "Lookup"))
+        names = (n.input[at] for n in nodes for at in helper.get_node_attr_value(n, "table"))
+        return [name for name in names if self._values[name].dtype in _graphs.FLOATS]
+
     def _weights_and_masks(self) -> set[Term]:
         """The constants that a node reads as they are, and what its added steps read."""
         found: set[Term] = set()
         left = [lookup.weights for lookup in self._lookups.values() if lookup.weights]
+        left += [lookup.keep for lookup in self._lookups.values() if lookup.keep]
         while left:
             found.add(term := left.pop())
             left += () if term.name else term.args

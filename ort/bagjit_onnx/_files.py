@@ -110,18 +110,26 @@ class Source:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f"bagjit-partial-{secrets.token_hex(8)}")
+def _replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
+    """A model and then its data, if it has any. All are whole before any replaces a file."""
+    partials = [path.with_name(f"bagjit-partial-{secrets.token_hex(8)}") for path in paths]
     try:
-        with partial.open("xb") as file:
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with ExitStack() as stack:
+            files: list[BinaryIO] = [stack.enter_context(own.open("xb")) for own in partials]
+            for partial, path in zip(partials, paths, strict=True):
+                if path.exists():
+                    partial.chmod(path.stat().st_mode)
+            yield files
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+        if len(paths) > 1:  # the earlier model would read the new data without an error
+            paths[0].unlink(missing_ok=True)
+        for partial, path in reversed(list(zip(partials, paths, strict=True))):
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials:
+            partial.unlink(missing_ok=True)
 
 
 def data_file_of(path: Path) -> Path:
@@ -129,6 +137,8 @@ def data_file_of(path: Path) -> Path:
 
 
 def require_other_files(source: Source, path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"{path} must be a file in a folder that exists")
     for file in path, data_file_of(path):
         if file.resolve() in {source.path.resolve(), *source.data_files}:
             raise ValueError(
@@ -145,20 +155,18 @@ def save(source: Source, contents: Mapping[str, Iterable[bytes]], path: Path) ->
     """
     model = source.model
     new = [tensor for tensor in model.graph.initializer if tensor.name in contents]
-    with ExitStack() as stack:
-        # Both are whole before either replaces an earlier file.
-        file = stack.enter_context(_replacing(path))
+    paths = (path, data_file_of(path)) if source.data_files else (path,)
+    with _replacing(*paths) as files:
         if not source.data_files:
             for tensor in new:
                 tensor.raw_data = b"".join(contents[tensor.name])
         else:
-            data = stack.enter_context(_replacing(data_file_of(path)))
+            data = files[1]
             for tensor in filter(is_external, _tensors_in(model)):
                 _append(tensor, source.pieces(tensor, size_of(tensor)), data, path)
             for tensor in new:
                 _append(tensor, contents[tensor.name], data, path)
-        file.write(model.SerializeToString())
-        file.flush()
+        files[0].write(model.SerializeToString())
 
 
 def _append(tensor: TensorProto, pieces: Iterable[bytes], data: BinaryIO, path: Path) -> None:

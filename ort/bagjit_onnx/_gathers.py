@@ -172,9 +172,12 @@ def _averaged(lookup: Lookup, divisor: Term, per_index: Callable[[Term], Term]) 
         return None  # a mask that is repeated along the bag has another count
     if not divisor.shape or divisor.rank != lookup.rank or divisor.shape[-1] != 1:
         return None
-    empty = math.nan
+    empty, is_truncated = math.nan, False
     while True:
+        is_truncated |= divisor.dtype in INTEGERS
         if math.isnan(empty) and _only_lifts_zero(divisor):
+            if is_truncated and divisor.args[1].only() != 1:
+                return None  # a cast makes it 0 again
             empty = 0.0
         elif not _adds_last_axis(divisor) and not (
             divisor.op == "Cast" and divisor.dtype in _COUNTS

@@ -130,6 +130,22 @@ def inferred_types(model: ModelProto) -> dict[str, tuple[int, Shape | None]]:
         else:
             info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             light.graph.input.append(info)
+    noted = _inferred(light)
+    for value in *light.graph.value_info, *light.graph.output:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    fresh = _inferred(light)
+    # Whoever frees an input's size after the export leaves the old one in the graph's other notes.
+    free = {dim.dim_param for v in light.graph.input for dim in v.type.tensor_type.shape.dim}
+    is_stale = any(
+        isinstance(old, int) and new in free
+        for name in noted.keys() & fresh.keys()
+        for old, new in zip(noted[name][1] or (), fresh[name][1] or (), strict=False)
+    )
+    return fresh if is_stale else noted
+
+
+def _inferred(light: ModelProto) -> dict[str, tuple[int, Shape | None]]:
     try:
         light = onnx.shape_inference.infer_shapes(light, data_prop=True)
     except onnx.shape_inference.InferenceError as error:

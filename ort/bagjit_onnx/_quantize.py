@@ -12,6 +12,7 @@ from bagjit_onnx._library import call
 
 FORMATS = "bf16", "fp16", "int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2"
 FORMAT_OF = {TensorProto.FLOAT: "fp32", TensorProto.BFLOAT16: "bf16", TensorProto.FLOAT16: "fp16"}
+_INFINITY_IN = {"fp16": 0x7C00, "bf16": 0x7F80}
 
 
 def row_bytes(format: str, width: int) -> int:
@@ -52,8 +53,10 @@ class Packed:
             arguments = *map(ctypes.c_int64, rows.shape), ctypes.c_float(self.scale), packed.ctypes
             try:
                 call("private_pack", self.format.encode(), rows.ctypes, *arguments)
-                if self.format == "fp16" and np.any(np.isinf(packed.view("<f2")) & ~np.isinf(rows)):
-                    raise ValueError("a value is too large for fp16")
+                if (infinity := _INFINITY_IN.get(self.format)) and np.any(
+                    (packed.view("<u2") & 0x7FFF == infinity) & ~np.isinf(rows)
+                ):
+                    raise ValueError(f"a value is too large for {self.format}")
             except ValueError as error:
                 where = f", counting from its row {first}" * (first != 0)
                 raise ValueError(f"cannot quantize {self.table.name!r}{where}: {error}") from None

@@ -125,7 +125,9 @@ class Terms:
 
     def _name(self, name: str, term: Term) -> None:
         self.values[name] = term
-        if term.op != "Constant" and not term.name:
+        if term.op == "Constant" and term.value is None:  # too large to read, or of another type
+            term.name = term.name or name
+        elif term.op != "Constant" and not term.name:
             dtype, term.shape = self._types.get(name, (term.dtype, None))
             term.name, term.dtype = name, dtype or term.dtype
 

@@ -1,5 +1,6 @@
 """The command: its files, quantizing and comparing."""
 
+import os
 import re
 import tracemalloc
 
@@ -72,6 +73,42 @@ def test_a_table_that_others_read_is_not_quantized(tmp_path):
         converted(two_tables(tied=True), tmp_path, "int8", ["words"])
 
 
+def test_a_table_that_makes_a_mask_is_not_quantized(tmp_path):
+    graph = Graph()
+    ids = graph.input(np.int64, "batch", 3, name="ids")
+    flags = graph.constant(np.float32([[1], [1.0001], [1]]), "flags")
+    rows = graph.Gather(table_of(9, 4), ids)
+    total = graph.ReduceSum(
+        graph.Where(graph.Equal(flags, np.float32(1)), rows, np.float32(0)), axes=[1]
+    )
+    original = graph.model(total, graph.Gather(flags, ids))
+    new, report = converted(original, tmp_path, "fp16")
+    assert "flags" not in report.quantized
+    assert_same_outputs(original, new, {"ids": np.array([[0, 1, 2]])}, tolerance=0.003)
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+def test_a_late_failure_never_pairs_the_earlier_model_with_new_data(step, tmp_path, monkeypatch):
+    onnx.save(two_tables(), "in.onnx", save_as_external_data=True, location="in.data")
+    command("in.onnx", "out.onnx")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    owner = os if step == "fsync" else _files.Path
+    calls = [getattr(owner, step)]
+
+    def works_once(*arguments):
+        if not calls:
+            raise OSError("the disk is full")
+        return calls.pop()(*arguments)
+
+    monkeypatch.setattr(owner, step, works_once)
+    with pytest.raises(SystemExit, match="the disk is full"):
+        command("in.onnx", "out.onnx", "--quantize", "int8")
+    if step == "fsync":
+        assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    else:
+        assert set(tmp_path.iterdir()) == before.keys() - {tmp_path / "out.onnx"}
+
+
 def test_tables_are_chosen_by_name(tmp_path):
     assert list(converted(two_tables(), tmp_path, "int8", ["w*"])[1].quantized) == ["words"]
     with pytest.raises(ValueError, match=r"no table matches 'users'.*'words', 'items'"):
@@ -79,7 +116,7 @@ def test_tables_are_chosen_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "format"), [(np.nan, "int8"), (np.inf, "fp8_e4m3"), (1e6, "fp16")]
+    ("value", "format"), [(np.nan, "int8"), (np.inf, "fp8_e4m3"), (1e6, "fp16"), (-3.4e38, "bf16")]
 )
 def test_a_failure_leaves_the_earlier_output(value, format, tmp_path):
     words = table_of(40, 16)
@@ -132,6 +169,7 @@ def test_files_that_cannot_be_used_are_refused(tmp_path):
 def test_converting_again_changes_nothing(tmp_path):
     once, _ = converted(two_tables(), tmp_path)
     assert converted(once, tmp_path)[0] == once
+    assert "original model" in converted(once, tmp_path, "int8")[1].left["items"]
 
 
 def test_old_models_list_their_tables_as_inputs_or_nodes(tmp_path):

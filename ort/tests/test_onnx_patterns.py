@@ -6,6 +6,7 @@ from onnx_support import (
     Graph,
     assert_same_outputs,
     converted,
+    onnx,
     onnx_type,
     operators,
     table_of,
@@ -340,3 +341,36 @@ def test_constant_indices_and_a_table_in_a_branch(tmp_path):
     assert operators(new) == ["Lookup", "If", "Add"]
     assert sorted("too" in why or "subgraph" in why for why in report.left.values()) == [True] * 2
     assert_same_outputs(original, new, {"c": np.array(True)})
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.uint8])
+def test_weights_from_a_constant_node_of_any_type(dtype, tmp_path):
+    graph = Graph()
+    rows = graph.Gather(table_of(9, 4), graph.input(np.int64, "b", 3, name="ids"))
+    weights = graph.Constant(value=onnx.numpy_helper.from_array(dtype([[[2], [0], [1]]])))
+    original = graph.model(summed(graph, graph.Mul(rows, graph.Cast(weights, to=1))))
+    new, _ = converted(original, tmp_path)
+    assert "ReduceSum" not in operators(new)
+    assert_same_outputs(original, new, {"ids": np.array([[0, 1, -1]])})
+
+
+def test_a_count_that_is_cast_back_to_zero_stays_zero(tmp_path):
+    graph = Graph()
+    ids = graph.input(np.int64, "b", 2, name="ids")
+    ones = graph.Cast(graph.Unsqueeze(graph.Not(graph.Equal(ids, 0)), axes=[2]), to=1)
+    total = summed(graph, graph.Mul(graph.Gather(table_of(9, 4), ids), ones))
+    count = graph.Cast(graph.Max(summed(graph, ones), np.float32(0.5)), to=onnx_type(np.int64))
+    original = graph.model(graph.Div(total, graph.Cast(count, to=1)))
+    assert_same_outputs(original, converted(original, tmp_path)[0], {"ids": [[0, 0], [0, 1]]})
+
+
+def test_a_batch_that_was_freed_after_the_export(tmp_path):
+    graph = Graph()
+    ids = graph.Abs(graph.input(np.int64, 1, 3, name="ids"))
+    sums = [summed(graph, graph.Gather(table_of(9, 4, seed=seed), ids)) for seed in (0, 1)]
+    original = onnx.shape_inference.infer_shapes(graph.model(graph.Concat(*sums, axis=0)))
+    for value in *original.graph.input, *original.graph.output:
+        value.type.tensor_type.shape.dim[0].dim_param = f"{value.name}_0"
+    new, _ = converted(original, tmp_path)
+    assert "ReduceSum" not in operators(new)
+    assert_same_outputs(original, new, {"ids": np.arange(9).reshape(3, 3)})
