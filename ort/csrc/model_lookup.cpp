@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <mutex>
+#include <shared_mutex>
 #include <tuple>
 
 #include "bagjit/model.hpp"
@@ -47,14 +48,25 @@ class OpenModels {
     if (has_weights) signature.sample_weights = Format::fp32;
     const ModelOptions options{.execution = session_threads(), .memory_limit = memory_limit};
     auto model = std::make_shared<PreparedModel>(path, signature, options);
+    for (const auto& [own, held] : all_) {
+      const auto other =
+          own.path == opening.path && own.file == opening.file ? held.lock() : nullptr;
+      if (other == nullptr || other->version() == model->version()) continue;
+      refuse("this node would lack the updates that " + path +
+             " has taken, since it needs a copy of its own for other weights or another "
+             "memory_limit: save the whole model there again");
+    }
     all_.emplace_back(opening, model);
     return model;
   }
 
+  // No copy opens while this is held, so none misses an update unnoticed.
+  std::shared_lock<std::shared_mutex> hold() { return std::shared_lock(mutex_); }
+
+  // Call it while `hold` lasts.
   std::vector<std::shared_ptr<PreparedModel>> opened_from(const std::string& path) {
     const std::string wanted = absolute(path);
     std::vector<std::shared_ptr<PreparedModel>> found;
-    const std::scoped_lock lock(mutex_);
     for (const auto& [opening, held] : all_) {
       if (auto model = opening.path == wanted ? held.lock() : nullptr) found.push_back(model);
     }
@@ -62,7 +74,7 @@ class OpenModels {
   }
 
  private:
-  std::mutex mutex_;
+  std::shared_mutex mutex_;
   std::vector<std::pair<Opening, std::weak_ptr<PreparedModel>>> all_;
 };
 
@@ -94,6 +106,11 @@ std::shared_ptr<PreparedModel> model_of(const Node& node, std::span<const Source
     refuse("the features of " + path + " have the widths " + text_of(widths) + ": must have " +
            text_of(wanted) + ", the attribute width");
   }
+  for (std::size_t i = 0; i < sources.size() && i < widths.size(); ++i) {
+    const auto own = sources.size() == 1 ? model->features() : model->features().subspan(i, 1);
+    if (sources[i].weights == none || std::ranges::any_of(own, &FeatureColumns::weighted)) continue;
+    refuse("the node has weights for " + own[0].name + ", which takes none in " + path);
+  }
   return model;
 }
 
@@ -121,6 +138,7 @@ std::unique_ptr<Operator> make_model_lookup(const Node& node) {
 }
 
 void update_models(const std::string& path, const std::string& update) {
+  const auto lock = open_models().hold();
   const auto models = open_models().opened_from(path);
   if (models.empty()) refuse("no session has a node that names " + absolute(path));
   std::vector<Error> errors;

@@ -153,3 +153,48 @@ def test_a_node_refuses_a_file_that_does_not_fit_it(tmp_path):
     path.unlink()
     with pytest.raises(Exception, match="No such file"):
         session_of(graph)
+
+
+class Positional(Live):
+    def forward(self, *inputs):
+        return self.tables(*inputs)
+
+
+def session_for(tables, path, *inputs):
+    torch.onnx.export(Positional(tables).eval(), inputs, path, input_names=["ids"], dynamo=False)
+    return session_of(path)
+
+
+def test_a_later_session_never_lacks_an_update(tmp_path):
+    tables, path = EmbeddingBagCollection([nn.EmbeddingBag(ROWS, 4)]), tmp_path / "tables"
+    exporter, ids = bagjit.serving.Exporter(tables), torch.tensor([[1]])
+
+    def start(limit):
+        live = bagjit.serving.OnnxTables(path, memory_limit=limit)
+        return session_for(live, tmp_path / "model.onnx", ids)
+
+    exporter.save(path)
+    sessions = [start(None)]
+    nn.init.ones_(tables.tables[0].weight)
+    exporter.save_delta(tmp_path / "delta")
+    bagjit_onnx.update(path, tmp_path / "delta")
+    sessions.append(start(None))
+    with pytest.raises(Exception, match="would lack the updates"):
+        start(8 << 20)
+    exporter.save(path)
+    for session in *sessions, start(8 << 20):
+        assert session.run(None, {"ids": ids.numpy()})[0].tolist() == [[1] * 4]
+
+
+def test_input_that_a_node_would_misread_is_refused(tmp_path):
+    path, graph, ids = tmp_path / "tables", tmp_path / "model.onnx", torch.tensor([[1]])
+    bagjit.serving.save(path, EmbeddingBagCollection([nn.Embedding(ROWS, 4)]))
+    live = bagjit.serving.OnnxTables(path)
+    with pytest.raises(Exception, match=r"has weights for .* takes none"):
+        session_for(live, graph, ids, None, ids / 2)
+    for tables in live, EmbeddingBagCollection([packed("int8")]):
+        with pytest.raises(ValueError, match=r"must be \[B, F\]"):
+            session_for(tables, graph, ids[None])
+    bagjit.serving.save(path, EmbeddingBagCollection([packed("int8", "mean")]))
+    with pytest.raises(NotImplementedError, match="only supported for mode='sum'"):
+        session_for(bagjit.serving.OnnxTables(path), graph, [ids], None, [ids / 2])

@@ -51,6 +51,12 @@ def add_inputs(
     indices, offsets, lengths, weights = given
     count, bags = len(weighted), offsets if lengths is None else lengths
     batch: int
+    if isinstance(indices, Tensor) and (
+        (offsets is not None and lengths is not None) or indices.ndim != (2 if bags is None else 1)
+    ):
+        raise ValueError(
+            "indices must be [B, F], or have 1 dimension and either offsets or lengths"
+        )
     if isinstance(weights, Tensor) and not any(weighted):
         raise ValueError("per_sample_weights: no feature takes them")
     if isinstance(indices, Tensor) and bags is not None:

@@ -65,7 +65,8 @@ class OnnxTables(torch.nn.Module):
         given: Sequence[Any] = indices, offsets, lengths, per_sample_weights
         if isinstance(indices, dict):
             given = in_order(tuple(feature.name for feature in self._described), *given)
-        flattened(given[0], given[1], given[2], None, self._poolings, self._last_offsets)  # checks
+        # Only for its checks.
+        flattened(given[0], given[1], given[2], given[3], self._poolings, self._last_offsets)
         weighted = [feature.weighted for feature in self._described]
         if isinstance(weights := given[3], list | tuple) and any(w is not None for w in weights):
             # Once a request has weights, each feature that can take them needs them.
