@@ -307,7 +307,9 @@ def test_a_served_table_can_change_in_inference_mode():
         assert_same(table(IDS[:2]), torch.eye(2, 4) * torch.tensor([[0], [1]]))
 
 
-def test_ctrl_c_waits_for_the_rows_to_follow(monkeypatch):
+def test_ctrl_c_waits_for_the_rows_to_follow(monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     table, optimizer = build(4)
     train(table, optimizer, range(4))
     expected, remove_ids = vectors(table, [1, 2, 3]), bagjit._C.remove_ids

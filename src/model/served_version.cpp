@@ -116,6 +116,13 @@ Service::Service(const Model& model, const Signature& signature, const Execution
     : signature(checked(signature)), execution(execution), tallies(std::ssize(model.features)) {
   if (signature.winners)
     fail(ErrorCode::invalid_argument, "signature.winners: must not be set, since nothing trains");
+  const auto pools = [](const ModelFeature& named) {
+    return named.feature.pooling != Pooling::none;
+  };
+  if (signature.sample_weights && std::ranges::none_of(model.features, pools)) {
+    fail(ErrorCode::invalid_argument,
+         "signature.sample_weights: must not be set, since no feature of the model pools");
+  }
   for (const ModelFeature& named : model.features)
     quoted_names.push_back(safetensors::quoted(named.name));
 }

@@ -24,7 +24,7 @@ struct Scene {
   static constexpr std::int64_t lookups = 4 * bags;
 
   explicit Scene(const Values& values) : table(uniform_rows(Format::fp32, values, width)) {
-    for (std::int64_t i = 0; i < lookups; ++i) indices[i] = i % rows;
+    for (std::int64_t i = 0; i < lookups; ++i) indices[i] = (i + i / 4) % rows;  // no repeats
     for (std::int64_t bag = 0; bag <= bags; ++bag) offsets[bag] = 4 * bag;
     std::ranges::fill(lengths, 4);
   }

@@ -9,6 +9,15 @@
 namespace bagjit::test {
 namespace {
 
+TEST_F(ModelFiles, SampleWeightsAreRefusedWhereNothingPools) {
+  const std::vector<float> rows{1, 2};
+  save_model(folder / "model",
+             {{{"t", Matrix(rows.data(), 2, 1)}}, {{"f", {.pooling = Pooling::none}}}});
+  check_refused(ErrorCode::invalid_argument, {"signature.sample_weights"}, [&] {
+    const PreparedModel model(folder / "model", {.sample_weights = Format::fp32});
+  });
+}
+
 TEST_F(ModelFiles, EveryFormatComesBackWithTheBitsOfQuantizingInMemory) {
   // The last is written in several pieces.
   for (const auto& [rows, width] : {std::pair{0, 4}, {3, 0}, {7, 4}, {2100, 36}}) {
