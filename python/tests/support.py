@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -51,11 +52,13 @@ def operators_run_by(function):
 def python_calls(function):
     """How many functions of Python it enters."""
     events = []
+    gc.disable()  # a collection would run the callbacks of earlier tests' objects
     sys.setprofile(lambda frame, event, argument: events.append(event))
     try:
         function()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return events.count("call")
 
 
