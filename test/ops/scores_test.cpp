@@ -103,8 +103,10 @@ TEST(Scores, OfRawIdsAreThoseOfTheirRows) {
     rows.resize(ids.size());
     hashed ? hash_ids(ids, 5, rows, {12}) : map.find(ids, rows, {12});
     Values expected;
-    for (std::size_t i = 0; i < ids.size(); ++i)
-      expected.push_back(rows[i] < 0 ? 0 : static_cast<double>((1 << rows[i]) * (1 + i / length)));
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      const auto score = rows[i] < 0 ? 0 : (1 << rows[i]) * (1 + i / length);
+      expected.push_back(static_cast<double>(score));
+    }
     for (const Bags& bags : {Bags::fixed(3, length), Bags::starts(starts)})
       EXPECT_EQ(scores_of(table, {.indices = ids, .bags = bags, .padding_idx = 12}, {1, 2, 3}),
                 expected);
