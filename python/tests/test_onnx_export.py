@@ -190,7 +190,7 @@ def test_input_that_a_node_would_misread_is_refused(tmp_path):
     path, graph, ids = tmp_path / "tables", tmp_path / "model.onnx", torch.tensor([[1]])
     bagjit.serving.save(path, EmbeddingBagCollection([nn.Embedding(ROWS, 4)]))
     live = bagjit.serving.OnnxTables(path)
-    with pytest.raises(Exception, match=r"has weights for .* takes none"):
+    with pytest.raises(Exception, match=r"sample_weights: .* no feature of the model pools"):
         session_for(live, graph, ids, None, ids / 2)
     for tables in live, EmbeddingBagCollection([packed("int8")]):
         with pytest.raises(ValueError, match=r"must be \[B, F\]"):
