@@ -30,15 +30,15 @@ enum {
   BAGJIT_ERROR_FILE_SYSTEM = 8,
   BAGJIT_ERROR_BAD_FILE = 9,
   BAGJIT_ERROR_WRONG_BASE = 10,
-  /* Two cases of BAGJIT_ERROR_WRONG_BASE, which only bagjit_last_error_code gives. */
+  /* Two cases of BAGJIT_ERROR_WRONG_BASE, which only bagjit_last_exact_code gives. */
   BAGJIT_ERROR_ALREADY_APPLIED = 11,
   BAGJIT_ERROR_TOO_EARLY = 12
 };
 
 /* The message of this thread's last failed call, or "". It lasts until its next failed call. */
 BAGJIT_API const char* bagjit_last_error(void);
-/* That call's status, as exactly as it is known, or BAGJIT_OK. */
-BAGJIT_API bagjit_status bagjit_last_error_code(void);
+/* That call's status as Error::exact_code gives it, or BAGJIT_OK. */
+BAGJIT_API bagjit_status bagjit_last_exact_code(void);
 
 /* Views (views.hpp). They are held by value, and never grow. */
 
@@ -627,7 +627,7 @@ BAGJIT_API bagjit_status bagjit_prepared_model_cache_counts(const bagjit_prepare
 
 /* Raw ids (ids.hpp). `rows` has room for one row for each id. `padding_id` may be NULL. */
 
-typedef int64_t bagjit_eviction;
+typedef int32_t bagjit_eviction;
 enum { BAGJIT_EVICTION_RECENCY = 0, BAGJIT_EVICTION_FREQUENCY = 1 };
 
 typedef struct bagjit_admission {
@@ -635,7 +635,7 @@ typedef struct bagjit_admission {
   int64_t after;     /* 0 stands for 1 */
   int64_t counters;  /* 0 stands for the default */
   int64_t half_life; /* the same */
-  bagjit_eviction eviction;
+  int64_t eviction;  /* a bagjit_eviction */
 } bagjit_admission;
 
 /* `admission` may be NULL. */

@@ -44,9 +44,11 @@ struct Feature {
   std::int64_t table = 0;          // its position in the call's tables
   Pooling pooling = Pooling::sum;  // none only in a prepared operation, or `by_feature`
   std::optional<std::int64_t> padding_idx{};
-  bool weighted = true;       // false leaves the call's sample weights out of this feature
-  bool translated = false;    // its indices may be `no_row` or `padding_row`; it has no padding_idx
-  bool whole_values = false;  // in forward, a sum of one quantized row has the bits of no pooling
+  bool weighted = true;     // false leaves the call's sample weights out of this feature
+  bool translated = false;  // its indices may be `no_row` or `padding_row`; it has no padding_idx
+  // In forward, an int8 sum adds each row's dequantized values, and not its codes and its bias
+  // apart. A bag of one row then has the bits of no pooling.
+  bool whole_values = false;
   // Optional, in forward: the i-th lookup of every bag takes the i-th of these, in place of any
   // sample weights. No bag may be longer. A prepared operation refers to their memory.
   std::span<const float> position_weights{};

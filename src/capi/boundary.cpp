@@ -78,4 +78,4 @@ void copy_struct(void* target, std::size_t size, const void* source, std::size_t
 }  // namespace bagjit::capi
 
 const char* bagjit_last_error() { return bagjit::capi::last_error.data(); }
-bagjit_status bagjit_last_error_code() { return bagjit::capi::last_code; }
+bagjit_status bagjit_last_exact_code() { return bagjit::capi::last_code; }

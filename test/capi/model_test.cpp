@@ -76,7 +76,7 @@ TEST(ServedModel, HandsEachRunItsVersionsObjectAndDestroysEachOnce) {
   server.refuses = false;
   EXPECT_EQ(bagjit_prepared_model_update(model, delta), BAGJIT_OK);
   EXPECT_EQ(bagjit_prepared_model_update(model, delta), BAGJIT_ERROR_WRONG_BASE);
-  EXPECT_EQ(bagjit_last_error_code(), BAGJIT_ERROR_ALREADY_APPLIED);
+  EXPECT_EQ(bagjit_last_exact_code(), BAGJIT_ERROR_ALREADY_APPLIED);
   bagjit_model_object* const second = run();
 
   bagjit_feature_columns columns{sizeof columns};
