@@ -8,10 +8,11 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: {permalink: true}
+  - toc: {permalink: true, toc_depth: 4}
 plugins:
   - search
   - mkdocstrings:
@@ -21,7 +22,7 @@ plugins:
           options:
             allow_inspection: false # it reads the source, and needs neither a build nor PyTorch
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "!^(profile_hook_step|id_seed)$"]
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
@@ -30,8 +31,9 @@ plugins:
             show_source: false
 nav:
   - Start: index.md
+  - install.md
   - Guides to training:
-      [install.md, pytorch.md, fused-optimizers.md, torchrec.md, dynamic-tables.md, sharding.md, capture.md]
+      [pytorch.md, fused-optimizers.md, torchrec.md, dynamic-tables.md, sharding.md, capture.md]
   - Guides to serving:
       [quantized-models.md, ranking.md, exporting.md, operating.md, memory-limit.md, onnx.md, aotinductor.md]
   - Reference:
