@@ -99,7 +99,9 @@ def table_batched(cell: Cell) -> Iterator[Guest]:
 
 def zentorch(cell: Cell) -> Iterator[Guest]:
     options = (False, 0, False, cell.weights, True, -1)
-    if cell.format == cell.output and cell.format != "fp16" and cell.pooled:
+    # It has no fp16, and refuses bf16 on a processor without instructions for it.
+    floats = ("fp32", "bf16") if torch.cpu._is_avx512_bf16_supported() else ("fp32",)
+    if cell.format == cell.output and cell.format in floats and cell.pooled:
         table = cell.bytes.view(FLOATS[cell.format])
         operator = torch.ops.zentorch.zentorch_embedding_bag.default
     elif cell.format == "int4" and cell.width % 8 == 0:
