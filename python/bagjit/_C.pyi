@@ -79,11 +79,9 @@ def deposit(
     waiting: list[Tensor | None] | None,
     /,
 ) -> bool: ...
-def new_slots(
-    expected: dict[int, Any], /
-) -> tuple[dict[int, Any], dict[int, torch.Size], list[Tensor], list[Tensor]]:
-    """A round's `free` and `shapes`, and its node's outputs and tables."""
-
+def clear_gradients(python: object, groups: tuple[dict[str, Any], ...], /) -> None: ...
+def new_round() -> object: ...
+def close_round(round: object, forgets: bool, /) -> None: ...
 def reached_calls(
     calls: list[Any], grads: Sequence[Tensor | None], keeps_graph: bool, /
 ) -> tuple[str, list[Tensor], list[Tensor]]:

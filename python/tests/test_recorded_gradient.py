@@ -7,6 +7,7 @@ import math
 import pickle
 import threading
 import warnings
+import weakref
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -405,3 +406,44 @@ def test_penalty_that_recurs_is_not_copied_and_one_that_ends_leaves_other_rows_a
             assert (table.grad.record.ordinary.data_ptr() == addresses[-1]) == (len(addresses) > 1)
         optimizer.step()
         assert table.flatten().tolist() == ([-3, -2, -2] if penalized else [-1, 1, 1])
+
+
+KEEPERS = {
+    "nothing": lambda table: None,
+    "itself": lambda table: table.grad,
+    "an alias": lambda table: table.grad.detach(),
+    "a view": lambda table: table.grad.view(4, 4),
+    "a clone": lambda table: table.grad.clone(),
+    "a scale": lambda table: table.grad.mul_(3).clone().div_(3),
+    "an attribute": lambda table: setattr(table.grad, "note", 1),
+    "requires_grad": lambda table: setattr(table.grad, "requires_grad", True),
+    "fewer rows": lambda table: setattr(table, "data", table.data[:3]),
+    "another type": lambda table: setattr(table, "data", table.data.to(BF16)),
+}
+
+
+@pytest.mark.parametrize("keep", KEEPERS)
+def test_zero_grad_leaves_nothing_for_the_next_gradient_and_changes_none_that_is_kept(keep):
+    table = leaf(torch.zeros(4, 4))
+    optimizer = bagjit.optim.SGD([table])
+    embedding(torch.tensor([3]), table).sum().backward()
+    kept = KEEPERS[keep](table)
+    optimizer.zero_grad()
+    embedding(torch.tensor([1]), table).sum().backward()
+    assert_same(table.grad.to_dense(), torch.zeros_like(table).index_fill_(0, torch.tensor(1), 1))
+    assert not table.grad.requires_grad
+    assert not hasattr(table.grad, "note")
+    assert kept is None or kept.to_dense()[:, 0].tolist() == [0, 0, 0, 1]
+
+
+def test_a_gradient_that_only_pytorch_or_a_weak_reference_knows_is_not_used_again():
+    table, other = leaf(torch.zeros(4, 4)), leaf(torch.zeros(4, 4))
+    optimizer = bagjit.optim.SGD([table])
+    embedding(torch.tensor([3]), table).sum().backward()
+    other.grad = table.grad
+    optimizer.zero_grad()
+    embedding(torch.tensor([1]), table).sum().backward()
+    assert other.grad.to_dense()[:, 0].tolist() == [0, 0, 0, 1]
+    reference = weakref.ref(table.grad)
+    optimizer.zero_grad()
+    assert reference() is None

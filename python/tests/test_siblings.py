@@ -419,10 +419,22 @@ def test_compiled_autograd(fused, unused):
     torch.compiler.reset()
 
 
-def test_an_unused_table_does_not_run_its_hooks_for_after_a_gradient():
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_an_unused_table_does_not_run_its_hooks_for_after_a_gradient(is_late, fused):
     model, called = warmed(bagjit.convert(Fields())), []
+    _optimizer = fused and bagjit.optim.SGD(model.parameters())
+    early = model(batch()) if is_late else None
     for number, table in enumerate(model.tables):
         table.weight.register_post_accumulate_grad_hook(lambda _, n=number: called.append(n))
+    if is_late:
+        assert nodes_of(early) == 1
+        weights = list(model.parameters())
+        torch.autograd.grad(loss_of(early[:1]), weights, retain_graph=True, allow_unused=True)
+        (loss_of(early[:1]) + model.tables[3].weight.sum()).backward()
+        assert sorted(called) == [0, 3]
+        loss_of(early[1:2]).backward()
+        assert called[2:] == [1]
     for used in [0, 3], ALL, [1]:
         called.clear()
         loss_of(model(batch(), used)).backward()

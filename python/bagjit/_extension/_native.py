@@ -1,7 +1,7 @@
 """The eager calls that run whole in C++, and when they may be used."""
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from bagjit._C import connect as _connect
 from bagjit._extension._ops import library, ops
@@ -18,7 +18,7 @@ from bagjit._pytorch._torch_private import (
 def is_watched() -> bool:
     """Whether something must see each operator. These calls pass no dispatcher, so it would not."""
     return (
-        is_compiling()
+        is_dynamo_compiling()
         or has_dispatch_mode()
         or has_function_mode()
         or is_tracing()

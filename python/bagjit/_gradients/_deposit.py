@@ -4,6 +4,7 @@ csrc/record/record.cpp does the work for each table, with the names in `_NEEDS`.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 
 from torch import Tensor
@@ -56,3 +57,4 @@ _NEEDS = SimpleNamespace(
     increment_version=increment_version,
     has_grad_dtype=hasattr(Tensor, "grad_dtype"),
 )
+clear_gradients = partial(_C.clear_gradients, _NEEDS)

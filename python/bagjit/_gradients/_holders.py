@@ -22,6 +22,7 @@ class _Holding:
     averaged: bool = False  # DistributedDataParallel exchanges its gradient
     looked_up: bool = False  # it has had a recorded gradient
     expects_dense: bool = False  # its last step had a dense gradient as well
+    spare: Tensor | None = None  # an emptied gradient that nobody else has, for the next backward
     watched: bool | None = None  # autograd's nodes around it have hooks; None until first asked
 
 

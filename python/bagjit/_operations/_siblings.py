@@ -2,12 +2,11 @@
 
 A round runs from one backward pass to the next. Its first lookup makes a node with an output for
 each module that the last round called, and each call then gives its own output its values. A call
-that was not foreseen, or that somebody watches, gets a node of its own. The work for each
-call and table is in csrc/eager/siblings.cpp.
+that was not foreseen, or that somebody watches, gets a node of its own. The rounds and the work for
+each call and table are in csrc/eager/siblings.cpp.
 """
 
 import functools
-import math
 import threading
 import weakref
 from collections import OrderedDict
@@ -22,22 +21,16 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from bagjit import _C
-from bagjit._extension._native import is_watched
 from bagjit._gradients._holders import wants_record
 from bagjit._operations._backward import gradients, keep_coalesced
 from bagjit._operations._pool import attach, this_thread
 from bagjit._pytorch import _torch_private as private
 from bagjit._pytorch._arguments import plan_of_table
 
-# The outputs are all made at once, and so are dense gradients, which then leave the cache.
-_MOST_OUTPUT_BYTES, _MOST_DENSE_BYTES = 1 << 22, 1 << 16
+_MOST_DENSE_BYTES = 1 << 16  # dense gradients are all made at once, and then leave the cache
 
 # Its plan; its table, indices, bags and sample weights; and the sum of the last three's versions.
 _Call = tuple[str, tuple[Tensor | None, ...], int]
-# Its number in the node, its output, its table and the table's shape.
-_Slot = tuple[int, Tensor, Tensor, torch.Size]
-# A module, and its output's shape and type.
-_Expected = tuple["weakref.ref[Module]", tuple[int, ...], torch.dtype]
 _Hook = Callable[[Tensor], object]
 
 
@@ -54,83 +47,36 @@ def leave(module: Module) -> None:
     vars(module).pop("_siblings", None)
 
 
-class _Round:
-    def __init__(self) -> None:
-        self.is_open = False
-        self.expected: dict[int, _Expected] = {}  # by the module's id
-        self.free: dict[int, _Slot] = {}
-        self.calls: list[_Call | None] = []
-        self.shapes: dict[int, torch.Size] = {}  # of the node's tables, by id
-
-    def slot_for(self, module: Module, table: Tensor, output: Tensor) -> _Slot | None:
-        """For a call that found none to fit. `output` has the shape and the type that it needs."""
-        if self.shapes.get(id(table), table.shape) != table.shape:
-            self.close()  # while its node lives, autograd expects the table's former shape
-        if not self.is_open:
-            self._open(module, output)
-        if slot := self.free.get(id(module)):
-            if slot[2] is table and (slot[1].shape, slot[1].dtype) == (output.shape, output.dtype):
-                return slot
-            del self.free[id(module)]
-            self.expected.pop(id(module), None)
-        known = self.expected.get(id(module))
-        is_small = table.nbytes <= _MOST_DENSE_BYTES or module.sparse or wants_record(table)
-        if is_small and (known is None or known[0]() is not module):
-            self._expect(id(module), weakref.ref(module), output.shape, output.dtype)
-        return None
-
-    def _open(self, module: Module, output: Tensor) -> None:
-        self.is_open = True
-        this_thread.before_backward.append(_untraced(_close, weakref.ref(self)))
-        # A wrapper for several processes counts on each gradient's coming when PyTorch's would.
-        is_wrapped = private.is_distributed() or private.has_global_hooks()
-        if len(self.expected) < 2 or is_wrapped or torch.is_anomaly_enabled():
-            return
-        own = self.expected.get(id(module))
-        if own is not None and own[1] != output.shape:
-            self._resize(own[1][:-1], output.shape[:-1])
-        free, shapes, outputs, tables = _C.new_slots(self.expected)
-        if len(free) < 2:
-            return
-        self.calls = [None] * len(free)
-        attach(_untraced(_backward, self.calls, tables), tuple(outputs), *tables)
-        private.keep_hooks_in(_GuardedHooks, outputs[0].grad_fn)
-        self.free, self.shapes = free, shapes
-
-    def _resize(self, old: Sequence[int], new: Sequence[int]) -> None:
-        """The batch has changed, so the others' outputs will change as the first one has."""
-        for key, (reference, former, dtype) in list(self.expected.items()):
-            shape = list(former)
-            for dim in range(min(len(old), len(new), len(shape) - 1)):
-                shape[dim] = new[dim] if shape[dim] == old[dim] else shape[dim]
-            del self.expected[key]
-            self._expect(key, reference, shape, dtype)
-
-    def _expect(
-        self, key: int, module: "weakref.ref[Module]", shape: Sequence[int], dtype: torch.dtype
-    ) -> None:
-        if math.prod(shape) * dtype.itemsize <= _MOST_OUTPUT_BYTES:
-            self.expected[key] = module, tuple(shape), dtype
-
-    def close(self) -> None:
-        for key in self.free:
-            self.expected.pop(key, None)
-        if private.in_compiled_autograd():  # which has no nodes to save
-            self.expected.clear()
-        self.is_open, self.free, self.calls, self.shapes = False, {}, [], {}
-
-
-def _close(reference: "weakref.ref[_Round]") -> None:
-    if (ended := reference()) is not None:
-        ended.close()
-
-
 class _Rounds(threading.local):
     def __init__(self) -> None:
-        self.round = _Round()
+        self.round = _C.new_round()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return set, ()  # a name that every unpickler knows
+
+
+def _begin(rounds: _Rounds) -> bool:
+    """Whether the round may have a node."""
+    this_thread.before_backward.append(_untraced(_close, weakref.ref(rounds)))
+    # A wrapper for several processes counts on each gradient's coming when PyTorch's would.
+    is_wrapped = private.is_distributed() or private.has_global_hooks()
+    return not (is_wrapped or torch.is_anomaly_enabled())
+
+
+def _close(reference: "weakref.ref[_Rounds]") -> None:
+    if (rounds := reference()) is not None:  # compiled autograd has no nodes to save
+        _C.close_round(rounds.round, private.in_compiled_autograd())
+
+
+def _is_small(module: Module, table: Tensor) -> bool:
+    return bool(table.nbytes <= _MOST_DENSE_BYTES or module.sparse or wants_record(table))
+
+
+def _new_node(outputs: tuple[Tensor, ...], tables: tuple[Tensor, ...]) -> list[_Call | None]:
+    calls: list[_Call | None] = [None] * len(outputs)
+    attach(_untraced(_backward, calls, tables), outputs, *tables)
+    private.keep_hooks_in(_GuardedHooks, outputs[0].grad_fn)
+    return calls
 
 
 def _untraced(function: Callable[..., Any], *first: object) -> Callable[..., Any]:
@@ -151,17 +97,16 @@ _outside_graph = private.never_compiled(_call)
 
 _NEEDS = SimpleNamespace(
     attach=attach,
+    begin=_begin,
+    is_small=_is_small,
+    new_node=_new_node,
     may_share_node=private.may_share_node,
     plan_of_table=plan_of_table,
     Rounds=_Rounds,
 )
-
-
-def look_up(
-    module: Module, pools: bool, indices: Tensor, bags: Tensor | None, weights: Tensor | None
-) -> Tensor | None:
-    """The usual call of an Embedding or an EmbeddingBag. None leaves it to `bagjit.functional`."""
-    return None if is_watched() else _C.look_up(_NEEDS, module, pools, indices, bags, weights)
+# The usual call of an Embedding or an EmbeddingBag, if nothing watches it. None leaves it to
+# `bagjit.functional`.
+look_up = functools.partial(_C.look_up, _NEEDS)
 
 
 def _backward(
@@ -176,6 +121,8 @@ def _backward(
         return found
     for hooks in filter(None, map(attrgetter("_backward_hooks"), tables)):
         hooks.update({key: _guarded(hook) for key, hook in hooks.items()})
+    for table in filter(attrgetter("_post_accumulate_grad_hooks"), tables):
+        private.skip_late_hooks_without_gradient(table)
     each = iter(found)
     return [None if grad is None else next(each) for grad in grads[: len(calls)]]
 

@@ -352,6 +352,21 @@ _TAKES_HOOKS = "torch._C:_FunctionBase._register_hook_dict"
 _take_hooks = _find(_TAKES_HOOKS)
 
 
+def skip_late_hooks_without_gradient(table: Any) -> None:
+    """Autograd runs a leaf's post-accumulate hooks even if all that reaches it is None."""
+    hooks = table._post_accumulate_grad_hooks
+
+    def before(grads: Sequence[Tensor | None]) -> None:
+        handle.remove()
+        if grads[0] is None:  # the stand-ins put the hooks back. This may run twice in a row
+            own = {key: getattr(hook, "stands_for", hook) for key, hook in hooks.items()}
+            for key, hook in own.items():
+                hooks[key] = lambda _: hooks.update(own)
+                hooks[key].stands_for = hook
+
+    handle = torch.autograd.graph.get_gradient_edge(table).node.register_prehook(before)
+
+
 def keep_hooks_in(dictionary: Callable[[], object], node: Any) -> None:
     """Chooses the class that holds the hooks of each of this node's outputs."""
 

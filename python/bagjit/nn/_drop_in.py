@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 from torch.nn import functional as pytorch
 
 from bagjit import functional
+from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops
 from bagjit._operations._siblings import look_up
 from bagjit._pytorch import _captured
@@ -61,8 +63,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if not torch.jit.is_scripting():
-            output = look_up(self, True, input, offsets, per_sample_weights)
+        if not is_scripting():
+            output = (
+                None if is_watched() else look_up(self, True, input, offsets, per_sample_weights)
+            )
             if output is not None:
                 return output
         arguments = (
@@ -78,7 +82,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.include_last_offset,
             self.padding_idx,
         )
-        if torch.jit.is_scripting():
+        if is_scripting():
             return _captured.embedding_bag(*arguments)
         return call_for(self, functional.embedding_bag, *arguments)
 
@@ -102,8 +106,8 @@ class Embedding(torch.nn.Embedding):
         super().reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            output = look_up(self, False, input, None, None)
+        if not is_scripting():
+            output = None if is_watched() else look_up(self, False, input, None, None)
             if output is not None:
                 return output
         arguments = (
@@ -115,7 +119,7 @@ class Embedding(torch.nn.Embedding):
             self.scale_grad_by_freq,
             self.sparse,
         )
-        if torch.jit.is_scripting():
+        if is_scripting():
             return pytorch.embedding(*arguments)
         return call_for(self, functional.embedding, *arguments)
 
@@ -136,7 +140,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         arguments = input, self.normalized_shape, self.weight, self.bias, self.eps
-        if torch.jit.is_scripting():
+        if is_scripting():
             return pytorch.layer_norm(*arguments)
         return functional.layer_norm(*arguments)
 
@@ -147,6 +151,6 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         arguments = x, self.normalized_shape, self.weight, self.eps
-        if torch.jit.is_scripting():
+        if is_scripting():
             return pytorch.rms_norm(*arguments)
         return functional.rms_norm(*arguments)

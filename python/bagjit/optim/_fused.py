@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from bagjit import _C
 from bagjit._extension._native import is_watched
 from bagjit._gradients import _holders
+from bagjit._gradients._deposit import clear_gradients
 from bagjit._ids._optimizers import fitted_state
 from bagjit._pytorch._torch_private import has_step_hooks, never_compiled, version_of
 from bagjit.optim import _initial_sum, _settings, _sparse_adam, _state, _torch_state, _unconverted
@@ -130,9 +131,7 @@ class FusedOptimizer(Optimizer):
         """As in PyTorch, whose way costs a small step a tenth of its time."""
         if not set_to_none or is_watched():
             return super().zero_grad(set_to_none)
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        clear_gradients(tuple(self.param_groups))
 
     def state_dict(self) -> dict[str, Any]:
         """It has the state of each parameter that requires a gradient, before any step too."""

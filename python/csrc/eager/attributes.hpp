@@ -40,7 +40,7 @@ Object call_method(PyObject* object, Objects... arguments) {
 
 // Borrowed from the dictionary. Null if it is absent or None.
 inline PyObject* value_at(PyObject* dictionary, PyObject* key) {
-  PyObject* const value = PyDict_GetItem(dictionary, key);
+  PyObject* const value = PyDict_GetItemWithError(dictionary, key);
   return value == Py_None ? nullptr : value;
 }
 

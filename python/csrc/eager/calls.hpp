@@ -11,7 +11,8 @@ namespace bagjit::python {
 Object pool_directly(Arguments arguments);
 Object pool_backward_directly(Arguments arguments);
 Object look_up(Arguments arguments);
-Object new_slots(Arguments arguments);
+Object new_round(Arguments arguments);
+Object close_round(Arguments arguments);
 Object reached_calls(Arguments arguments);
 Object dot_directly(Arguments arguments);
 Object total(Arguments arguments);

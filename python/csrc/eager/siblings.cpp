@@ -1,6 +1,9 @@
 // A module's whole forward, and the work for each table of a node that siblings share.
-// bagjit/_operations/_siblings.py describes rounds, slots and calls, and has what `python` lists.
+// bagjit/_operations/_siblings.py describes rounds and calls, and has what `python` lists.
+#include <deque>
+#include <numeric>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "../forward.hpp"
@@ -13,17 +16,27 @@ namespace bagjit::python {
 namespace {
 
 constexpr Py_ssize_t tensors_of_call = 4;
+constexpr std::int64_t most_output_values = 1 << 20;  // since a node's are all made at once
+constexpr const char* round_kind = "bagjit.Round";
 
 // Null if there is none. A tool's own dictionary may fetch a parameter when it is read.
 Object weight_in(PyObject* own) {
   PyObject* const parameters = value_at(own, key<"_parameters">());
-  if (parameters == nullptr || value_at(parameters, key<"weight">()) == nullptr) return nullptr;
+  PyObject* const weight = parameters == nullptr ? nullptr : value_at(parameters, key<"weight">());
+  if (weight == nullptr) return nullptr;
+  if (PyDict_CheckExact(parameters)) return shared(weight);
   return owned(PyObject_GetItem(parameters, key<"weight">()));
 }
 
+struct ModulePlan {
+  Object settings, text;
+  std::shared_ptr<const Plan> plan;
+};
+
 // Null if the module has settings that only `bagjit.functional` follows.
-Object plan_of_module(PyObject* python, PyObject* own, bool pools, bool has_bags) {
-  const auto setting = [&](PyObject* name) { return PyDict_GetItem(own, name); };
+std::shared_ptr<const ModulePlan> plan_of_module(PyObject* python, PyObject* own, bool pools,
+                                                 bool has_bags) {
+  const auto setting = [&](PyObject* name) { return PyDict_GetItemWithError(own, name); };
   const std::array settings{pools ? setting(key<"mode">()) : Py_Ellipsis,
                             has_bags ? Py_True : Py_False,
                             pools ? setting(key<"include_last_offset">()) : Py_False,
@@ -32,11 +45,18 @@ Object plan_of_module(PyObject* python, PyObject* own, bool pools, bool has_bags
                             setting(key<"scale_grad_by_freq">())};
   if (setting(key<"max_norm">()) != Py_None || std::ranges::count(settings, nullptr) != 0)
     return nullptr;
-  const Object given =
-      tuple_of(settings.size(), [&](Py_ssize_t at) { return shared(settings[at]); });
-  Object plan =
+  // Neighbours are mostly alike. It is never destroyed, since Python would have ended by then.
+  static auto& last = *new std::pair<std::array<PyObject*, 6>, std::shared_ptr<const ModulePlan>>;
+  if (settings == last.first) return last.second;
+  Object given = tuple_of(settings.size(), [&](Py_ssize_t at) { return shared(settings[at]); });
+  Object text =
       owned(PyObject_Call(attribute<"plan_of_table">(python).get(), given.get(), nullptr));
-  return plan.get() == Py_None ? nullptr : std::move(plan);
+  if (text.get() == Py_None) return nullptr;
+  std::shared_ptr plan = plan_of(text_in(text.get()));
+  auto made = std::make_shared<const ModulePlan>(
+      ModulePlan{std::move(given), std::move(text), std::move(plan)});
+  last = {settings, made};
+  return made;
 }
 
 // The sum over a call's inputs. Empty if one was made in inference mode, and so has no version.
@@ -56,146 +76,190 @@ std::optional<std::int64_t> version_of_inputs(PyObject* tensors) {
   return sum;
 }
 
-// A copy of a model has only a placeholder for its rounds.
-Object round_in(PyObject* python, PyObject* siblings) {
-  Object rounds = owned(PySequence_GetItem(siblings, 0));
-  if (const Object kind = attribute<"Rounds">(python); !has_type(rounds.get(), kind.get())) {
-    rounds = call(kind.get());
-    if (PySequence_SetItem(siblings, 0, rounds.get()) != 0) throw PythonError{};
-  }
-  return attribute<"round">(rounds.get());
-}
+// A module's place in the rounds of one thread.
+struct Seat {
+  Object module;  // a weak reference, or null if no call is expected
+  Integers shape;
+  ScalarType type = ScalarType::Undefined;
+  // These are set while the node has an output for it that no call has filled.
+  Object output;
+  OptionalTensor values;
+  PyObject* table = nullptr;
+  Py_ssize_t number = 0;
 
-// A module's place in the round that is under way in this thread.
-class Seat {
+  Object take() {
+    values.reset();
+    return std::move(output);
+  }
+  void withdraw_if_free() {
+    if (take()) module.reset();
+  }
+};
+
+class Round {
  public:
-  Seat(PyObject* python, PyObject* module, PyObject* siblings, const GivenTensors& tensors)
-      : module_(module), tensors_(&tensors), round_(round_in(python, siblings)) {}
-
-  // The node's output for the module if that fits, and otherwise a new one.
-  Tensor output_for(Shape shape, ScalarType type) {
-    if (PyObject* const slot = value_at(attribute<"free">(round_.get()).get(), id_.get())) {
-      slot_ = shared(slot);
-      if (has_same_table()) {
-        Tensor output = tensor_of(item(1));
-        if (output.sizes().equals(shape) && output.scalar_type() == type) return output;
-      }
+  // Null if the call needs a node of its own. Its output has this shape and type.
+  Seat* seat_for(PyObject* python, PyObject* rounds, PyObject* module, const GivenTensors& tensors,
+                 Shape shape, ScalarType type) {
+    PyObject* const table = tensors.object(0);
+    // While its node lives, autograd expects a table's former shape.
+    if (const auto known = shapes_.find(table);
+        known != shapes_.end() && !tensors.readers[0].sizes().equals(known->second)) {
+      close(false);
     }
-    Tensor own = allocate(shape, type);
-    slot_ =
-        call_method<"slot_for">(round_.get(), module_, tensors_->object(0), to_python(own).get());
-    return slot_.get() == Py_None ? own : tensor_of(item(1));
+    Seat*& own = by_module_[module];
+    Seat& seat = *(own = own != nullptr ? own : &seats_.emplace_back());
+    if (!std::exchange(is_open_, true) && is_true(call_method<"begin">(python, rounds).get())) {
+      if (seat.module && !shape.equals(seat.shape)) resize(Integers(seat.shape), shape);
+      make_node(python);
+    }
+    if (seat.output && seat.table == table && seat.type == type && shape.equals(seat.shape))
+      return &seat;
+    seat.withdraw_if_free();
+    if ((!seat.module || call(seat.module.get()).get() != module) &&
+        is_true(call_method<"is_small">(python, module, table).get())) {
+      seat.module = owned(PyWeakref_NewRef(module, nullptr));
+      seat.shape.assign(shape.begin(), shape.end());
+      seat.type = type;
+    }
+    return nullptr;
   }
 
-  // Notes the call that has filled the node's output, and returns that. Null if it got a new one.
-  Object take(PyObject* plan, std::int64_t version) {
-    if (slot_.get() == Py_None) return nullptr;
-    const Object noted = owned(
-        PyTuple_Pack(3, plan, tensors_->tuple.get(), owned(PyLong_FromLongLong(version)).get()));
-    if (PyDict_DelItem(attribute<"free">(round_.get()).get(), id_.get()) != 0 ||
-        PyObject_SetItem(attribute<"calls">(round_.get()).get(), item(0), noted.get()) != 0) {
-      throw PythonError{};
+  // Notes the call that has filled the seat's output, and returns that.
+  Object take(Seat& seat, PyObject* plan, PyObject* tensors, std::int64_t version) {
+    Object noted = owned(PyTuple_Pack(3, plan, tensors, owned(PyLong_FromLongLong(version)).get()));
+    PyList_SetItem(calls_.get(), seat.number, noted.release());
+    return seat.take();
+  }
+
+  void close(bool forgets) {
+    for (Seat& seat : seats_) {
+      seat.withdraw_if_free();
+      if (forgets) seat.module.reset();
     }
-    return shared(item(1));
+    is_open_ = false;
+    shapes_.clear();
+    calls_.reset();
   }
 
  private:
-  [[nodiscard]] PyObject* item(Py_ssize_t at) const { return PyTuple_GetItem(slot_.get(), at); }
-
-  [[nodiscard]] bool has_same_table() const {
-    const Shape sizes = tensors_->readers[0].sizes();
-    const auto has_size = [&](Py_ssize_t dim) {
-      return integer_of(PyTuple_GetItem(item(3), dim)) == sizes[dim];
-    };
-    return item(2) == tensors_->object(0) && PyTuple_Size(item(3)) == 2 && has_size(0) &&
-           has_size(1);
+  // The batch has changed, so the others' outputs will change as the first one has.
+  void resize(const Integers& former, Shape now) {
+    for (Seat& seat : seats_) {
+      const std::size_t dims = std::min({former.size(), now.size(), seat.shape.size()});
+      for (std::size_t dim = 0; dim + 1 < dims; ++dim) {
+        if (seat.shape[dim] == former[dim]) seat.shape[dim] = now[dim];
+      }
+    }
   }
 
-  PyObject* module_;
-  const GivenTensors* tensors_;
-  Object round_;
-  Object id_ = id_of(module_);
-  Object slot_;
+  // Null if the node can have no output for it.
+  static Object table_of(const Seat& seat) {
+    const double values =
+        std::accumulate(seat.shape.begin(), seat.shape.end(), 1.0, std::multiplies{});
+    const Object module = call(seat.module.get());
+    if (module.get() == Py_None || values > most_output_values) return nullptr;
+    Object weight = weight_in(owned(PyObject_GenericGetDict(module.get(), nullptr)).get());
+    PyObject* const table = weight.get();
+    // Autograd would run whatever made a table that is no leaf, even if nothing used it. A hook
+    // that follows a table's gradient may count on its coming early.
+    const bool fits = table != nullptr && is_plain_tensor(table) && flag<"requires_grad">(table) &&
+                      flag<"is_leaf">(table) && !flag<"_post_accumulate_grad_hooks">(table);
+    return fits ? std::move(weight) : nullptr;
+  }
+
+  void make_node(PyObject* python) {
+    std::vector<std::pair<Seat*, Object>> chosen;
+    for (Seat& seat : seats_) {
+      Object table = seat.module ? table_of(seat) : nullptr;
+      if (!table) {
+        seat.module.reset();
+      } else if (const auto [known, is_new] = shapes_.try_emplace(table.get()); is_new) {
+        const Tensor own = tensor_of(table.get());
+        std::copy_n(own.sizes().begin(), std::min(own.dim(), 2L), known->second.begin());
+        chosen.emplace_back(&seat, std::move(table));
+      }  // otherwise it is tied to an earlier one
+    }
+    if (chosen.size() < 2) return shapes_.clear();
+    std::vector<Tensor> values;
+    const Object outputs = tuple_of(std::ssize(chosen), [&](Py_ssize_t at) {
+      return to_python(
+          values.emplace_back(allocate(chosen[at].first->shape, chosen[at].first->type)));
+    });
+    const Object tables =
+        tuple_of(std::ssize(chosen), [&](Py_ssize_t at) { return std::move(chosen[at].second); });
+    calls_ = call_method<"new_node">(python, outputs.get(), tables.get());
+    for (Py_ssize_t at = 0; at < std::ssize(chosen); ++at) {
+      Seat& seat = *chosen[at].first;
+      seat.output = shared(PyTuple_GetItem(outputs.get(), at));
+      seat.values = std::move(values[at]);
+      seat.table = PyTuple_GetItem(tables.get(), at);
+      seat.number = at;
+    }
+  }
+
+  bool is_open_ = false;
+  std::deque<Seat> seats_;
+  std::unordered_map<PyObject*, Seat*> by_module_;
+  std::unordered_map<PyObject*, std::array<std::int64_t, 2>> shapes_;  // of the node's tables
+  Object calls_;
 };
+
+// A copy of a model has only a placeholder for its rounds.
+Object rounds_in(PyObject* python, PyObject* siblings) {
+  Object rounds = owned(PySequence_GetItem(siblings, 0));
+  if (!PyAnySet_CheckExact(rounds.get())) return rounds;
+  rounds = call_method<"Rounds">(python);
+  if (PySequence_SetItem(siblings, 0, rounds.get()) != 0) throw PythonError{};
+  return rounds;
+}
 
 }  // namespace
 
 Object look_up(Arguments arguments) {
   const auto [python, module, pools, indices, bags, weights] = unpack<6>(arguments);
   const Object own = owned(PyObject_GenericGetDict(module, nullptr));
-  const Object text = plan_of_module(python, own.get(), is_true(pools), bags != Py_None);
-  const Object table = text ? weight_in(own.get()) : nullptr;
+  const std::shared_ptr known = plan_of_module(python, own.get(), is_true(pools), bags != Py_None);
+  const Object table = known ? weight_in(own.get()) : nullptr;
   if (!table) return nullptr;
   GivenTensors tensors(
       owned(PyTuple_Pack(tensors_of_call, table.get(), indices, bags, weights)).get());
   if (!tensors.are_plain) return nullptr;
-  const std::shared_ptr<const Plan> plan = plan_of(text_in(text.get()));
 
   const bool trains = tensors.need_gradients();
   PyObject* const siblings = trains ? value_at(own.get(), key<"_siblings">()) : nullptr;
   PyObject* const hooks = value_at(own.get(), key<"_backward_hooks">());
-  const bool shares = siblings != nullptr && !plan->blocks[0].has_max && !needs_gradient(weights) &&
-                      hooks != nullptr && !is_true(hooks) &&
-                      is_true(call_method<"may_share_node">(python).get());
+  const bool shares = siblings != nullptr && !known->plan->blocks[0].has_max &&
+                      !needs_gradient(weights) && hooks != nullptr && !is_true(hooks) &&
+                      is_true(call(attribute<"may_share_node">(python).get()).get());
   const std::optional version = shares ? version_of_inputs(tensors.tuple.get()) : std::nullopt;
-  std::optional<Seat> seat;
-  if (version) seat.emplace(python, module, siblings, tensors);
+  const Object rounds = version ? rounds_in(python, siblings) : nullptr;
+  const Object capsule = rounds ? attribute<"round">(rounds.get()) : nullptr;
+  Round* const round = capsule ? &inside<Round>(capsule.get(), round_kind) : nullptr;
 
-  Forward forward(*plan, tensors.readers, trains, [&](Shape shape, ScalarType type) {
-    return seat ? seat->output_for(shape, type) : allocate(shape, type);
-  });
+  Seat* seat = nullptr;
+  const auto output_for = [&](Shape shape, ScalarType type) {
+    if (round != nullptr)
+      seat = round->seat_for(python, rounds.get(), module, tensors, shape, type);
+    return seat != nullptr ? seat->values.value() : allocate(shape, type);
+  };
+  Forward forward(*known->plan, tensors.readers, trains, std::cref(output_for));
   std::vector<Tensor> found;
   without_gil([&] { found = forward.run(); });
   if (!trains) return to_python(found[0]);
-  if (Object output = seat ? seat->take(text.get(), version.value()) : nullptr) return output;
-  const Object results = tensors.results(text.get(), found, attribute<"attach">(python).get());
+  PyObject* const plan = known->text.get();
+  if (seat != nullptr && seat->output)  // a signal's handler may have ended the round
+    return round->take(*seat, plan, tensors.tuple.get(), version.value());
+  const Object results = tensors.results(plan, found, attribute<"attach">(python).get());
   return shared(PyTuple_GetItem(results.get(), 0));
 }
 
-Object new_slots(Arguments arguments) {
-  PyObject* const expected = unpack<1>(arguments)[0];
-  const Object pairs = owned(PyDict_Items(expected));
-  const Object free = owned(PyDict_New());
-  const Object shapes = owned(PyDict_New());
-  const Object outputs = owned(PyList_New(0));
-  const Object tables = owned(PyList_New(0));
-  Integers sizes;
-  for (Py_ssize_t at = 0; at < PyList_Size(pairs.get()); ++at) {
-    PyObject* const id = PyTuple_GetItem(PyList_GetItem(pairs.get(), at), 0);
-    PyObject* const known = PyTuple_GetItem(PyList_GetItem(pairs.get(), at), 1);
-    const Object module = call(PyTuple_GetItem(known, 0));
-    const Object weight =
-        module.get() == Py_None
-            ? nullptr
-            : weight_in(owned(PyObject_GenericGetDict(module.get(), nullptr)).get());
-    PyObject* const table = weight.get();
-    // Autograd would run whatever made a table that is no leaf, even if nothing used it, and
-    // likewise the hooks that follow a table's gradient.
-    if (table == nullptr || !flag<"requires_grad">(table) || !flag<"is_leaf">(table) ||
-        flag<"_post_accumulate_grad_hooks">(table)) {
-      if (PyDict_DelItem(expected, id) != 0) throw PythonError{};
-      continue;
-    }
-    const Object table_id = id_of(table);
-    if (value_at(shapes.get(), table_id.get()) != nullptr)
-      continue;  // it is tied to an earlier one
-    const Object shape = attribute<"shape">(table);
-    PyObject* const foreseen = PyTuple_GetItem(known, 1);
-    sizes.resize(PyTuple_Size(foreseen));
-    for (Py_ssize_t dim = 0; std::int64_t & size : sizes)
-      size = integer_of(PyTuple_GetItem(foreseen, dim++)).value();
-    const Object output =
-        to_python(allocate(sizes, float_type_of(PyTuple_GetItem(known, 2)).value()));
-    const Object number = owned(PyLong_FromSsize_t(PyList_Size(tables.get())));
-    const Object slot = owned(PyTuple_Pack(4, number.get(), output.get(), table, shape.get()));
-    if (PyDict_SetItem(free.get(), id, slot.get()) != 0 ||
-        PyDict_SetItem(shapes.get(), table_id.get(), shape.get()) != 0) {
-      throw PythonError{};
-    }
-    append(outputs, output);
-    append(tables, shared(table));
-  }
-  return owned(PyTuple_Pack(4, free.get(), shapes.get(), outputs.get(), tables.get()));
+Object new_round(Arguments /*none*/) { return capsule_of(Round(), round_kind); }
+
+Object close_round(Arguments arguments) {
+  const auto [round, forgets] = unpack<2>(arguments);
+  inside<Round>(round, round_kind).close(is_true(forgets));
+  return nullptr;
 }
 
 // Autograd would free every call's inputs at once, so the node keeps and checks them itself.

@@ -13,6 +13,7 @@ Object add_parts(Arguments arguments);
 
 Object record(Arguments arguments);
 Object deposit(Arguments arguments);
+Object clear_gradients(Arguments arguments);
 Object is_due_to_fold(Arguments arguments);
 
 Object moments_of(Arguments arguments);

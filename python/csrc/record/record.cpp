@@ -17,41 +17,60 @@ class Recorder {
  public:
   explicit Recorder(PyObject* python) : python_(python) {}
 
-  [[nodiscard]] bool wants(PyObject* table) const {
-    const Object holding = holding_of(held_.get(), table);
-    if (!holding || flag<"averaged">(holding.get())) return false;
+  // Null unless the table gets a record.
+  [[nodiscard]] Object holding_for(PyObject* table) const {
+    Object holding = holding_of(held_.get(), table);
+    if (!holding || flag<"averaged">(holding.get())) return nullptr;
     const std::optional<ScalarType> type = float_type_of(attribute<"dtype">(table).get());
-    return type && type != ScalarType::Double;
+    return type && type != ScalarType::Double ? std::move(holding) : nullptr;
   }
 
   // Each batch is one feature of the table.
-  Object gradient_of(PyObject* table, std::span<const Batch> batches, bool by_freq) {
-    const Object shape = attribute<"shape">(table);
-    const Object parts = owned(PyList_New(0));
+  Object gradient_of(PyObject* table, PyObject* holding, std::array<std::int64_t, 2> sizes,
+                     std::span<const Batch> batches, bool by_freq) {
+    auto [gradient, record] = empty_gradient(table, holding, sizes);
+    const Object parts = attribute<"parts">(record.get());
     if (by_freq) {  // the counts are this call's, not the whole step's
       Terms terms;
       for (const Batch& batch : batches) terms.add(batch, 0);
-      const std::vector sizes = items_of(shape.get());
-      auto [rows, sums] = terms.sums(required_integer(sizes[0]), required_integer(sizes[1]), true);
+      auto [rows, sums] = terms.sums(sizes[0], sizes[1], true);
       append(parts, new_part(batch_of_rows(indices_of(rows, "rows"), matrix_of(sums, "sums"))));
     } else {
       for (const Batch& batch : batches) append(parts, parts_.add(batch));
     }
-    // Its class has the other fields' defaults, so its constructor is not needed.
-    const Object record = owned(
-        PyType_GenericNew(reinterpret_cast<PyTypeObject*>(record_class_.get()), nullptr, nullptr));
-    assign<"shape">(record.get(), shape.get());
-    assign<"parts">(record.get(), parts.get());
     assign<"table_id">(record.get(), id_of(table).get());
     if (PyObject* const shard = shard_of(table)) assign<"shard">(record.get(), shard);
-    Object gradient = tensor_without_memory(shape.get(), gradient_type_of(table).get());
-    assign<"record">(gradient.get(), record.get());
-    return gradient;
+    return std::move(gradient);
   }
 
   void finish() { parts_.finish(); }
 
  private:
+  // With its record. The spare one serves if it fits, since a new one costs more than a small step.
+  std::pair<Object, Object> empty_gradient(PyObject* table, PyObject* holding,
+                                           std::array<std::int64_t, 2> sizes) const {
+    const Object type = gradient_type_of(table);
+    if (Object spare = attribute<"spare">(holding); spare.get() != Py_None) {
+      assign<"spare">(holding, Py_None);
+      Object record = attribute<"record">(spare.get());
+      const Object shape = attribute<"shape">(record.get());
+      const auto size = [&](int dim) {
+        return required_integer(PyTuple_GetItem(shape.get(), dim));
+      };
+      if (sizes == std::array{size(0), size(1)} && attribute<"dtype">(spare.get()) == type)
+        return {std::move(spare), std::move(record)};
+    }
+    const Object shape = attribute<"shape">(table);
+    // Its class has the other fields' defaults, so its constructor is not needed.
+    Object record = owned(
+        PyType_GenericNew(reinterpret_cast<PyTypeObject*>(record_class_.get()), nullptr, nullptr));
+    assign<"shape">(record.get(), shape.get());
+    assign<"parts">(record.get(), owned(PyList_New(0)).get());
+    Object gradient = tensor_without_memory(shape.get(), type.get());
+    assign<"record">(gradient.get(), record.get());
+    return {std::move(gradient), std::move(record)};
+  }
+
   // Only a leaf has a `grad_dtype`, which may be None, and not in older PyTorch.
   Object gradient_type_of(PyObject* table) const {
     if (has_grad_dtype_ && flag<"is_leaf">(table)) {
@@ -62,12 +81,16 @@ class Recorder {
 
   // As its namesake in Python.
   Object tensor_without_memory(PyObject* shape, PyObject* type) const {
-    Object tensor = call(make_wrapper_.get(), tensor_class_.get(), shape, Py_None, Py_None, Py_None,
-                         type, strided_.get(), cpu_.get());
-    if (forbid_access_.get() == Py_None) {
-      call_method<"forbid_writing">(pytorch_.get(), tensor.get());
+    const Object owner = attribute<"private">(python_);
+    PyObject* const pytorch = owner.get();
+    Object tensor = call_method<"make_wrapper">(
+        pytorch, attribute<"RecordedGradient">(python_).get(), shape, Py_None, Py_None, Py_None,
+        type, attribute<"STRIDED">(pytorch).get(), attribute<"CPU">(pytorch).get());
+    if (const Object forbid = attribute<"forbid_access">(pytorch); forbid.get() == Py_None) {
+      call_method<"forbid_writing">(pytorch, tensor.get());
     } else {
-      call(forbid_access_.get(), call(storage_address_.get(), tensor.get()).get(), message_.get());
+      call(forbid.get(), call_method<"storage_address">(pytorch, tensor.get()).get(),
+           attribute<"NO_MEMORY">(pytorch).get());
     }
     return tensor;
   }
@@ -77,14 +100,6 @@ class Recorder {
   bool has_grad_dtype_ = flag<"has_grad_dtype">(python_);
   Object held_ = attribute<"held">(python_);
   Object record_class_ = attribute<"Record">(python_);
-  Object tensor_class_ = attribute<"RecordedGradient">(python_);
-  Object pytorch_ = attribute<"private">(python_);
-  Object make_wrapper_ = attribute<"make_wrapper">(pytorch_.get());
-  Object forbid_access_ = attribute<"forbid_access">(pytorch_.get());
-  Object storage_address_ = attribute<"storage_address">(pytorch_.get());
-  Object strided_ = attribute<"STRIDED">(pytorch_.get());
-  Object cpu_ = attribute<"CPU">(pytorch_.get());
-  Object message_ = attribute<"NO_MEMORY">(pytorch_.get());
 };
 
 // Accumulated batches are summed into one once they outweigh the dense gradient, or are many.
@@ -126,6 +141,22 @@ bool is_unseen(PyObject* python, PyObject* hooks_of, PyObject* table, PyObject* 
   return !flag<"watched">(holding);
 }
 
+// Whether `object` is the only way to it, and it has this many attributes.
+bool is_unshared(const Object& object, Py_ssize_t references, Py_ssize_t attributes) {
+  return Py_REFCNT(object.get()) == references &&
+         attribute<"__weakref__">(object.get()).get() == Py_None &&
+         PyDict_Size(owned(PyObject_GenericGetDict(object.get(), nullptr)).get()) == attributes;
+}
+
+// Empties a gradient that is still as `Recorder` made it, and that nobody can see again.
+bool make_spare(const Object& gradient) {
+  if (!is_unshared(gradient, 1, 1) || flag<"requires_grad">(gradient.get())) return false;
+  const Object record = attribute<"record">(gradient.get());
+  const Object parts = attribute<"parts">(record.get());
+  return is_unshared(record, 2, 3) && Py_REFCNT(parts.get()) == 2 &&
+         PyList_SetSlice(parts.get(), 0, PY_SSIZE_T_MAX, nullptr) == 0;
+}
+
 }  // namespace
 
 Object record(Arguments arguments) {
@@ -142,7 +173,8 @@ Object record(Arguments arguments) {
     PyObject* const table = PyTuple_GetItem(objects.get(), at);
     if (table == nullptr) throw PythonError{};
     std::vector<Batch> batches;
-    if (needed[at] && recorder.wants(table)) {
+    const Object holding = needed[at] ? recorder.holding_for(table) : nullptr;
+    if (holding) {
       if (!backward) {
         backward.emplace(text_in(plans), tensors.emplace(objects.get(), true).readers,
                          grads.emplace(given_grads, true).readers);
@@ -150,7 +182,9 @@ Object record(Arguments arguments) {
       batches = backward->batches_of(at);  // sample weights have none
     }
     if (backward && !batches.empty()) {
-      append(gradients, recorder.gradient_of(table, batches, backward->by_freq(at)));
+      const Shape sizes = tensors.value().readers[at].sizes();
+      append(gradients, recorder.gradient_of(table, holding.get(), {sizes[0], sizes[1]}, batches,
+                                             backward->by_freq(at)));
       needed[at] = false;
     } else {
       append(gradients, shared(Py_None));
@@ -211,6 +245,27 @@ Object deposit(Arguments arguments) {
   }
   if (PyList_Size(changed.get()) != 0) call_method<"increment_version">(python, changed.get());
   return shared(any_waits ? Py_True : Py_False);
+}
+
+Object clear_gradients(Arguments arguments) {
+  const auto [python, groups] = unpack<2>(arguments);
+  const Object recorded = attribute<"RecordedGradient">(python);
+  const Object held = attribute<"held">(python);
+  for (PyObject* group : items_of(groups)) {
+    const Object listed = owned(PyObject_GetItem(group, key<"params">()));
+    const Object parameters = owned(PySequence_Tuple(listed.get()));
+    for (PyObject* parameter : items_of(parameters.get())) {
+      const Object gradient = attribute<"grad">(parameter);
+      const Py_ssize_t references = Py_REFCNT(gradient.get());
+      assign<"grad">(parameter, Py_None);
+      // PyTorch gives up its reference to the object when C++ has no more use for the tensor.
+      if (!has_type(gradient.get(), recorded.get()) || Py_REFCNT(gradient.get()) == references)
+        continue;
+      const Object holding = holding_of(held.get(), parameter);
+      if (holding && make_spare(gradient)) assign<"spare">(holding.get(), gradient.get());
+    }
+  }
+  return nullptr;
 }
 
 Object is_due_to_fold(Arguments arguments) {

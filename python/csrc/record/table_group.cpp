@@ -47,10 +47,12 @@ std::pair<std::int64_t, std::int64_t> rows_and_width(const Tensor& parameter) {
 
 void TableGroup::add(const Tensor& parameter, TrainedTable table, PyObject* parts,
                      OptionalTensor dense) {
-  require_resolved(parameter, "weight");
   Tensor rows = parameter;
   const Matrix view = as_rows(rows, "weight");
-  if (rows.get() != parameter.get()) copied_.emplace_back(parameter, rows);
+  if (rows.get() != parameter.get()) {
+    require_resolved(parameter, "weight");
+    copied_.emplace_back(parameter, rows);
+  }
   table.weight = {rows.mutable_data_ptr(), view.format, view.rows, view.width, view.stride_bytes};
   if (dense && dense->numel() != parameter.numel())
     refuse("a gradient: must have its parameter's shape");
