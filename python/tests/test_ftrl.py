@@ -79,3 +79,17 @@ def test_saved_runs_resume_with_their_bits(version, case):
     result = run(optimizer, range(5, 25))
     assert_same(result["table"], last["table"])
     assert_same(result["optimizer"]["state"], last["optimizer"]["state"])
+
+
+@pytest.mark.parametrize("case", ["bf16", "nearest", "fp16", "capped"])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_slow_schedule_rescales_no_older_row(case, resumes):
+    first, _ = torch.load(TESTS / "fixtures" / "ftrl_state_v2.pt")[case]
+    optimizer = bagjit.optim.FTRL([leaf(first["table"])])
+    optimizer.load_state_dict(first["optimizer"])
+    for _ in range(200):
+        optimizer.param_groups[0]["lr"] *= 0.9997
+        if resumes:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        table = step(optimizer, torch.full((6, 20), 2e-7))
+    torch.testing.assert_close(table.float(), first["table"].float(), rtol=0.008, atol=1e-4)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.optim.optimizer import ParamsT
 
+from bagjit.optim._ftrl_state import FtrlForms
 from bagjit.optim._fused import FusedOptimizer
 from bagjit.optim._settings import KeywordOptions, Options
 
@@ -249,7 +250,7 @@ class LARS(FusedOptimizer):
         super().__init__(params, options, lr=lr, momentum=momentum, eta=eta)
 
 
-class FTRL(FusedOptimizer):
+class FTRL(FtrlForms):
     """FTRL-Proximal (McMahan and others, KDD 2013), whose alpha is `lr`. `l1` gives exact zeros.
 
     Args:
