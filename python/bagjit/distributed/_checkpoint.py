@@ -15,13 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bagjit._ids._maps import IdMap, keys_of
-from bagjit._pytorch._interrupts import without_interruption
 from bagjit._pytorch._packed_rows import table_of
 from bagjit.distributed import _folders, _model_state, _optimizer_state, _storage
 from bagjit.distributed._chunks import has_plain_values
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._optimizer_state import describe, settings_of
 from bagjit.distributed._storage import Draft, Pickled, Stored, plain_errors
+from bagjit.distributed._undo import state_on_disk
 from bagjit.optim._combined import parts_of, restored_on_error
 
 # A load reads this much of the matrices into new memory. It could not hold large tables twice.
@@ -119,13 +119,11 @@ def load(
 
     Every rank must call it. The world size and the plan may differ from those that saved it, and
     the model may be a plain one in a process without torch.distributed. Raises FileNotFoundError
-    if there is no complete checkpoint. One that is damaged, or that a module, an optimizer or a
-    hook refuses, changes nothing.
+    if there is no complete checkpoint. A load that raises has changed nothing, on any rank.
 
-    After all checks, tables past the first 64 MiB are read in place, and the model's load hooks run
-    again. Ctrl-C waits for this. If the disk or a hook fails only then, the error says that the
-    model is partly loaded. Such a table has no second copy, so what a hook has written to it is
-    never undone.
+    Every byte is checked before the first write. Tables past the first 64 MiB are then read in
+    place, so their former values and optimizer state wait on disk until the load is complete: in a
+    file without a name in `TMPDIR`, or else in `path`. If neither has room, the load is refused.
 
     Args:
         path: The directory that `save` was given.
@@ -150,25 +148,25 @@ def load(
         if exchange.first_to_differ(stored.identity):
             raise RuntimeError(f"the ranks see different checkpoints in {path}: they must share it")
 
-        # Whatever can refuse the checkpoint does so here, while all can still be undone.
-        with contextlib.ExitStack() as undone_on_error, exchange.together():
-            undone_on_error.enter_context(restored_on_error(optimizers))
-            undone_on_error.enter_context(_model_state.restored_on_error(model, state, read))
-            # A hook may write to what it is given, which a second load would then start from.
-            _model_state.load(model, state, _model_state.copies(read) if large else read)
-            for optimizer, saved in zip(optimizers, settings, strict=False):
-                _optimizer_state.load_settings(optimizer, saved)
-            for key, room in rooms.items():
-                room.optimizer.state[room.param][room.name] = room.holding(read.get(key))
-
-        partly = "the model is partly loaded, and must be loaded again"
-        with exchange.together(), without_interruption(), plain_errors(partly):
-            if large:
-                stored.fill(large)
-                _model_state.load(model, state, read)  # for hooks that read the tables
-            for module in model.modules():
-                if isinstance(keys := keys_of(module), IdMap):
-                    keys._tracker.fit_loaded_optimizers(table_of(module))
+        with contextlib.ExitStack() as undone_on_error:
+            with exchange.together():
+                tables = {key: value for key, value in large.items() if key not in rooms}
+                undone_on_error.enter_context(state_on_disk(optimizers, STAGED_BYTES, Path(path)))
+                undone_on_error.enter_context(restored_on_error(optimizers))
+                undone_on_error.enter_context(
+                    _model_state.restored_on_error(model, state, read, tables, Path(path))
+                )
+            with exchange.together():
+                if large:
+                    stored.fill(large)
+                _model_state.load(model, state, read)
+                for optimizer, saved in zip(optimizers, settings, strict=False):
+                    _optimizer_state.load_settings(optimizer, saved)
+                for key, room in rooms.items():
+                    room.optimizer.state[room.param][room.name] = room.holding(read.get(key))
+                for module in model.modules():
+                    if isinstance(keys := keys_of(module), IdMap):
+                        keys._tracker.fit_loaded_optimizers(table_of(module))
     return read["extra"]
 
 

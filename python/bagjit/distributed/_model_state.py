@@ -4,13 +4,16 @@ import contextlib
 import copy
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from bagjit._pytorch._interrupts import without_interruption
 from bagjit.distributed._chunks import as_matrix, whole_in_chunks
+from bagjit.distributed._undo import Spare
 
 _PREFIX = "model."
 
@@ -90,19 +93,34 @@ def load(model: nn.Module, state: dict[str, Any], read: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def restored_on_error(
-    model: nn.Module, state: dict[str, Any], read: dict[str, Any]
+    model: nn.Module,
+    state: dict[str, Any],
+    read: dict[str, Any],
+    large: dict[str, Tensor],
+    checkpoint: Path,
 ) -> Iterator[None]:
-    """Undoes `load` with the same arguments."""
+    """Undoes `load` with the same arguments, and any write to the entries in `large`."""
     own = {_PREFIX + key: value for key, value in state.items() if _PREFIX + key in read}
     before = copies(own)
+    tables = [getattr(value, "to_local", value.detach)() for value in large.values()]
+    spare = Spare(tables, checkpoint) if tables else None
+
+    def put_back() -> None:
+        for number, table in enumerate(tables):
+            assert spare is not None
+            spare.put_back(number, table)
+
     try:
         yield
     except BaseException:
-        # A hook that refuses again does so at the same module, and none beyond it has changed.
-        with contextlib.suppress(Exception):
-            load(model, state, copies(before))
-        for key, value in own.items():  # in case a hook writes to them
-            if isinstance(value, Tensor):
-                with contextlib.suppress(RuntimeError):  # then no load could write it either
-                    value.detach().copy_(before[key])
+        with without_interruption():
+            put_back()
+            # A hook that refuses again does so at the same module, and none beyond it has changed.
+            with contextlib.suppress(Exception, KeyboardInterrupt):
+                load(model, state, copies(before))
+            put_back()  # in case a hook writes to them
+            for key, value in own.items():
+                if isinstance(value, Tensor):
+                    with contextlib.suppress(RuntimeError):  # then no load could write it either
+                        value.detach().copy_(before[key])
         raise

@@ -1,7 +1,10 @@
 """A load gives the model all of the checkpoint or none of it, whatever its tensors are."""
 
+import errno
 import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 import ranks
@@ -177,10 +180,55 @@ def test_a_checkpoint_that_is_removed_while_it_is_read(tmp_path, either_way, mon
     assert_same(contents(*parts), contents(*trained(0)))
 
 
-@pytest.mark.parametrize(("staged_bytes", "seed_after"), [(1 << 20, 1), (0, 0)])
-def test_ctrl_c_leaves_one_model_or_the_other(tmp_path, monkeypatch, staged_bytes, seed_after):
+def test_a_hook_that_refuses_the_saved_values(tmp_path, either_way):
+    def check_and_spoil(module, state, *_):
+        is_finite = state["tables.0.weight"].isfinite().all()
+        state["tables.0.weight"].mul_(2)
+        if not is_finite:
+            raise ValueError("diverged")
+
+    saved, parts = with_ids(0), with_ids(1)
+    saved[0].tables[0].weight.data[3] = torch.nan
+    save(tmp_path, *saved)
+    parts[0].register_load_state_dict_pre_hook(check_and_spoil)
+    with unchanged(*parts), pytest.raises(ValueError, match="diverged"):
+        load(tmp_path, *parts)
+
+
+def test_a_disk_that_fails_after_the_checks(tmp_path, either_way, monkeypatch):
+    def fill_and_fail(stored, rooms):
+        fill(stored, rooms)
+        if "model.tables.0.weight" in rooms:
+            raise OSError("bad sector")
+
+    save(tmp_path, *with_ids(0))
+    fill, parts = _storage.Stored.fill, with_ids(1)
+    monkeypatch.setattr(_storage.Stored, "fill", fill_and_fail)
+    with unchanged(*parts), pytest.raises(OSError, match="bad sector"):
+        load(tmp_path, *parts)
+
+
+def test_a_load_needs_room_to_be_undone(tmp_path, monkeypatch):
+    def open_unless_full(dir):
+        if dir in full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return temporary_file(dir=dir)
+
     save(tmp_path, *trained(0))
-    monkeypatch.setattr(_checkpoint, "STAGED_BYTES", staged_bytes, raising=False)
+    full, temporary_file = [Path(tempfile.gettempdir()), tmp_path], tempfile.TemporaryFile
+    monkeypatch.setattr(_checkpoint, "STAGED_BYTES", 0)
+    monkeypatch.setattr(tempfile, "TemporaryFile", open_unless_full)
+    parts = trained(1)
+    with unchanged(*parts), pytest.raises(OSError, match="set TMPDIR"):
+        load(tmp_path, *parts)
+    full.pop()
+    load(tmp_path, *parts)
+    assert_same(contents(*parts), contents(*trained(0)))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_ctrl_c_changes_nothing(tmp_path, monkeypatch, either_way):
+    save(tmp_path, *trained(0))
     before_each_read(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
     parts = trained(1)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
@@ -189,7 +237,7 @@ def test_ctrl_c_leaves_one_model_or_the_other(tmp_path, monkeypatch, staged_byte
             load(tmp_path, *parts)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert_same(contents(*parts), contents(*trained(seed_after)))
+    assert_same(contents(*parts), contents(*trained(1)))
 
 
 def with_sparse_momentum(sharding):
