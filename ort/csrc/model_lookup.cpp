@@ -83,6 +83,19 @@ OpenModels& open_models() {
   return *all;
 }
 
+// Features of equal width that have changed places would each read another's table.
+void require_names(const Node& node, const std::string& path, const PreparedModel& model) {
+  if (!node.has("names")) return;
+  std::string names;
+  for (const FeatureColumns& feature : model.features())
+    names += (&feature == model.features().data() ? "" : "\n") + feature.name;
+  std::string wanted = node.text("names");
+  if (names == wanted) return;
+  for (std::string* const list : {&names, &wanted}) std::ranges::replace(*list, '\n', ' ');
+  refuse("the features of " + path + " are [" + names + "]: must be [" + wanted +
+         "], the attribute names");
+}
+
 std::shared_ptr<PreparedModel> model_of(const Node& node, std::span<const Source> sources) {
   for (const char* const name : {"table", "format", "scale", "layout", "row_map", "pooling",
                                  "padding_idx", "masked", "empty", "wraps"}) {
@@ -106,6 +119,7 @@ std::shared_ptr<PreparedModel> model_of(const Node& node, std::span<const Source
     refuse("the features of " + path + " have the widths " + text_of(widths) + ": must have " +
            text_of(wanted) + ", the attribute width");
   }
+  require_names(node, path, *model);
   for (std::size_t i = 0; i < sources.size() && i < widths.size(); ++i) {
     const auto own = sources.size() == 1 ? model->features() : model->features().subspan(i, 1);
     if (sources[i].weights == none || std::ranges::any_of(own, &FeatureColumns::weighted)) continue;

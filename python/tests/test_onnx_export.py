@@ -198,3 +198,15 @@ def test_input_that_a_node_would_misread_is_refused(tmp_path):
     bagjit.serving.save(path, EmbeddingBagCollection([packed("int8", "mean")]))
     with pytest.raises(NotImplementedError, match="only supported for mode='sum'"):
         session_for(bagjit.serving.OnnxTables(path), graph, [ids], None, [ids / 2])
+
+
+def test_a_node_refuses_a_file_whose_features_changed_places(tmp_path):
+    path, graph, ids = tmp_path / "tables", tmp_path / "model.onnx", torch.tensor([[1, 2]])
+    tables = {"the user": nn.EmbeddingBag(ROWS, 4), "item": nn.EmbeddingBag(ROWS, 4)}
+    bagjit.serving.save(path, EmbeddingBagCollection(tables))
+    live = bagjit.serving.OnnxTables(path).eval()
+    torch.onnx.export(live, (ids,), graph, input_names=["ids"], dynamo=False)  # as the root
+    assert session_of(graph).run(None, {"ids": ids.numpy()})[0].tolist() == live(ids).tolist()
+    bagjit.serving.save(path, EmbeddingBagCollection(dict(reversed(tables.items()))))
+    with pytest.raises(Exception, match=r"are \[item the user\]: must be \[the user item\]"):
+        session_of(graph)

@@ -47,7 +47,6 @@ class OnnxTables(torch.nn.Module):
         indices: Tensor | Sequence[Tensor] | dict[str, Tensor],
         offsets: Arrays | None = None,
         per_sample_weights: Arrays | None = None,
-        *,
         lengths: Arrays | None = None,
     ) -> Tensor:
         """Returns [B, the sum of the features' widths], in float32.
@@ -75,9 +74,9 @@ class OnnxTables(torch.nn.Module):
                 for own, takes in zip(weights, weighted, strict=True)
             ]
         widths = [feature.width for feature in self._described]
-        node = Node(
-            "ModelLookup", path=self.path, width=widths, memory_limit=self.memory_limit or 0
-        )
+        names = "\n".join(feature.name for feature in self._described)
+        limit = self.memory_limit or 0
+        node = Node("ModelLookup", path=self.path, names=names, width=widths, memory_limit=limit)
         batch = add_inputs(node, (*given[:3], weights), self._last_offsets, weighted)
         return node.output((batch, sum(widths)), torch.float32)
 
