@@ -261,3 +261,23 @@ def test_a_table_keyed_by_raw_ids_can_take_a_tables_place():
     output = model(torchrec.KeyedJaggedTensor(list("abc"), values, lengths=lengths))
     assert table.id_map.ids().tolist() == [-(2**50)]
     assert output["c"].equal(table.weight[:1])
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+@pytest.mark.parametrize("how", ["eager", "hooked", "compiled"])
+@pytest.mark.parametrize("hashed", [False, True])
+def test_an_unconverted_collection_gives_a_dynamic_table_no_extra_bag(how, hashed):
+    model, values = simple(), torch.arange(3)
+    features = torchrec.KeyedJaggedTensor(list("abc"), values, lengths=torch.ones_like(values))
+    table = bagjit.nn.DynamicEmbeddingBag(4, 8, mode="sum", hashed=hashed)
+    model.embedding_bags["t1"] = table
+    if how == "hooked":
+        table.register_forward_hook(lambda *_: None)
+    call = torch.compile(model, backend="eager") if how == "compiled" else model
+    with pytest.raises(NotImplementedError, match="include_last_offset=True"):
+        call(features)
+    alone = bagjit.nn.DynamicEmbeddingBag(4, 8, hashed=hashed)
+    alone = torch.compile(alone, backend="eager", fullgraph=hashed) if how == "compiled" else alone
+    assert len(table(values, values)) == len(alone(values, values)) == 3
+    table.include_last_offset = True
+    assert call(features).values().shape == (1, 24)

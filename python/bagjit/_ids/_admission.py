@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from bagjit._ids import _strays
 from bagjit._ids._copies import Reuse
 from bagjit._ids._maps import IdMap
 from bagjit._pytorch._torch_private import version_of
@@ -36,6 +37,8 @@ class MapUse:
             if trains and weight.is_inference():
                 raise RuntimeError("a dynamic table that was made in inference mode cannot train")
             tracker.notice_start(weight)
+            if _strays.newcomers:
+                _strays.look_at_newcomers()
         if trains:
             tracker.training.before_admission(weight, state)
         deviation = keys.init_std if state.start is None else state.start.deviation
@@ -53,6 +56,7 @@ class MapUse:
                 tracker.evicted.begin()
             if started is not None:
                 self._restart(*started)
+                tracker.watch.note(weight, tracker.state)
             if trains:
                 tracker.training.step_version = version_of(weight)
                 tracker.stepping_weight = weight

@@ -4,13 +4,17 @@ A copy does not see a row start afresh, and writing it back gives the new id the
 PyTorch does not tell what was copied where, so the values must.
 """
 
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from bagjit._ids._strays import is_table
+
+_RUNS = _LONGEST_RUN = 64
+_PLACES_AT_ONCE = 1 << 22
+_MOST_COMPARED = 256
 _ADVICE = (
     "a copy, such as fp32 master weights, does not follow its rows to new ids. Let the optimizer "
     "hold the table's own weight: bagjit.optim's rounding='split' trains bfloat16 as fp32 would"
@@ -45,39 +49,54 @@ def require_own_values(weight: Tensor, reuse: Reuse) -> None:
 
 
 class Witness(NamedTuple):
-    """A few rows of a weight before a step, by which a copy of it can be recognized."""
+    """Runs of a weight's values before a step, by which any rank's part of a copy is known."""
 
     shape: torch.Size
-    values: Tensor
+    runs: Tensor
 
 
 def witness_of(weight: Tensor) -> Witness:
-    return Witness(weight.shape, _spread(weight.detach()).clone())
+    """Each run begins a row."""
+    (rows, width), values = weight.shape, weight.detach()
+    length = min(_LONGEST_RUN, max(weight.numel() // 4, min(weight.numel(), 4)))
+    runs = (
+        values.view(-1).unfold(0, length, width) if values.is_contiguous() else values[:, :length]
+    )
+    return Witness(weight.shape, runs[:: max(1, rows // _RUNS)].clone())
 
 
 def require_no_copy(parameters: Iterable[Tensor], witness: Witness) -> None:
-    if any(_holds_copy(other, witness) for other in parameters):
+    if any(_holds_copy(other, witness) and not is_table(other) for other in parameters):
         raise RuntimeError(f"the optimizer holds a copy of a dynamic table's weight: {_ADVICE}")
 
 
 def _holds_copy(other: Tensor, witness: Witness) -> bool:
-    """A flat buffer may hold it at any offset."""
-    shape, own = witness
-    is_flat = other.ndim == 1 and other.numel() >= shape.numel()
-    if not (is_flat or other.shape == shape) or other.grad is None or not other.is_cpu:
+    """It may have some of the rows or columns, or be a flat buffer with any piece at any offset."""
+    shape, runs = witness
+    is_flat, length = other.ndim == 1, runs.shape[1]
+    is_cut = other.ndim == 2 and (len(other) == shape[0] or other.shape[1] == shape[1])
+    if not (is_flat or (is_cut and other.numel() <= shape.numel())) or other.numel() < length:
         return False
-    if not (own.any() or own.signbit().any()):  # plain zeros could be anybody's
+    if not other.is_cpu or other.layout != torch.strided or not other.is_floating_point():
         return False
-    other = other.detach()
-    places = other.unfold(0, shape.numel(), 1).unflatten(1, shape) if is_flat else other[None]
-    places, fits = _spread(places), torch.ones(len(places), dtype=torch.bool, device="cpu")
-    for row, column in itertools.product(*map(range, own.shape)):
-        theirs, value = places[:, row, column].to(own.dtype), own[row, column]
-        fits &= (theirs == value) & (theirs.signbit() == value.signbit())
-        if not fits.any():
-            return False
-    return True
+    # Plain zeros could be anybody's, and so could a short piece of one value.
+    is_blank = runs.signbit().all(1) & ~runs.any(1)
+    is_telling = runs.any(1) if other.numel() >= shape.numel() else runs.amin(1) < runs.amax(1)
+    runs = _bits(runs[is_blank | is_telling], runs.dtype).unique(dim=0)
+    places = other.detach().reshape(-1).unfold(0, length, 1 if is_flat else other.shape[1])
+    for part in places.split(_PLACES_AT_ONCE) if len(runs) else ():
+        left = torch.arange(len(part), device="cpu")
+        for column in range(length):
+            values = _bits(part[left, column] if column else part[:, 0], witness.runs.dtype)
+            if not len(left := left[torch.isin(values, runs[:, column])]):
+                break
+        else:
+            found = _bits(part[left[:_MOST_COMPARED]], witness.runs.dtype)
+            if (found[:, None] == runs).all(2).any():
+                return True
+    return False
 
 
-def _spread(tables: Tensor) -> Tensor:
-    return tables[..., :: max(1, tables.shape[-2] // 8), :8]
+def _bits(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """After rounding to that type. They tell a blank row's negative zeros from others."""
+    return values.to(dtype).float().view(torch.int32)

@@ -8,7 +8,7 @@ import functools
 import gc
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -35,7 +35,9 @@ class _Training(Protocol):
     loaded: Moves | None
     freed: range
 
-    def require_no_copy(self, parameters: Iterable[Tensor]) -> None: ...
+    def may_have_copy(self) -> bool: ...
+
+    def require_no_copy(self, optimizer: Optimizer, trained: dict[int, Tensor]) -> None: ...
 
 
 class Listener(Protocol):
@@ -46,7 +48,7 @@ class Listener(Protocol):
 
     def before_step(self, weight: Tensor) -> None: ...
 
-    def after_step(self) -> None: ...
+    def after_step(self, weight: Tensor) -> None: ...
 
 
 # An optimizer's groups and its state's versions after its last step. A load changes either.
@@ -167,10 +169,12 @@ def restart_unless_loaded(weight: Tensor, rows: Tensor) -> None:
 def _before_step(optimizer: Optimizer, *arguments: Any) -> None:
     listeners = _living_listeners()
     parameters = _parameters_of(optimizer)
-    if outside := [listener for listener in listeners if listener.weight_id not in parameters]:
+    outside = [listener.training for listener in listeners if listener.weight_id not in parameters]
+    if unsure := [training for training in outside if training.may_have_copy()]:
         tables = {listener.weight_id for listener in listeners}
-        for listener in outside:
-            listener.training.require_no_copy(p for p in parameters.values() if id(p) not in tables)
+        trained = {i: p for i, p in parameters.items() if i not in tables and p.grad is not None}
+        for training in unsure:
+            training.require_no_copy(optimizer, trained)
     is_new = optimizer not in _known
     if inside := [listener for listener in listeners if listener.weight_id in parameters]:
         with changing:
@@ -191,9 +195,8 @@ def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
     if inside := [listener for listener in _living_listeners() if listener.weight_id in parameters]:
         with changing:
             for listener in inside:
-                listener.after_step()
-                versions = _versions(optimizer, parameters[listener.weight_id])
-                marks[listener.weight_id] = optimizer.param_groups, versions
+                listener.after_step(weight := parameters[listener.weight_id])
+                marks[listener.weight_id] = optimizer.param_groups, _versions(optimizer, weight)
 
 
 def _versions(optimizer: Optimizer, weight: Tensor) -> list[int]:

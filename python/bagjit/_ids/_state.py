@@ -164,6 +164,15 @@ class LiveState:
         """A view of the step in which each row was last used."""
         return self._uses()[:, 0]
 
+    def row_ids(self) -> Tensor:
+        """A view of the id of each row in use."""
+        return self.tensor.data[_HEADER : _HEADER + self.used]
+
+    def next_to_evict(self) -> int:
+        """About: counts are read as they were stored, without their ageing."""
+        by_frequency = self.settings().by_frequency
+        return int(self._uses()[: self.used, int(by_frequency)].argmin()) if self.used else 0
+
     def usage(self) -> tuple[Tensor, Tensor | None]:
         """The last step of each row in use, and its count if there is one."""
         steps, *counts = (self._uses()[: self.used].long() & _LOW_HALF).T.contiguous()

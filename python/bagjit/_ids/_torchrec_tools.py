@@ -1,6 +1,13 @@
-"""Refuses the tools of TorchRec that would rebuild a table without its ids."""
+"""Refuses the tools of TorchRec that would rebuild a table without its ids, or miscall it."""
 
+import gc
 import inspect
+import sys
+
+import torch
+from torch.nn import Module
+
+from bagjit._pytorch._torch_private import constant_when_compiled
 
 # Each builds its own tables from a collection's configs and `state_dict`, and from nothing else.
 _REBUILDERS = frozenset(
@@ -10,6 +17,8 @@ _REBUILDERS = frozenset(
         "torchrec.distributed.embeddingbag",
     )
 )
+_COLLECTIONS = "torchrec.modules.embedding_modules"
+_MOST_FRAMES = 8  # between a collection's forward and its table's, with hooks and a subclass
 
 
 def refuse_rebuilding(prefix: str) -> None:
@@ -26,3 +35,41 @@ def refuse_rebuilding(prefix: str) -> None:
                 "use bagjit.quantize or bagjit.distributed.shard"
             )
         frame = frame.f_back
+
+
+def refuse_last_offset(table: Module) -> None:
+    """For a table that would take the last of TorchRec's B + 1 offsets for one more bag."""
+    if not _has_torchrec():
+        return
+    is_compiling = torch.compiler.is_compiling()
+    if _is_in_any_collection(id(table)) if is_compiling else _is_called_by_collection(table):
+        raise NotImplementedError(
+            "a dynamic table in TorchRec's EmbeddingBagCollection gets B + 1 offsets: build it "
+            "with include_last_offset=True"
+        )
+
+
+@constant_when_compiled
+def _has_torchrec() -> bool:
+    return _COLLECTIONS in sys.modules
+
+
+def _is_called_by_collection(table: Module) -> bool:
+    names, frame = vars(sys.modules[_COLLECTIONS]), inspect.currentframe()
+    for _ in range(_MOST_FRAMES):
+        if frame is None or (frame := frame.f_back) is None:
+            return False
+        if frame.f_globals is names:
+            return _holds(frame.f_locals.get("self"), id(table))
+    return False
+
+
+@constant_when_compiled
+def _is_in_any_collection(table_id: int) -> bool:
+    """A compiler has no frames to show, and time for a search."""
+    cls = sys.modules[_COLLECTIONS].EmbeddingBagCollection
+    return any(issubclass(type(each), cls) and _holds(each, table_id) for each in gc.get_objects())
+
+
+def _holds(collection: object, table_id: int) -> bool:
+    return table_id in map(id, getattr(collection, "embedding_bags", {}).values())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from bagjit import _C
-from bagjit._ids import _optimizers
+from bagjit._ids import _optimizers, _strays
 from bagjit._ids._evicted import Evicted
 from bagjit._ids._first_values import follow_moves, learn_start, tail_of
 from bagjit._ids._gradients import moved_gradient, replace_values
@@ -22,6 +22,7 @@ class Tracker:
         self.rules = rules
         self.training = Training()
         self.evicted = Evicted()
+        self.watch = _strays.Watch()
         self.weight_id = 0  # of the weight that it was last trained with
         self.stepping_weight: Tensor | None = None  # that weight, while a step is under way
         self.was_blank = False  # its weight was, and has had no gradient since
@@ -41,6 +42,8 @@ class Tracker:
     def settle(self, weight: Tensor) -> LiveState:
         """`current`, which also ends the step if the weight has changed."""
         state = self.current()
+        if self.watch.has_strays(weight, self):
+            raise RuntimeError(_strays.REFUSAL)
         if self.training.settle(weight):
             self.end_step()
         return state
@@ -96,6 +99,10 @@ class Tracker:
         weight.grad = gradient
         _optimizers.follow(weight, moves, states)
         self.training.follow(weight, moves)
+        if moves.resizes:
+            self.watch.forget()
+        else:
+            self.watch.note(weight, self.state)
 
     def fit_loaded_optimizers(self, weight: Tensor) -> None:
         """After a checkpoint of another capacity. Training would do it too, at its first step."""
@@ -121,6 +128,7 @@ class Tracker:
     def take(self, state: LiveState, is_load: bool) -> None:
         former, self.state = self.state, state
         self.stepping_weight, self._has_searched, self.evicted = None, False, Evicted()
+        self.watch.forget()
         self.training.note_other_ids(former, state, is_load)
 
     def overwrite(self, values: Tensor, is_load: bool) -> None:
@@ -171,7 +179,8 @@ class Tracker:
     def before_step(self, weight: Tensor) -> None:
         self.training.follow_load(weight, self.settle(weight))
 
-    def after_step(self) -> None:
+    def after_step(self, weight: Tensor) -> None:
+        self.watch.note(weight, self.state)
         self.training.note_own_optimizer()
         if self.training.step_version is not None:
             self.end_step()

@@ -1,9 +1,10 @@
 """What must follow a row to its new id: the gradients on their way, and the optimizers' state."""
 
-from collections.abc import Iterable
+import weakref
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from bagjit._ids import _copies, _optimizers
 from bagjit._ids._gradients import PendingCalls, clear_gradient, note_changed_rows
@@ -25,13 +26,15 @@ class Training:
         self.loaded: Moves | None = None  # from a checkpoint's capacity, until the next step
         self.freed = range(0)  # rows that moves freed before the first step since a load
         self._is_newly_loaded = True
-        self._was_stepped = False
+        self.has_trained = False  # it was called with gradients
+        self.was_stepped = False
         self._has_optimizer = False  # one that holds the weight ended the last step
         self._reloaded: list[Tensor] = []  # rows that `.grad` may hold for another id
         self._stepped_ids: LiveState | None = None  # the map before a load, which optimizers fit
         self._reuse: _copies.Reuse | None = None
         self._witness: _copies.Witness | None = None
         self._has_drawn_rows = False  # since the witness
+        self._cleared = weakref.WeakKeyDictionary[Optimizer, set[int]]()  # these are no copies
 
     def settle(self, weight: Tensor) -> bool:
         """Catches up with what has happened to the weight. True if that has ended the step."""
@@ -46,6 +49,7 @@ class Training:
 
     def before_admission(self, weight: Tensor, state: LiveState) -> None:
         self.follow_load(weight, state)
+        self.has_trained = True
         if self.step_version is None and not self._has_optimizer:
             self._witness, self._has_drawn_rows = _copies.witness_of(weight), False
 
@@ -100,7 +104,7 @@ class Training:
             self._reloaded.append(changed)
         if not is_load:
             self._stepped_ids = None
-        elif self._was_stepped and self._stepped_ids is None:
+        elif self.was_stepped and self._stepped_ids is None:
             self._stepped_ids = former
 
     def follow_load(self, weight: Tensor, state: LiveState) -> None:
@@ -117,12 +121,20 @@ class Training:
         if (moves := self.loaded) is not None:
             _optimizers.follow(weight, moves, _optimizers.rooms_for_state(weight, moves))
 
-    def require_no_copy(self, parameters: Iterable[Tensor]) -> None:
-        """Before the step of an optimizer that lacks the weight."""
-        if self._witness is not None and self._has_drawn_rows:
-            _copies.require_no_copy(parameters, self._witness)
+    def may_have_copy(self) -> bool:
+        return self._witness is not None and self._has_drawn_rows
+
+    def require_no_copy(self, optimizer: Optimizer, trained: dict[int, Tensor]) -> None:
+        """Before the step of an optimizer that lacks the weight, and trains these, by their ids.
+
+        A copy equals the weight before every step, so one look at each parameter is enough.
+        """
+        cleared = self._cleared.setdefault(optimizer, set())
+        if (new := trained.keys() - cleared) and (witness := self._witness) is not None:
+            _copies.require_no_copy(map(trained.__getitem__, new), witness)
+            cleared |= new
 
     def note_own_optimizer(self) -> None:
-        self._was_stepped = self._has_optimizer = True
+        self.was_stepped = self._has_optimizer = True
         self.freed, self._is_newly_loaded = range(0), False
         self.started, self._reuse, self._witness, self.loaded = [], None, None, None

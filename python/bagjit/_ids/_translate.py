@@ -302,5 +302,8 @@ def _renorm(tables: Sequence[Any], lookups: Lookups) -> None:
         if (max_norm := _max_norm_of(table)) is not None:
             renorm(table.weight, own[own >= 0], None, Form.FIXED, max_norm, table.norm_type)
             keys = keys_of(table)
-            if isinstance(keys, IdMap) and keys._tracker.training.step_version is not None:
+            if not isinstance(keys, IdMap):
+                continue
+            keys._tracker.watch.note(table.weight, keys._tracker.state)
+            if keys._tracker.training.step_version is not None:
                 keys._tracker.training.step_version = version_of(table.weight)  # this was no update

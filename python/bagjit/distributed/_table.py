@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from bagjit._extension._ops import ops
 from bagjit._gradients._terms import Shard
-from bagjit._ids import _changes
+from bagjit._ids import _changes, _strays
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._plan import NO_PADDING, POOLINGS, Feature
@@ -49,6 +49,7 @@ class TableShard(SavesKeys):
     def __init__(self, table: Any, layout: Layout, exchange: Exchange) -> None:
         super().__init__()
         require_plain(table)
+        _strays.require_no_strays(table)
         self.rows = layout.rows_of(exchange.rank)
         self.num_embeddings = layout.rows
         self.embedding_dim: int = table.embedding_dim
@@ -84,6 +85,7 @@ class TableShard(SavesKeys):
         else:
             self.weight = nn.Parameter(weight, table.weight.requires_grad)
         self._mark()
+        _strays.watch(self)
         self.train(table.training)
 
     def extra_repr(self) -> str:

@@ -1,5 +1,6 @@
 """Tables keyed by raw 64-bit ids."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -7,12 +8,13 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import ops
-from bagjit._ids import _changes
+from bagjit._ids import _changes, _strays
 from bagjit._ids._data_parallel import MAP_BUFFER
 from bagjit._ids._first_values import make_blank
 from bagjit._ids._gradients import saving_rows
 from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
 from bagjit._ids._saving import SavesKeys
+from bagjit._ids._torchrec_tools import refuse_last_offset
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
 from bagjit._operations._pool import pool
 from bagjit._plan import Feature
@@ -123,6 +125,10 @@ class DynamicTable(SavesKeys):
         super().__setstate__(state)
         self._show_map()
 
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            _strays.look_before_death_of(self)
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "id_map":
@@ -150,6 +156,7 @@ class DynamicTable(SavesKeys):
         if isinstance(keys := keys_of(self), IdMap):
             self.register_buffer(MAP_BUFFER, keys._tracker.state.buffer, persistent=False)
             _changes.tables[self] = None
+            _strays.watch(self)
         else:
             self._buffers.pop(MAP_BUFFER, None)
 
@@ -242,6 +249,8 @@ class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if offsets is not None and not self.include_last_offset:
+            refuse_last_offset(self)
         return self._look_up(input, offsets, per_sample_weights)
 
 

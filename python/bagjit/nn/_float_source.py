@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from bagjit._ids._strays import require_no_strays
 from bagjit._operations._checks import renorm
 from bagjit._plan import Form
 from bagjit._pytorch._packed_rows import table_of
@@ -24,6 +25,7 @@ def evaluated_weight(module: Module) -> Tensor:
 
 def served_weight(module: Any, packs: bool) -> Tensor:
     """What a call in eval mode would read. It is a copy only where the stored weight is not."""
+    require_no_strays(module)
     weight = evaluated_weight(module)
     if weight.is_meta:
         raise ValueError("the table is on the meta device, and has no values")

@@ -1,0 +1,289 @@
+"""Refuses rows that came from another dynamic table without their ids, as in a target network.
+
+PyTorch tells nobody of a write through `.data`, nor where any values came from. So each table
+watches a few of its values. If the user has changed them, it looks for a table that they came from.
+"""
+
+import ctypes
+import weakref
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from bagjit._ids._lock import changing
+from bagjit._ids._state import LiveState
+
+REFUSAL = (
+    "a dynamic table was given another's rows without their ids, as by copying or averaging "
+    "parameters(). Give it a whole state with load_state_dict, or rows by id with assign"
+)
+_WINDOW = 256  # values
+# Updates by hand and constraints write at every step, and a search costs as much as a small step.
+_FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
+_CHANCE = 1e-9  # that unrelated values pass for an average
+
+
+class _Training(Protocol):
+    has_trained: bool
+    was_stepped: bool
+
+
+class _Tracker(Protocol):
+    state: LiveState
+    watch: "Watch"
+
+    @property
+    def training(self) -> _Training: ...
+
+
+_tables = weakref.WeakKeyDictionary[Module, None]()
+newcomers = weakref.WeakKeyDictionary[Module, None]()  # since any table last trained
+_dying: list[Module] = []  # the collector has cleared their weak references
+
+
+class Watch:
+    """Three windows on a weight, as bagjit or an optimizer left it.
+
+    They show the first ids, which are the most frequent, and the rows that a table which began as
+    this one gives out next: the first free ones, and the next to be evicted.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """For a table with other ids, or another capacity."""
+        self._place: tuple[int, int] | None = None
+        self._seen: tuple[bytes, bytes, bytes] | None = None
+        self._refused: tuple[bytes, bytes, bytes] | None = None
+        self._used = self._oldest = -1
+        self._innocent_writes, self._written_in_step = 0, -1
+
+    def note(self, weight: Tensor, state: LiveState) -> None:
+        """Takes the weight as it is for right."""
+        if type(weight) is not Parameter:
+            return
+        if (weight.data_ptr(), weight.nbytes) != self._place:
+            self._seen, self._used = None, -1
+            if not self._aim(weight):
+                return
+        if (used := state.used) != self._used:
+            if self._oldest < 0:
+                self._oldest = state.next_to_evict()
+            row, size = self._shape[1] * self._dtype.itemsize, _WINDOW * self._dtype.itemsize
+            starts = 0, max(0, used * row - size // 2), self._oldest * row
+            self._used, self._windows = used, [slice(start, start + size) for start in starts]
+        self._seen, self._refused = self._read(), None
+
+    def _aim(self, weight: Tensor) -> bool:
+        if not _is_readable(weight):
+            self._place = None
+            return False
+        self._place = weight.data_ptr(), weight.nbytes
+        self._shape, self._dtype = weight.shape, weight.dtype
+        self._memory = _memory_of(weight)  # PyTorch would take ten times as long
+        return True
+
+    def _read(self) -> tuple[bytes, bytes, bytes]:
+        memory, (first, free, oldest) = self._memory, self._windows
+        return memory[first], memory[free], memory[oldest]  # type: ignore[return-value]
+
+    def is_as_noted(self, weight: Tensor) -> bool:
+        return (weight.data_ptr(), weight.nbytes) == self._place and self._read() == self._seen
+
+    def is_written_by_hand(self, weight: Tensor, step: int) -> bool:
+        return step <= self._written_in_step + 1 or not self.is_as_noted(weight)
+
+    def has_strays(self, weight: Tensor, own: _Tracker) -> bool:
+        if type(weight) is not Parameter or self.is_as_noted(weight):
+            return False
+        with changing:
+            if self._seen is not None and weight.shape == self._shape and _is_readable(weight):
+                values = _values_at(weight, self._windows, self._dtype)
+                if values == self._refused or self._came_from_other(weight, values, own):
+                    self._refused = values  # their table may train on, or die
+                    return True
+            if not _dying:  # others may be dying with it, unseen until their turn
+                self.note(weight, own.state)
+        return False
+
+    def _came_from_other(self, weight: Tensor, values: tuple[bytes, ...], own: _Tracker) -> bool:
+        assert self._seen is not None
+        if values == self._seen:
+            return False
+        self._innocent_writes += 1
+        self._written_in_step = own.state.step if own.state.used else -1
+        is_habit = self._innocent_writes > _FIRST_SEARCHES and (
+            own.state.used == own.state.capacity or values[1][-8:] == self._seen[1][-8:]
+        )
+        if is_habit and self._innocent_writes % _SEARCHED_EVERY:
+            return False
+        others = list(_others(own, weight.shape[1]))
+        if own.state.used and own.training.has_trained:
+            # Equal gradients, and one update or constraint by hand, may have made those equal.
+            others = [(w, t) for w, t in others if not t.watch.is_written_by_hand(w, t.state.step)]
+        if not others:
+            return False
+        change = _Change(weight, self._windows, self._seen, self._dtype, own)
+        lacks_ids = False
+        for rows, theirs in (other for other in others if change.comes_from(*other)):
+            self._innocent_writes = 0
+            if change.lacks_ids_of(theirs.state):
+                lacks_ids = True
+            elif theirs.watch.is_as_noted(rows):  # and no second copy of the same table
+                return False
+        return lacks_ids
+
+
+class _Change:
+    """The watched values that were written."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        windows: list[slice],
+        seen: tuple[bytes, ...],
+        dtype: torch.dtype,
+        own: _Tracker,
+    ) -> None:
+        old = torch.frombuffer(bytearray(b"".join(seen)), dtype=dtype).tolist()
+        starts = [window.start // dtype.itemsize for window in windows]
+        places = [at for start in starts for at in range(weight.numel())[start : start + _WINDOW]]
+        by_place = dict(zip(places, old, strict=True))  # windows may overlap
+        at = torch.tensor(list(by_place), device="cpu")
+        before = torch.tensor(list(by_place.values()), dtype=torch.double, device="cpu")
+        now = weight.detach().view(-1)[at]
+        changed = now != before.to(now.dtype)
+        self._at, self._old, self._new = at[changed], before[changed], now[changed]
+        self._rows, self._own = self._at // weight.shape[1], own
+
+    def comes_from(self, weight: Tensor, theirs: _Tracker) -> bool:
+        """Tables that train side by side, or were initialized with one seed, are alike too."""
+        own, state = self._own, theirs.state
+        usable, has_other_id = self._rows < state.used, self._has_other_id(state)
+        if not usable.any():
+            return False
+        values = weight.detach().view(-1)[self._at.where(usable, 0)]
+        may_be_seeded = state.start is not None and (
+            own.training.was_stepped or not self._old.any()
+        )
+        mixed = usable & has_other_id if own.training.has_trained else usable
+        copied = mixed if theirs.training.has_trained else usable
+        if _is_copy(self._new[copied], values[copied]):
+            return not (may_be_seeded and state.step == 1)
+        return not may_be_seeded and _is_mix(self._new[mixed], self._old[mixed], values[mixed])
+
+    def lacks_ids_of(self, state: LiveState) -> bool:
+        """Ids that the other table has gained since the write do not count."""
+        shared = min(state.used, self._own.state.used)
+        is_prefix = state.row_ids()[:shared].equal(self._own.state.row_ids()[:shared])
+        return not is_prefix or bool(self._has_other_id(state).any())
+
+    def _has_other_id(self, state: LiveState) -> Tensor:
+        own, rows = self._own.state, self._rows
+        differs = (rows < own.used) != (rows < state.used)
+        shared = rows < min(own.used, state.used)
+        differs[shared] = own.row_ids()[rows[shared]] != state.row_ids()[rows[shared]]
+        return differs
+
+
+def _is_copy(new: Tensor, theirs: Tensor) -> bool:
+    """Constraints such as `clamp_` and `sign_` give all tables the same few values."""
+    return new.equal(theirs.to(new.dtype)) and len(new.abs().unique()) >= 3
+
+
+def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
+    """Whether `theirs` explains what no shift or scaling of the old values does."""
+    if len(new) < 4 or len(new.abs().unique()) < 3:
+        return False
+    old, both = old - old.mean(), torch.stack([new.double(), theirs.double()])
+    rest = both - both.mean(1, keepdim=True)
+    rest -= (rest @ old)[:, None] * old / max(float(old @ old), 1e-300)
+    sizes = rest.norm(dim=1)
+    correlation = min(float(rest[0] @ rest[1] / sizes.prod()), 1.0)
+    if not correlation > 0.5 or (sizes < 1e-12 * both.norm(dim=1)).any():
+        return False
+    return bool((1 - correlation**2) ** ((len(new) - 3) / 2) < _CHANCE)
+
+
+def _is_readable(weight: Tensor) -> bool:
+    if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and weight.is_contiguous()):
+        return False
+    end = int(weight.storage_offset()) * weight.itemsize + weight.nbytes
+    return weight.is_floating_point() and weight.untyped_storage().nbytes() >= end
+
+
+def _memory_of(weight: Tensor) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
+
+
+def _values_at(
+    weight: Tensor, windows: list[slice], dtype: torch.dtype
+) -> tuple[bytes, bytes, bytes]:
+    """`windows` count the bytes of a weight of that type."""
+    memory, size = _memory_of(weight), dtype.itemsize
+    bounds = [
+        (w.start // size * weight.itemsize, w.stop // size * weight.itemsize) for w in windows
+    ]
+    return tuple(memory[start:stop] for start, stop in bounds)  # type: ignore[return-value]
+
+
+def _parts_of(table: Module | None) -> tuple[Tensor, _Tracker] | None:
+    if table is None:
+        return None
+    weight, keys = vars(table).get("_parameters", {}).get("weight"), vars(table).get("id_map")
+    tracker: _Tracker | None = getattr(keys, "_tracker", None)
+    return None if weight is None or tracker is None else (weight, tracker)
+
+
+def _others(own: _Tracker, width: int) -> Iterator[tuple[Tensor, _Tracker]]:
+    for table in [*(reference() for reference in _tables.keyrefs()), *_dying]:
+        if (parts := _parts_of(table)) and parts[1] is not own and parts[1].state.used:
+            weight, tracker = parts
+            fits = type(weight) is Parameter and weight.shape == (tracker.state.capacity, width)
+            if fits and _is_readable(weight) and not tracker.state.was_overwritten():
+                yield parts
+
+
+def look_at(table: Module | None) -> bool:
+    """Whether it has strays. It remembers that for its next use, and raises nothing."""
+    if (parts := _parts_of(table)) is None or parts[1].state.was_overwritten():
+        return False
+    return parts[1].watch.has_strays(*parts)
+
+
+def require_no_strays(table: Module) -> None:
+    if look_at(table):
+        raise RuntimeError(REFUSAL)
+
+
+def watch(table: Module) -> None:
+    if _parts_of(table) and table not in _tables:
+        _tables[table] = newcomers[table] = None
+    look_at(table)
+
+
+def look_at_newcomers() -> None:
+    """Before any table trains on: a new one may have been initialized, or copied from it."""
+    references = newcomers.keyrefs()
+    newcomers.clear()
+    for reference in references:
+        look_at(reference())
+
+
+def look_before_death_of(table: Module) -> None:
+    """Afterwards nothing could tell that values were its own."""
+    if (parts := _parts_of(table)) and parts[1].state.used:
+        _dying.append(table)
+        try:
+            for reference in _tables.keyrefs():
+                look_at(reference())
+        finally:
+            _dying.remove(table)
+
+
+def is_table(tensor: Tensor) -> bool:
+    return any((p := _parts_of(each())) and p[0] is tensor for each in _tables.keyrefs())

@@ -1,0 +1,194 @@
+"""Rows that are copied without their ids are refused, and other writes to a weight are not."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from support import BF16, FP32, assert_same
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import bagjit
+from bagjit._ids import _copies
+from bagjit.nn import DynamicEmbedding
+
+STRAYS = "another's rows without their ids"
+
+
+def train(table, *batches):
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        (table(torch.tensor(list(batch))) - 1).square().sum().backward()
+        optimizer.step()
+    return table
+
+
+def seeded(capacity=40, width=8):
+    torch.manual_seed(0)
+    table = DynamicEmbedding(capacity, width)
+    nn.init.normal_(table.weight, std=0.1)
+    return table
+
+
+def served(table):
+    with torch.no_grad():
+        return copy.copy(table).eval()(torch.arange(40))
+
+
+def rebind(p, q):
+    p.data = 0.9 * p.data + 0.1 * q.data
+
+
+WRITES = {
+    "data": lambda p, q: p.data.copy_(q),
+    "copy_": lambda p, q: p.copy_(q),
+    "average": lambda p, q: p.data.mul_(0.999).add_(q.data, alpha=0.001),
+    "foreach": lambda p, q: torch._foreach_lerp_([p], [q], 0.01),
+    "rebind": rebind,
+}
+
+
+def write(how, target, source):
+    with torch.no_grad():
+        for p, q in zip(target.parameters(), source.parameters(), strict=True):
+            WRITES[how](p, q)
+
+
+@pytest.mark.parametrize("how", WRITES)
+@pytest.mark.parametrize("build", [lambda: DynamicEmbedding(40, 8), seeded])
+@pytest.mark.parametrize("target_is", ["new", "an early copy", "a late copy"])
+def test_a_target_network_of_parameters_alone_is_refused(how, build, target_is):
+    source = build()
+    target = build() if target_is == "new" else copy.deepcopy(source)
+    train(source, range(10))
+    target = copy.deepcopy(source) if target_is == "a late copy" else target
+    for batch in range(5, 15), range(10, 20):
+        write(how, target, train(source, batch))
+    with pytest.raises(RuntimeError, match=STRAYS):
+        target.eval()(torch.arange(3))
+    target.load_state_dict(source.state_dict())
+    assert_same(served(target), served(source))
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("fate", ["trains on", "dies", "is collected"])
+def test_the_refusal_lasts_and_covers_every_use(dtype, fate, tmp_path, small_heap):
+    source = train(DynamicEmbedding(4, 16), [1, 2])
+    target = train(DynamicEmbedding(4, 16, dtype=dtype), [2, 1])
+    write("data", target, source)
+    if fate == "trains on":
+        train(source, [3])
+    else:
+        vars(source)["cycle"] = source if fate == "is collected" else None
+        del source
+        gc.collect()
+    for use in (
+        lambda: target(torch.tensor([1])),
+        target.state_dict,
+        lambda: copy.deepcopy(target),
+        lambda: bagjit.quantize(target, "int8"),
+        lambda: bagjit.serving.save(tmp_path / "model", target),
+    ):
+        with pytest.raises((RuntimeError, ValueError), match=STRAYS):
+            use()
+
+
+@pytest.mark.parametrize("capacity", [3000, 5000])
+@pytest.mark.parametrize("eviction", ["recency", "frequency"])
+@pytest.mark.parametrize("backwards", [False, True])
+def test_one_new_id_in_a_large_table_is_found(capacity, eviction, backwards):
+    table = DynamicEmbedding(capacity, 16, eviction=eviction)
+    earlier = copy.deepcopy(train(table, range(3000), range(1234)))
+    train(table, [-1, 0] if backwards else [-1])
+    target, source = (table, earlier) if backwards else (earlier, table)
+    write("data", target, source)
+    with pytest.raises(RuntimeError, match=STRAYS):
+        served(target)
+
+
+@pytest.mark.parametrize("how", WRITES)
+def test_parameters_alone_are_enough_between_equal_ids(how):
+    source = train(DynamicEmbedding(40, 8), range(10))
+    target, plain = copy.deepcopy(source), nn.Embedding.from_pretrained(served(source))
+    train(source, range(10))
+    write(how, target, source)
+    write(how, plain, nn.Embedding.from_pretrained(served(source)))
+    train(source, [30])  # after the copy
+    assert_same(served(target), plain.weight.detach())
+
+
+def test_an_averaged_model_takes_the_ids_too():
+    source = DynamicEmbedding(40, 8)
+    averaged = AveragedModel(source)
+    averaged.update_parameters(train(source, range(10)))
+    expected = served(source)
+    train(source, range(10, 20))
+    assert_same(served(averaged.module), expected)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_the_same_initialization_is_no_copy(steps):
+    first = seeded()
+    start = first.weight.detach().clone()
+    first(torch.arange(10))
+    train(first, *[range(10)] * steps)
+    assert_same(seeded()(torch.tensor([77])).detach(), start[:1])
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("init_std", [0, 1])
+def test_tables_that_train_side_by_side_are_no_copies(by_hand, init_std):
+    tables = [DynamicEmbedding(size, 4, seed=7, init_std=init_std) for size in (8, 8, 30)]
+    optimizer = torch.optim.SGD([table.weight for table in tables], lr=0.5)
+    for step in range(20):
+        batch = torch.arange(4) + step
+        outputs = [table(batch + 100 * (table is tables[0])) for table in tables]
+        (sum(outputs) * torch.randn(4, 4)).sum().backward()
+        for table in tables if by_hand else ():
+            table.weight.data -= 0.5 * table.weight.grad
+            table.weight.grad = None
+            table.id_map.end_step()
+        optimizer.step()
+        optimizer.zero_grad()
+        for table in tables:
+            table.weight.data.clamp_(-0.7, 0.7).mul_(0.99)
+    assert all(table.id_map.find(torch.tensor([22, 122])).max() >= 0 for table in tables)
+
+
+CUTS = {
+    "flat": lambda w, n: torch.cat([torch.randn(7), w.flatten(), torch.zeros(5)]).chunk(n),
+    "rows": lambda w, n: w.chunk(n),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("ranks", [2, 7])
+@pytest.mark.parametrize("was_trained", [False, True])
+def test_each_ranks_part_of_a_master_copy_is_refused(cut, ranks, was_trained):
+    table = DynamicEmbedding(700, 12, dtype=BF16)
+    if was_trained:
+        table = copy.deepcopy(train(table, range(700)))
+    masters = [
+        nn.Parameter(part.clone()) for part in CUTS[cut](table.weight.detach().float(), ranks)
+    ]
+    table(torch.tensor([-1]))
+    for master in masters:
+        other = nn.Parameter(torch.randn_like(master) * (torch.rand_like(master) < 0.5))
+        master.grad = other.grad = torch.ones_like(master)
+        torch.optim.SGD([other], lr=0.1).step()
+        with pytest.raises(RuntimeError, match="holds a copy"):
+            torch.optim.SGD([master], lr=0.1).step()
+
+
+def test_an_unrelated_optimizer_is_searched_once(monkeypatch):
+    table, layer, searched = DynamicEmbedding(4, 4), nn.Linear(4, 4), []
+    optimizer, holds_copy = torch.optim.SGD(layer.parameters()), _copies._holds_copy
+    counts = []
+    monkeypatch.setattr(_copies, "_holds_copy", lambda *a: searched.append(0) or holds_copy(*a))
+    for id in range(3):
+        layer(table(torch.tensor([id]))).sum().backward()
+        optimizer.step()
+        counts.append(len(searched))
+    assert 0 < counts[0] == counts[2]
