@@ -94,40 +94,53 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def compare(build: Callable[..., list[Run]], description: str, default_plot: Path) -> None:
-    """Reads the command line, and trains the runs that `build` makes on the same batches."""
+def make_parser(description: str, steps: int, batch: int, picture: Path) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("ratings", nargs="?", type=Path, help="default: generated ratings")
-    parser.add_argument("--steps", type=positive, default=100)
-    parser.add_argument("--batch-size", type=positive, default=1024)
+    parser.add_argument("--steps", type=positive, default=steps)
+    parser.add_argument("--batch-size", type=positive, default=batch)
     parser.add_argument("--width", type=positive, default=64)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--plot", type=Path, default=default_plot)
-    arguments = parser.parse_args()
-    try:
-        ratings = read_ratings(arguments.ratings) if arguments.ratings else generate_ratings()
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"{arguments.ratings}: {error}") from None
+    parser.add_argument("--plot", type=Path, default=picture)
+    return parser
 
-    examples = Examples(ratings)
-    torch.manual_seed(0)
+
+def load_examples(path: Path | None) -> Examples:
+    try:
+        ratings = read_ratings(path) if path else generate_ratings()
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{path}: {error}") from None
+    return Examples(ratings)
+
+
+def train(runs: list[Run], examples: Examples, flags: argparse.Namespace, held_out: int) -> None:
+    """Trains the runs on the same batches, and prints and plots how they did."""
     torch.sparse.check_sparse_tensor_invariants.disable()  # PyTorch's default, without its warning
-    rows = int(examples.users.max()) + 1, int(examples.films.max()) + 1
-    runs = build(*rows, arguments.width, getattr(torch, arguments.dtype))
-    batches = examples.training_batches(arguments.steps, arguments.batch_size)
-    for batch in tqdm(batches, total=arguments.steps, unit="step"):
+    batches = examples.training_batches(flags.steps, flags.batch_size)
+    for batch in tqdm(batches, total=flags.steps, unit="step"):
         for run in runs:
             run.step(batch)
 
-    print(f"{len(ratings)} ratings of {rows[1]} films by {rows[0]} users")
     print(f"{'':8} {'median step':>12} {'held-out loss':>14}")
-    held_out = examples.batch(examples.held_out[:100_000])
+    batch = examples.batch(examples.held_out[:held_out])
     for run in runs:
         with torch.no_grad():
-            loss = run.model(held_out)
+            loss = run.model(batch)
         print(f"{run.name:8} {statistics.median(run.milliseconds):9.2f} ms {loss:14.4f}")
-    plot(runs, arguments.plot)
-    print(f"wrote {arguments.plot}")
+    plot(runs, flags.plot)
+    print(f"wrote {flags.plot}")
+
+
+def compare(build: Callable[..., list[Run]], description: str, default_plot: Path) -> None:
+    """Reads the command line, and trains the runs that `build` makes."""
+    parser = make_parser(description, steps=100, batch=1024, picture=default_plot)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    flags = parser.parse_args()
+    examples = load_examples(flags.ratings)
+    users, films = int(examples.users.max()) + 1, int(examples.films.max()) + 1
+    print(f"{len(examples.films)} ratings of {films} films by {users} users")
+    torch.manual_seed(0)
+    runs = build(users, films, flags.width, getattr(torch, flags.dtype))
+    train(runs, examples, flags, held_out=100_000)
 
 
 def main() -> None:

@@ -7,16 +7,13 @@ file is MovieLens's (Harper and Konstan, ACM TiiS 5(4), 2015, GroupLens); withou
 are generated. It needs matplotlib, pandas and tqdm.
 """
 
-import argparse
-import statistics
 import subprocess
 from pathlib import Path
 
 import torch
-from dlrm import Run, plot, positive
-from dlrm_data import Batch, Examples, generate_ratings, read_ratings
+from dlrm import Run, load_examples, make_parser, positive, train
+from dlrm_data import Batch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import bagjit
 
@@ -81,39 +78,17 @@ def rank(model: nn.Module, history: Tensor, path: Path, ranker: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ratings", nargs="?", type=Path, help="default: generated ratings")
-    parser.add_argument("--steps", type=positive, default=200)
-    parser.add_argument("--batch-size", type=positive, default=512)
-    parser.add_argument("--width", type=positive, default=64)
+    parser = make_parser(__doc__, steps=200, batch=512, picture=Path("two_tower.png"))
     parser.add_argument("--negatives", type=positive, default=100)
-    parser.add_argument("--plot", type=Path, default=Path("two_tower.png"))
     parser.add_argument("--model", type=Path, default=Path("two_tower.safetensors"))
     ranker = Path(__file__).parents[1] / "build/examples/two_tower_ranker"
     parser.add_argument("--ranker", type=Path, default=ranker)
     arguments = parser.parse_args()
-    try:
-        ratings = read_ratings(arguments.ratings) if arguments.ratings else generate_ratings()
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"{arguments.ratings}: {error}") from None
 
-    examples = Examples(ratings)
+    examples = load_examples(arguments.ratings)
     torch.manual_seed(0)
-    torch.sparse.check_sparse_tensor_invariants.disable()  # PyTorch's default, without its warning
     runs = make_runs(int(examples.films.max()) + 1, arguments.width, arguments.negatives)
-    batches = examples.training_batches(arguments.steps, arguments.batch_size)
-    for batch in tqdm(batches, total=arguments.steps, unit="step"):
-        for run in runs:
-            run.step(batch)
-
-    print(f"{'':8} {'median step':>12} {'held-out loss':>14}")
-    held_out = examples.batch(examples.held_out[:4096])
-    for run in runs:
-        with torch.no_grad():
-            loss = run.model(held_out)
-        print(f"{run.name:8} {statistics.median(run.milliseconds):9.2f} ms {loss:14.4f}")
-    plot(runs, arguments.plot)
-    print(f"wrote {arguments.plot}")
+    train(runs, examples, arguments, held_out=4096)
 
     history = examples.films[examples.users == 0]
     print(f"the first user rated {len(history)} films, which are numbered from 0 in order of id")
