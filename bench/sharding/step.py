@@ -35,7 +35,7 @@ class Ours:
         )
         self.optimizer = bagjit.optim.Adagrad(self.tables.parameters(), **dlrm_v2.ADAGRAD)
         self.exchanging = 0.0
-        exchange = self.tables._exchange
+        exchange = type(self.tables._exchange)  # each step makes its own
         exchange.all_to_all = self._timed(exchange.all_to_all)
         exchange.all_reduce = self._timed(exchange.all_reduce)
 
@@ -79,6 +79,8 @@ def measure(args: argparse.Namespace) -> None:
     first, second = (torch.cat(by_table).detach() for by_table in outputs)
     error = ((first - second).norm() / first.norm()).item()
     assert error < 1e-4, f"the outputs differ by {error:.1e} of their norm"
+
+    assert min(exchanging) > 0, "no exchange was timed"
 
     def median_ms(seconds):
         return 1e3 * statistics.median(seconds[WARM_UP:])
