@@ -137,7 +137,9 @@ void rank_all(Session& session, const std::string& suite, bool dlrm, std::int64_
                      {1'000'000, width, 100}, {1'000'000, width, 1}, {10'000, width, 1}});
       const std::string name = bagjit::name(format) + (" w" + std::to_string(width));
       const auto measured = rank(session, model, candidates, name + ' ' + kind);
+      const std::string cell_title = name + ' ' + kind + ": ";
       for (std::size_t r = 0; r < measured.size(); ++r) {
+        session.report.add({suite, cell_title + names[r], measured[r], "x"});
         means[r].add(measured[r]);
         cells[r][measured[r]] = name;
       }

@@ -8,13 +8,13 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from chart import draw
-from results import grids
+from chart import as_svg, draw
 from saving import save_json, save_text
 from summary import summarize
 
 HERE = Path(__file__).parent
 COMMON = HERE.parents[1] / "common"
+MODEL_WAYS = "convert", "optim", "collection", "int8", "embedding"  # compiling would take too long
 KERNEL_SUITES = "basic,scalar,scaling,latency,quantize,backward,adagrad,parallel,fp8"
 
 # Freed outputs and temporaries stay with the process, so that no peer pays for page faults.
@@ -40,6 +40,7 @@ PARTS = {
     "avx2": ("native.py", ["--suite", "basic,grid"], TUNED | AVX2),
     "python": ("functional.py", [], PINNED),
     "dlrm": ("dlrm_step.py", [], TUNED),
+    "models": ("../../python/models", ["--rows", *MODEL_WAYS], {}),
 }
 # These choose among the cells of a suite, and go to bagjit-peers as they are.
 CELL_PARTS = ("requests", "ragged", "grid", "confirm", "requests-avx2", "ragged-avx2", "avx2")
@@ -94,7 +95,12 @@ def run_part(name: str, options: argparse.Namespace) -> None:
     command += [*arguments, "--json", saved]
     changes = [f"--effort={options.effort:g}"]
     if name == "python":
-        command += ["--cells", options.out / "grid.json", options.out / "confirm.json"]
+        grids = [options.out / f"{part}.json" for part in ("grid", "confirm")]
+        if not any(map(Path.exists, grids)):
+            sys.exit("The part `python` takes its cells from the part `grid`, so run that too.")
+        command += ["--cells", *filter(Path.exists, grids)]
+    elif name == "models":
+        changes += ["--batches=128"] if options.quick else []
     else:
         command += ["--dlrm-rows", "50000" if options.quick else "500000"]
     if program in (peers.name, "native.py"):
@@ -124,8 +130,8 @@ def main() -> None:
     text = summarize(parts)
     save_json(options.out / "results.json", {"version": 1, "parts": parts})
     save_text(options.out / "summary.md", text)
-    if grids(parts):
-        save_text(options.out / "chart.svg", draw(parts))
+    if chart := draw(parts):
+        save_text(options.out / "chart.svg", as_svg(chart))
     print(f"\n{text}\nThe results are in {options.out}")
 
 

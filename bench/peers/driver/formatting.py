@@ -17,6 +17,14 @@ def mean(ratios: Sequence[float]) -> str:
     return times(geometric_mean(ratios)) if ratios else ""
 
 
+def mean_and_worst(ratios: Sequence[float]) -> str:
+    return f"{mean(ratios)} ({times(min(ratios))})"
+
+
+def span(ratios: Sequence[float]) -> str:
+    return f"{min(ratios):.2f}\N{EN DASH}{times(max(ratios))}" if ratios else ""
+
+
 def amount(value: float, unit: str) -> str:
     if unit == "x":
         return times(value)

@@ -3,30 +3,33 @@
 from collections.abc import Iterator
 
 from formatting import mean, table, times
-from results import CLEAR_LOSS, ISA_NAMES, Json
+from results import CLEAR_LOSS, ISA_NAMES, Json, Parts, request_speedup
 
 FORMS = {
     "prepared": "Prepared, with offsets",
     "fixed": "Prepared, with fixed lengths",
     "tuned": "Tuned, with offsets",
-    "one call": "One call, nothing prepared",
+    "one call": "Not prepared",
 }
-BATCHES = {"Batch 1": (1,), "16": (16,), "64": (64,), "256": (256,), "64 and 256": (64, 256)}
+BATCHES = {"Batch 1": (1,), "16": (16,), "64": (64,), "256": (256,)}
+HEADER = [*BATCHES, "All", "All, at p99", "Worst", "Lost"]
+KINDS = {
+    **{name: ("format", name) for name in ("fp32", "bf16", "int8", "int4")},
+    "One-hot bags": ("lengths", "one-hot"),
+    "DLRM-v2's bags": ("lengths", "dlrm"),
+    "Ragged bags": ("lengths", "ragged"),
+}
 RIVALS = {"fbgemm": "FBGEMM", "release": "0.2.0"}
 EXAMPLE = {"format": "fp32", "width": 64, "tables": 26}
 
 
-def speedup(cell: Json, form: str, at: str = "p50_ns", rival: str = "fbgemm") -> float:
-    return cell[rival][at] / cell["forms"][form][at]
-
-
 def row(title: str, cells: list[Json], form: str) -> list[str]:
     by_batch = [
-        mean([speedup(cell, form) for cell in cells if cell["batch"] in batches])
+        mean([request_speedup(cell, form) for cell in cells if cell["batch"] in batches])
         for batches in BATCHES.values()
     ]
-    ratios = [speedup(cell, form) for cell in cells]
-    tail = mean([speedup(cell, form, "p99_ns") for cell in cells])
+    ratios = [request_speedup(cell, form) for cell in cells]
+    tail = mean([request_speedup(cell, form, "p99_ns") for cell in cells])
     lost = f"{sum(ratio < 1 for ratio in ratios)} of {len(cells)}"
     return [title, *by_batch, mean(ratios), tail, times(min(ratios)), lost]
 
@@ -44,7 +47,7 @@ def losses(cells: list[Json]) -> Iterator[list[str]]:
         kinds.setdefault(cell["lengths"], []).append(cell)
     for rival in (rival for rival in RIVALS if rival in cells[0]):
         for kind, own in kinds.items():
-            first = [speedup(cell, "prepared", rival=rival) for cell in own]
+            first = [request_speedup(cell, "prepared", rival=rival) for cell in own]
             settled = [
                 (cell.get("recheck", {}).get(rival, ratio), cell["label"])
                 for cell, ratio in zip(own, first, strict=True)
@@ -68,25 +71,33 @@ def latencies(cells: list[Json]) -> Iterator[list[str]]:
             yield [cell["lengths"], str(cell["batch"]), *pairs]
 
 
-def request_tables(parts: dict[str, Json]) -> Iterator[str]:
-    header = [*BATCHES, "All", "All, at p99", "Worst cell", "Under 1\N{MULTIPLICATION SIGN}"]
+def quoted_requests(parts: Parts) -> Iterator[str]:
+    if not (cells := parts.get("requests", {}).get("requests")):
+        return
+    yield table("Requests", ["Form", *HEADER], by_form(cells))
+    means = [
+        mean([request_speedup(cell, "prepared") for cell in cells if cell[key] == value])
+        for key, value in KINDS.values()
+    ]
+    yield table("Prepared requests", list(KINDS), [means])
+
+
+def request_details(parts: Parts) -> Iterator[str]:
     for name in "requests", "requests-avx2":
         if not (cells := parts.get(name, {}).get("requests")):
             continue
-        yield table(
-            f"Requests against a loop over FBGEMM's kernels, on {ISA_NAMES[parts[name]['isa']]}",
-            ["Form", *header],
-            by_form(cells),
-        )
-        yield table(
-            f"Prepared requests with losses measured again, on {ISA_NAMES[parts[name]['isa']]}",
-            ["Against", "Lengths", "Mean", f"Under {times(CLEAR_LOSS)}", "Worst cell"],
-            losses(cells),
-        )
+        isa = ISA_NAMES[parts[name]["isa"]]
         if name == "requests":
-            yield table("Prepared requests by kind", ["Cells", *header], by_kind(cells))
+            yield table("Prepared requests by kind", ["Cells", *HEADER], by_kind(cells))
             yield table(
                 "p50 and p99 in µs, on {tables} {format} tables of width {width}".format(**EXAMPLE),
                 ["Lengths", "Batch", "FBGEMM", "Prepared", "One call"],
                 latencies(cells),
             )
+        else:
+            yield table(f"Requests on {isa}", ["Form", *HEADER], by_form(cells))
+        yield table(
+            f"Prepared requests with losses measured again, on {isa}",
+            ["Against", "Lengths", "Mean", f"Under {times(CLEAR_LOSS)}", "Worst cell"],
+            losses(cells),
+        )

@@ -1,8 +1,10 @@
 """Reading the parts' JSON."""
 
+import re
 from typing import Any
 
 Json = dict[str, Any]
+Parts = dict[str, Json]
 
 FAMILIES = {
     "bf16 and fp16": ("bf16", "fp16"),
@@ -46,3 +48,37 @@ def settled(cell: Json) -> float:
 
 def with_formats(cells: list[Json], formats: tuple[str, ...]) -> list[Json]:
     return [cell for cell in cells if cell["format"] in formats]
+
+
+def families(cells: list[Json]) -> list[list[Json]]:
+    """The cells of each family, and then all of them."""
+    return [*(with_formats(cells, formats) for formats in FAMILIES.values()), cells]
+
+
+def request_speedup(cell: Json, form: str, at: str = "p50_ns", rival: str = "fbgemm") -> float:
+    return cell[rival][at] / cell["forms"][form][at]
+
+
+def on_best_isa(parts: Parts, key: str, suite: str) -> list[Json]:
+    own = (part for name, part in parts.items() if not name.endswith("avx2"))
+    return [entry for part in own for entry in part.get(key, []) if entry["suite"] == suite]
+
+
+def races(parts: Parts, suite: str) -> list[Json]:
+    return on_best_isa(parts, "races", suite)
+
+
+def values(parts: Parts, suite: str, pattern: str) -> list[float]:
+    """Of the suite's figures whose whole name matches."""
+    figures = on_best_isa(parts, "figures", suite)
+    return [figure["value"] for figure in figures if re.fullmatch(pattern, figure["name"])]
+
+
+def ranking_ratios(parts: Parts, name: str, kind: str = ".*") -> list[float]:
+    """One for each format and width."""
+    return values(parts, "ranking", rf"\w+ w\d+ {kind}: {name}")
+
+
+def dlrm_ratios(parts: Parts, format_: str, peer: str) -> list[float]:
+    """On one thread, since fbgemm-gpu-cpu's training uses no more."""
+    return values(parts, "dlrm", f"t1: {format_} against {peer}.*")

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 
 from formatting import amount, mean, table, times
-from request_tables import request_tables
+from quoted import quoted_tables
+from request_tables import request_details
 from results import (
-    CLEAR_LOSS,
     FAMILIES,
     Json,
+    Parts,
     cells_of,
+    families,
     grids,
     host,
     settled,
@@ -19,26 +21,12 @@ from results import (
 
 GIB = 1 << 30
 FIGURES = {
-    "Ranking": ("ranking",),
     "Ragged bags on one table": ("ragged",),
     "Training": ("backward", "adagrad", "dlrm"),
     "Threads": ("sharing", "scaling", "parallel"),
     "Latency and quantizing": ("latency", "quantize"),
     "FP8": ("fp8",),
 }
-Parts = dict[str, Json]
-
-
-def families(cells: list[Json]) -> list[list[Json]]:
-    """The cells of each family, and then all of them."""
-    return [*(with_formats(cells, formats) for formats in FAMILIES.values()), cells]
-
-
-def against_fastest(parts: Parts) -> Iterator[list[str]]:
-    for title, cells in grids(parts):
-        means = [mean([speedup(cell) for cell in own]) for own in families(cells)]
-        losses = [str(sum(settled(cell) < below for cell in cells)) for below in (1, CLEAR_LOSS)]
-        yield [title, str(len(cells)), *means, times(min(map(settled, cells))), *losses]
 
 
 def against_default(parts: Parts) -> Iterator[list[str]]:
@@ -96,7 +84,7 @@ def scalar(parts: Parts) -> Iterator[list[str]]:
 def figures(parts: Parts, suites: tuple[str, ...]) -> Iterator[list[str]]:
     for name, part in parts.items():
         isa = ", AVX2" if name.endswith("avx2") else ""
-        for figure in part["figures"]:
+        for figure in part.get("figures", []):
             if figure["suite"] in suites:
                 value = amount(figure["value"], figure["unit"])
                 yield [figure["suite"] + isa, figure["name"].strip(), value]
@@ -126,12 +114,10 @@ def summarize(parts: Parts) -> str:
             ["Part", "Ran with"],
             ([name, f"`{part['changes']}`"] for name, part in parts.items() if "changes" in part),
         ),
-        *request_tables(parts),
-        table(
-            "Against the fastest peer",
-            [*by_run, "Worst cell", "Lost", f"Under {CLEAR_LOSS}"],
-            against_fastest(parts),
-        ),
+        "## As the manual quotes them\n",
+        *quoted_tables(parts),
+        "## Details\n",
+        *request_details(parts),
         table("Against FBGEMM's default prefetch", by_run, against_default(parts)),
         table("Against each peer", ["Peer", *by_family, "Fastest in"], against_each(parts)),
         table("Share of the limit, from 1 GiB", by_run, against_limit(parts)),

@@ -163,8 +163,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--batches", nargs="+", type=int, help="1 128 2048; for int8, 1 16 256")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=0.4, help="the least for each timing")
+    parser.add_argument("--effort", type=float, default=1, help="scale those seconds")
     parser.add_argument("--json", type=Path, help="a file for every cell and the summary")
     options = parser.parse_args()
+    options.seconds *= options.effort
     if min([*options.threads, *(options.batches or ())]) < 1:
         parser.error("--batches and --threads must be at least 1")
     if options.json and not options.json.parent.is_dir():
