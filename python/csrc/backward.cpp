@@ -50,7 +50,7 @@ Tensor coalesced(Shape shape, Tensor rows, Tensor values, std::int64_t count) {
                    from(values),
                    from(std::optional(values.scalar_type())),
                    from(std::optional(torch::headeronly::Layout::Sparse)),
-                   from(std::optional(values.device())),
+                   from(std::nullopt),  // the CPU
                    from(std::nullopt),
                    from(std::optional(true))};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::_sparse_coo_tensor_with_dims_and_tensors", "",
@@ -83,7 +83,8 @@ void packed_weights_backward(const Table& table, Batch batch, const MutableVecto
 }  // namespace
 
 Backward::Backward(std::string_view plans, TensorReaders tensors, TensorReaders grads)
-    : tensors_(tensors), parts_of_table_(tensors.size()) {
+    : tensors_(tensors), last_part_of_(tensors.size(), absent) {
+  parts_.reserve(tensors.size() / 4 + 1);
   calls_.reserve(std::ranges::count(plans, ';') + 1);  // so that none moves
   std::int64_t next = 0;
   const auto take = [&](std::int64_t count) {
@@ -140,9 +141,10 @@ void Backward::add(const PlanBlock& block, std::int64_t first_position, const Ma
         std::copy_n(winners.data() + row * grad.width + column, width, own.data() + row * width);
       batch.winners = own;
     }
-    parts_of_table_[first_position + feature.table].push_back(parts_.size());
+    const std::int64_t earlier =
+        std::exchange(last_part_of_[first_position + feature.table], std::ssize(parts_));
     parts_.push_back(
-        {&feature, &block.inputs[is_flat ? 0 : f], &call, first_position, start, batch});
+        {&feature, &block.inputs[is_flat ? 0 : f], &call, first_position, start, earlier, batch});
     start += is_flat ? input.indices.size : 0;
     column += width;
     ++f;
@@ -176,15 +178,15 @@ FeatureInput Backward::cut(const FeatureInput& flat, std::int64_t first_bag, std
   return own;
 }
 
-std::vector<Batch> Backward::batches_of(std::int64_t position) const {
-  std::vector<Batch> batches;
-  for (const std::size_t part : parts_of_table_[position]) batches.push_back(parts_[part].batch);
-  return batches;
-}
-
-bool Backward::by_freq(std::int64_t position) const {
-  const std::vector<std::size_t>& own = parts_of_table_[position];
-  return !own.empty() && parts_[own[0]].feature->by_freq;
+bool Backward::batches_of(std::int64_t position, std::vector<Batch>& batches) const {
+  batches.clear();
+  bool by_freq = false;
+  for (std::int64_t at = last_part_of_[position]; at != absent; at = parts_[at].earlier) {
+    batches.push_back(parts_[at].batch);
+    by_freq = parts_[at].feature->by_freq;
+  }
+  std::ranges::reverse(batches);
+  return by_freq;
 }
 
 std::vector<OptionalTensor> Backward::gradients(const std::vector<bool>& needed, Runner run) {
@@ -221,6 +223,7 @@ void Backward::add_tables(std::span<const Part* const> parts, std::vector<Option
     OptionalTensor rows = std::nullopt;
   };
   std::vector<Target> targets;
+  targets.reserve(parts.size());
   std::vector<Batch> batches;
   batches.reserve(parts.size());
   Integers numbers(tensors_.size(), absent);
@@ -247,6 +250,8 @@ void Backward::add_tables(std::span<const Part* const> parts, std::vector<Option
   }
   std::vector<SparseGradient> sparse;
   std::vector<Tensor> values;
+  sparse.reserve(targets.size());
+  values.reserve(targets.size());
   for (Target& target : targets) {
     const std::int64_t room = std::min(target.lookups, target.shape[0]);
     const Tensor& rows = target.rows.emplace(allocate({1, room}, ScalarType::Long));

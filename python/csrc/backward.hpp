@@ -20,9 +20,9 @@ class Backward {
   // only the type and the first two sizes count, unless sample weights need a gradient.
   Backward(std::string_view plans, TensorReaders tensors, TensorReaders grads);
 
-  // One for each feature of the table at this position, with views that live as long as this.
-  [[nodiscard]] std::vector<Batch> batches_of(std::int64_t position) const;
-  [[nodiscard]] bool by_freq(std::int64_t position) const;
+  // Lists one for each feature of the table at this position, with views that live as long as this.
+  // Returns whether they scale by frequency.
+  bool batches_of(std::int64_t position, std::vector<Batch>& batches) const;
 
   // By position. A table or sample weights get one if they are `needed` and a gradient reaches
   // them.
@@ -36,6 +36,7 @@ class Backward {
     PlanCall* call;
     std::int64_t first_position;  // of its call
     std::int64_t first_lookup;    // within its input
+    std::int64_t earlier;         // the part before it with the same table
     Batch batch;
 
     [[nodiscard]] std::int64_t table() const { return first_position + feature->table; }
@@ -52,7 +53,7 @@ class Backward {
 
   TensorReaders tensors_;
   std::vector<Part> parts_;
-  std::vector<std::vector<std::size_t>> parts_of_table_;  // by position
+  Integers last_part_of_;  // by position
   // What the parts point into.
   std::vector<std::shared_ptr<const Plan>> plans_;
   std::vector<PlanCall> calls_;

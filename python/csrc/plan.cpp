@@ -115,7 +115,10 @@ Plan::Plan(std::string_view text) {
 std::shared_ptr<const Plan> plan_of(std::string_view text) {
   using Shared = std::shared_ptr<const Plan>;
   thread_local std::unordered_map<std::string, Shared, TextHash, std::equal_to<>> known;
-  if (const auto found = known.find(text); found != known.end()) return found->second;
+  thread_local const decltype(known)::value_type* last = nullptr;  // which spares most calls a hash
+  if (last != nullptr && last->first == text) return last->second;
+  if (const auto found = known.find(text); found != known.end()) return (last = &*found)->second;
+  last = nullptr;
   if (known.size() == most_plans) known.clear();
   return known.emplace(text, std::make_shared<const Plan>(text)).first->second;
 }

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <functional>
-#include <numeric>
 
 namespace bagjit::python {
 namespace {
@@ -27,10 +25,6 @@ std::int64_t bytes_of(ScalarType type) {
     default:
       return 1;
   }
-}
-
-std::int64_t product(Shape sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies{});
 }
 
 // From one row to the next, in elements, if the last dimension makes rows that a Matrix can view.

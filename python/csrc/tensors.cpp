@@ -28,7 +28,7 @@ void advise(const Tensor& tensor, int advice) {
   constexpr std::size_t huge_page = 2 << 20;
   std::size_t bytes = tensor.numel() * tensor.element_size();
   if (bytes < 2 * huge_page || !tensor.is_contiguous()) return;
-  require_resolved(tensor, "weight");
+  require_resolved(tensor.get(), "weight");
   void* start = tensor.mutable_data_ptr();
   std::align(huge_page, huge_page, start, bytes);
   madvise(start, bytes - bytes % huge_page, advice);  // only advice: failure is harmless
@@ -159,8 +159,14 @@ MutableVector output_vector(const Tensor& tensor) {
   return {tensor.mutable_data_ptr(), *format, tensor.numel()};
 }
 
+void* writable_data(AtenTensorHandle tensor) {
+  void* data = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_get_mutable_data_ptr(tensor, &data));
+  return data;
+}
+
 WritableTable::WritableTable(const Tensor& table) : table_(table), rows_(table) {
-  require_resolved(table, "weight");
+  require_resolved(table.get(), "weight");
   const Matrix view = matrix_of(rows_, "weight");
   matrix_ = writable(rows_, view);
 }

@@ -5,6 +5,8 @@
 
 #include <bit>
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -40,6 +42,10 @@ struct Refusal : std::runtime_error {
 // The library checks this limit too, but only after a copy or an output has been allocated.
 void require_within_limit(std::int64_t count, const char* what);
 
+inline std::int64_t product(Shape sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies{});
+}
+
 std::optional<Format> float_format(ScalarType type);
 
 // The last `row_dims` dimensions make a row.
@@ -68,6 +74,9 @@ void move_to_huge_pages(const Tensor& tensor);
 MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims = 1);
 MutableVector output_vector(const Tensor& tensor);
 
+// A tensor that shares its memory until it is written gets its own here.
+void* writable_data(AtenTensorHandle tensor);
+
 // A table to change in place. If its rows are not contiguous, `commit` brings a copy back.
 class WritableTable {
  public:
@@ -83,13 +92,14 @@ class WritableTable {
 
 // The elements of a tensor that must already be contiguous and of this type.
 template <class Element>
-std::span<Element> elements_of(const Tensor& tensor, ScalarType type, const char* name) {
-  require_resolved(tensor, name);
-  if (tensor.scalar_type() != type || !tensor.is_contiguous()) {
+std::span<Element> elements_of(const auto& tensor, ScalarType type, const char* name) {
+  const TensorMemory memory = require_resolved(tensor.get(), name);
+  bool is_contiguous = false;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_is_contiguous(tensor.get(), &is_contiguous));
+  if (memory.type != type || !is_contiguous)
     refuse(std::string(name) + ": must be a contiguous tensor of " + toString(type));
-  }
-  return {static_cast<Element*>(tensor.mutable_data_ptr()),
-          static_cast<std::size_t>(tensor.numel())};
+  return {static_cast<Element*>(writable_data(tensor.get())),
+          static_cast<std::size_t>(product(memory.sizes))};
 }
 
 }  // namespace bagjit::python

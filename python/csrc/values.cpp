@@ -113,8 +113,8 @@ Tensor without_negative_bit(const Tensor& tensor) {
   return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
-Values required_values(const Tensor& tensor, const char* name) {
-  std::optional<Values> values = values_of(tensor.get(), name);
+Values required_values(AtenTensorHandle tensor, const char* name) {
+  std::optional<Values> values = values_of(tensor, name);
   if (!values) refuse(std::string(name) + ": must be a plain tensor on the CPU");
   return *std::move(values);
 }
@@ -135,14 +135,24 @@ std::optional<Values> values_of(AtenTensorHandle tensor, const char* name) {
 }
 
 void resolve(Tensor& tensor, const char* name) {
-  if (OptionalTensor copy = required_values(tensor, name).copy) tensor = *std::move(copy);
+  if (OptionalTensor copy = required_values(tensor.get(), name).copy) tensor = *std::move(copy);
 }
 
-void require_resolved(const Tensor& tensor, const char* name) {
-  if (required_values(tensor, name).copy) {
+TensorMemory require_resolved(AtenTensorHandle tensor, const char* name) {
+  const Values values = required_values(tensor, name);
+  if (values.copy) {
     refuse(std::string(name) +
            " is a lazily negated or zero tensor, and cannot be written: use its clone()");
   }
+  return values.memory;
+}
+
+Shape sizes_of(AtenTensorHandle tensor) {
+  std::int64_t dims = 0;
+  std::int64_t* sizes = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(tensor, &dims));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(tensor, &sizes));
+  return {sizes, static_cast<std::size_t>(dims)};
 }
 
 void allow_private_symbol(bool allowed) { private_symbol_allowed = allowed; }

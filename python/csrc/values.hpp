@@ -40,7 +40,9 @@ std::optional<Values> values_of(AtenTensorHandle tensor, const char* name);
 // For reading: replaces the tensor with a copy, if its memory does not hold its values.
 void resolve(Tensor& tensor, const char* name);
 // For writing: refuses such a tensor.
-void require_resolved(const Tensor& tensor, const char* name);
+TensorMemory require_resolved(AtenTensorHandle tensor, const char* name);
+// Of any tensor that has a shape.
+Shape sizes_of(AtenTensorHandle tensor);
 
 // Without it, each tensor's negative bit is read through the dispatcher, which is slower.
 void allow_private_symbol(bool allowed);

@@ -116,7 +116,8 @@ def _backward(
     found: Sequence[Tensor | None] = ()
     if own:
         found = gradients(plans, tensors, own, (True, False, False, False) * len(own))[::4]
-        keep_coalesced(tensors[::4], found)
+        if max(map(Tensor.numel, tensors[1::4])) > 1:
+            keep_coalesced(tensors[::4], found)
     if len(own) == len(calls):
         return found
     for hooks in filter(None, map(attrgetter("_backward_hooks"), tables)):

@@ -28,6 +28,7 @@ struct Connection {
   bool is_direct;
   bool has_handles_within = false;  // once a tensor has shown it
   PyObject* is_nested = interned("is_nested");
+  PyObject* dtype = interned("dtype");
   PyObject* requires_grad = interned("requires_grad");
 };
 std::optional<Connection> connection;
@@ -57,6 +58,11 @@ bool has_flag(PyObject* tensor, PyObject* name) {
 // again.
 AtenTensorHandle handle_within(PyObject* object) {
   return reinterpret_cast<AtenTensorHandle>(object + 1);
+}
+
+bool has_handle_within(PyObject* object) {
+  return pytorch().has_handles_within &&
+         PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(pytorch().tensor_class));
 }
 
 std::optional<Values> values_by_operator(PyObject* object, const char* name) {
@@ -114,7 +120,7 @@ Tensor tensor_of(PyObject* object) {
     return take();
   }
   AtenTensorHandle handle = nullptr;
-  if (pytorch().has_handles_within && is_plain_tensor(object)) {
+  if (has_handle_within(object)) {
     TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(handle_within(object), &handle));
   } else {
     if (PyObject_IsInstance(object, pytorch().tensor_class) != 1) refuse("not a tensor");
@@ -131,6 +137,21 @@ Object to_python(const Tensor& tensor) {
   void* object = nullptr;
   TORCH_ERROR_CODE_CHECK(torch_tensor_to_pyobject(tensor.get(), nullptr, &object));
   return owned(static_cast<PyObject*>(object));
+}
+
+Handle::Handle(PyObject* object) : object_(shared(object)) {
+  if (!has_handle_within(object)) own_ = tensor_of(object);
+}
+
+AtenTensorHandle Handle::get() const { return own_ ? own_->get() : handle_within(object()); }
+
+Object dtype_of(PyObject* tensor) {
+  if (std::int32_t type = 0;
+      has_handle_within(tensor) &&
+      aoti_torch_get_dtype(handle_within(tensor), &type) == AOTI_TORCH_SUCCESS &&
+      type == aoti_torch_dtype_float32())
+    return shared(pytorch().dtypes[0]);
+  return owned(PyObject_GetAttr(tensor, pytorch().dtype));
 }
 
 bool needs_gradient(PyObject* tensor) {

@@ -19,6 +19,20 @@ Object require_values(Arguments arguments);
 Tensor tensor_of(PyObject* object);
 Object to_python(const Tensor& tensor);
 
+// Borrows any tensor, which mostly costs nothing, and keeps it alive.
+class Handle {
+ public:
+  explicit Handle(PyObject* object);
+  [[nodiscard]] AtenTensorHandle get() const;
+  [[nodiscard]] PyObject* object() const { return object_.get(); }
+
+ private:
+  Object object_;
+  OptionalTensor own_;
+};
+
+// A tensor's `dtype`.
+Object dtype_of(PyObject* tensor);
 // Whether autograd would record an operation on this tensor. None is allowed.
 bool needs_gradient(PyObject* tensor);
 // Empty unless it is one of PyTorch's four float types.

@@ -15,7 +15,6 @@ struct Names {
   PyObject* forward = interned("forward");
   PyObject* weight = interned("weight");
   PyObject* id_map = interned("id_map");
-  PyObject* dtype = interned("dtype");
 };
 
 // Borrowed. NotImplemented stands for a missing item.
@@ -66,7 +65,7 @@ class Members {
     PyObject* const weight = item(held, names.weight);
     if (!is_plain_tensor(weight)) return false;
     tables_.push_back(shared(weight));
-    const Object dtype = owned(PyObject_GetAttr(weight, names.dtype));
+    const Object dtype = dtype_of(weight);
     settings_ = {class_of(module), class_of(item(own, names.id_map)), dtype.get()};
     for (PyObject* name : companion_names_) {
       PyObject* const tensor = item(held, name);

@@ -23,9 +23,7 @@ class Operand : public TensorReader {
   void* writable(const std::string& name) {
     if (held())
       refuse(name + ": must have contiguous rows, and be no lazily negated or zero tensor");
-    // A tensor that shares its memory until it is written gets its own here.
-    const Object address = owned(PyObject_CallMethod(owner_.get(), "data_ptr", nullptr));
-    void* const data = PyLong_AsVoidPtr(address.get());
+    void* const data = writable_data(Handle(owner_.get()).get());
     memory_.data = data;
     return data;
   }

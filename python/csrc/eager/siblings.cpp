@@ -28,14 +28,8 @@ Object weight_in(PyObject* own) {
   return owned(PyObject_GetItem(parameters, key<"weight">()));
 }
 
-struct ModulePlan {
-  Object settings, text;
-  std::shared_ptr<const Plan> plan;
-};
-
 // Null if the module has settings that only `bagjit.functional` follows.
-std::shared_ptr<const ModulePlan> plan_of_module(PyObject* python, PyObject* own, bool pools,
-                                                 bool has_bags) {
+Object plan_of_module(PyObject* python, PyObject* own, bool pools, bool has_bags) {
   const auto setting = [&](PyObject* name) { return PyDict_GetItemWithError(own, name); };
   const std::array settings{pools ? setting(key<"mode">()) : Py_Ellipsis,
                             has_bags ? Py_True : Py_False,
@@ -45,18 +39,20 @@ std::shared_ptr<const ModulePlan> plan_of_module(PyObject* python, PyObject* own
                             setting(key<"scale_grad_by_freq">())};
   if (setting(key<"max_norm">()) != Py_None || std::ranges::count(settings, nullptr) != 0)
     return nullptr;
-  // Neighbours are mostly alike. It is never destroyed, since Python would have ended by then.
-  static auto& last = *new std::pair<std::array<PyObject*, 6>, std::shared_ptr<const ModulePlan>>;
-  if (settings == last.first) return last.second;
-  Object given = tuple_of(settings.size(), [&](Py_ssize_t at) { return shared(settings[at]); });
-  Object text =
+  // Neighbours are mostly alike. `kept` keeps the other two alive.
+  static std::array<PyObject*, 6> last_settings{};
+  static PyObject *last_plan = nullptr, *kept = nullptr;
+  if (settings == last_settings) return shared(last_plan);
+  const Object given =
+      tuple_of(settings.size(), [&](Py_ssize_t at) { return shared(settings[at]); });
+  Object plan =
       owned(PyObject_Call(attribute<"plan_of_table">(python).get(), given.get(), nullptr));
-  if (text.get() == Py_None) return nullptr;
-  std::shared_ptr plan = plan_of(text_in(text.get()));
-  auto made = std::make_shared<const ModulePlan>(
-      ModulePlan{std::move(given), std::move(text), std::move(plan)});
-  last = {settings, made};
-  return made;
+  if (plan.get() == Py_None) return nullptr;
+  const Object former(
+      std::exchange(kept, owned(PyTuple_Pack(2, plan.get(), given.get())).release()));
+  last_settings = settings;
+  last_plan = plan.get();
+  return plan;
 }
 
 // The sum over a call's inputs. Empty if one was made in inference mode, and so has no version.
@@ -170,18 +166,21 @@ class Round {
 
   void make_node(PyObject* python) {
     std::vector<std::pair<Seat*, Object>> chosen;
+    chosen.reserve(seats_.size());
     for (Seat& seat : seats_) {
       Object table = seat.module ? table_of(seat) : nullptr;
       if (!table) {
         seat.module.reset();
       } else if (const auto [known, is_new] = shapes_.try_emplace(table.get()); is_new) {
-        const Tensor own = tensor_of(table.get());
-        std::copy_n(own.sizes().begin(), std::min(own.dim(), 2L), known->second.begin());
+        const Handle own(table.get());
+        const Shape sizes = sizes_of(own.get());
+        std::copy_n(sizes.begin(), std::min(sizes.size(), 2UL), known->second.begin());
         chosen.emplace_back(&seat, std::move(table));
       }  // otherwise it is tied to an earlier one
     }
     if (chosen.size() < 2) return shapes_.clear();
     std::vector<Tensor> values;
+    values.reserve(chosen.size());
     const Object outputs = tuple_of(std::ssize(chosen), [&](Py_ssize_t at) {
       return to_python(
           values.emplace_back(allocate(chosen[at].first->shape, chosen[at].first->type)));
@@ -219,18 +218,19 @@ Object rounds_in(PyObject* python, PyObject* siblings) {
 Object look_up(Arguments arguments) {
   const auto [python, module, pools, indices, bags, weights] = unpack<6>(arguments);
   const Object own = owned(PyObject_GenericGetDict(module, nullptr));
-  const std::shared_ptr known = plan_of_module(python, own.get(), is_true(pools), bags != Py_None);
-  const Object table = known ? weight_in(own.get()) : nullptr;
+  const Object text = plan_of_module(python, own.get(), is_true(pools), bags != Py_None);
+  const Object table = text ? weight_in(own.get()) : nullptr;
   if (!table) return nullptr;
   GivenTensors tensors(
       owned(PyTuple_Pack(tensors_of_call, table.get(), indices, bags, weights)).get());
   if (!tensors.are_plain) return nullptr;
+  const std::shared_ptr<const Plan> plan = plan_of(text_in(text.get()));
 
   const bool trains = tensors.need_gradients();
   PyObject* const siblings = trains ? value_at(own.get(), key<"_siblings">()) : nullptr;
   PyObject* const hooks = value_at(own.get(), key<"_backward_hooks">());
-  const bool shares = siblings != nullptr && !known->plan->blocks[0].has_max &&
-                      !needs_gradient(weights) && hooks != nullptr && !is_true(hooks) &&
+  const bool shares = siblings != nullptr && !plan->blocks[0].has_max && !needs_gradient(weights) &&
+                      hooks != nullptr && !is_true(hooks) &&
                       is_true(call(attribute<"may_share_node">(python).get()).get());
   const std::optional version = shares ? version_of_inputs(tensors.tuple.get()) : std::nullopt;
   const Object rounds = version ? rounds_in(python, siblings) : nullptr;
@@ -243,14 +243,13 @@ Object look_up(Arguments arguments) {
       seat = round->seat_for(python, rounds.get(), module, tensors, shape, type);
     return seat != nullptr ? seat->values.value() : allocate(shape, type);
   };
-  Forward forward(*known->plan, tensors.readers, trains, std::cref(output_for));
+  Forward forward(*plan, tensors.readers, trains, std::cref(output_for));
   std::vector<Tensor> found;
   without_gil([&] { found = forward.run(); });
   if (!trains) return to_python(found[0]);
-  PyObject* const plan = known->text.get();
   if (seat != nullptr && seat->output)  // a signal's handler may have ended the round
-    return round->take(*seat, plan, tensors.tuple.get(), version.value());
-  const Object results = tensors.results(plan, found, attribute<"attach">(python).get());
+    return round->take(*seat, text.get(), tensors.tuple.get(), version.value());
+  const Object results = tensors.results(text.get(), found, attribute<"attach">(python).get());
   return shared(PyTuple_GetItem(results.get(), 0));
 }
 

@@ -21,7 +21,7 @@ class Recorder {
   [[nodiscard]] Object holding_for(PyObject* table) const {
     Object holding = holding_of(held_.get(), table);
     if (!holding || flag<"averaged">(holding.get())) return nullptr;
-    const std::optional<ScalarType> type = float_type_of(attribute<"dtype">(table).get());
+    const std::optional<ScalarType> type = float_type_of(dtype_of(table).get());
     return type && type != ScalarType::Double ? std::move(holding) : nullptr;
   }
 
@@ -57,7 +57,7 @@ class Recorder {
       const auto size = [&](int dim) {
         return required_integer(PyTuple_GetItem(shape.get(), dim));
       };
-      if (sizes == std::array{size(0), size(1)} && attribute<"dtype">(spare.get()) == type)
+      if (sizes == std::array{size(0), size(1)} && dtype_of(spare.get()) == type)
         return {std::move(spare), std::move(record)};
     }
     const Object shape = attribute<"shape">(table);
@@ -76,7 +76,7 @@ class Recorder {
     if (has_grad_dtype_ && flag<"is_leaf">(table)) {
       if (Object type = attribute<"grad_dtype">(table); type.get() != Py_None) return type;
     }
-    return attribute<"dtype">(table);
+    return dtype_of(table);
   }
 
   // As its namesake in Python.
@@ -150,7 +150,8 @@ bool is_unshared(const Object& object, Py_ssize_t references, Py_ssize_t attribu
 
 // Empties a gradient that is still as `Recorder` made it, and that nobody can see again.
 bool make_spare(const Object& gradient) {
-  if (!is_unshared(gradient, 1, 1) || flag<"requires_grad">(gradient.get())) return false;
+  if (!is_unshared(gradient, 1, 1)) return false;
+  TORCH_ERROR_CODE_CHECK(torch_set_requires_grad(Handle(gradient.get()).get(), false));
   const Object record = attribute<"record">(gradient.get());
   const Object parts = attribute<"parts">(record.get());
   return is_unshared(record, 2, 3) && Py_REFCNT(parts.get()) == 2 &&
@@ -163,31 +164,31 @@ Object record(Arguments arguments) {
   const auto [python, plans, given_tensors, given_grads, given_needed] = unpack<5>(arguments);
   const Object objects = owned(PySequence_Tuple(given_tensors));
   std::vector<bool> needed = flags_in(given_needed);
-  const Object gradients = owned(PyList_New(0));
+  const Object gradients = owned(PyList_New(std::ssize(needed)));
   // A graph that is being traced has no table that an optimizer holds, and no values to read.
   std::optional<GivenTensors> tensors;
   std::optional<GivenTensors> grads;
   std::optional<Backward> backward;
   Recorder recorder(python);
+  std::vector<Batch> batches;
   for (Py_ssize_t at = 0; at < std::ssize(needed); ++at) {
     PyObject* const table = PyTuple_GetItem(objects.get(), at);
     if (table == nullptr) throw PythonError{};
-    std::vector<Batch> batches;
     const Object holding = needed[at] ? recorder.holding_for(table) : nullptr;
-    if (holding) {
-      if (!backward) {
-        backward.emplace(text_in(plans), tensors.emplace(objects.get(), true).readers,
-                         grads.emplace(given_grads, true).readers);
-      }
-      batches = backward->batches_of(at);  // sample weights have none
+    if (holding && !backward) {
+      backward.emplace(text_in(plans), tensors.emplace(objects.get(), true).readers,
+                       grads.emplace(given_grads, true).readers);
     }
-    if (backward && !batches.empty()) {
+    const bool by_freq = holding && backward.value().batches_of(at, batches);
+    if (holding && !batches.empty()) {  // sample weights have none
       const Shape sizes = tensors.value().readers[at].sizes();
-      append(gradients, recorder.gradient_of(table, holding.get(), {sizes[0], sizes[1]}, batches,
-                                             backward->by_freq(at)));
+      PyList_SetItem(
+          gradients.get(), at,
+          recorder.gradient_of(table, holding.get(), {sizes[0], sizes[1]}, batches, by_freq)
+              .release());
       needed[at] = false;
     } else {
-      append(gradients, shared(Py_None));
+      PyList_SetItem(gradients.get(), at, Py_NewRef(Py_None));
     }
   }
   recorder.finish();

@@ -29,40 +29,40 @@ struct GroupSettings {
 
 // From what `_settings.for_library` gives. A setting that is absent or None keeps its default.
 GroupSettings settings_of(Object given) {
-  const auto value = [&](const char* name) {
-    PyObject* const found = PyDict_GetItemString(given.get(), name);
+  const auto value = [&](PyObject* name) {
+    PyObject* const found = value_at(given.get(), name);
     return found == nullptr ? Py_None : found;
   };
-  const auto read = [&](const char* name, auto& real) {
+  const auto read = [&](PyObject* name, auto& real) {
     if (PyObject* const found = value(name); found != Py_None) real = real_of(found);
   };
   GroupSettings settings;
   Optimizer& own = settings.optimizer;
-  own.rule = rule_named(value("rule"));
-  read("lr", own.lr);
-  read("eps", own.eps);
-  read("beta", own.eps);
-  read("beta1", own.beta1);
-  read("beta2", own.beta2);
-  read("eta", own.eta);
-  read("momentum", own.momentum);
-  read("weight_decay", own.weight_decay);
-  read("clip", own.clip);
-  read("max_row_norm", own.max_row_norm);
-  read("dampening", own.dampening);
-  read("initial_accumulator_value", own.initial_accumulator_value);
-  read("lr_decay", own.lr_decay);
-  read("l1", own.l1);
-  read("l2", own.l2);
-  read("max_grad_norm", settings.max_grad_norm);
-  own.decay = is_text(value("decay"), "decoupled") ? Decay::decoupled : Decay::l2;
+  own.rule = rule_named(value(key<"rule">()));
+  read(key<"lr">(), own.lr);
+  read(key<"eps">(), own.eps);
+  read(key<"beta">(), own.eps);
+  read(key<"beta1">(), own.beta1);
+  read(key<"beta2">(), own.beta2);
+  read(key<"eta">(), own.eta);
+  read(key<"momentum">(), own.momentum);
+  read(key<"weight_decay">(), own.weight_decay);
+  read(key<"clip">(), own.clip);
+  read(key<"max_row_norm">(), own.max_row_norm);
+  read(key<"dampening">(), own.dampening);
+  read(key<"initial_accumulator_value">(), own.initial_accumulator_value);
+  read(key<"lr_decay">(), own.lr_decay);
+  read(key<"l1">(), own.l1);
+  read(key<"l2">(), own.l2);
+  read(key<"max_grad_norm">(), settings.max_grad_norm);
+  own.decay = is_text(value(key<"decay">()), "decoupled") ? Decay::decoupled : Decay::l2;
   own.rounding =
-      is_text(value("rounding"), "stochastic") ? Rounding::stochastic : Rounding::nearest;
-  own.seed = PyLong_AsUnsignedLongLongMask(value("seed"));
-  own.nesterov = is_true(value("nesterov"));
-  own.maximize = is_true(value("maximize"));
-  own.eps_before_correction = is_true(value("eps_before_correction"));
-  settings.splits = is_text(value("rounding"), "split");
+      is_text(value(key<"rounding">()), "stochastic") ? Rounding::stochastic : Rounding::nearest;
+  own.seed = PyLong_AsUnsignedLongLongMask(value(key<"seed">()));
+  own.nesterov = is_true(value(key<"nesterov">()));
+  own.maximize = is_true(value(key<"maximize">()));
+  own.eps_before_correction = is_true(value(key<"eps_before_correction">()));
+  settings.splits = is_text(value(key<"rounding">()), "split");
   settings.given = std::move(given);
   return settings;
 }
@@ -70,13 +70,13 @@ GroupSettings settings_of(Object given) {
 struct Update {
   const GroupSettings* settings;
   PyObject* parameter;
-  Tensor weight;
+  Handle weight;
   TrainedTable table{};
-  std::vector<Tensor> state{};  // what `table` views
-  Object new_state = nullptr;   // replaces the parameter's, if it does step
-  Object record = nullptr;      // null for an ordinary dense gradient
-  Object parts = nullptr;       // null for none
-  Object dense = nullptr;       // null for none
+  std::array<std::optional<Handle>, 4> state{};  // what `table` views
+  Object new_state = nullptr;                    // replaces the parameter's, if it does step
+  Object record = nullptr;                       // null for an ordinary dense gradient
+  Object parts = nullptr;                        // null for none
+  Object dense = nullptr;                        // null for none
   double scale = 1;
   bool clamps = false;
   bool is_undamped = false;  // as in PyTorch, a momentum starts as the whole gradient
@@ -84,13 +84,16 @@ struct Update {
 
 // False if the parameter or its state is not as these settings need it.
 bool read_state(Update& update, PyObject* state, bool trusts) {
-  const Tensor& weight = update.weight;
-  const std::optional<Format> format = float_format(weight.scalar_type());
+  if (state == nullptr) return false;
+  const std::optional<ScalarType> own_type = float_type_of(dtype_of(update.parameter).get());
+  const std::optional<Format> format = float_format(own_type.value_or(ScalarType::Double));
   const bool splits = update.settings->splits;
-  if (state == nullptr || !weight.is_cpu() || !format || format == Format::fp64 ||
-      (splits && format == Format::fp16)) {
+  std::int32_t device = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(update.weight.get(), &device));
+  if (device != aoti_torch_device_type_cpu() || format == Format::fp64 ||
+      (splits && format == Format::fp16))
     return false;
-  }
+  auto* next = update.state.data();
   bool fits = true;
   // Two columns tell a value for each row from one for each weight.
   const auto read = [&]<class Element>(std::span<Element>& view, PyObject* given, const char* name,
@@ -98,10 +101,13 @@ bool read_state(Update& update, PyObject* state, bool trusts) {
     if (of_two_columns == 0) return;
     fits = fits && given != nullptr;
     if (!fits) return;
-    const Tensor& array = update.state.emplace_back(tensor_of(given));
-    fits = trusts || (of_two_columns == 2   ? array.sizes().equals(weight.sizes())
-                      : of_two_columns == 1 ? array.numel() == rows_and_width(weight).first
-                                            : true);
+    const Handle& array = next++->emplace(given);
+    if (!trusts && of_two_columns > 0) {
+      const Shape sizes = sizes_of(array.get());
+      const Shape wanted = sizes_of(update.weight.get());
+      fits = of_two_columns == 2 ? sizes.equals(wanted)
+                                 : product(sizes) == rows_and_width(wanted).first;
+    }
     if (fits) view = elements_of<Element>(array, type, name);
   };
   const StateSize size = state_size(update.settings->optimizer.rule, 1, 2);
@@ -136,7 +142,7 @@ class OptimizerStep {
       const std::int64_t position = positions_++;
       const Object gradient = attribute<"grad">(parameter);
       if (gradient.get() == Py_None) continue;
-      Update& update = updates_.emplace_back(Update{&settings, parameter, tensor_of(parameter)});
+      Update& update = updates_.emplace_back(Update{&settings, parameter, Handle(parameter)});
       PyObject* const state = states_[parameter];
       if (!read_state(update, state, false)) {
         update.new_state = call_method<"state_for">(python_, parameter, group);
@@ -249,7 +255,7 @@ class OptimizerStep {
       const Object order = owned(PyLong_FromLong(2));
       return real_of(call_method<"norm">(update.record.get(), order.get()).get());
     }
-    const auto [rows, width] = rows_and_width(update.weight);
+    const auto [rows, width] = rows_and_width(sizes_of(update.weight.get()));
     const Object values = update.dense
                               ? shared(update.dense.get())
                               : to_python(Terms(update.parts.get()).sums(rows, width).second);
@@ -268,7 +274,8 @@ class OptimizerStep {
     // The kernel clamps before it scales.
     own.clip = update.clamps ? std::optional(*own.clip / update.scale) : std::nullopt;
     if (update.is_undamped) own.dampening = 0;
-    const bool sweeps = update.dense && !update.parts && can_sweep(own, update.weight);
+    const bool sweeps =
+        update.dense && !update.parts && can_sweep(own, tensor_of(update.parameter));
     auto call = std::ranges::find_if(calls_, [&](const Call& other) {
       const Optimizer& theirs = other.tables.optimizer();
       return sweeps == other.tables.sweeps() && std::ssize(other.updates) < max_tables / 2 &&
@@ -278,6 +285,7 @@ class OptimizerStep {
                                       Py_EQ) == 1;
     });
     if (call == calls_.end()) call = calls_.insert(call, Call{TableGroup(own, sweeps)});
+    if (calls_.size() == 1) call->tables.reserve(updates_.size());
     call->updates.push_back(&update);
     call->tables.add(update.weight, update.table, update.parts.get(),
                      update.dense ? OptionalTensor(tensor_of(update.dense.get())) : std::nullopt);

@@ -14,13 +14,11 @@ namespace {
 constexpr std::int64_t swept_width = 512;
 constexpr Prefetch swept_prefetch{.distance = 1, .level = CacheLevel::l1};
 
-// As `matrix_of`, for a tensor of any shape.
-Matrix as_rows(Tensor& tensor, const char* name) {
-  if (tensor.dim() == 2 && tensor.size(1) <= max_width) return matrix_of(tensor, name);
-  const auto [rows, width] = rows_and_width(tensor);
-  OptionalTensor flat = tensor;
-  const Vector values = vector_of(flat, name);
-  tensor = *flat;
+// For a tensor of any shape.
+Matrix as_rows(TensorReader& tensor, const char* name) {
+  if (tensor.dims() == 2 && tensor.sizes()[1] <= max_width) return tensor.matrix(name);
+  const auto [rows, width] = rows_and_width(tensor.sizes());
+  const Vector values = tensor.vector(name);
   return {values.data, values.format, rows, width, row_bytes(values.format, width)};
 }
 
@@ -35,35 +33,29 @@ bool can_sweep(const Optimizer& optimizer, const Tensor& parameter) {
          parameter.is_contiguous();
 }
 
-std::pair<std::int64_t, std::int64_t> rows_and_width(const Tensor& parameter) {
-  const Shape sizes = parameter.sizes();
+std::pair<std::int64_t, std::int64_t> rows_and_width(Shape sizes) {
   const bool has_rows = sizes.size() > 1;
-  const std::int64_t whole = std::accumulate(sizes.begin() + (has_rows ? 1 : 0), sizes.end(),
-                                             std::int64_t{1}, std::multiplies{});
+  const std::int64_t whole = product(sizes.slice(has_rows ? 1 : 0));
   std::int64_t width = std::min(whole, max_width);
   while (width != 0 && whole % width != 0) --width;
   return {(has_rows ? sizes[0] : 1) * (width == 0 ? 1 : whole / width), width};
 }
 
-void TableGroup::add(const Tensor& parameter, TrainedTable table, PyObject* parts,
+void TableGroup::add(const Handle& parameter, TrainedTable table, PyObject* parts,
                      OptionalTensor dense) {
-  Tensor rows = parameter;
+  TensorReader rows(Values{require_resolved(parameter.get(), "weight")});
   const Matrix view = as_rows(rows, "weight");
-  if (rows.get() != parameter.get()) {
-    require_resolved(parameter, "weight");
-    copied_.emplace_back(parameter, rows);
-  }
-  table.weight = {rows.mutable_data_ptr(), view.format, view.rows, view.width, view.stride_bytes};
-  if (dense && dense->numel() != parameter.numel())
-    refuse("a gradient: must have its parameter's shape");
-  if (sweeps_) {
-    add_swept(table, vector_of(dense, "a gradient"));
-  } else {
-    tables_.push_back(table);
-    if (parts != nullptr) terms_.add(parts, std::ssize(tables_) - 1);
-    if (dense) add_dense(as_rows(*dense, "a gradient"));
-  }
-  viewed_.push_back(dense);
+  const OptionalTensor& copy = rows.held();
+  if (copy) copied_.emplace_back(tensor_of(parameter.object()), *copy);
+  table.weight = {writable_data(copy ? copy->get() : parameter.get()), view.format, view.rows,
+                  view.width, view.stride_bytes};
+  if (!sweeps_) tables_.push_back(table);
+  if (parts != nullptr) terms_.add(parts, std::ssize(tables_) - 1);
+  if (!dense) return;
+  TensorReader& gradient = viewed_.emplace_back(*std::move(dense), "a gradient");
+  if (gradient.count() != rows.count()) refuse("a gradient: must have its parameter's shape");
+  if (sweeps_) return add_swept(table, gradient.vector("a gradient"));
+  add_dense(as_rows(gradient, "a gradient"));
 }
 
 // As a table of whole rows, and another for what is left. They share the count of steps.
