@@ -1,6 +1,8 @@
 """What the optimizers share: the step, and moving their state in and out."""
 
 import functools
+import itertools
+import operator
 import warnings
 import weakref
 from collections.abc import Callable
@@ -46,6 +48,7 @@ class FusedOptimizer(Optimizer):
     _unseen: tuple[Tensor, ...] | None = ()
     # What a failed step has updated: each parameter, its gradient and that gradient's version.
     _stepped: tuple[tuple[Tensor, "weakref.ref[Tensor]", int], ...] = ()
+    _checked: tuple[list[object], tuple[Group, ...]] = [], ()
 
     def __init__(self, params: ParamsT, options: _settings.Options, **own: Any) -> None:
         for name in options.keys() - _settings.Options.__annotations__.keys():
@@ -99,8 +102,7 @@ class FusedOptimizer(Optimizer):
             and version_of(grad) == version
         }
         groups = tuple(self.param_groups)
-        for group in groups:
-            _settings.check(group, self._rule)
+        settings = self._for_library(groups)
         if self._unseen:
             seen = [p for p in self._unseen if p.grad is not None]
             self._unseen = tuple(p for p in self._unseen if p.grad is None)
@@ -109,8 +111,7 @@ class FusedOptimizer(Optimizer):
         step = Step(self.state, skipped, self._note_dense)
         try:
             try:
-                with torch.no_grad():
-                    _C.step(step, groups, tuple(map(_settings.for_library, groups)))
+                _C.step(step, groups, settings)
             finally:
                 torch.autograd.graph.increment_version(step.stepped)
         except BaseException:
@@ -121,6 +122,18 @@ class FusedOptimizer(Optimizer):
             )
             raise
         self._stepped = ()
+
+    def _for_library(self, groups: tuple[Group, ...]) -> tuple[Group, ...]:
+        """Checks the groups, unless they hold the same constants as at the last step."""
+        seen = [each for g in groups for each in (*g, *g.values(), *g.get("betas", ()))]
+        former, settings = self._checked
+        if len(seen) != len(former) or not all(map(operator.is_, seen, former)):
+            for group in groups:
+                _settings.check(group, self._rule)
+            settings = tuple(map(_settings.for_library, groups))
+            may_change = any(map(hasattr, seen, itertools.repeat("shape")))
+            self._checked = [] if may_change else seen, settings
+        return settings
 
     def _note_dense(self, table: Tensor) -> None:
         if not self._has_warned_of_dense:

@@ -17,6 +17,7 @@ namespace {
 
 constexpr Py_ssize_t tensors_of_call = 4;
 constexpr std::int64_t most_output_values = 1 << 20;  // since a node's are all made at once
+constexpr std::int64_t most_brief_values = 1 << 10;
 constexpr const char* round_kind = "bagjit.Round";
 
 // Null if there is none. A tool's own dictionary may fetch a parameter when it is read.
@@ -238,14 +239,17 @@ Object look_up(Arguments arguments) {
   Round* const round = capsule ? &inside<Round>(capsule.get(), round_kind) : nullptr;
 
   Seat* seat = nullptr;
+  bool is_brief = false;  // giving up the interpreter's lock would take longer
   const auto output_for = [&](Shape shape, ScalarType type) {
+    is_brief = (tensors.readers[1].count() + shape[0]) * shape.back() <= most_brief_values;
     if (round != nullptr)
       seat = round->seat_for(python, rounds.get(), module, tensors, shape, type);
     return seat != nullptr ? seat->values.value() : allocate(shape, type);
   };
   Forward forward(*plan, tensors.readers, trains, std::cref(output_for));
   std::vector<Tensor> found;
-  without_gil([&] { found = forward.run(); });
+  if (is_brief) found = forward.run();
+  if (!is_brief) without_gil([&] { found = forward.run(); });
   if (!trains) return to_python(found[0]);
   if (seat != nullptr && seat->output)  // a signal's handler may have ended the round
     return round->take(*seat, text.get(), tensors.tuple.get(), version.value());

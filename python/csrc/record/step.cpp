@@ -126,6 +126,12 @@ bool read_state(Update& update, PyObject* state, bool trusts) {
   return fits && has_halves == (halves != nullptr);
 }
 
+struct WithoutGradients {
+  bool were_enabled = aoti_torch_grad_mode_is_enabled();
+  WithoutGradients() { aoti_torch_grad_mode_set_enabled(false); }
+  ~WithoutGradients() { aoti_torch_grad_mode_set_enabled(were_enabled); }
+};
+
 class OptimizerStep {
  public:
   explicit OptimizerStep(PyObject* python) : python_(python) {
@@ -315,6 +321,7 @@ Object moments_of(Arguments arguments) {
 
 Object step(Arguments arguments) {
   const auto [python, groups, settings] = unpack<3>(arguments);
+  const WithoutGradients guard;
   try {
     OptimizerStep step(python);
     const std::vector own = items_of(settings);
