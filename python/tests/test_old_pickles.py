@@ -1,10 +1,12 @@
-"""Whole objects that 0.1.0 pickled still load, and do what they did there."""
+"""Whole objects that a release pickled still load, and do what they did there."""
 
 import copy
 import io
 import pickle
+import re
 
 import pickled
+import pickled_v0_3_0
 import pytest
 import torch
 from pickled import load
@@ -61,3 +63,18 @@ def test_every_optimizer_with_its_model(then):
     pairs = then(load("together"))
     for name in pickled.OPTIMIZERS:
         assert_close(pickled.step(*pairs[name]), load("expected")["together"][name])
+
+
+def test_what_0_3_0_added(then):
+    saved = then(torch.load(pickled_v0_3_0.FILE, weights_only=False))
+    for expected in saved["expected"]:
+        assert_close(pickled_v0_3_0.step(*saved["trainer"]), expected)
+    pooled, sequences = pickled_v0_3_0.serve(saved["loaded"])
+    assert (pooled.tolist(), sequences["history"].flatten().tolist()) == ([[12, 19]], [1, 2, 0])
+    assert saved["loaded"].features()[1].keys == "ids"
+    assert saved["loaded"].attachments["mlp"] == b"one"
+
+
+def test_a_new_pickle_names_no_private_module_that_0_2_0_did_not():
+    names = re.findall(rb"c(bagjit[.\w]*)\n", pickle.dumps(pickled_v0_3_0.objects(), 2))
+    assert {name for name in names if b"._" in name} == {b"bagjit._ids._maps"}

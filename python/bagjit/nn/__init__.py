@@ -1,6 +1,7 @@
 """Modules. Those that share a name with PyTorch's subclass it, and keep its `state_dict`."""
 
 from bagjit import _public
+from bagjit.nn import _names
 from bagjit.nn._collection import EmbeddingBagCollection
 from bagjit.nn._drop_in import Embedding, EmbeddingBag, LayerNorm, RMSNorm
 from bagjit.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
@@ -19,4 +20,4 @@ __all__ = [
     "QuantizedEmbeddingBag",
     "RMSNorm",
 ]
-_public.publish(__name__)
+_public.publish(__name__, _names.NamedTables)

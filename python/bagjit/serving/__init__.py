@@ -1,6 +1,7 @@
 """Model files: a model's tables and their later changes, for a C++ server or for Python."""
 
 from bagjit import _public
+from bagjit.serving import _loaded
 from bagjit.serving._limited import LimitedModel
 from bagjit.serving._load import AlreadyApplied, TooEarly, load
 from bagjit.serving._loaded import LoadedModel
@@ -17,4 +18,4 @@ __all__ = [
     "load",
     "save",
 ]
-_public.publish(__name__)
+_public.publish(__name__, _loaded.Features, _loaded.FeatureInfo)

@@ -1,5 +1,6 @@
-"""A checkpoint from 0.2.0, with each kind of table and state, resumes with the same bits."""
+"""Checkpoints of 0.2.0 and 0.3.0, with each kind of table and state, resume with the same bits."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import bagjit
 from bagjit.distributed import _checkpoint, load, save
 
 FIXTURE = Path(__file__).parent / "checkpoint_v2_every_table"
+OF_0_3_0 = FIXTURE.with_name("checkpoint_v0_3_0")  # with its OUTPUTS in outputs.json
 SHARDINGS = "row_wise", "table_wise", "row_wise", "row_wise"
 OUTPUTS = [
     [
@@ -94,9 +96,9 @@ def write_fixture(path):
     return [step(*parts, number) for number in range(5, 9)]
 
 
-def resume(sharded):
+def resume(sharded, path=FIXTURE):
     parts = build(1, sharded)
-    load(FIXTURE, *parts)
+    load(path, *parts)
     return [step(*parts, number) for number in range(5, 9)]
 
 
@@ -108,3 +110,7 @@ def test_in_one_process(monkeypatch, staged_bytes):
 
 def test_on_three_ranks():
     assert ranks.run(3, resume, True)[0] == OUTPUTS
+
+
+def test_that_of_0_3_0():
+    assert resume(False, OF_0_3_0) == json.loads((OF_0_3_0 / "outputs.json").read_text())
