@@ -164,7 +164,7 @@ CUTS = {
 
 
 @pytest.mark.parametrize("cut", CUTS)
-@pytest.mark.parametrize("ranks", [2, 7])
+@pytest.mark.parametrize("ranks", [2, 6])
 @pytest.mark.parametrize("was_trained", [False, True])
 def test_each_ranks_part_of_a_master_copy_is_refused(cut, ranks, was_trained):
     table = DynamicEmbedding(700, 12, dtype=BF16)

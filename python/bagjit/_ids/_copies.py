@@ -74,8 +74,7 @@ def _holds_copy(other: Tensor, witness: Witness) -> bool:
     """It may have some of the rows or columns, or be a flat buffer with any piece at any offset."""
     shape, runs = witness
     is_flat, length = other.ndim == 1, runs.shape[1]
-    is_cut = other.ndim == 2 and (len(other) == shape[0] or other.shape[1] == shape[1])
-    if not (is_flat or (is_cut and other.numel() <= shape.numel())) or other.numel() < length:
+    if other.numel() < length or not (is_flat or _is_even_part(other.shape, shape)):
         return False
     if not other.is_cpu or other.layout != torch.strided or not other.is_floating_point():
         return False
@@ -84,6 +83,8 @@ def _holds_copy(other: Tensor, witness: Witness) -> bool:
     is_telling = runs.any(1) if other.numel() >= shape.numel() else runs.amin(1) < runs.amax(1)
     runs = _bits(runs[is_blank | is_telling], runs.dtype).unique(dim=0)
     places = other.detach().reshape(-1).unfold(0, length, 1 if is_flat else other.shape[1])
+    if other.shape == shape:
+        places = places[:: max(1, shape[0] // _RUNS)]
     for part in places.split(_PLACES_AT_ONCE) if len(runs) else ():
         left = torch.arange(len(part), device="cpu")
         for column in range(length):
@@ -95,6 +96,15 @@ def _holds_copy(other: Tensor, witness: Witness) -> bool:
             if (found[:, None] == runs).all(2).any():
                 return True
     return False
+
+
+def _is_even_part(part: torch.Size, whole: torch.Size) -> bool:
+    """As by `chunk`, whose last part is smaller. This saves a search of most other tables."""
+    if len(part) != 2 or (part[0] != whole[0] and part[1] != whole[1]):
+        return False
+    ranks = round(whole.numel() / part.numel())
+    cut = int(part[0] == whole[0])
+    return part[cut] <= whole[cut] and abs(part[cut] * ranks - whole[cut]) <= min(ranks, _RUNS) ** 2
 
 
 def _bits(values: Tensor, dtype: torch.dtype) -> Tensor:
