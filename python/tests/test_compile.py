@@ -161,3 +161,19 @@ def test_backward_inside_a_compiled_step_compiles_nothing_again():
         for _ in range(3):
             step(torch.tensor([[1]]))
     assert table.weight.grad.to_dense()[:, 0].tolist() == [0, 4, 0, 0, 0]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_pass_that_would_miss_a_tables_gradient_is_refused(sparse):
+    model = torch.nn.Sequential(bagjit.nn.EmbeddingBag(4, 2, sparse=sparse), torch.nn.Linear(2, 1))
+    parameters, ids = list(model.parameters()), torch.tensor([[1]])
+    optimizer = torch.optim.SGD(parameters) if sparse else bagjit.optim.SGD(parameters)
+    compiled = torch.compile(model, backend="aot_eager")
+    with pytest.raises(NotImplementedError, match="plain backward"):
+        compiled(ids).backward(inputs=parameters)
+    with pytest.raises(NotImplementedError, match="plain backward"):
+        torch.autograd.grad(compiled(ids), parameters, allow_unused=True)
+    assert all(parameter.grad is None for parameter in parameters)
+    compiled(ids).backward(inputs=parameters[1:])
+    assert [parameter.grad is None for parameter in parameters] == [True, False, False]
+    optimizer.step()

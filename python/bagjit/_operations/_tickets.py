@@ -25,6 +25,7 @@ from bagjit._pytorch._torch_private import (
     constant_when_compiled,
     current_backward_pass,
     in_compiled_autograd,
+    is_asked_for,
     never_compiled,
 )
 
@@ -100,6 +101,11 @@ def _defer(tensors: Tensors, grads: Tensors, plans: str) -> Tensor:
     for at, ticket in _tickets_in(plans).items():
         if ticket in _tickets and (table := _tickets[ticket]()) is not None:
             tensors[at], needed[at] = table, True
+            if is_asked_for(table):
+                raise NotImplementedError(
+                    "under torch.compile, autograd.grad and backward(inputs=...) cannot reach a "
+                    "table whose gradient is sparse or recorded: call a plain backward()"
+                )
     found = zip(tensors, gradients(plans, tensors, grads, needed, deposits=False), strict=True)
     backward_pass = current_backward_pass()
     waiting = _deferred.setdefault(backward_pass, [])

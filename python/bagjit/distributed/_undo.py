@@ -67,7 +67,7 @@ def _parts(tensor: Tensor) -> Sequence[Tensor]:
     if not tensor.numel():
         return ()
     rows = torch.atleast_1d(tensor)
-    return rows.split(max(1, CHUNK_BYTES // rows[0].nbytes))
+    return torch.split(rows, max(1, CHUNK_BYTES // rows[0].nbytes))
 
 
 def _is_in_memory(folder: Path) -> bool:
