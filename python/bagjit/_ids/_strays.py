@@ -212,8 +212,10 @@ def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
 def _is_readable(weight: Tensor) -> bool:
     if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and weight.is_contiguous()):
         return False
-    end = int(weight.storage_offset()) * weight.itemsize + weight.nbytes
-    return weight.is_floating_point() and weight.untyped_storage().nbytes() >= end
+    offset = int(weight.storage_offset()) * weight.itemsize
+    if not weight.is_floating_point() or weight.data_ptr() <= offset:  # a zero tensor has no memory
+        return False
+    return weight.untyped_storage().nbytes() >= offset + weight.nbytes
 
 
 def _memory_of(weight: Tensor) -> "ctypes.Array[ctypes.c_char]":
