@@ -447,3 +447,14 @@ def test_a_gradient_that_only_pytorch_or_a_weak_reference_knows_is_not_used_agai
     reference = weakref.ref(table.grad)
     optimizer.zero_grad()
     assert reference() is None
+
+
+def test_a_backward_in_inference_mode_leaves_later_gradients_writable():
+    table = leaf(torch.zeros(4, 4))
+    optimizer = bagjit.optim.SGD([table])
+    for infers in True, False:
+        optimizer.zero_grad()
+        loss = embedding(torch.tensor([3]), table).sum()
+        with torch.inference_mode(infers):
+            loss.backward()
+    assert table.grad.mul_(2).to_dense().sum() == 8

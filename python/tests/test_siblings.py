@@ -439,3 +439,13 @@ def test_an_unused_table_does_not_run_its_hooks_for_after_a_gradient(is_late, fu
         called.clear()
         loss_of(model(batch(), used)).backward()
         assert sorted(called) == list(used)
+
+
+def test_a_model_that_its_tables_refer_to_is_freed_after_a_forward_alone():
+    model = warmed(bagjit.convert(Fields()))
+    model.tables[0].weight.owner = model
+    assert nodes_of(model(batch())) == 1
+    kept = weakref.ref(model)
+    del model
+    gc.collect()
+    assert kept() is None

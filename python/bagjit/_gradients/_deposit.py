@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 
-from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, increment_version
+from torch import Tensor, is_inference_mode_enabled
+from torch.autograd.graph import increment_version
 
 from bagjit import _C
 from bagjit._gradients._data_parallel import has_wrappers
@@ -43,7 +43,7 @@ def _is_watched(table: Tensor) -> bool:
     """Whether a hook on one of autograd's nodes expects the gradient. Too slow to ask each time."""
     if not table.is_leaf:
         return True
-    accumulator, lookup = get_gradient_edge(table).node, private.running_node()
+    accumulator, lookup = private.accumulator_of(table), private.running_node()
     registers = [accumulator.register_prehook, accumulator.register_hook]
     return any(map(private.has_node_hooks, registers + ([lookup.register_hook] if lookup else [])))
 
@@ -53,6 +53,7 @@ _NEEDS = SimpleNamespace(
     private=private,
     Record=Record,
     RecordedGradient=RecordedGradient,
+    in_inference_mode=is_inference_mode_enabled,
     is_watched=_is_watched,
     increment_version=increment_version,
     has_grad_dtype=hasattr(Tensor, "grad_dtype"),

@@ -123,7 +123,8 @@ def _backward(
     for hooks in filter(None, map(attrgetter("_backward_hooks"), tables)):
         hooks.update({key: _guarded(hook) for key, hook in hooks.items()})
     for table in filter(attrgetter("_post_accumulate_grad_hooks"), tables):
-        private.skip_late_hooks_without_gradient(table)
+        if table.requires_grad:
+            private.skip_late_hooks_without_gradient(table)
     each = iter(found)
     return [None if grad is None else next(each) for grad in grads[: len(calls)]]
 

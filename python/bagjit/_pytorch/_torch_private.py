@@ -270,6 +270,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return any(gradient_hooks(tensor))
 
 
+def accumulator_of(leaf: Tensor) -> torch.autograd.graph.Node:
+    with torch.inference_mode(False):  # in which PyTorch fails to find it
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
 def has_node_hooks(register: Callable[..., Any]) -> bool:
     """Whether a node has hooks of the kind that `register` adds. Only a handle shows them."""
     with register(lambda *_: None) as handle:
@@ -376,7 +381,7 @@ def skip_late_hooks_without_gradient(table: Any) -> None:
                 hooks[key] = lambda _: hooks.update(own)
                 hooks[key].stands_for = hook
 
-    handle = torch.autograd.graph.get_gradient_edge(table).node.register_prehook(before)
+    handle = accumulator_of(table).register_prehook(before)
 
 
 def keep_hooks_in(dictionary: Callable[[], object], node: Any) -> None:

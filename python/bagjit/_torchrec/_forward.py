@@ -54,6 +54,7 @@ class Forward:
         self.plain = plain
         by_table = plain._feature_names
         self.names = [name for names in by_table for name in names]
+        self.are_distinct = len(set(self.names)) == len(self.names)
         self.features = tuple(table for table, names in enumerate(by_table) for _ in names)
 
     def _call(self, plain: Collection, features: KeyedJaggedTensor) -> Output:
@@ -129,7 +130,7 @@ class PooledForward(Forward):
                     raise NotImplementedError(
                         f"table {name!r} has mode={table.mode!r}: a weighted collection only sums"
                     )
-        inputs = without_padding(select(features, self.names, weighted))
+        inputs = without_padding(select(features, self.names, self.are_distinct, weighted))
         return inputs, inverse_indices(features, self.names, inputs.batch_sizes)
 
     def _in_one_call(self, features: KeyedJaggedTensor) -> Output | None:
@@ -174,7 +175,7 @@ class SequenceForward(Forward):
         return not is_compiling() and super()._takes(features)
 
     def _in_one_call(self, features: KeyedJaggedTensor) -> Output | None:
-        inputs = select(features, self.names, weighted=False)
+        inputs = select(features, self.names, self.are_distinct, weighted=False)
         if len(inputs.lengths) and inputs.lengths.min() < 0:  # the kernels do not see them
             self._check_values(inputs)
         lookups = inputs.lookups()

@@ -28,12 +28,13 @@ class Inputs(NamedTuple):
         return self.spans or _sums(self.lengths, self.batch_sizes)
 
 
-def select(features: KeyedJaggedTensor, names: list[str], weighted: bool) -> Inputs:
+def select(
+    features: KeyedJaggedTensor, names: list[str], are_distinct: bool, weighted: bool
+) -> Inputs:
     """As in TorchRec, a key that comes twice has its last values."""
     keys, indices, lengths = features.keys(), features.values(), features.lengths()
     weights = features.weights_or_none() if weighted else None
-    in_order = keys == names and len(set(keys)) == len(keys)
-    order = None if in_order else positions(keys, names, "the input")
+    order = None if are_distinct and keys == names else positions(keys, names, "the input")
     if weighted and weights is None:
         raise ValueError(f"feature {names[0]!r} has no weights, and the collection is weighted")
     if lengths.ndim != 1:

@@ -72,7 +72,7 @@ class ShardedSequenceForward(_Sharded, SequenceForward):
 
         def split_batch() -> tuple[_Features, None]:
             nonlocal inputs
-            inputs = select(_checked(features), self.names, weighted=False)
+            inputs = select(_checked(features), self.names, self.are_distinct, weighted=False)
             self._check_values(inputs)
             by_feature = inputs.indices.split(inputs.lookups())
             return [(own, torch.ones_like(own), None) for own in by_feature], None

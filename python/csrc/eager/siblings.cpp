@@ -79,14 +79,21 @@ struct Seat {
   Integers shape;
   ScalarType type = ScalarType::Undefined;
   // These are set while the node has an output for it that no call has filled.
-  Object output;
+  Object output, calls;
   OptionalTensor values;
   PyObject* table = nullptr;
   Py_ssize_t number = 0;
 
   Object take() {
     values.reset();
+    calls.reset();
     return std::move(output);
+  }
+  // Notes the call that has filled the output, and returns that.
+  Object take_for(PyObject* plan, PyObject* tensors, std::int64_t version) {
+    Object noted = owned(PyTuple_Pack(3, plan, tensors, owned(PyLong_FromLongLong(version)).get()));
+    PyList_SetItem(calls.get(), number, noted.release());
+    return take();
   }
   void withdraw_if_free() {
     if (take()) module.reset();
@@ -122,13 +129,6 @@ class Round {
     return nullptr;
   }
 
-  // Notes the call that has filled the seat's output, and returns that.
-  Object take(Seat& seat, PyObject* plan, PyObject* tensors, std::int64_t version) {
-    Object noted = owned(PyTuple_Pack(3, plan, tensors, owned(PyLong_FromLongLong(version)).get()));
-    PyList_SetItem(calls_.get(), seat.number, noted.release());
-    return seat.take();
-  }
-
   void close(bool forgets) {
     for (Seat& seat : seats_) {
       seat.withdraw_if_free();
@@ -136,7 +136,6 @@ class Round {
     }
     is_open_ = false;
     shapes_.clear();
-    calls_.reset();
   }
 
  private:
@@ -188,10 +187,11 @@ class Round {
     });
     const Object tables =
         tuple_of(std::ssize(chosen), [&](Py_ssize_t at) { return std::move(chosen[at].second); });
-    calls_ = call_method<"new_node">(python, outputs.get(), tables.get());
+    const Object calls = call_method<"new_node">(python, outputs.get(), tables.get());
     for (Py_ssize_t at = 0; at < std::ssize(chosen); ++at) {
       Seat& seat = *chosen[at].first;
       seat.output = shared(PyTuple_GetItem(outputs.get(), at));
+      seat.calls = shared(calls.get());
       seat.values = std::move(values[at]);
       seat.table = PyTuple_GetItem(tables.get(), at);
       seat.number = at;
@@ -202,7 +202,6 @@ class Round {
   std::deque<Seat> seats_;
   std::unordered_map<PyObject*, Seat*> by_module_;
   std::unordered_map<PyObject*, std::array<std::int64_t, 2>> shapes_;  // of the node's tables
-  Object calls_;
 };
 
 // A copy of a model has only a placeholder for its rounds.
@@ -252,7 +251,7 @@ Object look_up(Arguments arguments) {
   if (!is_brief) without_gil([&] { found = forward.run(); });
   if (!trains) return to_python(found[0]);
   if (seat != nullptr && seat->output)  // a signal's handler may have ended the round
-    return round->take(*seat, text.get(), tensors.tuple.get(), version.value());
+    return seat->take_for(text.get(), tensors.tuple.get(), version.value());
   const Object results = tensors.results(text.get(), found, attribute<"attach">(python).get());
   return shared(PyTuple_GetItem(results.get(), 0));
 }

@@ -66,6 +66,9 @@ class Recorder {
         PyType_GenericNew(reinterpret_cast<PyTypeObject*>(record_class_.get()), nullptr, nullptr));
     assign<"shape">(record.get(), shape.get());
     assign<"parts">(record.get(), owned(PyList_New(0)).get());
+    // With a field of its own it never becomes a spare, which a later step could not change.
+    if (is_true(call_method<"in_inference_mode">(python_).get()))
+      assign<"folded">(record.get(), Py_False);
     Object gradient = tensor_without_memory(shape.get(), type.get());
     assign<"record">(gradient.get(), record.get());
     return {std::move(gradient), std::move(record)};
@@ -73,10 +76,10 @@ class Recorder {
 
   // Only a leaf has a `grad_dtype`, which may be None, and not in older PyTorch.
   Object gradient_type_of(PyObject* table) const {
-    if (has_grad_dtype_ && flag<"is_leaf">(table)) {
-      if (Object type = attribute<"grad_dtype">(table); type.get() != Py_None) return type;
-    }
-    return dtype_of(table);
+    Object type(has_grad_dtype_ ? PyObject_GetAttr(table, key<"grad_dtype">()) : nullptr);
+    if (!type && PyErr_ExceptionMatches(PyExc_RuntimeError) != 0) PyErr_Clear();
+    if (PyErr_Occurred() != nullptr) throw PythonError{};
+    return type && type.get() != Py_None ? std::move(type) : dtype_of(table);
   }
 
   // As its namesake in Python.
