@@ -38,7 +38,6 @@ def look_up(
     weights: Tensor | None,
     /,
 ) -> Tensor | None: ...
-def dot(plan: str, tensors: Sequence[Tensor | None], /) -> Tensor | None: ...
 def pool_backward(
     plans: str,
     tensors: Sequence[Tensor | None],

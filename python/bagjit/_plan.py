@@ -21,6 +21,8 @@ ABSENT = NO_PADDING = UNPACKED = -1
 ONE_BAG = -2  # in place of choices: every sample takes the input's one bag
 SUM, MEAN, MAX, NO_POOLING = range(4)
 POOLINGS = {"sum": SUM, "mean": MEAN, "max": MAX}
+UNPOOLED = "none"  # the mode of a table with no bags
+MODES = "sum", "mean", "max", UNPOOLED  # by pooling
 DENSE, SPARSE, FIRST_TICKET = range(3)  # kinds of gradient: see _operations/_tickets.py
 NO_ROW, PADDING_ROW = -1, -2  # which `translated` indices may hold
 MAX_WIDTH = 65_536
@@ -97,6 +99,9 @@ class Plan(NamedTuple):
     tables: int  # how many of the tensors come before the inputs
     blocks: tuple[Block, ...]
     skips: bool = False  # bad indices, whose count is then the last result. It has no backward
+    # The plan is that of one weighted sum, with queries in place of the sample weights, and gives
+    # each row times its bag's query. To score every row, the queries stand for the indices too.
+    scores: bool = False
 
 
 class Lookups(NamedTuple):
@@ -107,6 +112,13 @@ class Lookups(NamedTuple):
     sample_weights: Tensor | None
     form: int
     features: tuple[Feature, ...]
+
+
+class Scored(NamedTuple):
+    indices: Tensor | None  # None for every row
+    bags: Tensor | None
+    form: int
+    feature: Feature
 
 
 def input_at(indices: int, bags: int, sample_weights: int, form: int) -> Input:
@@ -163,6 +175,12 @@ def lookups_in(block: Block, tensors: Sequence[Tensor | None]) -> list[Lookups]:
     return found
 
 
+def scored_in(block: Block, tensors: Sequence[Tensor | None]) -> Scored:
+    (((indices, *_), (bags, *_), queries, form),) = block.inputs
+    given = (None if at in (ABSENT, queries) else tensors[at] for at in (indices, bags))
+    return Scored(next(given), next(given), form, *block.features)
+
+
 def choices_in(block: Block, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Each feature's. None for one that has its own bags, or one bag for all the samples."""
     given = [None if at < 0 else tensors[at] for at in block.choices]
@@ -176,7 +194,7 @@ def encode(plan: Plan) -> str:
 
 
 def _text_of(plan: Plan) -> str:
-    integers = [_VERSION, plan.tensors, plan.tables, plan.skips]
+    integers = [_VERSION, plan.tensors, plan.tables, plan.skips, plan.scores]
     for dtype, features, inputs, keeps_winners, choices in plan.blocks:
         if dtype not in _OUTPUT_TYPES:
             raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
@@ -205,7 +223,7 @@ def decode(text: str) -> Plan:
         raise RuntimeError(
             "this bagjit cannot read the plan of the lookups: capture the model again"
         )
-    tensors, tables, skips = take(3)
+    tensors, tables, skips, scores = take(4)
     blocks = []
     for dtype in integers:
         keeps_winners, count = take(2)
@@ -215,7 +233,7 @@ def decode(text: str) -> Plan:
         )
         choices = tuple(take(next(integers)))
         blocks.append(Block(_OUTPUT_TYPES[dtype], features, inputs, bool(keeps_winners), choices))
-    return Plan(tensors, tables, tuple(blocks), bool(skips))
+    return Plan(tensors, tables, tuple(blocks), bool(skips), bool(scores))
 
 
 def calls_in(plans: str) -> Iterator[tuple[Plan, int, int]]:

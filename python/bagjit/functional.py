@@ -16,10 +16,9 @@ from bagjit._extension._ops import ops
 from bagjit._ids._maps import as_ids, hash_settings
 from bagjit._operations import _norm
 from bagjit._operations._checks import renorm
-from bagjit._operations._dot import dot, dot_if_plain, dot_in_pytorch, feature_of_floats
-from bagjit._operations._dot_arguments import over_queries
+from bagjit._operations._dot import dot, over_queries
 from bagjit._operations._pool import attach, pool
-from bagjit._plan import NO_POOLING, Feature, Form, Lookups
+from bagjit._plan import NO_POOLING, SUM, Feature, Form, Lookups, Scored
 from bagjit._pytorch import _captured
 from bagjit._pytorch._arguments import (
     check_sample_weights,
@@ -31,7 +30,7 @@ from bagjit._pytorch._arguments import (
     require_tensor,
     unnest,
 )
-from bagjit._pytorch._handback import can_run, is_table, own_bags
+from bagjit._pytorch._handback import can_run, dot_in_pytorch, is_table, own_bags
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 __all__ = ["embedding", "embedding_bag", "embedding_dot", "hash_ids", "layer_norm", "rms_norm"]
@@ -203,15 +202,19 @@ def embedding_dot(
         }
         given = input, weight, query, offsets
         return query.tracer.create_proxy("call_function", embedding_dot, given, options)
-    if max_norm is None and input is not None and isinstance(query, Tensor) and not is_watched():
-        settings = include_last_offset, padding_idx, sparse, scale_grad_by_freq
-        if (scores := dot_if_plain(input, weight, query, offsets, *settings)) is not None:
-            return scores
+    is_plain = max_norm is None and input is not None and not is_watched()
+    if is_plain and (padding_idx is None or 0 <= padding_idx < len(weight)):
+        settings = offsets is not None, include_last_offset, padding_idx, sparse, scale_grad_by_freq
+        plan = plan_of_table("sum", *settings, None, True)
+        if results := _C.pool(plan, (weight, input, offsets, query), attach):
+            return results[0]
 
     require_tensor("weight", weight)
     has_kernels = is_table(weight, ValueError)
     padding = padding_of(padding_idx, weight.shape[0])
-    feature = feature_of_floats(padding, sparse, scale_grad_by_freq)
+    feature = Feature(
+        0, SUM, padding, 0, bool(sparse), bool(scale_grad_by_freq), reads_padding=True
+    )
 
     def score(indices: Tensor | None, bags: Tensor | None, form: int, queries: Tensor) -> Tensor:
         is_ours = has_kernels and can_run(indices, weight, queries, bags)
@@ -226,9 +229,10 @@ def embedding_dot(
             else:
                 rows = own_bags(rows, bags, None, form == Form.OFFSETS)[0]
                 _pytorch.embedding(rows, weight, None, max_norm, norm_type)
-        if is_ours:
-            return dot([weight], feature, indices, bags, form, queries)
-        return dot_in_pytorch(weight, feature, indices, bags, form, queries)
+        scored = Scored(indices, bags, form, feature)
+        return (
+            dot([weight], scored, queries) if is_ours else dot_in_pytorch(scored, weight, queries)
+        )
 
     return over_queries(score, weight.shape[1], input, query, offsets, include_last_offset)
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
+#include "bagjit/scores.hpp"
 #include "prepared.hpp"
 #include "runtime.hpp"
 
@@ -10,6 +12,10 @@ namespace bagjit::python {
 
 Forward::Forward(const Plan& plan, TensorReaders tensors, bool trains, const Outputs& outputs)
     : plan_(&plan), call_(plan, tensors) {
+  if (plan.scores) {
+    add_scores(plan.blocks[0], tensors);
+    return;
+  }
   std::size_t features = 0;  // with room for all, the blocks' spans stay valid
   std::size_t inputs = 0;
   for (const PlanBlock& block : plan.blocks) {
@@ -65,7 +71,25 @@ void Forward::add(const PlanBlock& block, TensorReaders tensors, const Outputs& 
                      {}});
 }
 
+void Forward::add_scores(PlanBlock block, TensorReaders tensors) {
+  const PlanInput::Array& indices = block.inputs[0].indices;
+  const std::int64_t at = std::exchange(block.inputs[0].sample_weights, absent);
+  if (at == absent || tensors[at].dims() != 2) refuse("query: must have 2 dimensions");
+  auto& [table, queries, lookups] =
+      scores_.emplace(Scores{call_.table(block.features[0]), tensors[at].matrix("query")});
+  const std::array every_row{queries.rows,
+                             table.row_map ? std::ssize(*table.row_map) : table.weight.rows};
+  if (indices.tensor != at)
+    lookups = lookups_of(feature_of(block.features[0]), call_.input(block, 0));
+  results_.push_back(allocate(lookups ? call_.shape_of(indices) : every_row, tensors[at].type()));
+}
+
 std::vector<Tensor> Forward::run() {
+  if (scores_) {
+    const auto& [table, queries, lookups] = *scores_;
+    if (lookups) score(table, *lookups, queries, output_vector(results_[0]), execution());
+    if (!lookups) score_all(table, queries, output_matrix(results_[0]), execution());
+  }
   std::int64_t skipped = 0;
   for (const Block& block : blocks_) {
     const FeatureInput& first = block.inputs[0];

@@ -33,7 +33,14 @@ class Forward {
     ForwardOptions options;
   };
 
+  struct Scores {
+    Table table;
+    Matrix queries;
+    std::optional<Lookups> lookups = std::nullopt;  // absent for every row
+  };
+
   void add(const PlanBlock& block, TensorReaders tensors, const Outputs& outputs);
+  void add_scores(PlanBlock block, TensorReaders tensors);
   static void name_the_fault(const Block& block);
 
   const Plan* plan_;
@@ -44,6 +51,7 @@ class Forward {
   std::pmr::vector<Feature> features_{&memory_};
   std::pmr::vector<FeatureInput> inputs_{&memory_};
   std::pmr::vector<Block> blocks_{&memory_};
+  std::optional<Scores> scores_;  // in place of the blocks
   std::vector<Tensor> results_;
 };
 

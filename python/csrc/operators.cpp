@@ -1,6 +1,5 @@
 // The way in through the dispatcher, which compilers, profilers and modes see.
 #include "backward.hpp"
-#include "dot.hpp"
 #include "forward.hpp"
 #include "runtime.hpp"
 
@@ -40,17 +39,11 @@ std::vector<Tensor> pool_backward(const std::vector<OptionalTensor>& tensors,
   return results;
 }
 
-Tensor dot(const std::vector<Tensor>& tensors, const std::string& text) {
-  const std::shared_ptr<const Plan> plan = plan_of(text);
-  std::vector<TensorReader> readers = readers_of({tensors.begin(), tensors.end()});
-  return Dot(*plan, readers).run();
-}
-
 void renorm_rows(const Tensor& weight, Tensor& indices, OptionalTensor& bags, std::int64_t form,
                  double max_norm, double norm_type) {
-  OptionalTensor no_weights;
-  Lookups lookups = lookups_of(indices, bags, no_weights, form);
-  if (!bags) lookups.pooling = Pooling::none;
+  const Lookups lookups{.indices = indices_of(indices, "indices"),
+                        .bags = bags_of(bags, form).value_or(Bags{}),
+                        .pooling = bags ? Pooling::sum : Pooling::none};
   WritableTable table(weight);
   renorm(table.matrix(), lookups, {.max_norm = max_norm, .norm_type = norm_type}, execution());
   table.commit();
@@ -64,7 +57,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
   library.def("pool_forward(Tensor[] tensors, str plan) -> Tensor[]");
   library.def(
       "pool_backward(Tensor?[] tensors, Tensor?[] grads, str plans, int[] wanted) -> Tensor[]");
-  library.def("dot(Tensor[] tensors, str plan) -> Tensor");
   library.def(
       "renorm_(Tensor(a!) weight, Tensor indices, Tensor? bags, int form, float max_norm, "
       "float norm_type) -> ()");
@@ -74,7 +66,6 @@ STABLE_TORCH_LIBRARY_IMPL(bagjit, CPU, library) {
   library.impl("pool", BAGJIT_BOX(&pool));
   library.impl("pool_forward", BAGJIT_BOX(&pool));
   library.impl("pool_backward", BAGJIT_BOX(&pool_backward));
-  library.impl("dot", BAGJIT_BOX(&dot));
   library.impl("renorm_", BAGJIT_BOX(&renorm_rows));
 }
 

@@ -108,6 +108,7 @@ Plan::Plan(std::string_view text) {
   tensors = reader.next(0);
   reader.next(0);  // how many are tables matters only to autograd
   skips = reader.flag();
+  scores = reader.flag();
   while (!reader.done()) blocks.push_back(reader.block());
   require_readable(!blocks.empty());
 }

@@ -66,6 +66,7 @@ struct Plan {
 
   std::int64_t tensors;
   bool skips;
+  bool scores;
   std::vector<PlanPiece> pieces;
   std::vector<PlanBlock> blocks;
 };

@@ -1,7 +1,7 @@
 // The operators that pack and unpack quantized tables.
 #include "bagjit/convert.hpp"
+#include "reader.hpp"
 #include "runtime.hpp"
-#include "tensors.hpp"
 
 namespace bagjit::python {
 namespace {
@@ -24,8 +24,9 @@ Tensor pack(Tensor& weight, std::int64_t code) {
   return packed;
 }
 
-Tensor unpack(Tensor& packed, std::int64_t code, std::int64_t width, ScalarType type) {
-  const Table input = packed_table_of(packed, Packing(code), width);
+Tensor unpack(const Tensor& packed, std::int64_t code, std::int64_t width, ScalarType type) {
+  TensorReader reader(packed, "weight");
+  const Table input = reader.packed_table(Packing(code), width);
   Tensor weight = allocate({input.weight.rows, width}, type);
   dequantize_scaled(input.weight, input.scale, output_matrix(weight), execution());
   return weight;

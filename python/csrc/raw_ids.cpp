@@ -37,11 +37,9 @@ Integers bounds_of(const Bags& bags, std::int64_t features, std::int64_t lookups
 // a padding id; and that id.
 Tensor hash_features(Tensor& ids, OptionalTensor& bags, std::int64_t form,
                      const Integers& settings) {
-  OptionalTensor no_weights;
-  const Lookups lookups = lookups_of(ids, bags, no_weights, form);
+  const Indices values = indices_of(ids, "indices");
   const std::int64_t count = std::ssize(settings) / 3;
-  const FeatureIds features(lookups.indices, bags ? std::optional(lookups.bags) : std::nullopt,
-                            count, ids.sizes());
+  const FeatureIds features(values, bags_of(bags, form), count, ids.sizes());
   for (std::int64_t f = 0; f < count; ++f) {
     if (settings[3 * f] == 0) {
       features.copy(f, features.rows(f).data());

@@ -169,7 +169,9 @@ Table TensorReader::packed_table(Packing packing, std::int64_t width) {
            " needs " + std::to_string(needed) + " for a width of " + std::to_string(width));
   }
   matrix.width = width;
-  return packing.table_of(matrix);
+  Table table = matrix;
+  table.scale = packing.scale;
+  return table;
 }
 
 }  // namespace bagjit::python

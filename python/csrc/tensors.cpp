@@ -64,11 +64,6 @@ Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims) {
   return view_of(tensor, name, [&](TensorReader& reader) { return reader.matrix(name, row_dims); });
 }
 
-Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width) {
-  return view_of(tensor, "weight",
-                 [&](TensorReader& reader) { return reader.packed_table(packing, width); });
-}
-
 Vector vector_of(OptionalTensor& tensor, const char* name) {
   if (!tensor) return {};
   return view_of(*tensor, name, [&](TensorReader& reader) { return reader.vector(name); });
@@ -76,10 +71,6 @@ Vector vector_of(OptionalTensor& tensor, const char* name) {
 
 Indices indices_of(Tensor& tensor, const char* name) {
   return view_of(tensor, name, [&](TensorReader& reader) { return reader.indices(name); });
-}
-
-std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name) {
-  return view_of(tensor, name, [&](TensorReader& reader) { return reader.int32s(name); });
 }
 
 std::int64_t element(const Indices& values, std::int64_t position) {
@@ -93,16 +84,9 @@ std::int64_t element(const Indices& values, std::int64_t position) {
   }
 }
 
-Lookups lookups_of(Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
-                   std::int64_t form) {
-  Lookups lookups{.indices = indices_of(indices, "indices"),
-                  .sample_weights = vector_of(sample_weights, "per_sample_weights")};
-  if (bags) {
-    lookups.bags = {.form = static_cast<Bags::Form>(form), .values = indices_of(*bags, "offsets")};
-  } else if (indices.dim() == 2) {
-    lookups.bags = Bags::fixed(indices.size(0), indices.size(1));
-  }
-  return lookups;
+std::optional<Bags> bags_of(OptionalTensor& bags, std::int64_t form) {
+  if (!bags) return std::nullopt;
+  return Bags{.form = static_cast<Bags::Form>(form), .values = indices_of(*bags, "offsets")};
 }
 
 std::int64_t bag_count(const Bags& bags) {

@@ -27,11 +27,6 @@ struct Packing {
   explicit Packing(std::int64_t code)
       : format(static_cast<Format>(code & 255)),
         scale(code >> 8 == 0 ? 1 : std::bit_cast<float>(static_cast<std::uint32_t>(code >> 8))) {}
-  [[nodiscard]] Table table_of(const Matrix& rows) const {
-    Table table = rows;
-    table.scale = scale;
-    return table;
-  }
 };
 
 // Of bad input. It becomes a RuntimeError.
@@ -50,15 +45,10 @@ std::optional<Format> float_format(ScalarType type);
 
 // The last `row_dims` dimensions make a row.
 Matrix matrix_of(Tensor& tensor, const char* name, std::int64_t row_dims = 1);
-// Rows of bytes that hold `width` quantized values each.
-Table packed_table_of(Tensor& tensor, Packing packing, std::int64_t width);
 Vector vector_of(OptionalTensor& tensor, const char* name);
 Indices indices_of(Tensor& tensor, const char* name);
-std::span<const std::int32_t> int32s_of(Tensor& tensor, const char* name);
+std::optional<Bags> bags_of(OptionalTensor& bags, std::int64_t form);
 
-// Without `bags`, each row of `indices` is a bag.
-Lookups lookups_of(Tensor& indices, OptionalTensor& bags, OptionalTensor& sample_weights,
-                   std::int64_t form);
 std::int64_t element(const Indices& values, std::int64_t position);
 std::int64_t bag_count(const Bags& bags);
 

@@ -233,7 +233,7 @@ def test_what_the_kernels_cannot_run_goes_to_pytorch(form):
     def score(weight, query):
         return embedding_dot(input, weight, query, offsets, include_last_offset=True)
 
-    assert "bagjit::dot" in operators_run_by(lambda: score(weight, query))
+    assert "bagjit::pool_forward" in operators_run_by(lambda: score(weight, query))
     assert torch.autograd.gradgradcheck(score, (weight, query))
     expected = score(weight, query)
     torch.testing.assert_close(torch.vmap(score, (None, 0))(weight, query[None])[0], expected)

@@ -15,9 +15,10 @@ def is_lookup(node: Node) -> bool:
     """Whether it pools one feature. A collection's call is already one for all its tables."""
     if node.target is not ops.pool.default or node.kwargs:
         return False
-    block, *others = decode(cast(str, node.args[1])).blocks
+    plan = decode(cast(str, node.args[1]))
+    block, *others = plan.blocks
     is_alone = not others and len(block.features) == 1 and block.features[0].number == ABSENT
-    is_alone = is_alone and not block.choices
+    is_alone = is_alone and not block.choices and not plan.scores
     return is_alone and all(user.target is operator.getitem for user in node.users)
 
 

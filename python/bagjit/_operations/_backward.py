@@ -6,6 +6,7 @@ from operator import attrgetter, eq, gt
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from bagjit import _C
 from bagjit._extension._native import is_watched
@@ -17,6 +18,12 @@ from bagjit._pytorch import _handback
 from bagjit._pytorch import _torch_private as private
 
 Tensors = Sequence[Tensor | None]
+
+
+def save_for_backward(ctx: FunctionCtx, *tensors: Tensor | None) -> None:
+    """Copies those made in `inference_mode`, which autograd refuses: it cannot see them change."""
+    kept = [t.clone() if t is not None and t.is_inference() else t for t in tensors]
+    ctx.save_for_backward(*kept)  # type: ignore[arg-type]
 
 
 def gradients(

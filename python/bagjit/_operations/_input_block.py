@@ -10,7 +10,7 @@ from torch.nn import functional as pytorch
 from bagjit._extension._ops import ops
 from bagjit._gradients._holders import note_data_parallel
 from bagjit._operations import _norm
-from bagjit._operations._saving import save_for_backward
+from bagjit._operations._backward import save_for_backward
 from bagjit._operations._tickets import gradients_with_tickets
 from bagjit._plan import (
     ABSENT,

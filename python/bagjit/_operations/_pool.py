@@ -1,5 +1,6 @@
 """The one lookup: its two ways in, its shapes, and its definition for autograd."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,11 @@ from bagjit import _C
 from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops, register_shapes
 from bagjit._gradients._holders import held, note_data_parallel
-from bagjit._operations._backward import gradients
-from bagjit._operations._saving import note_saved_tables, save_for_backward, saved_with_tables
+from bagjit._operations._backward import gradients, save_for_backward
 from bagjit._operations._tickets import gradients_with_tickets, is_exporting, with_tickets
 from bagjit._plan import (
     ABSENT,
+    MAX_LOOKUPS,
     NO_POOLING,
     UNPACKED,
     Block,
@@ -24,14 +25,18 @@ from bagjit._plan import (
     Lookups,
     call_of,
     decode,
+    encode,
     lookups_in,
+    scored_in,
 )
+from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import (
     bound_function,
     call_backward_directly,
     has_dispatch_mode,
     rebind,
+    version_of,
 )
 
 _MOST_COPIED = 1 << 18  # values
@@ -93,6 +98,10 @@ rebind(ops.pool_forward.default, _directly_if_unwatched)
 def _shapes(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
     for notify in when_traced:
         notify()
+    if decode(plan).scores:
+        indices, _, _, feature = scored_in(decode(plan).blocks[0], tensors)
+        rows, queries = tensors[max(feature.table, feature.row_map)].shape[0], tensors[-1]
+        return [queries.new_empty((queries.shape[0], rows) if indices is None else indices.shape)]
     outputs, winners = [], []
     for block in decode(plan).blocks:
         indices, bags, _, form, features = lookups_in(block, tensors)[0]
@@ -121,14 +130,14 @@ def _save(
     results: Sequence[Tensor],
     needed: Sequence[bool],
 ) -> None:
-    _, count, blocks, _ = decode(text)
+    _, count, blocks, _, scores = decode(text)
     if held:
         note_data_parallel(*tensors[:count])
-    # Only the sample weights' gradient reads the tables, which may otherwise change meanwhile.
+    # Only the gradient of weights or queries reads the tables, which may otherwise change.
     unsaved, outputs = 0 if True in needed[count:] else count, len(blocks)
-    ctx.call = text, tuple(tensors[:unsaved]), outputs
+    ctx.call = text, tuple(tensors[:unsaved]), outputs, scores
     if not unsaved:
-        note_saved_tables(ctx, tensors[:count])
+        ctx.held = [(at, t, version_of(t)) for at, t in enumerate(tensors[:count]) if id(t) in held]
     if len(results) == 1:
         save_for_backward(ctx, *tensors[unsaved:])
         return
@@ -138,13 +147,62 @@ def _save(
     ctx.mark_non_differentiable(*(own for own, block in pairs if _is_frozen(block, needed)))
 
 
+def _saved_with_tables(ctx: Any) -> tuple[Any, ...]:
+    """A hook such as checkpointing's gives back a stand-in, which no fused optimizer would know."""
+    saved = list(ctx.saved_tensors)
+    for at, table, version in ctx.held:
+        if version_of(table) == version:
+            saved[at] = table
+    return tuple(saved)
+
+
+def _gradients_of_scores(
+    text: str, tensors: Sequence[Tensor], grads: Sequence[Any], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """With the scores' gradient as its weights, the plan's sum is the queries' gradient.
+
+    That sum's backward from the queries is the table's.
+    """
+    _, count, (block,), *_ = decode(text)
+    scored, queries, (grad,) = scored_in(block, tensors), tensors[-1], grads
+    found: list[Tensor | None] = [None] * len(needed)
+    if scored.feature.code == UNPACKED and not _handback.can_run_backward(grad):
+        again, wanted = functools.partial(_handback.dot_in_pytorch, scored), (needed[0], needed[-1])
+        found[0], found[-1] = _handback.gradients(again, (tensors[0], queries), wanted, grad)
+        return found
+
+    if scored.indices is not None:
+        plan, given = _as_sum(text, queries.dtype), [*tensors[:-1], grad.contiguous()]
+    elif not is_compiling() and grad.numel() > MAX_LOOKUPS:
+        raise RuntimeError(f"{grad.numel()} scores: at most {MAX_LOOKUPS} can have a gradient")
+    else:
+        rows = torch.arange(grad.shape[1], dtype=torch.int32, device="cpu").expand(grad.shape)
+        every_row = Lookups(rows.contiguous(), None, grad.contiguous(), Form.FIXED, block.features)
+        plan, given = call_of(tensors[:count], every_row, queries.dtype)
+    if True in needed[:count]:
+        flags = [*needed[:count], *[False] * (len(given) - count)]
+        found[:count] = gradients_with_tickets(plan, given, (queries,), flags)[:count]
+    if needed[-1]:
+        found[-1] = run(plan, given)[0]
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_sum(text: str, dtype: torch.dtype) -> str:
+    plan = decode(text)
+    return encode(plan._replace(blocks=(plan.blocks[0]._replace(dtype=dtype),), scores=False))
+
+
 def _is_frozen(block: Block, needed: Sequence[bool]) -> bool:
     used = [at for feature, own in block.pairs() for at in (feature.table, own.sample_weights)]
     return not any(needed[at] for at in used if at != ABSENT)
 
 
 class Pool(torch.autograd.Function):
-    """Gives their gradients to results that are already computed, or that siblings will fill."""
+    """Gives their gradients to results that are already computed, or that siblings will fill.
+
+    In place of a plan, a node of many calls or ranks brings its own backward.
+    """
 
     @staticmethod
     def forward(
@@ -163,8 +221,10 @@ class Pool(torch.autograd.Function):
             this_thread.before_backward.pop()()
         if callable(ctx.call):
             return None, None, *ctx.call(grads)
-        plan, tables, blocks = ctx.call
-        tensors = tables + ctx.saved_tensors if tables else saved_with_tables(ctx)
+        plan, tables, blocks, scores = ctx.call
+        tensors = tables + ctx.saved_tensors if tables else _saved_with_tables(ctx)
+        if scores:
+            return None, None, *_gradients_of_scores(plan, tensors, grads, ctx.needs_input_grad[2:])
         found = gradients(plan, tensors, grads[:blocks], ctx.needs_input_grad[2:])
         # Autograd forgets that a gradient is coalesced unless it has to copy it, and a small copy
         # costs less than the sort that Adagrad would then repeat.
@@ -185,10 +245,10 @@ def _save_for_operator(ctx: Any, inputs: tuple[list[Tensor], str], output: list[
 
 
 def _backward_of_operator(ctx: Any, grads: list[Tensor | None]) -> tuple[list[Tensor | None], None]:
-    plan, tables, blocks = ctx.call
-    tensors = tables + ctx.saved_tensors if tables else saved_with_tables(ctx)
-    needed = ctx.needs_input_grad[0]
-    return gradients_with_tickets(plan, tensors, grads[:blocks], needed), None
+    plan, tables, blocks, scores = ctx.call
+    tensors = tables + ctx.saved_tensors if tables else _saved_with_tables(ctx)
+    backward = _gradients_of_scores if scores else gradients_with_tickets
+    return backward(plan, tensors, grads[:blocks], ctx.needs_input_grad[0]), None
 
 
 torch.library.register_autograd(

@@ -54,6 +54,7 @@ def plan_of_table(
     sparse: bool = False,
     by_freq: bool = False,
     packed: tuple[int, int, torch.dtype] | None = None,
+    scores: bool = False,
 ) -> str | None:
     """For a direct call, whose C++ checks the tensors. None leaves odd settings to Python.
 
@@ -69,20 +70,11 @@ def plan_of_table(
     padding = NO_PADDING if padding_idx is None else padding_idx
     code, width, dtype = packed or (UNPACKED, 0, None)
     tables, layout, row_map = (3, 1, 2) if packed else (1, ABSENT, ABSENT)
-    feature = Feature(
-        0,
-        pooling,
-        padding,
-        width,
-        bool(sparse),
-        bool(by_freq),
-        code=code,
-        layout=layout,
-        row_map=row_map,
-    )
+    feature = Feature(0, pooling, padding, width, bool(sparse), bool(by_freq), reads_padding=scores)
+    feature = feature._replace(code=code, layout=layout, row_map=row_map)
     form = Form.OFFSETS if include_last_offset else Form.STARTS
     own = input_at(tables, tables + 1, tables + 2, form if has_offsets else Form.FIXED)
-    return encode(Plan(tables + 3, tables, (Block(dtype, (feature,), (own,)),)))
+    return encode(Plan(tables + 3, tables, (Block(dtype, (feature,), (own,)),), scores=scores))
 
 
 def form_of(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> int:

@@ -13,15 +13,16 @@ from bagjit._C import require_values
 from bagjit._plan import (
     ABSENT,
     MAX_WIDTH,
+    MODES,
     NO_PADDING,
     NO_POOLING,
-    POOLINGS,
     SPARSE,
     SUM,
     UNPACKED,
     Block,
     Form,
     Lookups,
+    Scored,
     calls_in,
     choices_in,
     lookups_in,
@@ -37,7 +38,6 @@ from bagjit._pytorch._torch_private import (
 
 FP32_OR_LESS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 FLOATS = FP32_OR_LESS | {torch.float64}
-_MODES = {pooling: mode for mode, pooling in POOLINGS.items()}
 _PLAIN = (Tensor, type(None), torch.nn.Parameter)
 _PLAIN_WHILE_COMPILING = (*_PLAIN, FakeTensor)
 
@@ -219,12 +219,44 @@ def _pool_feature(table: Tensor, lookups: Lookups) -> Tensor:
         table,
         bags,
         scale_grad_by_freq=by_freq,
-        mode=_MODES[feature.pooling],
+        mode=MODES[feature.pooling],
         sparse=sparse,
         per_sample_weights=sample_weights,
         include_last_offset=form == Form.OFFSETS,
         padding_idx=padding_idx,
     )
+
+
+def dot_in_pytorch(scored: Scored, table: Tensor, queries: Tensor) -> Tensor:
+    """`dot` on a float table from PyTorch's operators, which copy the rows."""
+    indices, bags, form, feature = scored
+    wide = functools.reduce(torch.promote_types, (table.dtype, queries.dtype, torch.float32))
+    dtype, queries = queries.dtype, queries.to(wide)
+    padding = None if feature.padding_idx == NO_PADDING else feature.padding_idx
+    options = padding, None, 2.0, bool(feature.by_freq), feature.gradient == SPARSE
+    if indices is None:
+        every = torch.arange(table.shape[0], device=table.device)
+        return (queries @ pytorch.embedding(every, table, *options).to(wide).T).to(dtype)
+
+    counts = indices >= 0 if feature.translated else None
+    if bags is None:
+        queries = queries[:, None]
+    else:
+        starts = with_guarded_bags(Lookups(indices, bags.long(), None, form, ())).bags
+        assert starts is not None
+        marks = starts.new_zeros(indices.shape[0] + 1).index_add(0, starts, torch.ones_like(starts))
+        owners = marks[:-1].cumsum(0) - 1
+        in_bag = (owners >= 0) & (owners < queries.shape[0])
+        counts = in_bag if counts is None else counts & in_bag
+        queries = pytorch.pad(queries, (0, 0, 0, 1))[owners]
+    if counts is None:
+        rows = pytorch.embedding(indices.long(), table, *options)
+    else:
+        spare = table.shape[0] if feature.by_freq else 0  # so that no row counts these lookups
+        table = pytorch.pad(table, (0, 0, 0, 1)) if feature.by_freq else table
+        rows = pytorch.embedding(indices.long().where(counts, spare), table, *options)
+        rows, queries = (each.where(counts[..., None], 0) for each in (rows, queries))
+    return (rows.to(wide) * queries).sum(-1).to(dtype)
 
 
 def features_apart(lookups: Lookups) -> list[Lookups]:

@@ -64,9 +64,9 @@ class Service:
         lengths = torch.cat([request.lengths for request in requests])
         self._call = Lookups(indices, lengths, weights, Form.LENGTHS, (feature,))
 
-    def require_room(self) -> None:
+    def require_room(self, trains: bool) -> None:
         if keys_of(self.table):
-            translated([self.table], [self.table.num_embeddings], self._call, only_checks=True)
+            translated([self.table], [self.table.num_embeddings], self._call, trains, True)
 
     def pool(self, dtype: torch.dtype, trains: bool) -> list[list[Tensor]]:
         """For each request its pooled bags, and their winners if maxima are still to be joined."""

@@ -9,12 +9,13 @@ import enum
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bagjit._ids._maps import IdMap, keys_of
+from bagjit._operations._pool import Pool
 from bagjit.distributed._asking import Bags, Route, divisors, join_maxima, join_sums, route
 from bagjit.distributed._exchange import Exchange, Slot
 from bagjit.distributed._gradient import mark_after_backward
@@ -72,6 +73,8 @@ class Step:
         self._divisors: dict[int, Tensor] = {}  # of the means that this rank finishes
         self._winning_ranks: dict[int, Tensor] = {}  # of the maxima that this rank joins
         self._flags: list[_Flag] = []  # by rank
+        self._needed: list[bool] = []  # by table: whether it gets a gradient
+        self._trained_weights: int | None = None  # their count, if this rank's get a gradient
         self._served: list[_Served] = []
         self._services: dict[int, tuple[Service, list[_Served]]] = {}  # by table
 
@@ -104,15 +107,22 @@ class Step:
                     f"ranks 0 and {rank} differ in their tables' types or in which are frozen: "
                     "cast and freeze on every rank"
                 )
-        output: Tensor = _Lookup.apply(self, sample_weights, *weights)
+        self._needed = [each.requires_grad for each in weights]
+        if sample_weights is not None and sample_weights.requires_grad:
+            self._trained_weights = len(sample_weights)
+        with torch.no_grad():
+            output = self._forward()
+        output, *_ = Pool.apply(
+            lambda grads: self._backward(*grads), (output,), sample_weights, *weights
+        )
         return output
 
-    def forward(self) -> Tensor:
+    def _forward(self) -> Tensor:
         requests, error = self._swap_requests(), None
         if any(isinstance(keys_of(table), IdMap) for table in self._tables):
             with self._exchange.together():  # so that no rank admits an id in a step that fails
                 for service, _ in self._open_services(requests):
-                    service.require_room()
+                    service.require_room(_Flag.HAS_BACKWARD in self._flags[0])
         try:
             replies = self._serve(requests)
         except Exception as caught:  # the others wait for replies, so they get blank ones
@@ -126,13 +136,15 @@ class Step:
             error,
         )
 
-        shape = [len(self._batch[0].lengths), sum(self._widths)]
-        if self._apart:
-            shape = [sum(self._block_sizes())]
-        output = torch.empty(shape, dtype=self._output_dtype)
+        output = torch.empty(self._shape(), dtype=self._output_dtype)
         for feature, block in enumerate(self.blocks(output)):
             block.copy_(self._join(feature, [arrived[rank] for rank in self._routes[feature]]))
         return output
+
+    def _shape(self) -> list[int]:
+        if self._apart:
+            return [sum(self._block_sizes())]
+        return [len(self._batch[0].lengths), sum(self._widths)]
 
     def blocks(self, output: Tensor) -> Sequence[Tensor]:
         """Each feature's part of the output, or of its gradient."""
@@ -144,8 +156,12 @@ class Step:
     def _block_sizes(self) -> list[int]:
         return [len(b.lengths) * width for b, width in zip(self._batch, self._widths, strict=True)]
 
-    def backward(self, grad_output: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
-        """The gradients of the looked-up sample weights, and of the tables that are `needed`."""
+    @torch.autograd.function.once_differentiable
+    def _backward(self, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        """The gradients of the sample weights and of the tables."""
+        if grad_output is None:  # the other ranks wait for this one's
+            grad_output = torch.zeros(self._shape(), dtype=self._output_dtype)
+        needed = self._needed
         trains_weights = any(_Flag.TRAINS_WEIGHTS in flags for flags in self._flags)
         wanted = [
             is_needed or (trains_weights and table.mode == "sum")
@@ -173,7 +189,7 @@ class Step:
             gradients.append(gradient_of(table, batches.pop(number, None)) if used else None)
         if self._exchange.size > 1:
             mark_after_backward(self._tables)
-        return gradients
+        return tuple(gradients)
 
     def _route(self, batch: Features) -> None:
         for feature, (table, (indices, lengths, weights)) in enumerate(
@@ -329,7 +345,7 @@ class Step:
 
         return self._ask(parts, slots)
 
-    def _grad_weights(self, received: dict[_Served, list[Tensor]]) -> Tensor:
+    def _grad_weights(self, received: dict[_Served, list[Tensor]]) -> Tensor | None:
         replies: dict[_Served, list[Tensor]] = {served: [] for served in self._served}
         for service, served in self._services.values():
             if service.table.mode == "sum":
@@ -345,25 +361,10 @@ class Step:
         for table, routes, grad in zip(self._table_of, self._routes, result, strict=True):
             for rank, each in routes.items() if table.mode == "sum" else ():
                 grad[each.positions] = next(arrived[rank])
-        return torch.cat(result)
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, step: Step, sample_weights: Tensor | None, *tables: Tensor) -> Tensor:
-        ctx.step = step
-        output = step.forward()
-        ctx.weights_count = 0 if sample_weights is None else len(sample_weights)
-        return output
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> Any:
-        grad_weights, *grad_tables = ctx.step.backward(grad_output, ctx.needs_input_grad[2:])
-        if not ctx.needs_input_grad[1]:
-            return None, None, *grad_tables
-        outside_bags = ctx.weights_count - len(grad_weights)
-        return None, torch.nn.functional.pad(grad_weights, (0, outside_bags)), *grad_tables
+        if self._trained_weights is None:
+            return None
+        outside_bags = self._trained_weights - sum(map(len, result))
+        return torch.cat([*result, torch.zeros(outside_bags, dtype=self._sum_dtype)])
 
 
 def _flags_of(tables: Sequence[Tensor], sample_weights: Tensor | None) -> _Flag:

@@ -9,9 +9,8 @@ from bagjit import functional
 from bagjit._ids._gradients import saving_rows
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._translate import require_eager_or_compiled, translated
-from bagjit._operations._dot import dot
-from bagjit._operations._dot_arguments import over_queries
-from bagjit._plan import SUM, Feature, Lookups, append
+from bagjit._operations._dot import dot, over_queries
+from bagjit._plan import SUM, Feature, Lookups, Scored, append
 from bagjit._pytorch._arguments import require_tensor
 from bagjit._pytorch._handback import can_run
 from bagjit._pytorch._packed_rows import table_of
@@ -73,9 +72,10 @@ def dot_of_dynamic(
         rows, bags, *_ = translated(
             [table], [keys.capacity], Lookups(ids, bags, None, form, (feature,))
         )
+        scored = Scored(rows, bags, form, feature)
         if isinstance(keys, IdMap) and torch.is_grad_enabled():
-            return saving_rows(rows, queries, dot, [weight], feature, rows, bags, form, queries)
-        return dot([weight], feature, rows, bags, form, queries)
+            return saving_rows(rows, queries, dot, [weight], scored, queries)
+        return dot([weight], scored, queries)
 
     last = settings.get("include_last_offset", False)
     return over_queries(score, table.embedding_dim, input, query, offsets, last)
@@ -98,7 +98,7 @@ def dot_of_quantized(
         elif keys:
             call = Lookups(indices, bags, None, form, (feature,))
             indices, bags, *_ = translated([table], [table.num_embeddings], call)
-        return dot(tables, feature, indices, bags, form, queries)
+        return dot(tables, Scored(indices, bags, form, feature), queries)
 
     require_tensor("query", query)
     _require_plain(query)

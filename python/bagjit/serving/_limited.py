@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bagjit import _C
-from bagjit._operations._dot_arguments import over_queries
+from bagjit._operations._dot import over_queries
 from bagjit._plan import Form
 from bagjit.nn._collection import Arrays
 from bagjit.nn._names import in_order

@@ -14,7 +14,6 @@ Object look_up(Arguments arguments);
 Object new_round(Arguments arguments);
 Object close_round(Arguments arguments);
 Object reached_calls(Arguments arguments);
-Object dot_directly(Arguments arguments);
 Object total(Arguments arguments);
 Object read_tables(Arguments arguments);
 

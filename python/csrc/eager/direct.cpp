@@ -2,7 +2,6 @@
 #include <vector>
 
 #include "../backward.hpp"
-#include "../dot.hpp"
 #include "../forward.hpp"
 #include "calls.hpp"
 #include "given_tensors.hpp"
@@ -36,17 +35,6 @@ Object pool_backward_directly(Arguments arguments) {
     const OptionalTensor& gradient = found[at];
     return gradient ? to_python(*gradient) : shared(Py_None);
   });
-}
-
-Object dot_directly(Arguments arguments) {
-  const auto [given_plan, given_tensors] = unpack<2>(arguments);
-  const std::shared_ptr<const Plan> plan = plan_of(text_in(given_plan));
-  GivenTensors tensors(given_tensors);
-  if (!tensors.are_plain) return nullptr;
-  Dot dot(*plan, tensors.readers);
-  OptionalTensor scores;
-  without_gil([&] { scores = dot.run(); });
-  return to_python(scores.value());
 }
 
 // For a small batch's lengths, whose `sum().item()` is mostly overhead.
