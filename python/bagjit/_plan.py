@@ -121,6 +121,10 @@ class Scored(NamedTuple):
     feature: Feature
 
 
+def count_of_bags(indices: Tensor, bags: Tensor | None, form: int) -> int:
+    return indices.shape[0] if bags is None else bags.shape[0] - int(form == Form.OFFSETS)
+
+
 def input_at(indices: int, bags: int, sample_weights: int, form: int) -> Input:
     return Input(Array(indices), Array(bags), sample_weights, form)
 

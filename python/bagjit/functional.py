@@ -4,7 +4,6 @@ Each of the first has PyTorch's signature, and hands back to PyTorch a call that
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ from bagjit._pytorch import _captured
 from bagjit._pytorch._arguments import (
     check_sample_weights,
     form_of,
+    over_values,
     padding_of,
     plan_of_table,
     pooling_of,
@@ -31,7 +31,7 @@ from bagjit._pytorch._arguments import (
     unnest,
 )
 from bagjit._pytorch._handback import can_run, dot_in_pytorch, is_table, own_bags
-from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
+from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension
 
 __all__ = ["embedding", "embedding_bag", "embedding_dot", "hash_ids", "layer_norm", "rms_norm"]
 
@@ -136,11 +136,7 @@ def embedding(
     require_tensor("weight", weight)
     options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
     if type(input) is NestedTensor and jagged_dimension(input) == 1:
-        jagged: Any = input
-        rows = embedding(jagged.values(), weight, *options)
-        return torch.nested.nested_tensor_from_jagged(
-            rows, jagged.offsets(), jagged.lengths(), **known_lengths(jagged)
-        )
+        return over_values(lambda values: embedding(values, weight, *options), input)
     if not (can_run(input, weight) and is_table(weight, RuntimeError)):
         return _pytorch.embedding(input, weight, *options)
     padding = padding_of(padding_idx, weight.shape[0], AssertionError)

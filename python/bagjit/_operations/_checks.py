@@ -25,6 +25,12 @@ def check_lookups(rows: Sequence[int], lookups: Lookups, choices: Tensor | None 
     return run(*call_of(stand_ins, narrow, torch.float32, choices=choices))[0]
 
 
+def check_bags(lookups: Lookups, choices: Tensor | None) -> Tensor:
+    """Raises for a bad offset or choice, before any table changes."""
+    any_rows = lookups._replace(indices=torch.zeros_like(lookups.indices))
+    return check_lookups([1] * (1 + max(f.table for f in lookups.features)), any_rows, choices)
+
+
 def after_checks(integers: Tensor, checks: Sequence[Tensor]) -> Tensor:
     """The same integers. A compiler drops a check that nothing uses, so here they wait for each."""
     if torch.compiler.is_compiling():

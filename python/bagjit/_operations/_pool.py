@@ -24,6 +24,7 @@ from bagjit._plan import (
     Form,
     Lookups,
     call_of,
+    count_of_bags,
     decode,
     encode,
     lookups_in,
@@ -107,8 +108,7 @@ def _shapes(tensors: Sequence[Tensor], plan: str) -> list[Tensor]:
         indices, bags, _, form, features = lookups_in(block, tensors)[0]
         shape = list(indices.shape)
         if features[0].pooling != NO_POOLING:
-            count = shape[0] if bags is None else bags.numel() - int(form == Form.OFFSETS)
-            shape = [count // len(features)]
+            shape = [count_of_bags(indices, bags, form) // len(features)]
         if block.choices:  # a capture sees only those of the flat layout
             shape = [tensors[block.choices[0]].shape[-1]]
         shape.append(

@@ -1,6 +1,7 @@
 """Reads PyTorch's arguments, and refuses bad ones with the exception types that PyTorch uses."""
 
 import functools
+from collections.abc import Callable
 from types import EllipsisType
 from typing import Any
 
@@ -15,13 +16,16 @@ from bagjit._plan import (
     POOLINGS,
     SUM,
     UNPACKED,
+    UNPOOLED,
     Block,
     Feature,
     Form,
+    Lookups,
     Plan,
     encode,
     input_at,
 )
+from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension, known_lengths
 
 
 class BadIndexError(IndexError, RuntimeError):
@@ -43,6 +47,15 @@ def require_bag_tensors(input: object, offsets: object, sample_weights: object) 
     require_tensor("input", input)
     require_tensor("offsets", offsets, True)
     require_tensor("per_sample_weights", sample_weights, True)
+
+
+def require_integers(*tensors: Tensor | None) -> None:
+    """Joining or casting them would hide a type that the operators refuse."""
+    for own in tensors:
+        if own is not None and (
+            own.is_floating_point() or own.is_complex() or own.dtype == torch.bool
+        ):
+            raise RuntimeError(f"indices and bags must be integers, not {own.dtype}")
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -133,3 +146,35 @@ def unnest(input: Any, sample_weights: Any) -> tuple[Tensor, Tensor, Tensor | No
 
 def _without_holes(nested: Any) -> Any:
     return nested if nested.lengths() is None else nested.contiguous()
+
+
+def lookups_of_table(
+    feature: Feature,
+    input: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    include_last_offset: bool,
+) -> Lookups:
+    require_bag_tensors(input, offsets, weights)
+    if feature.pooling == NO_POOLING:
+        return Lookups(input, None, None, Form.FIXED, (feature,))
+    if type(input) is NestedTensor:
+        input, offsets, weights = unnest(input, weights)
+        include_last_offset = True
+    form = form_of(input, offsets, include_last_offset)
+    if weights is not None:
+        check_sample_weights(weights, input, feature.pooling)
+    return Lookups(input, offsets, weights, form, (feature,))
+
+
+def pooling_in(mode: str, sparse: bool = False, by_freq: bool = False) -> int:
+    return NO_POOLING if mode == UNPOOLED else pooling_of(mode, sparse, by_freq)
+
+
+def over_values(look_up: Callable[[Tensor], Tensor], input: Any) -> Tensor:
+    """An unpooled lookup, which keeps the structure of a jagged input."""
+    if type(input) is not NestedTensor or jagged_dimension(input) != 1:
+        return look_up(input)
+    return torch.nested.nested_tensor_from_jagged(
+        look_up(input.values()), input.offsets(), input.lengths(), **known_lengths(input)
+    )

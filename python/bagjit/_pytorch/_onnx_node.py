@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bagjit._pytorch._arguments import require_integers
+
 Attribute = int | str | list[int]
+_FORMS = "offsets", "starts", "lengths", "last_axis", "each"  # by Form
 
 
 class Node:
@@ -30,15 +33,20 @@ class Node:
 
     def add_input(
         self,
-        form: str,
+        form: int,
         indices: Tensor,
-        bags: Tensor | None = None,
-        weights: Tensor | None = None,
+        bags: Tensor | None,
+        weights: Tensor | None,
         column: int | None = None,
     ) -> None:
+        """In the form COLUMNS, each index is a bag."""
         weights = weights if weights is None or weights.dtype == torch.float32 else weights.float()
         self.add(
-            form=form, indices=_wide(indices), bags=_wide(bags), weights=weights, column=column
+            form=_FORMS[form],
+            indices=_wide(indices),
+            bags=_wide(bags),
+            weights=weights,
+            column=column,
         )
 
     def output(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -60,8 +68,7 @@ class Node:
 def _wide(integers: Tensor | None) -> Tensor | None:
     if integers is None or integers.dtype in (torch.int32, torch.int64):
         return integers
-    if integers.is_floating_point() or integers.dtype == torch.bool:
-        raise RuntimeError(f"indices and bags must be integers, not {integers.dtype}")
+    require_integers(integers)
     return integers.long()
 
 

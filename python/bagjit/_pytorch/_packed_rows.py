@@ -108,6 +108,35 @@ def table_of(module: Module) -> Tensor:
 # A weight is always the same object, also in the modules that share it.
 _by_id: weakref.WeakValueDictionary[int, PackedRows] = weakref.WeakValueDictionary()
 _kept: weakref.WeakKeyDictionary[HoldsPackedRows, PackedRows] = weakref.WeakKeyDictionary()
+# The FP8 tables. Those that share their bytes each have a scale of their own, which must follow.
+scaled_tables: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+
+
+def tables_holding(rows: Tensor) -> list[Any]:
+    if not (address := _address_of(rows)):
+        return []
+    tables = (
+        reference() for reference in scaled_tables.valuerefs()
+    )  # a copy, as threads may add some
+    return [each for each in tables if each is not None and _address_of(table_of(each)) == address]
+
+
+def _address_of(rows: Tensor) -> int:
+    return rows.data_ptr() if type(rows) is Tensor else 0
+
+
+def keeping_types(
+    fn: Callable[[Tensor], Tensor], buffers: Sequence[Tensor | None]
+) -> Callable[[Tensor], Tensor]:
+    """`fn`, except that where it would cast one of `buffers`, it only moves it."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        if not any(tensor is buffer for buffer in buffers):
+            return fn(tensor)
+        sample = fn(tensor.new_empty(0))
+        return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
+
+    return apply
 
 
 def _guarded(value: Any) -> Any:

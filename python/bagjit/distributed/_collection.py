@@ -26,7 +26,7 @@ from bagjit.distributed._step import Features, SplitBatch, Step
 from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
-from bagjit.nn._layouts import NO_LIMIT, lookups_of
+from bagjit.nn._layouts import NO_LIMIT, Given, lookups_of
 from bagjit.nn._names import in_order
 from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
 from bagjit.nn._table_names import FAULTS
@@ -116,7 +116,9 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             raise NotImplementedError("shared: a sharded collection takes a bag for each sample")
         given = list(indices.values()) if isinstance(indices, dict) else indices
         self._refuse_capture(given[0] if isinstance(given, list | tuple) and given else given)
-        output: Tensor = self._exchanged(indices, offsets, lengths, per_sample_weights, skipped)
+        output: Tensor = self._exchanged(
+            (indices, offsets, lengths, per_sample_weights, None), skipped
+        )
         return output
 
     @staticmethod
@@ -128,24 +130,15 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
             )
 
     @never_compiled
-    def _exchanged(
-        self,
-        indices: Tensor | Sequence[Tensor] | dict[str, Tensor],
-        offsets: Arrays | None,
-        lengths: Arrays | None,
-        per_sample_weights: Arrays | None,
-        skipped: Tensor | None,
-    ) -> Tensor:
+    def _exchanged(self, arguments: Given, skipped: Tensor | None) -> Tensor:
         def split_batch() -> tuple[list[Bags], Tensor | None]:
-            given = [indices, offsets, lengths, per_sample_weights]
-            if isinstance(indices, dict):
-                given = in_order(self.feature_names, indices, offsets, lengths, per_sample_weights)
+            given = in_order(self.feature_names, arguments)
             try:
-                flat, _ = self._flat(given[0], given[1], given[2], given[3], skipped)
+                flat = self._flat(given, skipped)
                 with torch.no_grad():
-                    return self._split(lookups_of(*flat, self._features())), flat[3]
+                    return self._split(lookups_of(flat, self._features())), flat.weights
             except FAULTS as error:
-                self._blame(error, *given, None)
+                self._blame(error, given)
                 raise
 
         output: Tensor = self._run(split_batch)

@@ -10,7 +10,7 @@ from bagjit.distributed._exchange import Exchange, Slot
 from bagjit.distributed._table import TableShard
 from bagjit.nn._float_source import served_weight
 from bagjit.nn._quantized import QuantizedEmbeddingBag
-from bagjit.nn._quantized_layout import FORMATS, scale_in
+from bagjit.nn._quantized_layout import format_of, scale_in
 
 _ROWS, _IDS, _DONE = range(3)
 
@@ -119,8 +119,7 @@ def whole_table_like(shard: TableShard) -> nn.Module:
     weight = shard.weight.new_empty(shard.num_embeddings, shard.weight.shape[1], device="meta")
     table: nn.Module
     if shard._packing:
-        format = next(name for name in FORMATS if FORMATS[name] == shard._packing[0] & 255)
-        scale = scale_in(shard.layout.tolist())
+        format, scale = format_of(shard._packing[0]), scale_in(shard.layout.tolist())
         table = QuantizedEmbeddingBag.from_packed(weight, format, shard.embedding_dim, scale=scale)
     else:
         table = nn.EmbeddingBag.from_pretrained(weight)

@@ -16,7 +16,7 @@ from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._plan import NO_PADDING, POOLINGS, Feature
 from bagjit._pytorch._arguments import padding_of
-from bagjit._pytorch._packed_rows import stored_form
+from bagjit._pytorch._packed_rows import keeping_types, stored_form
 from bagjit._pytorch._torch_private import (
     forward_hooks,
     forward_pre_hooks,
@@ -27,7 +27,7 @@ from bagjit.distributed._chunks import as_matrix, in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
 from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward, has_weight_hooks
-from bagjit.nn._quantized import QuantizedEmbeddingBag, keeping_types
+from bagjit.nn._quantized import QuantizedEmbeddingBag
 from bagjit.nn._quantized_layout import require_layout
 
 _VALUES_PER_SEED = 1 << 20

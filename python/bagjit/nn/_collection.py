@@ -1,43 +1,39 @@
 """Many tables in one call."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any, NoReturn, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from bagjit import _C, functional
+from bagjit import _C
 from bagjit._extension._native import is_watched
-from bagjit._ids._gradients import saving_rows
-from bagjit._ids._maps import IdMap, keys_of, signed
-from bagjit._ids._translate import require_eager_or_compiled, translated
-from bagjit._operations._checks import after_checks, check_lookups, renorm
-from bagjit._operations._pool import attach, pool
-from bagjit._plan import SUM, Block, Feature, Form, Lookups, Plan, encode, input_at
-from bagjit._pytorch._handback import FLOATS, can_run, features_apart, with_guarded_bags
+from bagjit._ids._maps import keys_of, signed
+from bagjit._ids._translate import require_eager_or_compiled
+from bagjit._operations._pool import attach
+from bagjit._plan import Block, Feature, Form, Plan, encode, input_at
+from bagjit._pytorch._handback import can_run
 from bagjit._pytorch._packed_rows import table_of
-from bagjit._pytorch._torch_private import forward_pre_hooks, has_global_hooks
+from bagjit._pytorch._torch_private import has_global_hooks
 from bagjit.nn._blame import blame
-from bagjit.nn._layouts import NO_LIMIT, Flat, flattened, is_flat, lookups_of, without_bad_indices
+from bagjit.nn._layouts import NO_LIMIT, Flat, Given, flattened, lookups_of, without_bad_indices
 from bagjit.nn._members import (
     MEMBERS,
-    FloatTable,
     Member,
     Members,
     dtype_of,
     feature_of,
-    has_bags,
     known_members,
     members_of,
+    pool_members,
     promoted,
     rows_of,
     takes_last_offset,
 )
 from bagjit.nn._names import in_order, named_features, table_list
+from bagjit.nn._one_by_one import one_by_one
 from bagjit.nn._onnx import held_in_onnx, is_one_node
-from bagjit.nn._plain import are_plain, has_own_forward, known_forwards
+from bagjit.nn._plain import has_own_forward, known_forwards
 from bagjit.nn._shared import Shared, add_choices
 from bagjit.nn._table_names import FAULTS
 
@@ -125,10 +121,10 @@ class EmbeddingBagCollection(torch.nn.Module):
                 `inverse_indices`, and the features have any equal number of bags.
         """
         if isinstance(indices, dict):
-            named = in_order(
-                self.feature_names, indices, offsets, lengths, per_sample_weights, shared
+            named = indices, offsets, lengths, per_sample_weights, shared
+            indices, offsets, lengths, per_sample_weights, shared = in_order(
+                self.feature_names, named
             )
-            indices, offsets, lengths, per_sample_weights, shared = named
         known = None if is_watched() or has_global_hooks() else known_members(self._members)
         if results := known and self._directly(
             known[0], known[1], indices, offsets, lengths, per_sample_weights, shared
@@ -141,46 +137,42 @@ class EmbeddingBagCollection(torch.nn.Module):
                     skipped.add_(count)
                 return results[0]
 
-        given = indices, offsets, lengths, per_sample_weights
+        given = indices, offsets, lengths, per_sample_weights, shared
         try:
-            return self._with_checks(known, given, skipped, shared)
+            return self._with_checks(known, given, skipped)
         except FAULTS as error:
-            self._blame(error, *given, shared)
+            self._blame(error, given)
             raise
 
-    def _blame(self, error: Exception, *given: Any) -> None:
+    def _blame(self, error: Exception, given: Given) -> None:
         if self.feature_names is not None and not torch.compiler.is_compiling():
-            modules = list(self._members)
-            own = [modules[position] for position in self.features]
+            own = self._by_feature()
             limits = [NO_LIMIT if self.skip_bad_indices else self._limit_of(each) for each in own]
-            blame(error, self.feature_names, own, limits, *given)
+            blame(error, self.feature_names, own, limits, given)
 
     def _with_checks(
-        self,
-        known: tuple[Members, Sequence[Tensor]] | None,
-        given: tuple[Any, Any, Any, Any],
-        skipped: Tensor | None,
-        shared: Shared | None,
+        self, known: tuple[Members, Sequence[Tensor]] | None, given: Given, skipped: Tensor | None
     ) -> Tensor:
         modules = list(self._members)
         is_keyed = bool(known[0].keys) if known else any(keys_of(module) for module in modules)
         if is_keyed:
             require_eager_or_compiled(given[0])
         if not torch.compiler.is_compiling():
-            for arrays in *given, shared:
+            for arrays in given:
                 _C.require_values(*arrays if isinstance(arrays, list | tuple) else [arrays])
-        flat, choices = self._flat(*given, skipped, shared)
-        known = (known or members_of(modules)) if can_run(*flat, choices) else None
+        flat = self._flat(given, skipped)
+        known = (known or members_of(modules)) if can_run(*flat) else None
         if known is None or not can_run(*known[1]):
-            if choices is None and is_one_node(modules):
-                dtype = self.output_dtype or promoted([dtype_of(m, table_of(m)) for m in modules])
-                own = [modules[position] for position in self.features]
-                return held_in_onnx(own, flat if self.skip_bad_indices else given, dtype)
-            return self._one_by_one(*flat, choices)
+            dtype = self.output_dtype or promoted([dtype_of(m, table_of(m)) for m in modules])
+            if flat.choices is None and is_one_node(modules):
+                return held_in_onnx(
+                    self._by_feature(), flat if self.skip_bad_indices else given, dtype
+                )
+            return self._one_by_one(flat, dtype)
         members, tables = known
-        features = tuple([members.features[position] for position in self.features])
+        lookups = lookups_of(flat, tuple([members.features[at] for at in self.features]))
         dtype = self.output_dtype or members.dtype
-        return _pool(modules, members, tables, lookups_of(*flat, features), dtype, choices)
+        return pool_members(modules, members, tables, lookups, dtype, flat.choices)
 
     def extra_repr(self) -> str:
         return f"features={self.features}" + ", skip_bad_indices=True" * self.skip_bad_indices
@@ -194,6 +186,10 @@ class EmbeddingBagCollection(torch.nn.Module):
     @property
     def _members(self) -> Iterable[Member]:
         return self._modules["tables"]._modules.values()  # type: ignore[union-attr, return-value]
+
+    def _by_feature(self) -> list[Member]:
+        modules = list(self._members)
+        return [modules[position] for position in self.features]
 
     def _features(self) -> tuple[Feature, ...]:
         """Their poolings and paddings."""
@@ -258,24 +254,17 @@ class EmbeddingBagCollection(torch.nn.Module):
         tensors = tables + 3 * count + sum(at >= 0 for at in choices)
         return encode(Plan(tensors, tables, (block,), bool(self.skip_bad_indices)))
 
-    def _flat(
-        self,
-        indices: Any,
-        offsets: Any,
-        lengths: Any,
-        weights: Any,
-        skipped: Any,
-        shared: Any = None,
-    ) -> tuple[Flat, Tensor | None]:
-        """The input in the flat layout, without the indices that are skipped, and its choices."""
+    def _flat(self, given: Given, skipped: Tensor | None) -> Flat:
+        """The input in the flat layout, without the indices that are skipped."""
+        indices, offsets, lengths, weights, shared = given
         if any(keys_of(table) for table in self._members):
             is_list = isinstance(indices, list | tuple)
             indices = [signed(own) for own in indices] if is_list else signed(indices)
-        is_ready = skipped is None and shared is None and not self.skip_bad_indices
-        if is_ready and is_flat(indices, offsets, lengths):
-            return (indices, offsets, lengths, weights), None
-        tables = list(self._members)
-        modules = [tables[position] for position in self.features]
+        # A proxy of fx is no tensor, and may stand for any layout.
+        is_flat = isinstance(indices, Tensor) and (offsets is not None or lengths is not None)
+        if is_flat and skipped is None and shared is None and not self.skip_bad_indices:
+            return Flat(indices, offsets, lengths, weights)
+        modules = self._by_feature()
         flat = _flat(
             (indices, offsets, lengths, weights, shared),
             skipped,
@@ -283,115 +272,19 @@ class EmbeddingBagCollection(torch.nn.Module):
             [takes_last_offset(module) for module in modules],
             [self._limit_of(module) for module in modules] if self.skip_bad_indices else None,
         )
-        arrays = flat[0], flat[1], flat[2], None if weights is None else flat[3]
-        return arrays, None if shared is None else flat[4]
+        weights, choices = None if weights is None else flat[3], None if shared is None else flat[4]
+        return Flat(flat[0], flat[1], flat[2], weights, choices)
 
     def _limit_of(self, module: Member) -> int:
         """A table's own forward may take indices beyond its rows, and hash them."""
         return NO_LIMIT if has_own_forward(module) or keys_of(module) else rows_of(module)
 
-    def _one_by_one(
-        self,
-        indices: Tensor,
-        offsets: Tensor | None,
-        lengths: Tensor | None,
-        weights: Tensor | None,
-        choices: Tensor | None,
-    ) -> Tensor:
-        """Calls each table that has more to run than its sums, or all if the kernels cannot run."""
-        modules = list(self._members)
-        on_kernels = can_run(indices, offsets, lengths, weights)
-        features = self._features()
-        # A table's own forward may take indices beyond its rows, and hash them.
-        rows = [rows_of(module) if are_plain([module]) else None for module in modules]
-        calls = _split(
-            indices, offsets, lengths, weights, [tuple(own) for own in features], rows, choices
-        )
-        dtype = self.output_dtype or promoted([dtype_of(m, table_of(m)) for m in modules])
-        if on_kernels and any(isinstance(keys_of(module), IdMap) for module in modules):
-            _require_room(modules, lookups_of(indices, offsets, lengths, weights, features))
-        outputs = []
-        for position, feature in enumerate(features):
-            module, call = modules[feature.table], calls[position]
-            own_weights = call[2] if weights is not None and feature.pooling == SUM else None
-            if on_kernels and (known := members_of([module])) and can_run(*known[1]):
-                own = Lookups(call[0], call[1], own_weights, Form.OFFSETS, known[0].features)
-                outputs.append(_pool([module], *known, own, dtype))
-                continue
-            arguments = [call[0]]
-            if is_bag := has_bags(module):
-                arguments.append(call[1] if takes_last_offset(module) else call[1][:-1])
-                if own_weights is not None:
-                    arguments.append(_sample_weights_for(table_of(module), own_weights))
-            with _OurFunction() if on_kernels or torch.jit.is_tracing() else nullcontext():
-                output = module(*arguments)
-            outputs.append(output if is_bag else _summed(output, call[1], own_weights))
-        output = torch.cat(outputs if choices is None else _chosen(outputs, choices), dim=1)
+    def _one_by_one(self, flat: Flat, dtype: torch.dtype) -> Tensor:
+        output = one_by_one(list(self._members), self._features(), flat, dtype)
         return output.to(self.output_dtype or promoted([output.dtype, dtype]))
 
 
 known_forwards.add(EmbeddingBagCollection.forward)
-
-
-class _OurFunction(TorchFunctionMode):
-    """Runs PyTorch's tables as ours, so that a hook or a tracer changes no sum and no step."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch.nn.functional.embedding_bag:
-            func = functional.embedding_bag
-        elif func is torch.nn.functional.embedding:
-            func = functional.embedding
-        return func(*args, **(kwargs or {}))
-
-
-def _pool(
-    modules: list[Member],
-    members: Members,
-    tables: Sequence[Tensor],
-    lookups: Lookups,
-    dtype: torch.dtype,
-    choices: Tensor | None = None,
-) -> Tensor:
-    if dtype not in FLOATS:  # before any table changes
-        raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
-    if members.keys or members.capped:
-        rows = [tables[max(own.table, own.row_map)].shape[0] for own in members.features]
-    if choices is not None and (IdMap in members.keys or _has_max_norm(modules)):
-        choices = after_checks(choices, [_check_bags(lookups, choices)])
-    if members.keys:
-        lookups = translated(modules, rows, lookups)
-    if members.capped:
-        check = check_lookups(rows, lookups)
-        lookups = lookups._replace(indices=after_checks(lookups.indices, [check]))
-        for indices, offsets, _, form, ((at, *_),) in features_apart(lookups):
-            if at in members.capped:
-                module = cast(FloatTable, modules[at])
-                max_norm = cast(float, module.max_norm)
-                renorm(tables[at], indices, offsets, form, max_norm, module.norm_type)
-    if IdMap in members.keys:
-        saved = lookups.indices, lookups.sample_weights
-        return saving_rows(*saved, lambda: pool(tables, lookups, dtype, choices)[0])
-    return pool(tables, lookups, dtype, choices)[0]
-
-
-def _has_max_norm(modules: list[Member]) -> bool:
-    return any(vars(module).get("max_norm") is not None for module in modules)
-
-
-def _check_bags(lookups: Lookups, choices: Tensor | None) -> Tensor:
-    """Raises for a bad offset or choice, before any table changes."""
-    any_rows = lookups._replace(indices=torch.zeros_like(lookups.indices))
-    return check_lookups([1] * (1 + max(f.table for f in lookups.features)), any_rows, choices)
-
-
-def _require_room(modules: list[Member], lookups: Lookups) -> None:
-    """So that no table admits ids before a later one refuses its own, where those are known."""
-    if any(has_own_forward(module) or forward_pre_hooks(module) for module in modules):
-        return
-    if can_run(*map(table_of, modules)):
-        translated(modules, [rows_of(module) for module in modules], lookups, only_checks=True)
 
 
 def _check_counter(skipped: object, skips: bool) -> None:
@@ -401,77 +294,16 @@ def _check_counter(skipped: object, skips: bool) -> None:
         raise TypeError("skipped: must be an int64 tensor of one element")
 
 
-# Each of the rest is one node of an fx graph, so that its branches see each call's arguments.
-
-
-@torch.fx.wrap
+@torch.fx.wrap  # one node of an fx graph, so that its branches see each call's arguments
 def _flat(
-    arrays: Sequence[Any],
+    given: Given,
     skipped: Tensor | None,
     poolings: Sequence[int],
     last_offsets: Sequence[bool],
     rows: Sequence[int] | None,
-) -> tuple[Any, ...]:
-    """The flat arrays, and then the choices. `rows` is given to skip the indices beyond them."""
+) -> Flat:
+    """`rows` is given to skip the indices beyond them."""
     if skipped is not None:
         _check_counter(skipped, rows is not None)
-    indices, offsets, lengths, weights, shared = arrays
-    flat, choices = flattened(indices, offsets, lengths, weights, poolings, last_offsets, shared)
-    return *(flat if rows is None else without_bad_indices(flat, rows, skipped)), choices
-
-
-@torch.fx.wrap
-def _chosen(outputs: list[Tensor], choices: Tensor | None) -> list[Tensor]:
-    """Each feature's pooled bags are a table, in which each sample looks up one row."""
-    if choices is None:
-        return outputs
-    return [functional.embedding(choices[f].long(), own) for f, own in enumerate(outputs)]
-
-
-@torch.fx.wrap
-def _summed(rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-    """The bags of what an Embedding returned."""
-    return functional.embedding_bag(
-        torch.arange(rows.shape[0], device=rows.device),
-        rows,
-        offsets.long(),
-        mode="sum",
-        per_sample_weights=_sample_weights_for(rows, weights),
-        include_last_offset=True,
-    )
-
-
-@torch.fx.wrap
-def _split(
-    indices: Tensor,
-    offsets: Tensor | None,
-    lengths: Tensor | None,
-    weights: Tensor | None,
-    features: Sequence[Sequence[int]],
-    rows: Sequence[int | None],
-    choices: Tensor | None,
-) -> list[Any]:
-    """Each feature's indices, B + 1 offsets and sample weights. `rows` bounds the indices."""
-    lookups = lookups_of(
-        indices, offsets, lengths, weights, tuple(Feature(*own) for own in features)
-    )
-    if not can_run(*lookups[:3]):
-        return features_apart(with_guarded_bags(lookups))
-    # Slices would hide bad offsets, and an early table's `max_norm` would act before a late error.
-    checks = [_check_bags(lookups, choices)]
-    apart = features_apart(lookups)
-    for own in apart:
-        (feature,) = own.features
-        if (count := rows[feature.table]) is not None:
-            checks.append(
-                check_lookups([count], own._replace(features=(feature._replace(table=0),)))
-            )
-    return [own._replace(indices=after_checks(own.indices, checks)) for own in apart]
-
-
-@torch.fx.wrap
-def _sample_weights_for(table: Tensor, weights: Tensor | None) -> Tensor | None:
-    """PyTorch's operators take the table's type only."""
-    if weights is None or not table.is_floating_point() or can_run(table, weights):
-        return weights
-    return weights.to(table.dtype)
+    flat = flattened(given, poolings, last_offsets)
+    return flat if rows is None else without_bad_indices(flat, rows, skipped)

@@ -17,8 +17,8 @@ from bagjit._ids._saving import SavesKeys
 from bagjit._ids._torchrec_tools import refuse_last_offset
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
 from bagjit._operations._pool import pool
-from bagjit._plan import Feature
-from bagjit.nn._calls import UNPOOLED, lookups_of_table, over_values, pooling_in
+from bagjit._plan import UNPOOLED, Feature
+from bagjit._pytorch._arguments import lookups_of_table, over_values, pooling_in
 from bagjit.nn._plain import known_forwards
 from bagjit.nn._scores import dot_of_dynamic
 

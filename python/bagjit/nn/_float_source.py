@@ -11,7 +11,23 @@ from bagjit._operations._checks import renorm
 from bagjit._plan import Form
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import forward_pre_hooks
-from bagjit.nn._plain import WEIGHT_HOOKS
+from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward
+
+
+def require_quantizable(module: Module, cls: type[Module]) -> None:
+    name, kind = type(module).__name__, cls.__name__
+    if isinstance(module, torch.nn.Embedding) and kind != "Embedding":
+        raise TypeError(f"module is an {name}, which has no bags: use QuantizedEmbedding")
+    # Wrappers have these attributes too.
+    if not hasattr(module, "max_norm") or hasattr(module, "mode") != (kind == "EmbeddingBag"):
+        raise TypeError(f"module is a {name}: must be an {kind} of floats")
+    if isinstance(module, cls) and has_own_forward(module):
+        settings = ", mode=module.mode" * (kind == "EmbeddingBag")
+        raise ValueError(
+            f"module, a {name}, has its own forward, which a quantized table would not run: "
+            f"quantize torch.nn.{kind}.from_pretrained(module.weight{settings}), and call that "
+            "from your forward"
+        )
 
 
 def evaluated_weight(module: Module) -> Tensor:

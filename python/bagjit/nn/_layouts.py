@@ -5,67 +5,52 @@ out by moving them past the last offset, where they belong to no bag.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as pytorch
 
-from bagjit._plan import SUM, Feature, Form, Lookups
-from bagjit._pytorch._arguments import check_sample_weights, require_tensor
+from bagjit._plan import SUM, Feature, Form, Lookups, count_of_bags
+from bagjit._pytorch._arguments import check_sample_weights, require_integers, require_tensor
 from bagjit._pytorch._handback import can_run
 from bagjit.nn._shared import flat_choices, joined_choices, largest, place
 
-# Indices, offsets, lengths and sample weights.
-Flat = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+# A call's arguments in this order, in any layout, as the caller gave them.
+ARGUMENTS = "indices", "offsets", "lengths", "per_sample_weights", "shared"
+Given = Sequence[Any]
 NO_LIMIT = 2**62
 
 
-def lookups_of(
-    indices: Tensor,
-    offsets: Tensor | None,
-    lengths: Tensor | None,
-    weights: Tensor | None,
-    features: tuple[Feature, ...],
-) -> Lookups:
-    bags = bags_of(indices, offsets, lengths, len(features))
-    if weights is not None:
-        require_tensor("per_sample_weights", weights)
+class Flat(NamedTuple):
+    indices: Tensor
+    offsets: Tensor | None = None
+    lengths: Tensor | None = None
+    weights: Tensor | None = None
+    choices: Tensor | None = None  # [F, N]. Empty bags then give all features equally many
+
+
+def lookups_of(flat: Flat, features: tuple[Feature, ...]) -> Lookups:
+    bags = bags_of(flat, len(features))
+    if flat.weights is not None:
+        require_tensor("per_sample_weights", flat.weights)
         poolings = [feature.pooling for feature in features]
-        check_sample_weights(weights, indices, SUM if SUM in poolings else poolings[0])
-    form = Form.LENGTHS if offsets is None else Form.OFFSETS
-    return Lookups(indices, bags, weights, form, features)
+        check_sample_weights(flat.weights, flat.indices, SUM if SUM in poolings else poolings[0])
+    form = Form.LENGTHS if flat.offsets is None else Form.OFFSETS
+    return Lookups(flat.indices, bags, flat.weights, form, features)
 
 
-def is_flat(indices: object, offsets: object, lengths: object) -> bool:
-    """False for fx's proxies, which may stand for any layout."""
-    return isinstance(indices, Tensor) and (offsets is not None or lengths is not None)
-
-
-def flattened(
-    indices: Any,
-    offsets: Any,
-    lengths: Any,
-    weights: Any,
-    poolings: Sequence[int],
-    last_offsets: Sequence[bool],
-    shared: Any = None,
-) -> tuple[Flat, Tensor | None]:
-    """Also [F, N] choices, if bags are `shared`. Empty bags then give all features equally many.
-
-    `poolings` and `last_offsets` have an entry for each feature.
-    """
+def flattened(given: Given, poolings: Sequence[int], last_offsets: Sequence[bool]) -> Flat:
+    """`poolings` and `last_offsets` have an entry for each feature."""
+    indices, offsets, lengths, weights, shared = given
     if isinstance(indices, list | tuple):
-        return _joined(indices, offsets, lengths, weights, poolings, last_offsets, shared)
+        return _joined(given, poolings, last_offsets)
     require_tensor("indices", indices)
     require_tensor("per_sample_weights", weights, True)
-    choices = None if shared is None else flat_choices(shared, len(poolings))
-    return _from_one_tensor(indices, offsets, lengths, weights, len(poolings)), choices
-
-
-def _from_one_tensor(indices: Tensor, offsets: Any, lengths: Any, weights: Any, count: int) -> Flat:
+    count = len(poolings)
+    choices = None if shared is None else flat_choices(shared, count)
     if offsets is not None or lengths is not None or indices.ndim != 2:
-        return indices, offsets, lengths, weights
+        return Flat(indices, offsets, lengths, weights, choices)
     if indices.shape[1] != count:
         raise ValueError(
             f"indices has shape {list(indices.shape)}: must be [B, {count}] for {count} features"
@@ -74,17 +59,17 @@ def _from_one_tensor(indices: Tensor, offsets: Any, lengths: Any, weights: Any, 
         check_sample_weights(weights, indices, SUM)
         weights = weights.t().reshape(-1)
     flat = indices.t().reshape(-1)
-    return flat, torch.arange(flat.shape[0] + 1, device=flat.device), None, weights
+    return Flat(flat, bounds_of(flat, None, Form.FIXED), None, weights, choices)
 
 
 def without_bad_indices(flat: Flat, rows: Sequence[int], skipped: Tensor | None) -> Flat:
     """`rows` has an entry for each feature. Adds the number that it leaves out to `skipped`."""
-    indices, offsets, lengths, weights = flat
-    bags = bags_of(indices, offsets, lengths, len(rows))
-    _require_integers(indices, bags)
+    indices, offsets, lengths, weights, choices = flat
+    bags = bags_of(flat, len(rows))
+    require_integers(indices, bags)
     if weights is not None:
         check_sample_weights(weights, indices, SUM)
-    offsets = pytorch.pad(bags.cumsum(0), (1, 0)) if offsets is None else offsets.long()
+    offsets = bounds_of(indices, bags, Form.LENGTHS if offsets is None else Form.OFFSETS)
     count, device = indices.shape[0], indices.device
     bounds = offsets.clamp(min=0).minimum(offsets.new_full((), count))
 
@@ -102,10 +87,11 @@ def without_bad_indices(flat: Flat, rows: Sequence[int], skipped: Tensor | None)
     if skipped is not None:
         skipped.add_(before[-1])
     indices, weights = _moved_to_the_end(bad, indices, weights)
-    return indices, offsets - before[bounds], None, weights
+    return Flat(indices, offsets - before[bounds], None, weights, choices)
 
 
-def bags_of(indices: Tensor, offsets: Any, lengths: Any, features: int) -> Tensor:
+def bags_of(flat: Flat, features: int) -> Tensor:
+    indices, offsets, lengths, *_ = flat
     bags = lengths if offsets is None else offsets
     if bags is None or (offsets is not None and lengths is not None):
         raise ValueError("give either offsets or lengths")
@@ -123,38 +109,28 @@ def bags_of(indices: Tensor, offsets: Any, lengths: Any, features: int) -> Tenso
     return bags
 
 
-def _joined(
-    indices: Sequence[Tensor],
-    offsets: Any,
-    lengths: Any,
-    weights: Any,
-    poolings: Sequence[int],
-    last_offsets: Sequence[bool],
-    shared: Any,
-) -> tuple[Flat, Tensor | None]:
-    if offsets is not None and lengths is not None:
-        raise ValueError("give either offsets or lengths")
-    name = "offsets" if lengths is None else "lengths"
-    indices = _one_each("indices", indices, len(poolings))
-    bags = _one_each(name, offsets if lengths is None else lengths, len(poolings))
-    weights = _one_each("per_sample_weights", weights, len(poolings))
+def _joined(given: Given, poolings: Sequence[int], last_offsets: Sequence[bool]) -> Flat:
+    require_lists(given, len(poolings))
+    indices, offsets, lengths, weights, shared = given
+    name, bags = (
+        "offsets" if lengths is None else "lengths",
+        offsets or lengths or [None] * len(indices),
+    )
     forms = [
         Form.LENGTHS if lengths is not None else Form.OFFSETS if last else Form.STARTS
         for last in last_offsets
     ]
     counts = _counts_of_bags(indices, name, bags, forms, are_equal=shared is None)
     pieces = [own if own.ndim == 1 else own.reshape(-1) for own in indices]
-    flat, flat_weights = torch.cat(pieces), _joined_weights(weights, indices, poolings)
-    if (
-        shared is None
-        and all(own is None for own in bags)
-        and all(own.ndim == 1 for own in indices)
+    flat, flat_weights = torch.cat(pieces), _joined_weights(weights or (), indices, poolings)
+    if shared is None and all(
+        b is None and i.ndim == 1 for b, i in zip(bags, indices, strict=True)
     ):
-        return (flat, torch.arange(flat.shape[0] + 1, device=flat.device), None, flat_weights), None
+        return Flat(flat, bounds_of(flat, None, Form.FIXED), None, flat_weights)
 
-    each, choices = [_bounds_of(*own) for own in zip(indices, bags, forms, strict=True)], None
+    each, choices = [bounds_of(*own) for own in zip(indices, bags, forms, strict=True)], None
     if shared is not None:
-        choices = joined_choices(_one_each("shared", shared, len(poolings)), counts, each[0])
+        choices = joined_choices(shared, counts, each[0])
         steps = torch.arange(largest(counts) + 1, device=flat.device)
         each = [own[steps.clamp(max=count)] for own, count in zip(each, counts, strict=True)]
     bounds = torch.stack(each)
@@ -177,19 +153,19 @@ def _joined(
         outside = torch.cat([own >= ends[position] for position, own in enumerate(places)])
         flat, flat_weights = _moved_to_the_end(outside, flat, flat_weights)
     # A captured graph cannot raise, so it hands the operator a length to refuse.
-    return (flat, None, lengths.masked_fill(~sound[:, None], -1).reshape(-1), flat_weights), choices
+    lengths = lengths.masked_fill(~sound[:, None], -1).reshape(-1)
+    return Flat(flat, None, lengths, flat_weights, choices)
 
 
-def _one_each(name: str, given: Any, features: int) -> list[Any]:
-    if given is None:
-        return [None] * features
-    if not isinstance(given, list | tuple):
-        raise TypeError(
-            f"{name} is a {type(given).__name__}: must be a list or tuple, as indices is"
-        )
-    if len(given) != features:
-        raise ValueError(f"{name} has {len(given)} entries: must have {features}, one a feature")
-    return list(given)
+def require_lists(given: Given, features: int) -> None:
+    if given[1] is not None and given[2] is not None:
+        raise ValueError("give either offsets or lengths")
+    for name, own in zip(ARGUMENTS, given, strict=True):
+        if own is not None and not isinstance(own, list | tuple):
+            kind = type(own).__name__
+            raise TypeError(f"{name} is a {kind}: must be a list or tuple, as indices is")
+        if own is not None and len(own) != features:
+            raise ValueError(f"{name} has {len(own)} entries: must have {features}, one a feature")
 
 
 def _counts_of_bags(
@@ -206,16 +182,13 @@ def _counts_of_bags(
         require_tensor(f"{name}{at}", own_bags, True)
         if not isinstance(own, Tensor) or own.is_nested:
             raise TypeError(f"indices{at}: must be a tensor that is not nested")
-        _require_integers(own, own_bags)
-        if own_bags is None and own.ndim in (1, 2):
-            samples = own.shape[0]
-        elif own_bags is not None and own.ndim == own_bags.ndim == 1:
-            samples = own_bags.shape[0] - int(form == Form.OFFSETS)
-        else:
+        require_integers(own, own_bags)
+        if not (own.ndim in (1, 2) if own_bags is None else own.ndim == own_bags.ndim == 1):
             raise ValueError(
                 f"indices{at} has {own.ndim} dimensions: must have 1 or 2, or 1 with "
                 f"{name}{at} of 1"
             )
+        samples = count_of_bags(own, own_bags, form)
         counts.append(samples)
         if (are_equal and samples != counts[0]) or samples < 0:
             raise ValueError(
@@ -224,14 +197,7 @@ def _counts_of_bags(
     return counts
 
 
-def _require_integers(*tensors: Tensor | None) -> None:
-    """Joining or summing them would hide a type that the operators refuse."""
-    for tensor in tensors:
-        if tensor is not None and (tensor.is_floating_point() or tensor.dtype == torch.bool):
-            raise RuntimeError(f"indices and bags must be integers, not {tensor.dtype}")
-
-
-def _bounds_of(indices: Tensor, bags: Tensor | None, form: int) -> Tensor:
+def bounds_of(indices: Tensor, bags: Tensor | None, form: int) -> Tensor:
     """One feature's B + 1 offsets, in int64."""
     if bags is None:
         steps = torch.arange(indices.shape[0] + 1, device=indices.device)

@@ -2,16 +2,21 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from bagjit import _C
-from bagjit._ids._maps import keys_of
-from bagjit._plan import NO_PADDING, SUM, Feature, append
+from bagjit._ids._gradients import saving_rows
+from bagjit._ids._maps import IdMap, keys_of
+from bagjit._ids._translate import translated
+from bagjit._operations._checks import after_checks, check_bags, check_lookups, renorm
+from bagjit._operations._pool import pool
+from bagjit._plan import NO_PADDING, SUM, Feature, Lookups
 from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit._pytorch._handback import FLOATS, features_apart
 from bagjit._pytorch._packed_rows import table_of
 from bagjit.nn import _drop_in
 from bagjit.nn._plain import are_plain, is_plain_class
@@ -58,9 +63,7 @@ def members_of(
     for at, module in enumerate(modules):
         feature = feature_of(at, module)
         if isinstance(module, QuantizedTable):
-            layout, row_map = append(tensors, module.layout), append(tensors, module.row_map)
-            feature = feature._replace(code=module._code, width=module.embedding_dim)
-            features.append(feature._replace(layout=layout, row_map=row_map))
+            features.append(module._packed(feature, tensors))
         else:
             features.append(feature._replace(gradient=bool(module.sparse)))
     keys = {type(keys_of(module)) for module in modules if keys_of(module)}
@@ -99,6 +102,37 @@ def _reading_of(cls: type[Module]) -> tuple[str, tuple[str, ...], tuple[str, ...
         if any(not _OWN_ATTRIBUTES.isdisjoint(vars(base)) for base in cls.__mro__):
             return None
     return _PACKED_READING if issubclass(cls, QuantizedTable) else _FLOAT_READING
+
+
+def pool_members(
+    modules: Sequence[Member],
+    members: Members,
+    tables: Sequence[Tensor],
+    lookups: Lookups,
+    dtype: torch.dtype,
+    choices: Tensor | None = None,
+) -> Tensor:
+    if dtype not in FLOATS:  # before any table changes
+        raise RuntimeError(f"output_dtype = {dtype}: must be a float type")
+    if members.keys or members.capped:
+        rows = [tables[max(own.table, own.row_map)].shape[0] for own in members.features]
+    has_norm = choices is not None and any(vars(m).get("max_norm") is not None for m in modules)
+    if choices is not None and (has_norm or IdMap in members.keys):
+        choices = after_checks(choices, [check_bags(lookups, choices)])
+    if members.keys:
+        lookups = translated(modules, rows, lookups)
+    if members.capped:
+        check = check_lookups(rows, lookups)
+        lookups = lookups._replace(indices=after_checks(lookups.indices, [check]))
+        for indices, offsets, _, form, ((at, *_),) in features_apart(lookups):
+            if at in members.capped:
+                module = cast(FloatTable, modules[at])
+                max_norm = cast(float, module.max_norm)
+                renorm(tables[at], indices, offsets, form, max_norm, module.norm_type)
+    if IdMap in members.keys:
+        saved = lookups.indices, lookups.sample_weights
+        return saving_rows(*saved, lambda: pool(tables, lookups, dtype, choices)[0])
+    return pool(tables, lookups, dtype, choices)[0]
 
 
 def feature_of(position: int, module: Member) -> Feature:

@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 from torch.nn import Module, ModuleList
 
+from bagjit.nn._layouts import ARGUMENTS, Given
+
 
 class NamedTables(ModuleList):
     """A list of tables whose paths are their names. A position or a name picks one."""
@@ -70,12 +72,13 @@ def named_features(
     return tuple(positions), tuple(features) if isinstance(features, Mapping) else None
 
 
-def in_order(names: Sequence[str] | None, indices: Mapping[str, Any], *others: object) -> list[Any]:
-    """Lists with an entry for each feature, from a call's dictionaries by their names."""
+def in_order(names: Sequence[str] | None, given: Given) -> Given:
+    """Lists with an entry for each feature, if the call has dictionaries by their names."""
+    if not isinstance(indices := given[0], dict):
+        return given
     if names is None:
         raise TypeError("indices is a dictionary, but the collection's features have no names")
-    arguments = "indices", "offsets", "lengths", "per_sample_weights", "shared"
-    lists = [_listed(names, *each) for each in zip(arguments, (indices, *others), strict=False)]
+    lists = [_listed(names, *each) for each in zip(ARGUMENTS, given, strict=True)]
     if missing := [name for name in names if indices.get(name) is None]:
         raise ValueError(f"indices lacks the feature {missing[0]!r}")
     return lists

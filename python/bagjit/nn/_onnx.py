@@ -1,15 +1,15 @@
 """A collection as one node of ONNX, if it has a quantized table, for which ONNX has no operator."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from bagjit._plan import UNPOOLED, Form, count_of_bags
 from bagjit._pytorch._captured import in_onnx_export
 from bagjit._pytorch._onnx_node import Node
 from bagjit._pytorch._packed_rows import table_of
-from bagjit.nn._calls import UNPOOLED
+from bagjit.nn._layouts import Given
 from bagjit.nn._members import Member, feature_of, has_bags, takes_last_offset
 from bagjit.nn._packed_lookup import add_packed_table
 from bagjit.nn._plain import are_plain
@@ -25,8 +25,8 @@ def is_one_node(modules: Sequence[Member]) -> bool:
     return all(m.max_norm is None and m.weight.dtype in _FLOAT_FORMATS for m in floats)
 
 
-def held_in_onnx(tables: Sequence[Member], given: Sequence[Any], dtype: torch.dtype) -> Tensor:
-    """`tables` has each feature's, and `given` the indices, offsets, lengths and sample weights."""
+def held_in_onnx(tables: Sequence[Member], given: Given, dtype: torch.dtype) -> Tensor:
+    """`tables` has each feature's."""
     node, width = Node("Lookup"), 0
     for table in tables:
         rows = table_of(table)
@@ -45,12 +45,11 @@ def held_in_onnx(tables: Sequence[Member], given: Sequence[Any], dtype: torch.dt
 
 
 def add_inputs(
-    node: Node, given: Sequence[Any], last_offsets: Sequence[bool], weighted: Sequence[bool]
+    node: Node, given: Given, last_offsets: Sequence[bool], weighted: Sequence[bool]
 ) -> int:
     """Takes a collection's input in the layout that it has. Returns the size of the batch."""
-    indices, offsets, lengths, weights = given
+    indices, offsets, lengths, weights, _ = given
     count, bags = len(weighted), offsets if lengths is None else lengths
-    batch: int
     if isinstance(indices, Tensor) and (
         (offsets is not None and lengths is not None) or indices.ndim != (2 if bags is None else 1)
     ):
@@ -59,27 +58,19 @@ def add_inputs(
         )
     if isinstance(weights, Tensor) and not any(weighted):
         raise ValueError("per_sample_weights: no feature takes them")
+    form = Form.OFFSETS if lengths is None else Form.LENGTHS
     if isinstance(indices, Tensor) and bags is not None:
-        node.add_input("offsets" if lengths is None else "lengths", indices, bags, weights)
-        batch = (bags.shape[0] - int(lengths is None)) // count
-    elif isinstance(indices, Tensor):
+        node.add_input(form, indices, bags, weights)
+        return count_of_bags(indices, bags, form) // count
+    if isinstance(indices, Tensor):
         for at, is_weighted in enumerate(weighted):
             own = weights[:, at] if weights is not None and is_weighted else None
-            node.add_input("each", indices, None, own, at)
-        batch = indices.shape[0]
-    else:
-        for at, own in enumerate(indices):
-            own_bags, own_weights = (None if each is None else each[at] for each in (bags, weights))
-            if own_bags is None:
-                form, batch = "each" if own.ndim == 1 else "last_axis", own.shape[0]
-            else:
-                form = (
-                    "lengths"
-                    if lengths is not None
-                    else "offsets"
-                    if last_offsets[at]
-                    else "starts"
-                )
-                batch = own_bags.shape[0] - int(form == "offsets")
-            node.add_input(form, own, own_bags, own_weights)
-    return batch
+            node.add_input(Form.COLUMNS, indices, None, own, at)
+        return indices.shape[0]
+    for at, own in enumerate(indices):
+        own_bags, own_weights = (None if each is None else each[at] for each in (bags, weights))
+        own_form = form if lengths is not None or last_offsets[at] else Form.STARTS
+        if own_bags is None:
+            own_form = Form.COLUMNS if own.ndim == 1 else Form.FIXED
+        node.add_input(own_form, own, own_bags, own_weights)
+    return count_of_bags(own, own_bags, own_form)

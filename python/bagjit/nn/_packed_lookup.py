@@ -9,14 +9,29 @@ from bagjit import _C
 from bagjit._extension._native import is_watched
 from bagjit._extension._ops import library, ops
 from bagjit._operations._pool import attach, pool
-from bagjit._plan import NO_PADDING, Feature, Form, append
-from bagjit._pytorch._arguments import padding_of, plan_of_table
+from bagjit._plan import (
+    MODES,
+    NO_PADDING,
+    NO_POOLING,
+    UNPOOLED,
+    Feature,
+    Form,
+    Lookups,
+    append,
+    count_of_bags,
+)
+from bagjit._pytorch._arguments import (
+    lookups_of_table,
+    over_values,
+    padding_of,
+    plan_of_table,
+    pooling_in,
+)
 from bagjit._pytorch._captured import in_onnx_export
 from bagjit._pytorch._handback import can_run
 from bagjit._pytorch._onnx_node import Node
 from bagjit._pytorch._packed_rows import PackedRows, as_rows, unguarded
-from bagjit.nn._calls import UNPOOLED, lookups_of_table, over_values, pooling_in
-from bagjit.nn._quantized_layout import FORMATS, is_fp8
+from bagjit.nn._quantized_layout import format_of, is_fp8
 
 
 def padding_in(padding_idx: int | None, weight: Tensor, row_map: Tensor | None) -> int:
@@ -40,11 +55,8 @@ def pool_or_record(*arguments: Any) -> Tensor:
             weight = weight.stored
         if results := _C.pool(plan, (weight, layout, row_map, input, offsets, weights), attach):
             return results[0]
-    if not can_run(arguments[0]):
-        if in_onnx_export():
-            return _in_onnx(*arguments)
-        if torch.jit.is_tracing():
-            return ops.pool_packed.default(*arguments)  # type: ignore[no-any-return]
+    if torch.jit.is_tracing() and not in_onnx_export():
+        return ops.pool_packed.default(*arguments)  # type: ignore[no-any-return]
     return _pool_packed(*arguments)
 
 
@@ -68,6 +80,8 @@ def _pool_packed(
 
     def look_up(indices: Tensor) -> Tensor:
         call = lookups_of_table(feature, indices, offsets, sample_weights, include_last_offset)
+        if not can_run(indices) and in_onnx_export():
+            return _in_onnx(call, unguarded(weight), row_map, layout, dtype)
         return pool(tables, call, dtype)[0]
 
     return over_values(look_up, input) if mode == UNPOOLED else look_up(input)
@@ -77,41 +91,23 @@ def add_packed_table(
     node: Node, weight: Tensor, row_map: Tensor | None, layout: Tensor, code: int
 ) -> None:
     """An exporter cannot read a tensor, so an FP8 table's scale stays in its layout."""
-    format = next(name for name, number in FORMATS.items() if number == code & 255)
+    format = format_of(code)
     node.add(
         table=weight, format=format, row_map=row_map, layout=layout if is_fp8(format) else None
     )
 
 
 def _in_onnx(
-    input: Tensor,
-    offsets: Tensor | None,
-    sample_weights: Tensor | None,
-    weight: Tensor,
-    row_map: Tensor | None,
-    layout: Tensor,
-    code: int,
-    width: int,
-    mode: str,
-    include_last_offset: bool,
-    padding_idx: int | None,
-    dtype: torch.dtype,
+    call: Lookups, weight: Tensor, row_map: Tensor | None, layout: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    node, weight = Node("Lookup"), unguarded(weight)
-    padding = NO_PADDING if mode == UNPOOLED else padding_in(padding_idx, weight, row_map)
-    add_packed_table(node, weight, row_map, layout, code)
-    node.add(width=width, pooling=mode, padding_idx=int(padding))
-    feature = Feature(0, pooling_in(mode))
-    call = lookups_of_table(feature, input, offsets, sample_weights, include_last_offset)
-    if mode == UNPOOLED:
-        form, bags = "each", tuple(input.shape)
-    elif call.bags is None:
-        form, bags = "last_axis", (input.shape[0],)
-    else:
-        form = "offsets" if call.form == Form.OFFSETS else "starts"
-        bags = (call.bags.shape[0] - int(form == "offsets"),)
-    node.add_input(form, call.indices, call.bags, call.sample_weights)
-    return node.output((*bags, width), dtype)
+    indices, bags, weights, form, (feature,) = call
+    node, pools = Node("Lookup"), feature.pooling != NO_POOLING
+    add_packed_table(node, weight, row_map, layout, feature.code)
+    padding = int(feature.padding_idx) if pools else NO_PADDING
+    node.add(width=feature.width, pooling=MODES[feature.pooling], padding_idx=padding)
+    node.add_input(form if pools else Form.COLUMNS, indices, bags, weights)
+    shape = [count_of_bags(indices, bags, form)] if pools else indices.shape
+    return node.output((*shape, feature.width), dtype)
 
 
 # For TorchScript, whose tracer cannot record the lists that `bagjit::pool` takes.

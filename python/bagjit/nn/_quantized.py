@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -13,26 +13,35 @@ from bagjit._ids._maps import Keys, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._ids._translate import NO_CAPTURE, require_eager_or_compiled, translated
 from bagjit._operations._pool import pool
-from bagjit._plan import NO_PADDING, NO_POOLING, Feature
-from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit._plan import NO_PADDING, NO_POOLING, UNPOOLED, Feature, append
+from bagjit._pytorch._arguments import (
+    lookups_of_table,
+    over_values,
+    padding_of,
+    pooling_in,
+    pooling_of,
+)
 from bagjit._pytorch._packed_rows import (
     HoldsPackedRows,
     as_rows,
+    keeping_types,
+    scaled_tables,
     stored_form,
     table_of,
+    tables_holding,
     unguarded,
 )
 from bagjit._pytorch._torch_private import has_hooks
-from bagjit.nn._calls import UNPOOLED, lookups_of_table, over_values, pooling_in
-from bagjit.nn._float_source import evaluated_weight, served_weight
+from bagjit.nn._float_source import evaluated_weight, require_quantizable, served_weight
 from bagjit.nn._packed_lookup import padding_in, pool_or_record
-from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
+from bagjit.nn._plain import copy_hooks, known_forwards
 from bagjit.nn._quantized_layout import (
     FORMATS,
     code_of,
     codes_per_byte,
     is_fp8,
     layout_of,
+    pack_like_pytorch,
     packing_of,
     require_settings,
     saved_settings,
@@ -41,7 +50,6 @@ from bagjit.nn._quantized_layout import (
 )
 from bagjit.nn._scores import dot_of_quantized
 from bagjit.nn._table_names import call_for
-from bagjit.nn._tied_scales import note_table, tables_holding
 
 Self = TypeVar("Self", bound="QuantizedTable")
 
@@ -134,7 +142,7 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
             format: The layout of the rows, such as "int8", "int4" or "fp8_e4m3".
             **options: The constructor's keyword arguments.
         """
-        cls._require_quantizable(module)
+        require_quantizable(module, cls._float_class)
         packing_of(format)
         if (weight := evaluated_weight(module)).is_meta:
             row_bytes = ops.row_bytes(FORMATS[format], weight.shape[1])
@@ -165,22 +173,6 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
                     "table needs for itself: rename it"
                 )
         return quantized
-
-    @classmethod
-    def _require_quantizable(cls, module: torch.nn.Module) -> None:
-        name, kind = type(module).__name__, cls._float_class.__name__
-        if isinstance(module, torch.nn.Embedding) and kind != "Embedding":
-            raise TypeError(f"module is an {name}, which has no bags: use QuantizedEmbedding")
-        # Wrappers have these attributes too.
-        if not hasattr(module, "max_norm") or hasattr(module, "mode") != (kind == "EmbeddingBag"):
-            raise TypeError(f"module is a {name}: must be an {kind} of floats")
-        if isinstance(module, cls._float_class) and has_own_forward(module):
-            settings = ", mode=module.mode" * (kind == "EmbeddingBag")
-            raise ValueError(
-                f"module, a {name}, has its own forward, which a quantized table would not run: "
-                f"quantize torch.nn.{kind}.from_pretrained(module.weight{settings}), and call that "
-                "from your forward"
-            )
 
     @classmethod
     def from_packed(
@@ -260,11 +252,18 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         require_eager_or_compiled(ids)
-        pooling, width = pooling_in(self.mode), self.embedding_dim
-        feature = Feature(0, pooling, width=width, translated=True, code=self._code, layout=1)
+        tables = [table_of(self)]
+        feature = self._packed(Feature(0, pooling_in(self.mode), translated=True), tables)
         call = lookups_of_table(feature, ids, offsets, weights, self.include_last_offset)
         call = translated([self], [self.num_embeddings], call)
-        return pool([table_of(self), self.layout], call, self.output_dtype)[0]
+        return pool(tables, call, self.output_dtype)[0]
+
+    def _packed(self, feature: Feature, tensors: list[Tensor]) -> Feature:
+        """The feature on these rows. Their layout and row map join the call's tensors."""
+        layout, row_map = append(tensors, self.layout), append(tensors, self.row_map)
+        return feature._replace(
+            code=self._code, width=self.embedding_dim, layout=layout, row_map=row_map
+        )
 
     def extra_repr(self) -> str:
         text = f"{self.num_embeddings}, {self.embedding_dim}, {self.format!r}"
@@ -307,7 +306,7 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         super().__setstate__(state)
         if "_code" in state:
             if self._has_scale():
-                note_table(self)
+                scaled_tables[id(self)] = self
             return
         own = vars(self)  # as 0.1.0 or 0.2.0 pickled it, when the layout only described these
         own.pop("_packing", None)
@@ -358,7 +357,7 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
             with torch.inference_mode(self.layout.is_inference()):
                 self.layout.copy_(layout)
         if self._has_scale():
-            note_table(self)
+            scaled_tables[id(self)] = self
 
     def _stored(self) -> Tensor:
         return self._buffers["weight"]  # type: ignore[return-value]
@@ -390,7 +389,7 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
         key, theirs = prefix + "weight", prefix + "_packed_params._packed_weight"
         if theirs in state and _PYTORCH_FORMATS.get(str(state[theirs].dtype)) == self.format:
             del state[prefix + "_packed_params.dtype"]
-            state[key] = _pack_like_pytorch(state.pop(theirs))
+            state[key] = pack_like_pytorch(state.pop(theirs))
             saved = {"mode": "sum"}
         fits = key not in state
         if isinstance(state.get(key), Tensor):
@@ -456,28 +455,3 @@ class QuantizedEmbedding(QuantizedTable):
 
 
 known_forwards.update((QuantizedEmbeddingBag.forward, QuantizedEmbedding.forward))
-
-
-def keeping_types(
-    fn: Callable[[Tensor], Tensor], buffers: Sequence[Tensor | None]
-) -> Callable[[Tensor], Tensor]:
-    """`fn`, except that where it would cast one of `buffers`, it only moves it."""
-
-    def apply(tensor: Tensor) -> Tensor:
-        if not any(tensor is buffer for buffer in buffers):
-            return fn(tensor)
-        sample = fn(tensor.new_empty(0))
-        return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
-
-    return apply
-
-
-def _pack_like_pytorch(quantized: Tensor) -> Tensor:
-    """Their state holds the codes, the scales and the zero points apart."""
-    scales = quantized.q_per_channel_scales().float()
-    tail = torch.stack([scales, -scales * quantized.q_per_channel_zero_points().float()], dim=1)
-    rows, row_bytes = quantized.shape
-    if quantized.dtype == torch.quint4x2:
-        tail, row_bytes = tail.half(), row_bytes // 2
-    codes = quantized.int_repr().flatten()[: rows * row_bytes].view(rows, row_bytes)
-    return torch.cat([codes, tail.view(torch.uint8)], dim=1)

@@ -12,16 +12,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from bagjit._plan import NO_PADDING, NO_POOLING, POOLINGS
-from bagjit.nn._calls import UNPOOLED
+from bagjit._plan import MODES, NO_PADDING
 
 # The values of bagjit::Format.
 FORMATS = {"int8": 4, "int4": 5, "int2": 6, "int8_tbe": 7, "int4_tbe": 8, "int2_tbe": 9}
 FORMATS |= {"fp8_e4m3": 10, "fp8_e5m2": 11, "fp8_tbe": 12}
 _NEWEST = 4
 _PRUNED = 1 << 13
-_MODES = {pooling: mode for mode, pooling in POOLINGS.items()} | {NO_POOLING: UNPOOLED}
+
+
+def format_of(code: int) -> str:
+    return next((name for name in FORMATS if FORMATS[name] == code & 255), f"format {code & 255}")
 
 
 def is_fp8(format: str) -> bool:
@@ -67,7 +70,7 @@ def settings_of(layout: list[int]) -> dict[str, Any]:
         return {}
     padding = (code >> 16) - 1
     return {
-        "mode": _MODES.get(code >> 8 & 15),
+        "mode": dict(enumerate(MODES)).get(code >> 8 & 15),
         "include_last_offset": bool(code >> 12 & 1),
         "padding_idx": None if padding == NO_PADDING else padding,
     }
@@ -119,5 +122,15 @@ def _describe(layout: list[int]) -> str:
     if len(layout) != 3:
         return f"layout {layout}"
     code, width = _rows(layout)
-    format = next((name for name in FORMATS if FORMATS[name] == code), f"format {code}")
-    return f"{format} of width {width}, state version {layout[0]}"
+    return f"{format_of(code)} of width {width}, state version {layout[0]}"
+
+
+def pack_like_pytorch(quantized: Tensor) -> Tensor:
+    """Their state holds the codes, the scales and the zero points apart."""
+    scales = quantized.q_per_channel_scales().float()
+    tail = torch.stack([scales, -scales * quantized.q_per_channel_zero_points().float()], dim=1)
+    rows, row_bytes = quantized.shape
+    if quantized.dtype == torch.quint4x2:
+        tail, row_bytes = tail.half(), row_bytes // 2
+    codes = quantized.int_repr().flatten()[: rows * row_bytes].view(rows, row_bytes)
+    return torch.cat([codes, tail.view(torch.uint8)], dim=1)

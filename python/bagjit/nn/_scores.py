@@ -10,7 +10,7 @@ from bagjit._ids._gradients import saving_rows
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._translate import require_eager_or_compiled, translated
 from bagjit._operations._dot import dot, over_queries
-from bagjit._plan import SUM, Feature, Lookups, Scored, append
+from bagjit._plan import SUM, Feature, Lookups, Scored
 from bagjit._pytorch._arguments import require_tensor
 from bagjit._pytorch._handback import can_run
 from bagjit._pytorch._packed_rows import table_of
@@ -84,12 +84,8 @@ def dot_of_dynamic(
 def dot_of_quantized(
     table: "QuantizedTable", input: Tensor | None, query: Tensor, offsets: Tensor | None
 ) -> Tensor:
-    keys, width = keys_of(table), table.embedding_dim
-    tables = [table_of(table), table.layout]
-    row_map = append(tables, table.row_map)
-    feature = Feature(
-        0, SUM, width=width, translated=bool(keys), code=table._code, layout=1, row_map=row_map
-    )
+    keys, tables = keys_of(table), [table_of(table)]
+    feature = table._packed(Feature(0, SUM, translated=bool(keys)), tables)
 
     def score(indices: Tensor | None, bags: Tensor | None, form: int, queries: Tensor) -> Tensor:
         _require_plain(indices, bags, queries, tables[0])
@@ -102,7 +98,7 @@ def dot_of_quantized(
 
     require_tensor("query", query)
     _require_plain(query)
-    return over_queries(score, width, input, query, offsets, table.include_last_offset)
+    return over_queries(score, feature.width, input, query, offsets, table.include_last_offset)
 
 
 def _rows_in_use(weight: Tensor, keys: object) -> Tensor:
