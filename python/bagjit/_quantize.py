@@ -3,11 +3,10 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from bagjit import _torchrec
@@ -21,10 +20,11 @@ from bagjit._tables import (
     naming,
     place_of,
     shared_format,
+    stored_weight,
     tables_among,
 )
 from bagjit.nn._float_source import served_weight
-from bagjit.nn._members import has_bags
+from bagjit.nn._members import Member, has_bags
 from bagjit.nn._plain import has_own_forward
 from bagjit.nn._quantized import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedTable
 from bagjit.nn._table_names import name_table
@@ -77,7 +77,7 @@ def quantize(
     tables = tables_among(modules_in(model), "quantize")
     formats = formats_of(tables, format)
     owners = _owners(model)
-    replacements: dict[Module, QuantizedTable] = {}
+    replacements: dict[Member, QuantizedTable] = {}
     reports = []
     for tied in _by_weight(tables):
         name = tables[tied[0]][0]
@@ -128,22 +128,16 @@ def _owners(model: Module) -> dict[int, dict[Module, str]]:
     return owners
 
 
-def _stored_weight(table: Module) -> Tensor | None:
-    """None for one that is computed, since reading that may change the table."""
-    own = dict(table.named_parameters(recurse=False)) | dict(table.named_buffers(recurse=False))
-    return None if isinstance(table, QuantizedTable) else own.get("weight")
-
-
-def _by_weight(tables: Mapping[Any, object]) -> list[list[Any]]:
-    groups: dict[object, list[Any]] = {}
+def _by_weight(tables: Iterable[Member]) -> list[list[Member]]:
+    groups: dict[object, list[Member]] = {}
     for table in tables:
-        stored = _stored_weight(table)
+        stored = None if isinstance(table, QuantizedTable) else stored_weight(table)
         groups.setdefault(table if stored is None else place_of(stored), []).append(table)
     return list(groups.values())
 
 
 def _reason_to_leave(
-    tied: list[Any], format: str, owners: Mapping[int, Mapping[Module, str]]
+    tied: list[Member], format: str, owners: Mapping[int, Mapping[Module, str]]
 ) -> str | None:
     first = tied[0]
     if isinstance(first, QuantizedTable):
@@ -151,7 +145,7 @@ def _reason_to_leave(
     if any(map(has_own_forward, tied)):
         return "has its own forward, which a quantized table would not run"
     for table in tied:
-        for module, path in owners.get(id(_stored_weight(table)), {}).items():
+        for module, path in owners.get(id(stored_weight(table)), {}).items():
             if module not in tied:
                 return f"shares its weight with {path or 'the model'}, which needs floats"
     if len({(table.max_norm, table.max_norm and table.norm_type) for table in tied}) > 1:
@@ -159,7 +153,7 @@ def _reason_to_leave(
     return None
 
 
-def _quantized(tied: list[Any], format: str) -> dict[Module, QuantizedTable]:
+def _quantized(tied: list[Member], format: str) -> dict[Member, QuantizedTable]:
     def class_for(table: Module) -> type[QuantizedTable]:
         return QuantizedEmbeddingBag if has_bags(table) else QuantizedEmbedding
 
@@ -173,7 +167,7 @@ def _quantized(tied: list[Any], format: str) -> dict[Module, QuantizedTable]:
     return {table: quantized.train(table.training) for table, quantized in made.items()}
 
 
-def _report(name: str, table: Any, quantized: QuantizedTable) -> TableReport:
+def _report(name: str, table: Module, quantized: QuantizedTable) -> TableReport:
     weight, width = served_weight(table, packs=False), quantized.embedding_dim
     step = max(1, _VALUES_COMPARED_AT_ONCE // max(1, width))
     packing, change, size, largest, lost = quantized._packing(), 0.0, 0.0, 0.0, 0

@@ -4,28 +4,36 @@ import math
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeGuard
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
 
 from bagjit._extension._ops import ops
 from bagjit._pytorch._handback import is_table
 from bagjit.nn._float_source import evaluated_weight
-from bagjit.nn._members import MEMBERS
+from bagjit.nn._members import MEMBERS, Member
 from bagjit.nn._quantized import QuantizedTable
 from bagjit.nn._quantized_layout import FORMATS, codes_per_byte
 
 # One for all tables, one for each by its path or the end of it, or a function of path and table.
 Formats = str | Mapping[str, str | None] | Callable[[str, Module], str | None] | None
+_Module = TypeVar("_Module", bound=Module)
 
 
-def modules_in(model: Module, left_out: Container[Module] = ()) -> dict[Any, list[str]]:
+def unwrapped(model: Module) -> Module:
+    """So that the names are those of the plain model."""
+    model = getattr(model, "_orig_mod", model)  # from torch.compile
+    return unwrapped(model.module) if isinstance(model, DistributedDataParallel) else model
+
+
+def modules_in(model: Module, left_out: Container[Module] = ()) -> dict[Module, list[str]]:
     """Each module, and every path to it. The wrappers of `torch.compile` are no part of a path."""
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}: must be a torch.nn.Module")
-    found: dict[Any, list[str]] = {}
+    found: dict[Module, list[str]] = {}
 
     def visit(module: Module | None, path: str) -> None:
         if (module := getattr(module, "_orig_mod", module)) is not None and module not in left_out:
@@ -41,7 +49,7 @@ def is_shard(module: Module) -> bool:
     return type(module).__module__ == "bagjit.distributed._table"  # which is slow to import
 
 
-def tables_among(modules: Mapping[Any, list[str]], action: str) -> dict[Any, list[str]]:
+def tables_among(modules: Mapping[Module, list[str]], action: str) -> dict[Member, list[str]]:
     for module, (path, *_) in modules.items():
         if is_shard(module):
             raise ValueError(
@@ -52,7 +60,7 @@ def tables_among(modules: Mapping[Any, list[str]], action: str) -> dict[Any, lis
     return {module: paths for module, paths in modules.items() if isinstance(module, MEMBERS)}
 
 
-def named_by(key: str, modules: Mapping[Any, list[str]], argument: str) -> list[Any]:
+def named_by(key: str, modules: Mapping[_Module, list[str]], argument: str) -> list[_Module]:
     """The module with this path, or with this end of one. A loaded table may be several."""
     matches = [module for module, paths in modules.items() if key in paths] or [
         module for module, paths in modules.items() if any(p.endswith(f".{key}") for p in paths)
@@ -63,10 +71,10 @@ def named_by(key: str, modules: Mapping[Any, list[str]], argument: str) -> list[
     return matches
 
 
-def formats_of(tables: Mapping[Any, list[str]], formats: Formats) -> dict[Any, str | None]:
+def formats_of(tables: Mapping[Member, list[str]], formats: Formats) -> dict[Member, str | None]:
     """None leaves a table as it is. A format that a mapping names is never dropped."""
     if isinstance(formats, Mapping):
-        chosen: dict[Any, str | None] = {}
+        chosen: dict[Member, str | None] = {}
         for key, format in formats.items():
             for table in named_by(key, tables, "format"):
                 if chosen.setdefault(table, format) != format:
@@ -92,7 +100,7 @@ def _packs(format: str | None, table: Module) -> TypeGuard[str]:
     return format in FORMATS and not isinstance(table, QuantizedTable)
 
 
-def _shrinks(table: Any, format: str | None) -> bool:
+def _shrinks(table: Module, format: str | None) -> bool:
     """False only for rows that packing would make no smaller, since each gets a scale and bias."""
     if not _packs(format, table):
         return True
@@ -104,6 +112,11 @@ def _shrinks(table: Any, format: str | None) -> bool:
 def _can_pack(table: Module, format: str) -> bool:
     weight = evaluated_weight(table)
     return is_table(weight, ValueError) and weight.shape[1] % codes_per_byte(format) == 0
+
+
+def stored_weight(table: Module) -> Tensor | None:
+    """None for one that is computed, since reading that may change the table."""
+    return table._parameters.get("weight", table._buffers.get("weight"))
 
 
 def place_of(weight: Tensor) -> object:

@@ -18,7 +18,7 @@ import bagjit
 from bagjit import serving
 from bagjit.nn import DynamicEmbeddingBag, EmbeddingBag, EmbeddingBagCollection
 from bagjit.nn._by_feature import Inputs
-from bagjit.serving._contents import Choices, Selection, contents_of
+from bagjit.serving._contents import Selection, contents_of
 from bagjit.serving._position_weights import weights_by_position
 from bagjit.serving._save import write
 
@@ -186,7 +186,7 @@ def test_a_trace_refuses_a_bag_that_is_longer_than_its_position_weights():
 def test_a_streamed_table_has_the_bytes_of_a_whole_one():
     model = EmbeddingBag(50, 8)
     serving.save("whole", model, "int8")
-    (table,), features = contents_of(Selection(model, ()), Choices("int8", (), ()), {})
+    (table,), features = contents_of(Selection(model, "int8", (), ()))
 
     def save(read_rows):
         streamed = table._replace(weight=table.weight.to("meta"), read_rows=read_rows)

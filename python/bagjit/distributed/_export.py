@@ -1,6 +1,7 @@
 """Lets the first rank write a model file, while the others send it the rows that it asks for."""
 
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +19,17 @@ _ROWS, _IDS, _DONE = range(3)
 class ShardedExport:
     """Every rank makes one and calls `run`. Only the writer calls the rest."""
 
-    def __init__(self, shards: Mapping[TableShard, str]) -> None:
+    def __init__(self, found: Mapping[nn.Module, str]) -> None:
+        shards = cast(Mapping[TableShard, str], found)
         self._shards = list(shards)
         self._exchange = exchange = _exchange_of(shards)
         described = [(path, shard._layout, shard.weight.dtype) for shard, path in shards.items()]
         if rank := exchange.first_to_differ(repr(described)):
             raise ValueError(f"ranks 0 and {rank} would save different sharded tables")
+
+    @property
+    def whole_tables(self) -> dict[nn.Module, nn.Module]:
+        return {shard: _whole_table_like(shard) for shard in self._shards}
 
     def run(self, write: Callable[[], tuple[int, int]]) -> tuple[int, int]:
         """Returns on every rank what `write` does on the first, or raises its error there."""
@@ -43,15 +49,17 @@ class ShardedExport:
         version, rows = self._exchange.gather_text("{} {}".format(*result or (0, 0)))[0].split()
         return int(version), int(rows)
 
-    def rows(self, shard: TableShard, first: int, count: int) -> Tensor:
+    def rows(self, shard: nn.Module, first: int, count: int) -> Tensor:
         return self._ask(_ROWS, shard, first, count)
 
-    def ids(self, shard: TableShard) -> Tensor | None:
+    def ids(self, shard: nn.Module) -> Tensor | None:
         return self._ask(_IDS, shard, 0, 0) if isinstance(keys_of(shard), IdMap) else None
 
-    def _ask(self, what: int, shard: TableShard, first: int, count: int) -> Tensor:
+    def _ask(self, what: int, shard: nn.Module, first: int, count: int) -> Tensor:
         try:
-            request = self._agree_on(what, self._shards.index(shard), first, count)
+            request = self._agree_on(
+                what, self._shards.index(cast(TableShard, shard)), first, count
+            )
             return torch.cat(self._answer(*request))
         except RuntimeError as error:
             raise _LostRankError(error) from None
@@ -114,7 +122,7 @@ def _served_rows(shard: TableShard, first: int, end: int) -> Tensor:
     return served_weight(capped, packs=False)
 
 
-def whole_table_like(shard: TableShard) -> nn.Module:
+def _whole_table_like(shard: TableShard) -> nn.Module:
     """On the meta device, with the settings of the table that was sharded."""
     weight = shard.weight.new_empty(shard.num_embeddings, shard.weight.shape[1], device="meta")
     table: nn.Module

@@ -1,6 +1,6 @@
 """The rows that a float table serves, for quantizing or saving them."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,17 +39,17 @@ def evaluated_weight(module: Module) -> Tensor:
     return table_of(twin).detach()
 
 
-def served_weight(module: Any, packs: bool) -> Tensor:
+def served_weight(module: Module, packs: bool) -> Tensor:
     """What a call in eval mode would read. It is a copy only where the stored weight is not."""
     require_no_strays(module)
     weight = evaluated_weight(module)
     if weight.is_meta:
         raise ValueError("the table is on the meta device, and has no values")
     weight = weight.cpu()
-    if getattr(module, "max_norm", None) is not None:
+    if (max_norm := getattr(module, "max_norm", None)) is not None:
         weight = weight.clone()
         every_row = torch.arange(len(weight), device="cpu")
-        renorm(weight, every_row, None, Form.FIXED, module.max_norm, module.norm_type)
+        renorm(weight, every_row, None, Form.FIXED, max_norm, cast(float, module.norm_type))
     return weight.float() if packs and weight.dtype == torch.float64 else weight
 
 

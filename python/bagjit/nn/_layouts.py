@@ -64,7 +64,7 @@ def flattened(given: Given, poolings: Sequence[int], last_offsets: Sequence[bool
 
 def without_bad_indices(flat: Flat, rows: Sequence[int], skipped: Tensor | None) -> Flat:
     """`rows` has an entry for each feature. Adds the number that it leaves out to `skipped`."""
-    indices, offsets, lengths, weights, choices = flat
+    indices, offsets, _, weights, choices = flat
     bags = bags_of(flat, len(rows))
     require_integers(indices, bags)
     if weights is not None:

@@ -1,7 +1,7 @@
 """A model's tables and features, as csrc/owned/model_files.cpp takes them."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
 from bagjit._plan import NO_POOLING, SUM, UNPACKED
-from bagjit._pytorch._arguments import padding_of, pooling_of
+from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._handback import FLOATS
 from bagjit._tables import (
     Formats,
@@ -19,17 +19,21 @@ from bagjit._tables import (
     naming,
     place_of,
     shared_format,
+    stored_weight,
     tables_among,
+    unwrapped,
 )
 from bagjit.nn._float_source import evaluated_weight, served_weight
-from bagjit.nn._members import takes_last_offset
+from bagjit.nn._members import Member, feature_of, takes_last_offset
 from bagjit.nn._quantized import QuantizedTable
 from bagjit.nn._quantized_layout import FORMATS
-from bagjit.serving._features import Found, features_of, unwrapped
+from bagjit.serving._features import Found, features_of
 from bagjit.serving._loaded import LoadedModel
 from bagjit.serving._refusals import require_servable
-from bagjit.serving._sources import Source
 from bagjit.serving._torchrec_wrappers import mapped_rows, wrappers_among
+
+if TYPE_CHECKING:
+    from bagjit.distributed._export import ShardedExport
 
 # The values of bagjit::Format.
 _CODES = {"fp32": 0, "bf16": 1, "fp16": 2} | FORMATS
@@ -61,30 +65,28 @@ class Feature(NamedTuple):
     sequence: bool = False
 
 
-class Choices(NamedTuple):
-    """What the user says of a save."""
-
-    format: Formats
-    leave_out: tuple[str, ...]
-    sequences: tuple[str, ...]
-
-
 class Selection:
     """The modules of a model that a file is to stand for, with their paths."""
 
-    def __init__(self, model: Module, leave_out: Iterable[str]) -> None:
-        self.model = unwrapped(model)
+    def __init__(
+        self, model: Module, format: Formats, leave_out: Iterable[str], sequences: Iterable[str]
+    ) -> None:
+        for argument, names in ("leave_out", leave_out), ("sequences", sequences):
+            if isinstance(names, str):
+                raise TypeError(f"{argument} is one name: must be a list of them")
+        self.model, self.format = unwrapped(model), format
+        self.leave_out, self.sequences = tuple(leave_out), tuple(sequences)
         paths = _paths_in(self.model, ())
-        self.left_out = {each for key in leave_out for each in named_by(key, paths, "leave_out")}
+        self.left_out = {m for key in self.leave_out for m in named_by(key, paths, "leave_out")}
         self.modules = _paths_in(self.model, self.left_out) if self.left_out else paths
 
 
 def contents_of(
-    selection: Selection, choices: Choices, wholes: Mapping[Module, tuple[Module, Source]]
-) -> tuple[tuple[Table, ...], tuple[Feature, ...]]:
-    """`wholes` has for each shard a whole table on the meta device, and the way to its rows."""
+    selection: Selection, export: "ShardedExport | None" = None
+) -> tuple[list[Table], list[Feature]]:
     wrappers = wrappers_among(selection.modules)
-    standing = {shard: whole for shard, (whole, _) in wholes.items()}
+    standing = {} if export is None else export.whole_tables
+    shards = {whole: shard for shard, whole in standing.items()}
     modules = {standing.get(each, each): paths for each, paths in selection.modules.items()}
     paths = tables_among(modules, "save")
     for module, (path, *_) in modules.items():
@@ -92,26 +94,28 @@ def contents_of(
             require_servable(module, path)
     if not paths:
         raise ValueError("the model has no Embedding or EmbeddingBag to save")
-    formats = formats_of(paths, choices.format)
-    groups: dict[object, list[Any]] = {}
+    formats = formats_of(paths, selection.format)
+    groups: dict[object, list[Member]] = {}
     for module in paths:
         groups.setdefault((_identity(module), wrappers.maps.get(module)), []).append(module)
 
     tables = []
     positions: dict[Module, int] = {}
-    sources = dict(wholes.values())
     for position, (first, *others) in enumerate(groups.values()):
         positions |= dict.fromkeys([first, *others], position)
         name = paths[first][0]
         format = shared_format({paths[each][0]: formats[each] for each in (first, *others)})
         with naming(name):
-            tables.append(_table(name, first, format, sources.get(first)))
+            table = _table(name, first, format, first in shards)
+            if export is not None and first in shards:
+                table = _streamed(table, export, shards[first])
             if first in wrappers.maps:
-                source = mapped_rows(wrappers.maps[first], tables[-1].weight)
-                tables[-1] = tables[-1]._replace(**source._asdict())
+                read_rows, ids = mapped_rows(wrappers.maps[first], table.weight)
+                table = table._replace(read_rows=read_rows, ids=ids, default_row=True)
+        tables.append(table)
 
     features = []
-    for found in features_of(selection.model, selection.left_out, wrappers, choices.sequences):
+    for found in features_of(selection.model, selection.left_out, wrappers, selection.sequences):
         if (module := standing.get(found.table, found.table)) not in positions:
             raise ValueError(
                 f"feature {found.full_name} reads a {type(module).__name__}, which is no table "
@@ -119,10 +123,10 @@ def contents_of(
             )
         position = positions[module]
         features.append(_feature(found._replace(table=module), position, tables[position]))
-    return tuple(tables), tuple(features)
+    return tables, features
 
 
-def _paths_in(model: Module, left_out: Container[Module]) -> dict[Any, list[str]]:
+def _paths_in(model: Module, left_out: Container[Module]) -> dict[Module, list[str]]:
     paths = modules_in(model, left_out)
     if isinstance(model, LoadedModel):
         names = zip(model.tables, model.table_names, strict=True)
@@ -130,25 +134,21 @@ def _paths_in(model: Module, left_out: Container[Module]) -> dict[Any, list[str]
     return paths
 
 
-def _identity(module: Any) -> object:
+def _identity(module: Member) -> object:
     """Equal for modules that serve the same rows by the same keys."""
-    stored = dict(module.named_parameters(recurse=False)) | dict(
-        module.named_buffers(recurse=False)
-    )
-    if "weight" not in stored:  # it is computed
+    if (weight := stored_weight(module)) is None:
         return module
-    keys = keys_of(module)
-    place, row_map = place_of(stored["weight"]), stored.get("row_map")
+    keys, place, row_map = keys_of(module), place_of(weight), module._buffers.get("row_map")
     packing = module._packing() if isinstance(module, QuantizedTable) else UNPACKED
     settings = map(vars(module).get, ("embedding_dim", "max_norm", "norm_type"))
     return place, id(row_map), packing, Hashing if isinstance(keys, Hashing) else keys, *settings
 
 
-def _table(name: str, module: Any, format: str | None, source: Source | None) -> Table:
+def _table(name: str, module: Member, format: str | None, is_sharded: bool) -> Table:
     if format is not None and format not in _CODES:
         raise ValueError(f"format = {format!r}: must be one of {', '.join(_CODES)}")
     packs, packing, row_map = format in FORMATS, UNPACKED, None
-    weight = served_weight(module, packs) if source is None else evaluated_weight(module)
+    weight = evaluated_weight(module) if is_sharded else served_weight(module, packs)
     if isinstance(module, QuantizedTable):
         if format not in (None, module.format):
             raise ValueError(f"it is quantized to {module.format}, so cannot be saved as {format}")
@@ -156,9 +156,9 @@ def _table(name: str, module: Any, format: str | None, source: Source | None) ->
     elif weight.dtype not in FLOATS:
         raise ValueError(f"its weight has type {weight.dtype}: must be a float type")
     keys = keys_of(module)
-    table = Table(
+    return Table(
         name.encode(),
-        weight,
+        weight.float() if packs and weight.dtype == torch.float64 else weight,
         packing,
         module.embedding_dim,
         row_map,
@@ -167,20 +167,18 @@ def _table(name: str, module: Any, format: str | None, source: Source | None) ->
         None if format is None else _CODES[format],
         default_row=isinstance(keys, IdMap) and keys._has_default_row,
     )
-    if source is None:
-        return table
-    dtype = torch.float32 if packs and weight.dtype == torch.float64 else weight.dtype
-    return table._replace(
-        weight=weight.to(dtype),
-        id_map=None,
-        ids=source.ids,
-        read_rows=lambda first, count: source.read_rows(first, count).to(dtype),
-    )
+
+
+def _streamed(table: Table, export: "ShardedExport", shard: Module) -> Table:
+    def read_rows(first: int, count: int) -> Tensor:
+        return export.rows(shard, first, count).to(table.weight.dtype)
+
+    return table._replace(id_map=None, ids=export.ids(shard), read_rows=read_rows)
 
 
 def _feature(found: Found, position: int, table: Table) -> Feature:
-    module = found.table
-    pooling = pooling_of(module.mode) if found.pools else NO_POOLING
+    module = cast(Member, found.table)
+    pooling = feature_of(0, module).pooling if found.pools else NO_POOLING
     padding = module.padding_idx
     if padding is not None:
         is_raw = keys_of(module) is not None
@@ -191,8 +189,8 @@ def _feature(found: Found, position: int, table: Table) -> Feature:
         position,
         pooling,
         padding,
-        pooling in (SUM, NO_POOLING) and bool(found.is_weighted),
+        pooling in (SUM, NO_POOLING) and found.is_weighted,
         takes_last_offset(module),
         found.position_weights,
-        bool(found.sequence),
+        found.sequence,
     )

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
 from bagjit import _torchrec
+from bagjit._tables import unwrapped
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import MEMBERS, has_bags
 from bagjit.serving._loaded import LoadedModel
@@ -18,42 +18,37 @@ from bagjit.serving._torchrec_wrappers import Wrappers
 class Found(NamedTuple):
     name: str
     full_name: str  # in case the name is taken
-    table: Any
+    table: Module
     pools: bool
-    # None takes a request's sample weights, unless a collection beside it says that it does.
-    is_weighted: bool | None = True
+    is_weighted: bool = True
     position_weights: Tensor | None = None
-    # None is for TorchRec's, which are sequences wherever they would otherwise be summed.
-    sequence: bool | None = False
-    wants_weights: bool = False
+    sequence: bool = False
+    # As TorchRec's do: it takes a request's sample weights unless another collection is weighted,
+    # and is a sequence wherever it would otherwise be summed.
+    adapts: bool = False
 
 
 def features_of(
     model: Module, left_out: Container[Module], wrappers: Wrappers, sequences: Sequence[str]
 ) -> list[Found]:
-    """With distinct names, and no None left in them."""
+    """With distinct names."""
     found = [
         each for each in _found_in(model, "", left_out, wrappers) if each.table not in left_out
     ]
     uses = Counter(each.name for each in found)
     found = [each._replace(name=each.full_name) if uses[each.name] > 1 else each for each in found]
     _require_unpooled(sequences, {each.name: each for each in found})
-    has_weights = any(each.wants_weights for each in found)
+    has_weights = any(each.adapts and each.is_weighted for each in found)
     has_others = any(each.pools for each in found) or bool(sequences)
     return [
         each._replace(
-            is_weighted=not has_weights if each.is_weighted is None else each.is_weighted,
-            sequence=each.name in sequences
-            or (has_others if each.sequence is None else each.sequence),
+            is_weighted=each.is_weighted or (each.adapts and not has_weights),
+            sequence=each.sequence
+            or each.name in sequences
+            or (each.adapts and has_others and not each.pools),
         )
         for each in found
     ]
-
-
-def unwrapped(model: Any) -> Any:
-    """So that the names are those of the plain model."""
-    model = getattr(model, "_orig_mod", model)  # from torch.compile
-    return unwrapped(model.module) if isinstance(model, DistributedDataParallel) else model
 
 
 def _require_unpooled(sequences: Sequence[str], features: Mapping[str, Found]) -> None:
@@ -67,7 +62,7 @@ def _require_unpooled(sequences: Sequence[str], features: Mapping[str, Found]) -
 
 
 def _found_in(
-    module: Any, path: str, left_out: Container[Module], wrappers: Wrappers
+    module: Module, path: str, left_out: Container[Module], wrappers: Wrappers
 ) -> Iterator[Found]:
     module = getattr(module, "_orig_mod", module)
     prefix = f"{path}." if path else ""
@@ -107,12 +102,9 @@ def _of_torchrec(collection: Any, prefix: str, wrappers: Wrappers) -> Iterator[F
         table = unwrapped(tables[config.name])
         for key in config.feature_names:
             name = key if uses[key] == 1 else f"{key}@{config.name}"  # as TorchRec has it
-            found = Found(
-                name, prefix + name, table, pools, None, sequence=False if pools else None
-            )
             if (collection, key) in wrappers.position_weights:
                 weights = wrappers.position_weights[collection, key]
-                found = found._replace(is_weighted=False, position_weights=weights)
-            elif pools and collection.is_weighted():
-                found = found._replace(is_weighted=True, wants_weights=True)
-            yield found
+                yield Found(name, prefix + name, table, pools, False, weights)
+            else:
+                is_weighted = pools and collection.is_weighted()
+                yield Found(name, prefix + name, table, pools, is_weighted, adapts=True)

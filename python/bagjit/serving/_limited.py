@@ -12,12 +12,12 @@ from torch import Tensor
 
 from bagjit import _C
 from bagjit._operations._dot import over_queries
-from bagjit._plan import Form
 from bagjit.nn._collection import Arrays
-from bagjit.nn._names import in_order
+from bagjit.nn._layouts import Given, bounds_of
+from bagjit.nn._members import promoted
 from bagjit.nn._shared import Shared
 from bagjit.serving._limited_inputs import Interface, floats_as, integers
-from bagjit.serving._loaded import FeatureInfo
+from bagjit.serving._loaded import FeatureInfo, as_served
 
 # In the order of C++'s Format.
 FLOATS = {
@@ -60,14 +60,15 @@ class LimitedModel(torch.nn.Module):
         try:
             header = _description(path)
             features: list[dict[str, Any]] = header["features"]
-            tables = [header["tables"][feature["table"]] for feature in features]
             dtypes = [FLOATS.get(table["format"], torch.float32) for table in header["tables"]]
-            self._described = _described(features, tables)
+            self._described = as_served(
+                _described(f, header["tables"][f["table"]]) for f in features
+            )
         except (LookupError, OSError, TypeError, ValueError):
             _C.open_limited_model(path, memory_limit, 0, None)  # which names the fault
             raise
         self.feature_names = tuple(each.name for each in self._described)
-        self.output_dtype = output_dtype or _promoted(dtypes or [torch.float32])
+        self.output_dtype = output_dtype or promoted(dtypes or [torch.float32])
         self._sequence_dtypes = {
             f: output_dtype or dtypes[features[f]["table"]]
             for f, each in enumerate(self._described)
@@ -143,7 +144,7 @@ class LimitedModel(torch.nn.Module):
             [B, the pooled features' widths]. A model with sequences returns that and a dictionary,
             which has a row for each index of each sequence.
         """
-        return _outside_graphs(self._run)(indices, offsets, lengths, per_sample_weights, shared)
+        return _outside_graphs(self._run)((indices, offsets, lengths, per_sample_weights, shared))
 
     def prefetch(
         self,
@@ -161,7 +162,7 @@ class LimitedModel(torch.nn.Module):
             lengths: As in that call.
             shared: As in that call.
         """
-        request = self._interface.request(*self._listed(indices, offsets, lengths, None, shared))
+        request = self._interface.request((indices, offsets, lengths, None, shared))
         _C.run_limited_model(self._handle, request.inputs, None)
 
     def dot(
@@ -197,13 +198,8 @@ class LimitedModel(torch.nn.Module):
     def __getstate__(self) -> NoReturn:
         raise TypeError("a model with a memory_limit cannot be copied or pickled: load it again")
 
-    def _listed(self, indices: _Indices, *others: object) -> Sequence[Any]:
-        if isinstance(indices, dict):
-            return in_order(self.feature_names, indices, *others)
-        return indices, *others
-
-    def _run(self, indices: _Indices, *others: object) -> _Output:
-        inputs, samples, shapes = self._interface.request(*self._listed(indices, *others))
+    def _run(self, given: Given) -> _Output:
+        inputs, samples, shapes = self._interface.request(given)
         sizes = [(samples, sum(each.width for each in self._described if not each.sequence))]
         sizes += [(shape.numel(), self._described[f].width) for f, shape in shapes.items()]
         outputs = tuple(torch.empty(size, dtype=self._dtype, device="cpu") for size in sizes)
@@ -225,11 +221,8 @@ class LimitedModel(torch.nn.Module):
             scores = own.new_empty(shape)
         else:
             shape, scores = indices.shape, own.new_empty(1, indices.numel())
-            if bags is None:
-                bags = torch.arange(len(queries) + 1, device="cpu") * indices.shape[1]
-            elif form == Form.STARTS:
-                bags = torch.nn.functional.pad(integers(bags), (0, 1), value=indices.numel())
-            indices, bags = integers(indices).reshape(-1), integers(bags)
+            bags = bounds_of(integers(indices), bags if bags is None else integers(bags), form)
+            indices = integers(indices).reshape(-1)
         _C.score_limited_model(self._handle, f, indices, bags, own, scores)
         return scores.view(shape).to(queries.dtype)
 
@@ -249,20 +242,7 @@ def _description(path: bytes) -> dict[str, Any]:
     return description
 
 
-def _described(features: list[dict[str, Any]], tables: list[dict[str, Any]]) -> list[FeatureInfo]:
-    described, columns, sequences = [], 0, 0
-    for feature, table in zip(features, tables, strict=True):
-        sequence = bool(feature.get("sequence"))
-        pooling = "sum" if feature["pooling"] == "none" and not sequence else feature["pooling"]
-        keys = "rows" if table["keys"] == "row_map" else table["keys"]
-        first = sequences if sequence else columns
-        sequences += sequence
-        columns += 0 if sequence else table["width"]
-        weighted = feature["weighted"] and pooling == "sum"
-        fields: Any = pooling, keys, 0, first, table["width"], weighted, sequence
-        described.append(FeatureInfo(feature["name"], table["name"], *fields))
-    return described
-
-
-def _promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, dtypes)
+def _described(feature: dict[str, Any], table: dict[str, Any]) -> FeatureInfo:
+    keys = "rows" if table["keys"] == "row_map" else table["keys"]
+    fields = keys, 0, 0, table["width"], feature["weighted"], bool(feature.get("sequence"))
+    return FeatureInfo._make((feature["name"], table["name"], feature["pooling"], *fields))

@@ -11,24 +11,19 @@ from torch import Tensor
 from bagjit import _C, nn
 from bagjit._extension._ops import ops
 from bagjit._ids._maps import Hashing, IdMap
-from bagjit._plan import NO_POOLING, POOLINGS, SUM
+from bagjit._plan import MODES, NO_POOLING, SUM
+from bagjit.nn._members import Member
 from bagjit.nn._quantized_layout import FORMATS
 from bagjit.serving._limited import FLOATS, LimitedModel
-from bagjit.serving._loaded import FeatureInfo, Features, LoadedModel
-
-_MODES = {pooling: mode for mode, pooling in POOLINGS.items()}
+from bagjit.serving._loaded import FeatureInfo, Features, LoadedModel, as_served
 
 
 class AlreadyApplied(ValueError):
     """The model has taken this delta before."""
 
-    __module__ = "bagjit.serving"
-
 
 class TooEarly(ValueError):
     """The model has never had the version that this delta starts from."""
-
-    __module__ = "bagjit.serving"
 
 
 class _Feature(NamedTuple):
@@ -128,7 +123,7 @@ def load(
     model = LoadedModel(modules, [positions[use] for use in uses], output_dtype=output_dtype)
     model.version, model.attachments = version, attachments
     model.features = Features(model.features)
-    model.features.described = _described(features, tables)
+    model.features.described = as_served(_described(each, tables[each.table]) for each in features)
     model.feature_names = tuple(feature.name for feature in features)
     model._sequences = tuple(f for f, each in enumerate(features) if each.sequence)
     model._unweighted = tuple(
@@ -145,20 +140,11 @@ def load(
     return model.requires_grad_(False).eval()
 
 
-def _described(features: list[_Feature], tables: list[_Table]) -> tuple[FeatureInfo, ...]:
-    described, columns, sequences = [], 0, 0
-    for feature in features:
-        table = tables[feature.table]
-        pooling: Any = "none" if feature.sequence else _MODES.get(feature.pooling, "sum")
-        keys: Any = {IdMap: "ids", Hashing: "hashed", type(None): "rows"}[type(table.keys)]
-        rows = len(table.weight if table.row_map is None else table.row_map)
-        first = sequences if feature.sequence else columns
-        sequences += feature.sequence
-        columns += 0 if feature.sequence else table.width
-        weighted = feature.weighted and pooling == "sum"
-        fields = pooling, keys, rows, first, table.width, weighted, feature.sequence
-        described.append(FeatureInfo(feature.name, table.name, *fields))
-    return tuple(described)
+def _described(feature: _Feature, table: _Table) -> FeatureInfo:
+    keys = {IdMap: "ids", Hashing: "hashed", type(None): "rows"}[type(table.keys)]
+    rows = len(table.weight if table.row_map is None else table.row_map)
+    fields = MODES[feature.pooling], keys, rows, 0, table.width, feature.weighted, feature.sequence
+    return FeatureInfo._make((feature.name, table.name, *fields))
 
 
 def _view(owner: object, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -197,11 +183,11 @@ def _table(
     return _Table(name, format, width, scale, weight, row_map, keys)
 
 
-def _module(table: _Table, use: _Use) -> Any:
+def _module(table: _Table, use: _Use) -> Member:
     options: dict[str, Any] = {"padding_idx": use.padding}
     is_bag = use.pooling != NO_POOLING
     if is_bag:
-        options |= {"mode": _MODES[use.pooling], "include_last_offset": use.include_last_offset}
+        options |= {"mode": MODES[use.pooling], "include_last_offset": use.include_last_offset}
     if table.format in FORMATS:
         options |= {"scale": table.scale, "row_map": table.row_map, "_id_map": table.keys}
         packed = nn.QuantizedEmbeddingBag if is_bag else nn.QuantizedEmbedding

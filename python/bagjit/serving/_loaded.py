@@ -1,6 +1,6 @@
 """The module that an opened model file is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -32,6 +32,18 @@ class FeatureInfo(NamedTuple):
     sequence: bool
 
 
+def as_served(stored: Iterable[FeatureInfo]) -> tuple[FeatureInfo, ...]:
+    """Gives a file's features their places. One that is unpooled, and no sequence, sums."""
+    served, columns, sequences = [], 0, 0
+    for own in stored:
+        pooling = "sum" if own.pooling == "none" and not own.sequence else own.pooling
+        first, weighted = sequences if own.sequence else columns, own.weighted and pooling == "sum"
+        served.append(own._replace(pooling=pooling, first=first, weighted=weighted))
+        sequences += own.sequence
+        columns += 0 if own.sequence else own.width
+    return tuple(served)
+
+
 class Features(tuple[int, ...]):
     """Each feature's position in `tables`, as in any collection. A call describes them."""
 
@@ -51,8 +63,6 @@ class LoadedModel(EmbeddingBagCollection):
         feature_names: The keys of a call's dictionaries.
         table_names: Those of `tables`, which lists a table again for each other pooling.
     """
-
-    __module__ = "bagjit.serving"
 
     version: int
     attachments: Mapping[str, bytes] = {}  # for one that 0.2.0 pickled
@@ -89,15 +99,15 @@ class LoadedModel(EmbeddingBagCollection):
             [B, the pooled features' widths]. A model with sequences returns that and a dictionary,
             which has a row for each index of each sequence.
         """
-        given: tuple[Any, ...] = indices, offsets, lengths, per_sample_weights, shared
-        if isinstance(indices, dict):
-            given = tuple(in_order(self.feature_names, *given))
+        given = in_order(
+            self.feature_names, (indices, offsets, lengths, per_sample_weights, shared)
+        )
         is_unweighted = self._unweighted and per_sample_weights is not None
         if not (self._sequences or self._position_weights or is_unweighted):
             return super().forward(
                 given[0], given[1], given[3], lengths=given[2], skipped=skipped, shared=given[4]
             )
-        inputs = by_feature(self.feature_names, *given)
+        inputs = by_feature(self.feature_names, given)
         chosen = [f for f in range(len(self.features)) if f not in self._sequences]
         pooled = self._pooled(inputs, chosen, skipped)
         if not self._sequences:
@@ -139,9 +149,7 @@ class LoadedModel(EmbeddingBagCollection):
     def _pooled(self, inputs: Inputs, chosen: list[int], skipped: Tensor | None) -> Tensor:
         if not chosen:
             return torch.empty(0, 0, dtype=self.output_dtype, device="cpu")
-        indices, offsets, lengths, _, shared = (
-            None if arrays is None else [arrays[f] for f in chosen] for arrays in inputs
-        )
+        indices, offsets, lengths, _, shared = inputs.of(chosen)
         weights = [self._named(self._weights, inputs, f) for f in chosen]
         some: Any = self
         if len(chosen) != len(self.features):

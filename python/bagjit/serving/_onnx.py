@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,8 +35,7 @@ class OnnxTables(torch.nn.Module):
         self._described = model.features()
         if any(feature.sequence for feature in self._described):
             raise ValueError(f"{self.path} has a sequence, which needs an output of its own")
-        members = list(model._members)
-        tables = [members[position] for position in model.features]
+        tables = model._by_feature()
         self._poolings = [feature_of(0, table).pooling for table in tables]
         self._last_offsets = [takes_last_offset(table) for table in tables]
         self._pool = model.forward  # not the module, whose tables an export would then take
@@ -61,11 +59,9 @@ class OnnxTables(torch.nn.Module):
             pooled = self._pool(indices, offsets, per_sample_weights, lengths=lengths)
             assert isinstance(pooled, Tensor)
             return pooled
-        given: Sequence[Any] = indices, offsets, lengths, per_sample_weights
-        if isinstance(indices, dict):
-            given = in_order(tuple(feature.name for feature in self._described), *given)
-        # Only for its checks.
-        flattened(given[0], given[1], given[2], given[3], self._poolings, self._last_offsets)
+        names = [feature.name for feature in self._described]
+        given = in_order(names, (indices, offsets, lengths, per_sample_weights, None))
+        flattened(given, self._poolings, self._last_offsets)  # only for its checks
         weighted = [feature.weighted for feature in self._described]
         if isinstance(weights := given[3], list | tuple) and any(w is not None for w in weights):
             # Once a request has weights, each feature that can take them needs them.
@@ -74,10 +70,10 @@ class OnnxTables(torch.nn.Module):
                 for own, takes in zip(weights, weighted, strict=True)
             ]
         widths = [feature.width for feature in self._described]
-        names = "\n".join(feature.name for feature in self._described)
+        listed = "\n".join(names)
         limit = self.memory_limit or 0
-        node = Node("ModelLookup", path=self.path, names=names, width=widths, memory_limit=limit)
-        batch = add_inputs(node, (*given[:3], weights), self._last_offsets, weighted)
+        node = Node("ModelLookup", path=self.path, names=listed, width=widths, memory_limit=limit)
+        batch = add_inputs(node, (*given[:3], weights, None), self._last_offsets, weighted)
         return node.output((batch, sum(widths)), torch.float32)
 
     def extra_repr(self) -> str:

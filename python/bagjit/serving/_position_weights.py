@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as pytorch
 
+from bagjit._plan import Form
 from bagjit.nn._by_feature import Inputs
+from bagjit.nn._layouts import bounds_of
 
 
 def weights_by_position(weights: Tensor, inputs: Inputs, f: int, has_last_offset: bool) -> Tensor:
@@ -15,11 +16,8 @@ def weights_by_position(weights: Tensor, inputs: Inputs, f: int, has_last_offset
         length = indices.shape[1] if indices.ndim == 2 else 1
         _require_weights(weights, length)
         return weights[:length].expand(indices.shape)
-    if offsets is None:
-        assert lengths is not None
-        bounds = pytorch.pad(lengths.cumsum(0), (1, 0))
-    else:
-        bounds = pytorch.pad(offsets.long(), (0, int(not has_last_offset)), value=len(indices))
+    form = Form.LENGTHS if offsets is None else Form.OFFSETS if has_last_offset else Form.STARTS
+    bounds = bounds_of(indices, lengths if offsets is None else offsets, form)
     if len(bounds) < 2:
         return weights[:1].expand(indices.shape)
     _require_weights(weights, int(bounds.diff().max()))

@@ -4,16 +4,14 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 
 import torch
 from torch.nn import Module
 
 from bagjit import _C
 from bagjit._tables import Formats, is_shard
-from bagjit.serving._contents import Choices, Feature, Selection, Table, contents_of
+from bagjit.serving._contents import Feature, Selection, Table, contents_of
 from bagjit.serving._loaded import LoadedModel
-from bagjit.serving._sources import Source
 
 Path = str | os.PathLike[str]
 Attachments = Mapping[str, bytes | bytearray | memoryview | None]
@@ -51,9 +49,8 @@ def save(
     Returns:
         The version.
     """
-    choices = _choices_of(format, leave_out, sequences)
-    earlier = _attachments_of(model, choices)
-    return _export(None, path, model, choices, earlier, attachments, False)[0]
+    selection = Selection(model, format, leave_out, sequences)
+    return _export(None, path, selection, _attachments_of(selection), attachments, False)[0]
 
 
 class Exporter:
@@ -74,12 +71,13 @@ class Exporter:
         leave_out: Iterable[str] = (),
         sequences: Iterable[str] = (),
     ) -> None:
-        self._model, self._choices = model, _choices_of(format, leave_out, sequences)
+        first = Selection(model, format, leave_out, sequences)
+        self._arguments = model, format, first.leave_out, first.sequences
         self._handle = _C.new_exporter()
         self._saving = threading.RLock()  # a signal's handler may save too
         # Of the last file. save_model_file sets both.
         self.version: int | None = None
-        self._attachments = _attachments_of(model, self._choices)
+        self._attachments = _attachments_of(first)
 
     def save(self, path: Path, *, attachments: Attachments | None = None) -> None:
         """Saves the whole model, which is the base of the next delta.
@@ -105,7 +103,7 @@ class Exporter:
 
     def _save(self, path: Path, attachments: Attachments | None, delta: bool) -> int:
         with self._saving:
-            given = self._model, self._choices, self._attachments, attachments
+            given = Selection(*self._arguments), self._attachments, attachments
             self.version, rows = _export(self, path, *given, delta)
         return rows
 
@@ -113,32 +111,22 @@ class Exporter:
 def _export(
     exporter: Exporter | None,
     path: Path,
-    model: Module,
-    choices: Choices,
+    selection: Selection,
     earlier: Mapping[str, bytes],
     attachments: Attachments | None,
     delta: bool,
 ) -> tuple[int, int]:
-    selection = Selection(model, choices.leave_out)
+    export = None
+    if shards := {each: paths[0] for each, paths in selection.modules.items() if is_shard(each)}:
+        from bagjit.distributed._export import ShardedExport
 
-    def write_with(wholes: Mapping[Module, tuple[Module, Source]]) -> tuple[int, int]:
-        contents = contents_of(selection, choices, wholes)
+        export = ShardedExport(shards)
+
+    def write_file() -> tuple[int, int]:
+        contents = contents_of(selection, export)
         return write(exporter, path, *contents, merged(earlier, attachments), delta)
 
-    shards = {module: paths[0] for module, paths in selection.modules.items() if is_shard(module)}
-    if not shards:
-        return write_with({})
-    from bagjit.distributed._export import ShardedExport, whole_table_like
-
-    export = ShardedExport(shards)
-    return export.run(
-        lambda: write_with(
-            {
-                each: (whole_table_like(each), Source(partial(export.rows, each), export.ids(each)))
-                for each in shards
-            }
-        )
-    )
+    return write_file() if export is None else export.run(write_file)
 
 
 def merged(earlier: Mapping[str, bytes], given: Attachments | None) -> dict[str, bytes]:
@@ -196,18 +184,11 @@ def _fields_of(table: Table) -> tuple[object, ...]:
     return (*table._replace(weight=empty)[:-1], (len(weight), copy_rows))
 
 
-def _attachments_of(model: Module, choices: Choices) -> dict[str, bytes]:
+def _attachments_of(selection: Selection) -> dict[str, bytes]:
     """Those of the loaded models in it."""
     found: dict[str, bytes] = {}
-    for module in Selection(model, choices.leave_out).modules:
+    for module in selection.modules:
         for name, data in module.attachments.items() if isinstance(module, LoadedModel) else ():
             if found.setdefault(name, data) != data:
                 raise ValueError(f"two loaded models have different attachments named {name!r}")
     return found
-
-
-def _choices_of(format: Formats, leave_out: Iterable[str], sequences: Iterable[str]) -> Choices:
-    for argument, names in ("leave_out", leave_out), ("sequences", sequences):
-        if isinstance(names, str):
-            raise TypeError(f"{argument} is one name: must be a list of them")
-    return Choices(format, tuple(leave_out), tuple(sequences))

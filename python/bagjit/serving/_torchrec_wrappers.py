@@ -1,7 +1,7 @@
 """TorchRec's modules that change a collection's lookups in a way that a model file can hold."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from bagjit import _torchrec
 from bagjit._ids._maps import keys_of
 from bagjit._pytorch._torch_private import forward_hooks, forward_pre_hooks
 from bagjit._tables import naming
-from bagjit.serving._sources import Source
 
 # By exact class, since a subclass may do anything. None needs to be imported.
 _WEIGHTED = "fp_embedding_modules.FeatureProcessedEmbeddingBagCollection"
@@ -37,7 +36,7 @@ class Wrappers:
     )
 
 
-def wrappers_among(modules: Mapping[Any, list[str]]) -> Wrappers:
+def wrappers_among(modules: Mapping[Module, list[str]]) -> Wrappers:
     """Any other wrapper is left for the refusals to name."""
     found = Wrappers()
     for module, paths in modules.items():
@@ -66,7 +65,7 @@ def _is_exactly(module: Module, *names: str) -> bool:
 
 
 def _read_weights(
-    wrapper: Any, collection: Any, found: Wrappers, _modules: Mapping[Any, list[str]], /
+    wrapper: Any, collection: Module, found: Wrappers, _modules: Mapping[Module, list[str]], /
 ) -> list[Module]:
     """Returns the modules that it has read, or none if one is of another kind."""
     processors = wrapper._feature_processors
@@ -89,7 +88,7 @@ def _read_weights(
 
 
 def _read_maps(
-    wrapper: Any, collection: Any, found: Wrappers, modules: Mapping[Any, list[str]]
+    wrapper: Any, collection: Module, found: Wrappers, modules: Mapping[Module, list[str]]
 ) -> list[Module]:
     holder = wrapper._managed_collision_collection
     if not _is_exactly(holder, _ALL_MAPS):
@@ -115,11 +114,14 @@ def _read_maps(
     return [holder, *maps]
 
 
-def mapped_rows(zch: Any, weight: Tensor) -> Source:
-    """The rows that have an id, moved together in their order, and the row of all other ids."""
+def mapped_rows(zch: Any, weight: Tensor) -> tuple[Callable[[int, int], Tensor], Tensor]:
+    """The rows that have an id, moved together in their order, and their ids.
+
+    The last row is that of all other ids.
+    """
     ids, rows = zch._mch_sorted_raw_ids.cpu(), zch._mch_remapped_ids_mapping.cpu()
     # The id that marks a free slot finds the first of them. The last slot is never used.
     used = min(int((ids != _FREE_SLOT).sum()) + 1, len(ids) - 1)
     rows, order = rows[:used].sort()
     stored = torch.cat([rows, rows.new_full([len(ids) - used], len(ids) - 1)])
-    return Source(lambda first, count: weight[stored[first : first + count]], ids[order], True)
+    return lambda first, count: weight[stored[first : first + count]], ids[order]
