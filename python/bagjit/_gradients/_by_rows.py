@@ -97,9 +97,6 @@ class RowResult(ByRows):
         self._memory.dense = self._lend()
         return self._lend()
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._lend())
-
 
 def _result(memory: _Memory, shape: Sequence[int]) -> RowResult:
     dtype = memory.rows.values.dtype

@@ -44,9 +44,6 @@ class _OfRecord(ByRows):
 class _RecordView(_OfRecord):
     """A recorded gradient in another shape."""
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._lend())
-
 
 class RecordedGradient(_OfRecord):
     @property

@@ -53,12 +53,8 @@ def _release(optimizer_id: int, parameter_ids: list[int]) -> None:
                 held[parameter_id] = None
 
 
-def group_of(parameter: Tensor) -> dict[str, Any] | None:
-    """The parameter's group in the newest optimizer that holds it."""
-    return group_by_id(id(parameter))
-
-
 def group_by_id(parameter_id: int) -> dict[str, Any] | None:
+    """The parameter's group in the newest optimizer that holds it."""
     holding = held.get(parameter_id)
     optimizer = holding and next(reversed(holding.optimizers.values()))()
     groups = optimizer.param_groups if optimizer else []

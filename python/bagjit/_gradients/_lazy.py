@@ -102,6 +102,9 @@ class LazyTensor(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._lend())
+
 
 def _run_densely(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An argument that is written or viewed keeps its dense form; the others only lend one."""

@@ -16,7 +16,7 @@ from bagjit._operations._checks import check_lookups
 from bagjit._plan import Form, Lookups
 from bagjit._pytorch._captured import is_capturing
 from bagjit._pytorch._packed_rows import table_of
-from bagjit._pytorch._torch_private import never_compiled
+from bagjit._pytorch._torch_private import never_compiled, running_data_parallel
 from bagjit.distributed import _planner, _sources
 from bagjit.distributed._asking import Bags
 from bagjit.distributed._exchange import Exchange
@@ -27,6 +27,7 @@ from bagjit.distributed._table import TableShard
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._collection import Arrays
 from bagjit.nn._layouts import NO_LIMIT, Given, lookups_of
+from bagjit.nn._members import BagTable, Member, promoted
 from bagjit.nn._names import in_order
 from bagjit.nn._plain import copy_hooks, has_own_forward, known_forwards
 from bagjit.nn._table_names import FAULTS
@@ -65,7 +66,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                     f"collection, a {type(collection).__name__}, has its own forward, which the "
                     "sharded one would not run: call the sharded collection from your forward"
                 )
-            tables: list[Any] = list(collection.tables)
+            tables = _planner.tables_of(collection)
             if init and not any(t.weight.is_meta and t.weight.is_floating_point() for t in tables):
                 raise ValueError("init would be unused: no float table is on the meta device")
             super().__init__(
@@ -84,7 +85,9 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         if any(map(keys_of, tables)):
             exchange.copy_from_first(id_seeds)
         with exchange.together(), torch.device("cpu"):
-            for position, shard in enumerate(self._build(int(seed), id_seeds.tolist(), init)):
+            for position, shard in enumerate(
+                self._build(tables, int(seed), id_seeds.tolist(), init)
+            ):
                 self.tables[position] = shard
         for shard in self._shards:
             if shard._layout.replicated:
@@ -155,8 +158,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                 _sources.watch_earlier_optimizers(self._shards)
             return split_batch()
 
-        dtypes = (shard._output_dtype for shard in self._shards)
-        dtype = self.output_dtype or functools.reduce(torch.promote_types, dtypes)
+        dtype = self.output_dtype or promoted([shard._output_dtype for shard in self._shards])
         step = Step(exchange, self._shards, self.features, dtype, apart)
         output = step.run(checked_batch)
         return step.blocks(output) if apart else output
@@ -165,14 +167,16 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
     def _shards(self) -> list[TableShard]:
         return list(self.tables)  # type: ignore[arg-type]
 
-    def _limit_of(self, module: Any) -> int:
-        rows: int = NO_LIMIT if keys_of(module) else module.num_embeddings
-        return rows
+    def _limit_of(self, module: Member) -> int:
+        return NO_LIMIT if keys_of(module) else module.num_embeddings
 
     def _build(
-        self, seed: int, id_seeds: list[int], init: Callable[[int, Tensor], object] | None
+        self,
+        tables: list[BagTable],
+        seed: int,
+        id_seeds: list[int],
+        init: Callable[[int, Tensor], object] | None,
     ) -> list[TableShard]:
-        tables: list[Any] = list(self.tables)
         shards = []
         for number, (table, placement) in enumerate(zip(tables, self.plan.placements, strict=True)):
             shard = TableShard(table, Layout.of(len(table.weight), placement), self._exchange)
@@ -209,8 +213,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
         ]
 
     def _check_not_averaged(self) -> None:
-        wrapper = DistributedDataParallel._active_ddp_module
-        if wrapper is not None:
+        if (wrapper := running_data_parallel()) is not None:
             synced = set(map(id, [*wrapper._module_parameters, *wrapper.modules_buffers]))
             if any(id(shard.weight) in synced for shard in self._shards):
                 raise RuntimeError(
@@ -261,7 +264,6 @@ def _check_plan(plan: Plan, collection: EmbeddingBagCollection, world_size: int)
 
 
 def _check_agreement(plan: Plan, collection: EmbeddingBagCollection, exchange: Exchange) -> None:
-    tables: list[Any] = list(collection.tables)
     names = (
         "mode",
         "padding_idx",
@@ -274,7 +276,7 @@ def _check_agreement(plan: Plan, collection: EmbeddingBagCollection, exchange: E
     )
     settings = [
         (t.weight.dtype, t.weight.requires_grad, *(getattr(t, name, None) for name in names))
-        for t in tables
+        for t in _planner.tables_of(collection)
     ]
     shared = plan.shapes, plan.placements, settings, collection.features, collection.output_dtype
     if rank := exchange.first_to_differ(repr(shared)):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch.optim import Optimizer
@@ -13,8 +13,8 @@ from bagjit.distributed._costs import Workload, bytes_sent
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._placing import Placer
 from bagjit.distributed._plan import Layout, Placement, Plan, Sharding
-from bagjit.nn import EmbeddingBagCollection, QuantizedEmbeddingBag
-from bagjit.nn._members import has_bags
+from bagjit.nn import EmbeddingBagCollection
+from bagjit.nn._members import BagTable, dtype_of, has_bags, promoted
 from bagjit.optim._fused import FusedOptimizer
 from bagjit.optim._state import row_bytes
 
@@ -69,6 +69,10 @@ def plan(
 
 
 def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]:
+    return tuple((len(table.weight), table.embedding_dim) for table in tables_of(collection))
+
+
+def tables_of(collection: EmbeddingBagCollection) -> list[BagTable]:
     """Refuses what cannot be sharded."""
     if not isinstance(collection, EmbeddingBagCollection):
         raise TypeError(
@@ -79,7 +83,7 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
             "a loaded model with position weights, sequences or features that ignore sample "
             "weights cannot be sharded"
         )
-    tables: list[Any] = list(collection.tables)
+    tables = cast(list[BagTable], list(collection.tables))
     first_use: dict[int, int] = {}
     for number, table in enumerate(tables):
         if not has_bags(table):
@@ -87,7 +91,7 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
                 f"table {number} is an Embedding, and cannot be sharded: use an EmbeddingBag "
                 "with mode='sum'"
             )
-        if not isinstance(table, torch.nn.EmbeddingBag | QuantizedEmbeddingBag):
+        if not isinstance(table, BagTable):
             raise TypeError("the collection is sharded already")
         if getattr(table, "row_map", None) is not None:
             raise ValueError(f"table {number} is pruned, and cannot be sharded")
@@ -97,7 +101,7 @@ def shapes_of(collection: EmbeddingBagCollection) -> tuple[tuple[int, int], ...]
             raise ValueError(
                 f"tables {first} and {number} share a weight: list it once, and use `features`"
             )
-    return tuple((len(table.weight), table.embedding_dim) for table in tables)
+    return tables
 
 
 def _workloads(
@@ -106,29 +110,27 @@ def _workloads(
     bag_lengths: float | Sequence[float],
     batch_size: int,
 ) -> list[Workload]:
-    shapes, features = shapes_of(collection), collection.features
+    tables, features = tables_of(collection), collection.features
     lengths = [bag_lengths] * len(features) if isinstance(bag_lengths, int | float) else bag_lengths
     if len(lengths) != len(features) or not all(0 <= length < math.inf for length in lengths):
         raise ValueError(
             f"bag_lengths = {bag_lengths}: must be one number from 0 up, "
             f"or one for each of the {len(features)} features"
         )
-    lengths_of_table: list[list[float]] = [[] for _ in shapes]
+    lengths_of_table: list[list[float]] = [[] for _ in tables]
     for number, length in zip(features, lengths, strict=True):
         lengths_of_table[number].append(float(length))
 
-    tables: list[Any] = list(collection.tables)
-    dtypes = [getattr(table, "output_dtype", table.weight.dtype) for table in tables]
-    output = collection.output_dtype or functools.reduce(torch.promote_types, dtypes)
+    output = collection.output_dtype or promoted([dtype_of(own, own.weight) for own in tables])
     workloads = []
-    for table, (rows, width), its_lengths in zip(tables, shapes, lengths_of_table, strict=True):
-        weight = table.weight
+    for table, its_lengths in zip(tables, lengths_of_table, strict=True):
+        weight, width = table.weight, table.embedding_dim
         state = _state_bytes(optimizer, weight.dtype, width) if weight.requires_grad else 0
         keys = keys_of(table)
         state += _ID_MAP_BYTES if isinstance(keys, IdMap) else 0
         workloads.append(
             Workload(
-                rows=rows,
+                rows=len(weight),
                 width=width,
                 row_bytes=weight.shape[1] * weight.element_size() + state,
                 mode=table.mode,

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from bagjit._gradients._holders import group_of
+from bagjit._gradients._holders import group_by_id
 from bagjit._ids._maps import keys_of
 from bagjit._ids._translate import translated
 from bagjit._operations._backward import gradients, ordinary_gradients, stand_in
@@ -91,7 +91,7 @@ class Service:
             torch.div(part if part.dtype == dtype else target.copy_(part), ranks, out=target)
         # The optimizer's `clip` belongs before a mean's division, and before any sum.
         if divisors or self.table._layout.replicated:
-            clip = (group_of(self.table.weight) or {}).get("clip")
+            clip = (group_by_id(id(self.table.weight)) or {}).get("clip")
             if clip is not None:
                 grad.clamp_(-clip, clip)
         if divisors:

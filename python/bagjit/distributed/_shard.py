@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,17 +20,16 @@ from bagjit.distributed._initializers import depends_on_rows
 from bagjit.distributed._plan import Placement, Plan, Sharding
 from bagjit.distributed._table import TableShard, require_plain, rows_per_seed
 from bagjit.nn import EmbeddingBagCollection
-from bagjit.nn._members import has_bags
-from bagjit.nn._names import table_names
+from bagjit.nn._members import Member, has_bags
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclasses.dataclass
 class _Found:
-    module: Any
+    module: nn.Module
     collection: EmbeddingBagCollection  # the module, or one over the tables of TorchRec's
-    tables: list[Any]  # as the model holds them
+    tables: list[Member]  # as the model holds them
     table_names: list[str]
     feature_names: list[str | None]
     init: Callable[[int, Tensor], object] | None = None
@@ -90,7 +89,7 @@ def shard(
         else:
             tables = _torchrec.tables_of(each.module)
             tables.update(dict(zip(tables, sharded.tables, strict=True)))
-            each.module._device = torch.device("cpu")
+            vars(each.module)["_device"] = torch.device("cpu")
             _torchrec.convert(each.module, sharded)
     for module in others:
         _materialize(module)
@@ -106,8 +105,8 @@ def _collections_in(model: nn.Module) -> list[_Found]:
         if isinstance(module, TableShard):
             raise ValueError(f"{name} is sharded already")
         if isinstance(module, EmbeddingBagCollection):
-            tables = list(module.tables)
-            names = [f"{prefix}tables.{name}" for name in table_names(module.tables)]
+            tables = list(module._members)
+            names = [f"{prefix}tables.{name}" for name in module.tables._modules]
             features: list[str | None] = [*(module.feature_names or [None] * len(module.features))]
             found.append(_Found(module, module, tables, names, features))
         elif _torchrec.class_of(module) is not None and not _torchrec.is_sharded(module):
@@ -142,7 +141,7 @@ def _check_tables(model: nn.Module, found: Sequence[_Found]) -> None:
                 )
 
 
-def _from_torchrec(prefix: str, module: Any) -> _Found:
+def _from_torchrec(prefix: str, module: nn.Module) -> _Found:
     if _torchrec.has_own_forward(module):
         raise ValueError(
             f"{prefix[:-1] or 'the model'} has its own forward, which shards cannot run"
@@ -174,7 +173,7 @@ def _require_drawable(name: str, config: Any) -> None:
         )
 
 
-def _as_bags(table: Any) -> Any:
+def _as_bags(table: Member) -> Member:
     """An EmbeddingCollection's lookups travel as bags of one."""
     if has_bags(table):
         return table
@@ -186,13 +185,13 @@ def _as_bags(table: Any) -> Any:
     rows, width = table.weight.shape
     settings = {name: getattr(table, name) for name in ("max_norm", "norm_type", "sparse")}
     bags = nn.EmbeddingBag(rows, width, mode="sum", device="meta", **settings)
-    bags.scale_grad_by_freq = table.scale_grad_by_freq
+    bags.scale_grad_by_freq = bool(table.scale_grad_by_freq)
     bags.weight = nn.Parameter(table.weight.detach(), table.weight.requires_grad)
     return bags
 
 
 def _joined(found: Sequence[_Found]) -> EmbeddingBagCollection:
-    tables: list[Any] = []
+    tables: list[nn.Module] = []
     features: list[int] = []
     for each in found:
         features += [len(tables) + number for number in each.collection.features]
@@ -209,7 +208,9 @@ def _plans_apart(whole: Plan, found: Sequence[_Found]) -> list[Plan]:
     ]
 
 
-def _by_feature(lengths: float | Mapping[str, float], found: Sequence[_Found]) -> Any:
+def _by_feature(
+    lengths: float | Mapping[str, float], found: Sequence[_Found]
+) -> float | list[float]:
     if not isinstance(lengths, Mapping):
         return lengths
     names = [name for each in found for name in each.feature_names]
@@ -267,8 +268,8 @@ def _materialize(module: Any) -> None:
         module.reset_parameters()
 
 
-def _replaced(model: Any, old: nn.Module, new: nn.Module) -> Any:
+def _replaced(model: Model, old: nn.Module, new: nn.Module) -> Model:
     for path, module in list(model.named_modules(remove_duplicate=False)):
         if module is old and path:
             model.set_submodule(path, new)
-    return new if model is old else model
+    return cast(Model, new) if model is old else model

@@ -112,10 +112,9 @@ class Step:
             self._trained_weights = len(sample_weights)
         with torch.no_grad():
             output = self._forward()
-        output, *_ = Pool.apply(
-            lambda grads: self._backward(*grads), (output,), sample_weights, *weights
-        )
-        return output
+        given = (output,), sample_weights, *weights
+        results: tuple[Tensor] = Pool.apply(lambda grads: self._backward(*grads), *given)
+        return results[0]
 
     def _forward(self) -> Tensor:
         requests, error = self._swap_requests(), None

@@ -18,15 +18,14 @@ from bagjit._plan import NO_PADDING, POOLINGS, Feature
 from bagjit._pytorch._arguments import padding_of
 from bagjit._pytorch._packed_rows import keeping_types, stored_form
 from bagjit._pytorch._torch_private import (
-    forward_hooks,
-    forward_pre_hooks,
     has_gradient_hooks,
     has_hooks,
 )
 from bagjit.distributed._chunks import as_matrix, in_chunks
 from bagjit.distributed._exchange import Exchange
 from bagjit.distributed._plan import Layout
-from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward, has_weight_hooks
+from bagjit.nn._members import BagTable
+from bagjit.nn._plain import has_call_hooks, has_own_forward, has_weight_hooks
 from bagjit.nn._quantized import QuantizedEmbeddingBag
 from bagjit.nn._quantized_layout import require_layout
 
@@ -46,7 +45,7 @@ class TableShard(SavesKeys):
     weight: Tensor
     layout: Tensor  # of a quantized table's rows
 
-    def __init__(self, table: Any, layout: Layout, exchange: Exchange) -> None:
+    def __init__(self, table: BagTable, layout: Layout, exchange: Exchange) -> None:
         super().__init__()
         require_plain(table)
         _strays.require_no_strays(table)
@@ -77,9 +76,8 @@ class TableShard(SavesKeys):
             self._packing = table._code, table.embedding_dim
             self._quantized_output = table.output_dtype
             self._follows_casts = "output_dtype" not in table._given
-            self._own_layout = table._layout(
-                table._fp8_scale()
-            )  # a loader may read into the buffer
+            # A loader may read into the buffer.
+            self._own_layout = table._layout(table._fp8_scale())
             self.register_buffer("weight", weight)
             self.register_buffer("layout", torch.tensor(self._own_layout, device="cpu"))
         else:
@@ -240,7 +238,7 @@ def rows_per_seed(width: int) -> int:
     return max(1, _VALUES_PER_SEED // max(1, width))
 
 
-def require_plain(table: Any) -> None:
+def require_plain(table: nn.Module) -> None:
     """No rank has the whole table, so none can call it."""
     name = type(table).__name__
     if has_own_forward(table):
@@ -251,9 +249,7 @@ def require_plain(table: Any) -> None:
             f"a {name} is parametrized or pruned, which training its shards would ignore: "
             "make that permanent, or freeze the table"
         )
-    hooks = [hook for hook, _ in (*forward_pre_hooks(table), *forward_hooks(table))]
-    only_computes_weight = hooks and all(isinstance(hook, WEIGHT_HOOKS) for hook in hooks)
-    if has_hooks(table) and not only_computes_weight:
+    if has_call_hooks(table) or (has_hooks(table) and not has_weight_hooks(table)):
         raise ValueError(
             f"a {name} has hooks, which its shards cannot run: put them on the collection"
         )

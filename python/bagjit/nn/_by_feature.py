@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
     shared: Sequence[Tensor | bool | None] | None
 
     def of(self, features: Sequence[int]) -> "Inputs":
-        return self._make(None if each is None else [each[f] for f in features] for each in self)
+        return Inputs._make(None if each is None else [each[f] for f in features] for each in self)
 
 
 def by_feature(names: Sequence[str], given: Given) -> Inputs:

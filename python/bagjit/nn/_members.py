@@ -23,6 +23,7 @@ from bagjit.nn._plain import are_plain, is_plain_class
 from bagjit.nn._quantized import QuantizedEmbedding, QuantizedEmbeddingBag, QuantizedTable
 
 FloatTable = torch.nn.EmbeddingBag | torch.nn.Embedding
+BagTable = torch.nn.EmbeddingBag | QuantizedEmbeddingBag
 Member = FloatTable | QuantizedTable
 MEMBERS = torch.nn.EmbeddingBag, torch.nn.Embedding, QuantizedEmbeddingBag, QuantizedEmbedding
 

@@ -44,16 +44,11 @@ def table_list(tables: Iterable[Module] | Mapping[str, Module]) -> ModuleList:
     return ModuleList(tables)
 
 
-def table_names(tables: ModuleList) -> list[str]:
-    """The last part of each table's path."""
-    return list(tables._modules)
-
-
 def named_features(
     tables: ModuleList, features: Iterable[int | str] | Mapping[str, int | str] | None
 ) -> tuple[tuple[int, ...], tuple[str, ...] | None]:
     """Each feature's position in `tables`, and the features' names if they have any."""
-    names = table_names(tables) if isinstance(tables, NamedTables) else []
+    names = list(tables._modules) if isinstance(tables, NamedTables) else []
     if features is None:
         return tuple(range(len(tables))), tuple(names) or None
     own = dict(features) if isinstance(features, Mapping) else dict(enumerate(features))

@@ -64,8 +64,8 @@ def add_inputs(
         return count_of_bags(indices, bags, form) // count
     if isinstance(indices, Tensor):
         for at, is_weighted in enumerate(weighted):
-            own = weights[:, at] if weights is not None and is_weighted else None
-            node.add_input(Form.COLUMNS, indices, None, own, at)
+            column = weights[:, at] if weights is not None and is_weighted else None
+            node.add_input(Form.COLUMNS, indices, None, column, at)
         return indices.shape[0]
     for at, own in enumerate(indices):
         own_bags, own_weights = (None if each is None else each[at] for each in (bags, weights))

@@ -36,6 +36,12 @@ def has_weight_hooks(module: torch.nn.Module) -> bool:
     return any(isinstance(hook, WEIGHT_HOOKS) for hook, _ in forward_pre_hooks(module))
 
 
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether a forward hook does more than compute its weight."""
+    hooks = *forward_pre_hooks(module), *forward_hooks(module)
+    return not all(isinstance(hook, WEIGHT_HOOKS) for hook, _ in hooks)
+
+
 def are_plain(modules: Iterable[torch.nn.Module], or_keyed: bool = False) -> bool:
     """Whether calling each module would run known arithmetic and nothing else.
 

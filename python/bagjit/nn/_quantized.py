@@ -157,7 +157,7 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
 
     @classmethod
     def _in_place_of(
-        cls: type[Self], module: Any, packed: Tensor, format: str, **options: Any
+        cls: type[Self], module: torch.nn.Module, packed: Tensor, format: str, **options: Any
     ) -> Self:
         is_bag = cls._float_class is torch.nn.EmbeddingBag
         names = ("mode", "include_last_offset", "padding_idx") if is_bag else ("padding_idx",)

@@ -4,10 +4,9 @@ import torch
 from torch.nn import Module
 
 from bagjit import _torchrec
-from bagjit._pytorch._torch_private import forward_hooks, forward_pre_hooks
 from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import MEMBERS
-from bagjit.nn._plain import WEIGHT_HOOKS, has_own_forward
+from bagjit.nn._plain import has_call_hooks, has_own_forward
 from bagjit.serving._limited import LimitedModel
 
 _WEIGHS = "gives the lookups weights of its own, which no model file holds"
@@ -43,8 +42,7 @@ def _reason_to_refuse(module: Module) -> str | None:
         return _reason_for_foreign(module)
     if _torchrec.has_own_forward(module) if is_torchrec else has_own_forward(module):
         return "has its own forward, which no server would run"
-    hooks = *forward_pre_hooks(module), *forward_hooks(module)
-    if not all(isinstance(hook, WEIGHT_HOOKS) for hook, _ in hooks):
+    if has_call_hooks(module):
         return "has hooks, which no server would run, and which may change its lookups"
     return None
 

@@ -41,9 +41,9 @@ def wrappers_among(modules: Mapping[Module, list[str]]) -> Wrappers:
     found = Wrappers()
     for module, paths in modules.items():
         if _is_exactly(module, _WEIGHTED):
-            collection, read = module._embedding_bag_collection, _read_weights
+            collection, read = module.get_submodule("_embedding_bag_collection"), _read_weights
         elif _is_exactly(module, *_MAPPED):
-            collection, read = module._embedding_module, _read_maps
+            collection, read = module.get_submodule("_embedding_module"), _read_maps
         else:
             continue
         if collection not in modules:  # it is left out, so the wrapper changes nothing saved
