@@ -266,7 +266,7 @@ def test_random_graphs(seed):
 def test_a_saved_plan_of_version_2_runs(operator):
     """Column 1 of the indices in one table, beside the mean of each row's pair in another."""
     plan = (
-        "2 3 2 0 1 0 2 0 0 -1 0 0 0 0 0 -1 -1 -1 0 1 1 -1 0 0 0 0 0 -1 -1 -1 1 "
+        "2 3 2 0 0 1 0 2 0 0 -1 0 0 0 0 0 -1 -1 -1 0 1 1 -1 0 0 0 0 0 -1 -1 -1 1 "
         "2 2 1 1 1 -1 -1 0 -1 -1 3 2 -1 0 -1 -1 -1 0 -1 -1 3 0"
     )
     tables = torch.tensor([[1.0], [2.0]]), torch.tensor([[10.0], [30.0]])
@@ -276,7 +276,7 @@ def test_a_saved_plan_of_version_2_runs(operator):
 
 
 @pytest.mark.parametrize(
-    "plan", ["", "3 0", "1 1 0 -1 0", "2 1 1 0", "2 1 1 0 9", "2 1 1 0 1 0 1 5"]
+    "plan", ["", "3 0", "1 1 0 -1 0", "2 1 1 0 0", "2 1 1 0 0 9", "2 1 1 0 0 1 0 1 5"]
 )
 def test_a_plan_of_another_version_is_refused(plan):
     with pytest.raises(RuntimeError, match="capture the model again"):
