@@ -37,7 +37,7 @@ Tensor as_matrix(const Tensor& tensor, std::array<std::int64_t, 2> sizes,
 }
 
 // Of the first `count` rows and values.
-Tensor coalesced(Shape shape, Tensor rows, Tensor values, std::int64_t count) {
+Tensor coalesced(Shape shape, ScalarType type, Tensor rows, Tensor values, std::int64_t count) {
   using torch::stable::detail::from;
   if (count != values.size(0)) {
     rows = as_matrix(rows, {1, count}, {std::max<std::int64_t>(count, 1), 1});
@@ -48,7 +48,7 @@ Tensor coalesced(Shape shape, Tensor rows, Tensor values, std::int64_t count) {
                    from(shape),
                    from(rows),
                    from(values),
-                   from(std::optional(values.scalar_type())),
+                   from(std::optional(type)),
                    from(std::optional(torch::headeronly::Layout::Sparse)),
                    from(std::nullopt),  // the CPU
                    from(std::nullopt),
@@ -259,13 +259,14 @@ void Backward::add_tables(std::span<const Part* const> parts, std::vector<Option
         {.table_rows = target.shape[0],
          .rows = {static_cast<std::int64_t*>(rows.mutable_data_ptr()),
                   static_cast<std::size_t>(room)},
-         .values = output_matrix(values.emplace_back(allocate({room, target.shape[1]}, type)))});
+         .values = output_matrix(values.emplace_back(allocate({room, target.shape[1]}, type)), type,
+                                 room, target.shape[1])});
   }
   run([&] { sparse_backward(sparse, batches, options, execution()); });
   for (std::size_t t = 0; t < targets.size(); ++t) {
     const Target& target = targets[t];
-    found[target.position] =
-        coalesced(target.shape, target.rows.value(), values[t], sparse[t].count);
+    found[target.position] = coalesced(target.shape, type, std::move(targets[t].rows).value(),
+                                       std::move(values[t]), sparse[t].count);
   }
 }
 

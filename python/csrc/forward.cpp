@@ -59,15 +59,13 @@ void Forward::add(const PlanBlock& block, TensorReaders tensors, const Outputs& 
   }
   shape.push_back(width);
   const ScalarType type = block.type.value_or(tensors[block.features[0].table].type());
-  const std::optional<Format> format = float_format(type);
-  if (!format) refuse("an output must have a float type");
   const Shape sizes(shape.data(), shape.size());
   blocks_.push_back({&block,
                      std::span(tables_).last(count),
                      std::span(features_).last(count),
                      inputs,
-                     {results_.emplace_back(outputs(sizes, type)).mutable_data_ptr(), *format,
-                      product(sizes.slice(0, sizes.size() - 1)), width, row_bytes(*format, width)},
+                     output_matrix(results_.emplace_back(outputs(sizes, type)), type,
+                                   product(sizes.slice(0, sizes.size() - 1)), width),
                      {}});
 }
 

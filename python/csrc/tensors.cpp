@@ -132,15 +132,24 @@ void move_to_huge_pages(const Tensor& tensor) {
   advise(tensor, collapse);
 }
 
+MutableMatrix output_matrix(const Tensor& tensor, ScalarType type, std::int64_t rows,
+                            std::int64_t width) {
+  const std::optional<Format> format = float_format(type);
+  if (!format) refuse("an output must have a float type");
+  return {tensor.mutable_data_ptr(), *format, rows, width, width * row_bytes(*format, 1)};
+}
+
 MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims) {
-  TensorReader reader(Values{{nullptr, tensor.scalar_type(), tensor.sizes(), tensor.strides()}});
-  return writable(tensor, reader.matrix("output", row_dims));
+  const Shape sizes = tensor.sizes();
+  const std::int64_t outer_dims = std::ssize(sizes) - row_dims;
+  if (row_dims < 1 || outer_dims < 0) refuse("output: has too few dimensions");
+  return output_matrix(tensor, tensor.scalar_type(), product(sizes.slice(0, outer_dims)),
+                       product(sizes.slice(outer_dims)));
 }
 
 MutableVector output_vector(const Tensor& tensor) {
-  const std::optional<Format> format = float_format(tensor.scalar_type());
-  if (!format) refuse("an output must have a float type");
-  return {tensor.mutable_data_ptr(), *format, tensor.numel()};
+  const MutableMatrix row = output_matrix(tensor, tensor.scalar_type(), 1, tensor.numel());
+  return {row.data, row.format, row.width};
 }
 
 void* writable_data(AtenTensorHandle tensor) {

@@ -62,6 +62,8 @@ void move_to_huge_pages(const Tensor& tensor);
 
 // Views of what `allocate` returned.
 MutableMatrix output_matrix(const Tensor& tensor, std::int64_t row_dims = 1);
+MutableMatrix output_matrix(const Tensor& tensor, ScalarType type, std::int64_t rows,
+                            std::int64_t width);
 MutableVector output_vector(const Tensor& tensor);
 
 // A tensor that shares its memory until it is written gets its own here.

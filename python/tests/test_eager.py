@@ -208,3 +208,9 @@ def test_hands_back_or_refuses_what_is_no_plain_tensor():
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError):
         bagjit.functional.embedding(ids, weight)
+
+
+def test_an_output_may_be_wider_than_a_table_can():
+    table, ids = Embedding(2, 40_000), torch.tensor([1, 0])
+    output = EmbeddingBagCollection([table], [0, 0])([ids, ids])
+    assert_same(output.detach(), table.weight.detach()[ids].repeat(1, 2))
