@@ -84,7 +84,7 @@ def revert(model: Model, *, everything: bool = False) -> Model:
             cls = type(module)
             if not parametrize.is_parametrized(module):
                 module.__class__ = _original(cls)
-            elif (base := _original(cls.__base__)) is not cls.__base__:
+            elif (base := _original(cls.__bases__[0])) is not cls.__base__:
                 # Parametrized since: PyTorch has put a class of its own on top of ours.
                 module.__class__ = type(cls.__name__, (base,), dict(vars(cls)))
     return model
@@ -116,7 +116,7 @@ def _off_cpu(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _original(cls: Any) -> Any:
+def _original(cls: type[torch.nn.Module]) -> type[torch.nn.Module]:
     return _ORIGINALS.get(cls) or vars(cls).get("_converted_from", cls)
 
 
@@ -131,7 +131,7 @@ def _replacement(cls: Any) -> Any:
 def _with_our_forward(cls: type, ours: type) -> type:
     """A user's subclass keeps everything that it adds."""
 
-    def reduce(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(module: torch.nn.Module, protocol: int) -> tuple[object, ...]:
         return _new_module, (cls,), module.__getstate__()  # pickle cannot find this class by name
 
     members = {"__reduce_ex__": reduce, "__module__": cls.__module__, "_converted_from": cls}

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch.nn import Module
@@ -99,7 +99,7 @@ def quantize(
         for each in reports:
             report(each)
 
-    result: Any = model
+    result: Module = model
     for table, replacement in replacements.items():
         name_table(replacement, tables[table][0])
         for path in tables[table]:
@@ -112,7 +112,7 @@ def quantize(
         is_plain = _torchrec.class_of(module) is not None and "forward" not in vars(module)
         if is_plain and not _torchrec.has_own_forward(module) and _has_packed_table(module):
             _torchrec.convert(module)
-    return result  # type: ignore[no-any-return]
+    return cast(Model, result)
 
 
 def _has_packed_table(collection: Module) -> bool:

@@ -31,6 +31,7 @@ from bagjit._pytorch._arguments import (
     unnest,
 )
 from bagjit._pytorch._handback import can_run, dot_in_pytorch, is_table, own_bags
+from bagjit._pytorch._arguments import lookups_of_table
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension
 
 __all__ = ["embedding", "embedding_bag", "embedding_dot", "hash_ids", "layer_norm", "rms_norm"]
@@ -95,15 +96,13 @@ def embedding_bag(
             include_last_offset,
             padding_idx,
         )
-    form = form_of(input, offsets, include_last_offset)
     pooling = pooling_of(mode, sparse, scale_grad_by_freq)
     padding = padding_of(padding_idx, weight.shape[0])
-    if per_sample_weights is not None:
-        check_sample_weights(per_sample_weights, input, pooling)
-    if max_norm is not None:
-        renorm(weight, input, offsets, form, max_norm, norm_type)
     feature = Feature(0, pooling, padding, gradient=bool(sparse), by_freq=bool(scale_grad_by_freq))
-    return pool([weight], Lookups(input, offsets, per_sample_weights, form, (feature,)))[0]
+    lookups = lookups_of_table(feature, input, offsets, per_sample_weights, include_last_offset)
+    if max_norm is not None:
+        renorm(weight, input, offsets, lookups.form, max_norm, norm_type)
+    return pool([weight], lookups)[0]
 
 
 def embedding(

@@ -29,8 +29,8 @@ _PRUNED_EVERY = 64  # calls
 _Call = tuple[weakref.ref[torch.UntypedStorage], Sequence[int], Sequence[int]]
 # The calls whose backward reads the table, by that memory, and whether one of their rows is gone.
 _has_lost_rows = weakref.WeakKeyDictionary[torch.UntypedStorage, bool]()
-# By a weight's id. Its version will not do, which a repeated call's `max_norm` raises too.
-_changes = collections.Counter[int]()
+# By anything but training, for each weight's id. A repeated call's `max_norm` raises its version.
+row_changes = collections.Counter[int]()
 
 
 class PendingCalls:
@@ -96,17 +96,17 @@ _outside_graph: Callable[..., Tensor] = never_compiled(saving_rows)
 def note_changed_rows(weight: Tensor) -> None:
     """A backward pass that would read the former rows then raises."""
     torch.autograd.graph.increment_version(weight)
-    _changes[id(weight)] += 1
+    row_changes[id(weight)] += 1
 
 
 def _with_changes(saved: Tensor) -> tuple[Tensor, int, int]:
-    return saved, id(saved), _changes[id(saved)]
+    return saved, id(saved), row_changes[id(saved)]
 
 
 def _if_unchanged(packed: tuple[Tensor, int, int]) -> Tensor:
     """Autograd checks no tensor that a hook has saved."""
     saved, key, changes = packed
-    if _changes[key] != changes:
+    if row_changes[key] != changes:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             "operation: the rows of a dynamic table"

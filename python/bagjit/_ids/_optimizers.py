@@ -9,7 +9,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import LBFGS
@@ -25,30 +25,12 @@ from bagjit._ids._lock import changing
 from bagjit._ids._moves import Moves
 from bagjit._pytorch._torch_private import never_compiled, sparse_entries, version_of
 
+if TYPE_CHECKING:
+    from bagjit._ids._tracker import Tracker
+
 # The state in torch.optim that does not start at 0, and the setting that it starts at.
 _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}
 _BY_COLUMN = ("col_var",)  # Adafactor's, which has the shape of a table of one row
-
-
-class _Training(Protocol):
-    started: list[Tensor]  # rows, since the last step
-    loaded: Moves | None
-    freed: range
-
-    def may_have_copy(self) -> bool: ...
-
-    def require_no_copy(self, optimizer: Optimizer, trained: dict[int, Tensor]) -> None: ...
-
-
-class Listener(Protocol):
-    weight_id: int
-
-    @property
-    def training(self) -> _Training: ...
-
-    def before_step(self, weight: Tensor) -> None: ...
-
-    def after_step(self, weight: Tensor) -> None: ...
 
 
 # An optimizer's groups and its state's versions after its last step. A load changes either.
@@ -57,7 +39,7 @@ _Mark = tuple[object, list[int]]
 # Other threads add to these, so they are read through `keyrefs`, which copies at once.
 _known = weakref.WeakKeyDictionary[Optimizer, dict[int, _Mark]]()  # by the id of a weight
 _found = weakref.WeakKeyDictionary[Optimizer, None]()  # these may not have stepped yet
-_listeners = weakref.WeakKeyDictionary[Listener, None]()
+_listeners = weakref.WeakKeyDictionary["Tracker", None]()
 
 
 @functools.cache
@@ -67,7 +49,7 @@ def watch_steps() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def tell_of_steps(listener: Listener) -> None:
+def tell_of_steps(listener: "Tracker") -> None:
     _listeners[listener] = None
 
 
@@ -215,7 +197,7 @@ def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
     return {id(parameter): parameter for group in groups for parameter in group["params"]}
 
 
-def _living_listeners() -> list[Listener]:
+def _living_listeners() -> list["Tracker"]:
     return [listener for reference in _listeners.keyrefs() if (listener := reference())]
 
 

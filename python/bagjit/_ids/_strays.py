@@ -7,7 +7,7 @@ watches a few of its values. If the user has changed them, it looks for a table 
 import ctypes
 import weakref
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from torch.nn import Module, Parameter
 
 from bagjit._ids._lock import changing
 from bagjit._ids._state import LiveState
+
+if TYPE_CHECKING:
+    from bagjit._ids._tracker import Tracker
 
 REFUSAL = (
     "a dynamic table was given another's rows without their ids, as by copying or averaging "
@@ -24,19 +27,6 @@ _WINDOW = 256  # values
 # Updates by hand and constraints write at every step, and a search costs as much as a small step.
 _FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
 _CHANCE = 1e-9  # that unrelated values pass for an average
-
-
-class _Training(Protocol):
-    has_trained: bool
-    was_stepped: bool
-
-
-class _Tracker(Protocol):
-    state: LiveState
-    watch: "Watch"
-
-    @property
-    def training(self) -> _Training: ...
 
 
 _tables = weakref.WeakKeyDictionary[Module, None]()
@@ -97,7 +87,7 @@ class Watch:
     def is_written_by_hand(self, weight: Tensor, step: int) -> bool:
         return step <= self._written_in_step + 1 or not self.is_as_noted(weight)
 
-    def has_strays(self, weight: Tensor, own: _Tracker) -> bool:
+    def has_strays(self, weight: Tensor, own: "Tracker") -> bool:
         if type(weight) is not Parameter or self.is_as_noted(weight):
             return False
         with changing:
@@ -110,7 +100,7 @@ class Watch:
                 self.note(weight, own.state)
         return False
 
-    def _came_from_other(self, weight: Tensor, values: tuple[bytes, ...], own: _Tracker) -> bool:
+    def _came_from_other(self, weight: Tensor, values: tuple[bytes, ...], own: "Tracker") -> bool:
         assert self._seen is not None
         if values == self._seen:
             return False
@@ -147,7 +137,7 @@ class _Change:
         windows: list[slice],
         seen: tuple[bytes, ...],
         dtype: torch.dtype,
-        own: _Tracker,
+        own: "Tracker",
     ) -> None:
         old = torch.frombuffer(bytearray(b"".join(seen)), dtype=dtype).tolist()
         starts = [window.start // dtype.itemsize for window in windows]
@@ -160,7 +150,7 @@ class _Change:
         self._at, self._old, self._new = at[changed], before[changed], now[changed]
         self._rows, self._own = self._at // weight.shape[1], own
 
-    def comes_from(self, weight: Tensor, theirs: _Tracker) -> bool:
+    def comes_from(self, weight: Tensor, theirs: "Tracker") -> bool:
         """Tables that train side by side, or were initialized with one seed, are alike too."""
         own, state = self._own, theirs.state
         usable, has_other_id = self._rows < state.used, self._has_other_id(state)
@@ -233,15 +223,15 @@ def _values_at(
     return tuple(memory[start:stop] for start, stop in bounds)  # type: ignore[return-value]
 
 
-def _parts_of(table: Module | None) -> tuple[Tensor, _Tracker] | None:
+def _parts_of(table: Module | None) -> tuple[Tensor, "Tracker"] | None:
     if table is None:
         return None
     weight, keys = vars(table).get("_parameters", {}).get("weight"), vars(table).get("id_map")
-    tracker: _Tracker | None = getattr(keys, "_tracker", None)
+    tracker: Tracker | None = getattr(keys, "_tracker", None)
     return None if weight is None or tracker is None else (weight, tracker)
 
 
-def _others(own: _Tracker, width: int) -> Iterator[tuple[Tensor, _Tracker]]:
+def _others(own: "Tracker", width: int) -> Iterator[tuple[Tensor, "Tracker"]]:
     for table in [*(reference() for reference in _tables.keyrefs()), *_dying]:
         if (parts := _parts_of(table)) and parts[1] is not own and parts[1].state.used:
             weight, tracker = parts

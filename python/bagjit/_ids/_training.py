@@ -20,7 +20,6 @@ class Training:
 
     def __init__(self) -> None:
         self.pending = PendingCalls()
-        self.writes = 0  # to rows, by anything but training
         self.step_version: int | None = None  # the weight's, while a step is under way
         self.started: list[Tensor] = []  # rows whose state an optimizer yet unknown may hold
         self.loaded: Moves | None = None  # from a checkpoint's capacity, until the next step
@@ -76,7 +75,6 @@ class Training:
 
     def _note_write(self, weight: Tensor) -> None:
         note_changed_rows(weight)
-        self.writes += 1
         if self.step_version is not None:  # this was no update
             self.step_version = version_of(weight)
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from bagjit._extension._ops import ops
 from bagjit._ids import _recompute
 from bagjit._ids._admission import MapUse, Started
 from bagjit._ids._data_parallel import require_same_map
+from bagjit._ids._gradients import row_changes
 from bagjit._ids._lock import changing
 from bagjit._ids._maps import Hashing, IdMap, Keys, as_ids, as_int64, hash_settings, keys_of
 from bagjit._operations._checks import renorm
@@ -33,13 +34,26 @@ from bagjit._pytorch._torch_private import (
     version_of,
 )
 
+if TYPE_CHECKING:
+    from bagjit.distributed._table import TableShard
+    from bagjit.nn._dynamic import DynamicTable
+    from bagjit.nn._members import Member
+
+Table: TypeAlias = "Member | DynamicTable | TableShard"
 NO_CAPTURE = (
     "a table keyed by raw ids cannot be scripted, traced or exported to ONNX: "
     "serve it with bagjit.serving"
 )
 _ANY_INDEX = -1
 # The tables that have admitted ids, each with the identities of its map and its weight at the time.
-_admitting = weakref.WeakKeyDictionary[Any, tuple[int, int]]()
+_admitting = weakref.WeakKeyDictionary[Table, tuple[int, int]]()
+
+
+class _Call(NamedTuple):
+    uses: Collection[MapUse]
+    checked: tuple[int | None, ...]  # by feature, as `_C.translate` takes its limits
+    lookups: Lookups
+    only_checks: bool
 
 
 def require_eager_or_compiled(input: object) -> None:
@@ -48,7 +62,7 @@ def require_eager_or_compiled(input: object) -> None:
 
 
 def translated(
-    tables: Sequence[Any],
+    tables: Sequence[Table],
     limits: Sequence[int],
     lookups: Lookups,
     trains: bool | None = None,
@@ -89,13 +103,13 @@ def translated(
     return lookups
 
 
-def _max_norm_of(table: Any) -> float | None:
+def _max_norm_of(table: Table) -> float | None:
     return table.__dict__.get("max_norm") if keys_of(table) else None
 
 
 @never_compiled
 def _mapped(
-    tables: Sequence[Any],
+    tables: Sequence[Table],
     matrices: Sequence[Tensor],
     all_keys: Sequence[Keys | None],
     limits: Sequence[int],
@@ -131,47 +145,34 @@ def _mapped(
         else:
             by_way[way] = MapUse(keys, weight, padding, admits, (number,))
 
-    uses = by_way.values()
+    call = _Call(by_way.values(), tuple(checked), lookups, only_checks)
     if learns:
         if has_norms:
             _require_norm_settings(tables)
-        rows = _learning(uses, tuple(checked), lookups, trains, only_checks, repeats)
+        rows = _learning(call, trains, repeats)
     else:
-        rows = _translate(uses, tuple(checked), lookups, trains, only_checks)
+        rows = _translate(call, trains)
     if has_norms and not only_checks and any(_max_norm_of(table) is not None for table in tables):
         _renorm(tables, lookups._replace(indices=rows))
     return rows
 
 
-def _require_norm_settings(tables: Sequence[Any]) -> None:
+def _require_norm_settings(tables: Sequence[Table]) -> None:
     """`renorm` would refuse bad ones only after the ids had been admitted."""
     for table in tables:
         max_norm = table.__dict__.get("max_norm")
         if max_norm is not None and not (max_norm >= 0 and table.norm_type > 0):
-            no_rows = torch.zeros(0, dtype=torch.int64, device="cpu")
-            renorm(
-                torch.zeros(1, 1, device="cpu"),
-                no_rows,
-                None,
-                Form.FIXED,
-                max_norm,
-                table.norm_type,
-            )
+            row, no_lookups = torch.zeros(1, 1, device="cpu"), torch.zeros(0, device="cpu").long()
+            renorm(row, no_lookups, None, Form.FIXED, max_norm, table.norm_type)
 
 
-def _learning(
-    uses: Collection[MapUse],
-    checked: tuple[int | None, ...],
-    lookups: Lookups,
-    trains: bool,
-    only_checks: bool,
-    repeats: bool,
-) -> Tensor:
+def _learning(call: _Call, trains: bool, repeats: bool) -> Tensor:
     """`_translate` where a table is in training."""
+    uses, _, lookups, only_checks = call
     regions = open_regions()
     trains = trains or any(map(is_reentrant, regions))
     maps = tuple(id(use.keys) for use in uses) if repeats or regions else ()
-    changes = sum(use.keys._tracker.training.writes for use in uses) if maps else 0
+    changes = sum(row_changes[id(use.weight)] for use in uses) if maps else 0
     rows = None
     if repeats and not only_checks:
         rows = _recompute.rows_of_first_run(maps, lookups.indices, changes)
@@ -183,29 +184,23 @@ def _learning(
     if rows is None:
         with changing:
             try:
-                rows = _translate(uses, checked, lookups, trains, only_checks)
+                rows = _translate(call, trains)
             except _C.TooLarge:
                 if not _have_ids_in_step(uses):
                     raise
-                rows = _with_fewer_rows_in_step(uses, checked, lookups, only_checks)
+                rows = _with_fewer_rows_in_step(call)
     if regions and not only_checks:
         _recompute.remember(regions, maps, lookups.indices, rows, changes)
     return rows
 
 
-def _translate(
-    uses: Collection[MapUse],
-    checked: tuple[int | None, ...],
-    lookups: Lookups,
-    trains: bool,
-    only_checks: bool,
-) -> Tensor:
-    ids, bags, _, form, _ = lookups
-    call = ids, bags, form, checked, tuple([use.request(trains) for use in uses]), only_checks
+def _translate(call: _Call, trains: bool) -> Tensor:
+    uses, checked, (ids, bags, _, form, _), only_checks = call
+    given = ids, bags, form, checked, tuple([use.request(trains) for use in uses]), only_checks
     results: list[tuple[Tensor, list[int], list[Started | None]]] = []
     try:
         # Python would raise a pending Ctrl-C between the call and an assignment of its result.
-        results += itertools.starmap(_C.translate, (call,))
+        results += itertools.starmap(_C.translate, (given,))
         _note_call(uses, *results[0], trains)
     except IndexError as error:
         raise BadIndexError(*error.args) from None
@@ -232,16 +227,15 @@ def _note_call(
             use.note_call(rows, bounds, own, trains)
 
 
-def _with_fewer_rows_in_step(
-    uses: Collection[MapUse], checked: tuple[int | None, ...], lookups: Lookups, only_checks: bool
-) -> Tensor:
+def _with_fewer_rows_in_step(call: _Call) -> Tensor:
     """Earlier calls may have had no update to end their step, as when GradScaler skips it."""
+    uses, _, _, only_checks = call
     with contextlib.ExitStack() as undo:
         for use in uses:
             if use.admits:
                 undo.callback(use.keys._tracker.release_unneeded(use.weight))
         try:
-            rows = _translate(uses, checked, lookups, True, only_checks)
+            rows = _translate(call, True)
         except _C.TooLarge as error:
             advice = ". If no update will follow those calls, call the table's id_map.end_step()"
             raise _C.TooLarge(f"{error}{advice if _have_ids_in_step(uses) else ''}") from None
@@ -256,7 +250,7 @@ def _have_ids_in_step(uses: Collection[MapUse]) -> bool:
     return any(not own.steps_without(every_row).equal(own.last_steps()) for own in states)
 
 
-def _require_may_admit(table: Any) -> None:
+def _require_may_admit(table: Table) -> None:
     identity = id(table.id_map), id(_stored_weight(table))
     if _admitting.get(table) != identity:
         _require_own_rows(table)
@@ -270,7 +264,7 @@ def _check_again_after_fork() -> None:
     os.register_at_fork(after_in_child=_admitting.clear)
 
 
-def _require_own_rows(table: Any) -> None:
+def _require_own_rows(table: Table) -> None:
     """Admitting an id writes a row, which only this map may give away."""
     weight = _stored_weight(table)
     if weight is None or not weight.is_leaf:
@@ -291,12 +285,11 @@ def _require_own_rows(table: Any) -> None:
         )
 
 
-def _stored_weight(table: Any) -> Tensor | None:
-    weight: Tensor | None = table._parameters.get("weight")
-    return weight
+def _stored_weight(table: Table) -> Tensor | None:
+    return table._parameters.get("weight")
 
 
-def _renorm(tables: Sequence[Any], lookups: Lookups) -> None:
+def _renorm(tables: Sequence[Table], lookups: Lookups) -> None:
     for own, *_, (feature,) in features_apart(lookups):
         table = tables[feature.table]
         if (max_norm := _max_norm_of(table)) is not None:

@@ -2,11 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+
+if TYPE_CHECKING:
+    from bagjit.nn._quantized import QuantizedTable
 
 _READERS_OF_PACKED_ROWS = "bagjit.", "fbgemm.", "quantized."  # namespaces of operators
 _TO_NUMBERS = frozenset(("numpy", "tolist", "item", "__array__", "__dlpack__", "__float__"))
@@ -109,10 +112,10 @@ def table_of(module: Module) -> Tensor:
 _by_id: weakref.WeakValueDictionary[int, PackedRows] = weakref.WeakValueDictionary()
 _kept: weakref.WeakKeyDictionary[HoldsPackedRows, PackedRows] = weakref.WeakKeyDictionary()
 # The FP8 tables. Those that share their bytes each have a scale of their own, which must follow.
-scaled_tables: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+scaled_tables: weakref.WeakValueDictionary[int, "QuantizedTable"] = weakref.WeakValueDictionary()
 
 
-def tables_holding(rows: Tensor) -> list[Any]:
+def tables_holding(rows: Tensor) -> list["QuantizedTable"]:
     if not (address := _address_of(rows)):
         return []
     tables = (

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.stateful import Stateful
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._pytorch._packed_rows import table_of
+from bagjit._tables import unwrapped
 from bagjit.distributed import _folders, _model_state, _optimizer_state, _storage
 from bagjit.distributed._chunks import has_plain_values
 from bagjit.distributed._exchange import Exchange
@@ -196,11 +196,9 @@ def _rooms_to_read(
 
 
 def _unwrap(model: nn.Module, optimizers: Optimizers) -> tuple[nn.Module, list[Optimizer]]:
-    """Without wrappers, so that the keys are those of the plain model."""
-    model = getattr(model, "_orig_mod", model)  # from torch.compile
-    if isinstance(model, DistributedDataParallel):
-        return _unwrap(model.module, optimizers)
-    return model, parts_of([optimizers] if isinstance(optimizers, Optimizer) else optimizers)
+    return unwrapped(model), parts_of(
+        [optimizers] if isinstance(optimizers, Optimizer) else optimizers
+    )
 
 
 def _new_room(key: str, metadata: Metadata) -> Tensor | None:

@@ -23,6 +23,7 @@ from bagjit.nn import EmbeddingBagCollection
 from bagjit.nn._members import Member, has_bags
 
 Model = TypeVar("Model", bound=nn.Module)
+_Override = Placement | Sharding
 
 
 @dataclasses.dataclass
@@ -219,7 +220,7 @@ def _by_feature(
     return [1 if name is None else lengths.get(name, 1) for name in names]
 
 
-def _by_position(overrides: Mapping[str, Any], found: Sequence[_Found]) -> dict[int, Any]:
+def _by_position(overrides: Mapping[str, _Override], found: Sequence[_Found]) -> dict[int, _Override]:
     paths = [name for each in found for name in each.table_names]
     by_position = {}
     for key, placement in overrides.items():
@@ -255,7 +256,7 @@ def _real_values(modules: Sequence[nn.Module], found: Sequence[_Found]) -> dict[
     return {t: t.detach().clone() for t in tensors if not t.is_meta and id(t) not in tables}
 
 
-def _materialize(module: Any) -> None:
+def _materialize(module: nn.Module) -> None:
     for name, old in list(module.named_parameters(recurse=False)):
         if old.is_meta:
             new = nn.Parameter(torch.zeros_like(old, device="cpu"), old.requires_grad)
@@ -264,8 +265,8 @@ def _materialize(module: Any) -> None:
     for name, buffer in list(module.named_buffers(recurse=False)):
         if buffer.is_meta:
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    if hasattr(module, "reset_parameters"):
-        module.reset_parameters()
+    if reset := getattr(module, "reset_parameters", None):
+        reset()
 
 
 def _replaced(model: Model, old: nn.Module, new: nn.Module) -> Model:

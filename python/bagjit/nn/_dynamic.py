@@ -35,32 +35,15 @@ class DynamicTable(SavesKeys):
 
     def _build(
         self,
-        capacity: int,
+        keys: IdMap | Hashing,
         embedding_dim: int,
         padding_idx: int | None,
-        hashed: bool,
-        admit_after: int,
-        admission_counters: int | None,
-        eviction: str,
-        half_life: int | None,
-        expire_after: int | None,
-        seed: int | None,
-        init_std: float,
         _weight: Tensor | None,
         device: Any,
         dtype: Any,
         **settings: Any,
     ) -> None:
-        rules = admit_after, admission_counters, eviction, half_life, expire_after
-        if hashed and rules != (1, None, "recency", None, None):
-            raise ValueError(
-                "admit_after, admission_counters, eviction, half_life and expire_after need an id "
-                "map, not hashed=True"
-            )
-        keys = (
-            Hashing(capacity, seed, init_std) if hashed else IdMap(capacity, seed, init_std, *rules)
-        )
-        weight = _weight
+        capacity, weight = keys.capacity, _weight
         if weight is None:
             weight = torch.empty(capacity, embedding_dim, device=device, dtype=dtype)
         super().__init__(capacity, embedding_dim, _weight=weight, **settings)
@@ -189,6 +172,17 @@ class DynamicTable(SavesKeys):
         return pool([self.weight], call)[0]
 
 
+def _new_keys(
+    capacity: int, hashed: bool, seed: int | None, init_std: float, *rules: Any
+) -> IdMap | Hashing:
+    if hashed and rules != (1, None, "recency", None, None):
+        raise ValueError(
+            "admit_after, admission_counters, eviction, half_life and expire_after need an id "
+            "map, not hashed=True"
+        )
+    return Hashing(capacity, seed, init_std) if hashed else IdMap(capacity, seed, init_std, *rules)
+
+
 class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
     """An EmbeddingBag that takes any 64-bit ids, and gives up to `capacity` of them a row each.
 
@@ -234,10 +228,10 @@ class DynamicEmbeddingBag(DynamicTable, torch.nn.EmbeddingBag):
         dtype: Any = None,
         _weight: Tensor | None = None,
     ) -> None:
+        rules = admit_after, admission_counters, eviction, half_life, expire_after
         self._build(
-            *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
-            *(eviction, half_life, expire_after, seed),
-            *(init_std, _weight, device, dtype),
+            _new_keys(capacity, hashed, seed, init_std, *rules),
+            *(embedding_dim, padding_idx, _weight, device, dtype),
             max_norm=max_norm,
             norm_type=norm_type,
             scale_grad_by_freq=scale_grad_by_freq,
@@ -279,10 +273,10 @@ class DynamicEmbedding(DynamicTable, torch.nn.Embedding):
         dtype: Any = None,
         _weight: Tensor | None = None,
     ) -> None:
+        rules = admit_after, admission_counters, eviction, half_life, expire_after
         self._build(
-            *(capacity, embedding_dim, padding_idx, hashed, admit_after, admission_counters),
-            *(eviction, half_life, expire_after, seed),
-            *(init_std, _weight, device, dtype),
+            _new_keys(capacity, hashed, seed, init_std, *rules),
+            *(embedding_dim, padding_idx, _weight, device, dtype),
             max_norm=max_norm,
             norm_type=norm_type,
             scale_grad_by_freq=scale_grad_by_freq,

@@ -92,12 +92,12 @@ class InputBlock(torch.nn.Module):
         return norm.weight, None if isinstance(norm, torch.nn.RMSNorm) else norm.bias
 
     def _can_fuse(self, terms: list[tuple[torch.nn.Embedding, Tensor]]) -> bool:
-        modules: list[Any] = [module for module, _ in terms]
+        modules = [module for module, _ in terms]
         if any(isinstance(module, QuantizedTable) for module in modules):
             return False
         if not are_plain(modules if self.norm is None else [*modules, self.norm]):
             return False
-        tables = [module.weight for module in modules]
+        tables: list[Tensor] = [module.weight for module in modules]
         shape = [self.tokens.embedding_dim]
         if not can_run(*(ids for _, ids in terms)) or not _norm.can_normalize(
             tables[0], shape, *tables[1:], *self._norm_parameters()
