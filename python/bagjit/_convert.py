@@ -84,7 +84,7 @@ def revert(model: Model, *, everything: bool = False) -> Model:
             cls = type(module)
             if not parametrize.is_parametrized(module):
                 module.__class__ = _original(cls)
-            elif (base := _original(cls.__bases__[0])) is not cls.__base__:
+            elif (base := _original(cls.__base__)) is not cls.__base__:
                 # Parametrized since: PyTorch has put a class of its own on top of ours.
                 module.__class__ = type(cls.__name__, (base,), dict(vars(cls)))
     return model
@@ -116,7 +116,7 @@ def _off_cpu(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _original(cls: type[torch.nn.Module]) -> type[torch.nn.Module]:
+def _original(cls: Any) -> Any:
     return _ORIGINALS.get(cls) or vars(cls).get("_converted_from", cls)
 
 

@@ -20,8 +20,7 @@ from bagjit._operations._pool import attach, pool
 from bagjit._plan import NO_POOLING, SUM, Feature, Form, Lookups, Scored
 from bagjit._pytorch import _captured
 from bagjit._pytorch._arguments import (
-    check_sample_weights,
-    form_of,
+    lookups_of_table,
     over_values,
     padding_of,
     plan_of_table,
@@ -31,7 +30,6 @@ from bagjit._pytorch._arguments import (
     unnest,
 )
 from bagjit._pytorch._handback import can_run, dot_in_pytorch, is_table, own_bags
-from bagjit._pytorch._arguments import lookups_of_table
 from bagjit._pytorch._torch_private import NestedTensor, jagged_dimension
 
 __all__ = ["embedding", "embedding_bag", "embedding_dot", "hash_ids", "layer_norm", "rms_norm"]

@@ -220,7 +220,9 @@ def _by_feature(
     return [1 if name is None else lengths.get(name, 1) for name in names]
 
 
-def _by_position(overrides: Mapping[str, _Override], found: Sequence[_Found]) -> dict[int, _Override]:
+def _by_position(
+    overrides: Mapping[str, _Override], found: Sequence[_Found]
+) -> dict[int, _Override]:
     paths = [name for each in found for name in each.table_names]
     by_position = {}
     for key, placement in overrides.items():

@@ -29,6 +29,7 @@ class DynamicTable(SavesKeys):
     id_map: IdMap | Hashing
     embedding_dim: int
     padding_idx: int | None
+    norm_type: float
     sparse: bool
     scale_grad_by_freq: bool
     _loads_any_capacity = True

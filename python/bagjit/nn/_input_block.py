@@ -1,7 +1,6 @@
 """A language model's embeddings and their norm, as one kernel."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor

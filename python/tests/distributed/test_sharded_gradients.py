@@ -166,3 +166,16 @@ CHECKS = (
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_two_ranks(check):
     ranks.run(2, check)
+
+
+def test_an_output_that_gets_no_gradient_still_takes_part_in_backward():
+    class Drop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, output: output.sum())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    tables = [torch.nn.EmbeddingBag(5, 4, mode="sum")]
+    model = bagjit.distributed.shard(bagjit.nn.EmbeddingBagCollection(tables))
+    weights = torch.ones(2, 1, requires_grad=True)
+    Drop.apply(model(torch.tensor([[1], [3]]), per_sample_weights=weights)).backward()
+    assert model.tables[0].weight.grad.equal(torch.zeros(5, 4))
+    assert weights.grad.equal(torch.zeros(2, 1))
