@@ -6,6 +6,7 @@ in place. The map's hash table is then built again.
 
 import ctypes
 import math
+import struct
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from bagjit._pytorch._torch_private import version_of
 
 _HEADER = 10  # int64 values
 _CAPACITY, _ADMIT_AFTER, _COUNTERS, _USED, _STEP, _EVICTIONS = 1, 2, 3, 4, 5, 9
+_read_int64 = struct.Struct("q").unpack_from
 _LOW_HALF = 2**32 - 1
 _BY_FREQUENCY = 1 << 32  # beside `admit_after`
 # The two halves that the library leaves to us, counted in fp32 values.
@@ -66,7 +68,8 @@ class LiveState:
         self._seen = self._header.raw
 
     def _seen_value(self, position: int) -> int:
-        return memoryview(self._seen).cast("q")[position]
+        value: int = _read_int64(self._seen, 8 * position)[0]
+        return value
 
     def was_overwritten(self) -> bool:
         """PyTorch does not count a write through `.data`, but the header has the ids' checksum."""

@@ -23,7 +23,7 @@ REFUSAL = (
     "a dynamic table was given another's rows without their ids, as by copying or averaging "
     "parameters(). Give it a whole state with load_state_dict, or rows by id with assign"
 )
-_WINDOW = 256  # values
+_WINDOW = 64  # values, which every call reads. A table without ids has four times as many.
 # Updates by hand and constraints write at every step, and a search costs as much as a small step.
 _FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
 _CHANCE = 1e-9  # that unrelated values pass for an average
@@ -63,9 +63,10 @@ class Watch:
         if (used := state.used) != self._used:
             if self._oldest < 0:
                 self._oldest = state.next_to_evict()
-            row, size = self._shape[1] * self._dtype.itemsize, _WINDOW * self._dtype.itemsize
-            starts = 0, max(0, used * row - size // 2), self._oldest * row
-            self._used, self._windows = used, [slice(start, start + size) for start in starts]
+            size = self._dtype.itemsize * (_WINDOW if used else 4 * _WINDOW)
+            free, oldest = max(0, used * self._row - size // 2), self._oldest * self._row
+            self._windows = slice(0, size), slice(free, free + size), slice(oldest, oldest + size)
+            self._used = used
         self._seen, self._refused = self._read(), None
 
     def _aim(self, weight: Tensor) -> bool:
@@ -74,6 +75,7 @@ class Watch:
             return False
         self._place = weight.data_ptr(), weight.nbytes
         self._shape, self._dtype = weight.shape, weight.dtype
+        self._row = weight.shape[1] * weight.itemsize
         self._memory = _memory_of(weight)  # PyTorch would take ten times as long
         return True
 
@@ -134,14 +136,14 @@ class _Change:
     def __init__(
         self,
         weight: Tensor,
-        windows: list[slice],
+        windows: tuple[slice, ...],
         seen: tuple[bytes, ...],
         dtype: torch.dtype,
         own: "Tracker",
     ) -> None:
         old = torch.frombuffer(bytearray(b"".join(seen)), dtype=dtype).tolist()
-        starts = [window.start // dtype.itemsize for window in windows]
-        places = [at for start in starts for at in range(weight.numel())[start : start + _WINDOW]]
+        every, size = range(weight.numel()), dtype.itemsize
+        places = [at for each in windows for at in every[each.start // size : each.stop // size]]
         by_place = dict(zip(places, old, strict=True))  # windows may overlap
         at = torch.tensor(list(by_place), device="cpu")
         before = torch.tensor(list(by_place.values()), dtype=torch.double, device="cpu")
@@ -213,7 +215,7 @@ def _memory_of(weight: Tensor) -> "ctypes.Array[ctypes.c_char]":
 
 
 def _values_at(
-    weight: Tensor, windows: list[slice], dtype: torch.dtype
+    weight: Tensor, windows: tuple[slice, ...], dtype: torch.dtype
 ) -> tuple[bytes, bytes, bytes]:
     """`windows` count the bytes of a weight of that type."""
     memory, size = _memory_of(weight), dtype.itemsize
