@@ -169,10 +169,11 @@ def test_a_pass_that_would_miss_a_tables_gradient_is_refused(sparse):
     parameters, ids = list(model.parameters()), torch.tensor([[1]])
     optimizer = torch.optim.SGD(parameters) if sparse else bagjit.optim.SGD(parameters)
     compiled = torch.compile(model, backend="aot_eager")
-    with pytest.raises(NotImplementedError, match="plain backward"):
-        compiled(ids).backward(inputs=parameters)
-    with pytest.raises(NotImplementedError, match="plain backward"):
-        torch.autograd.grad(compiled(ids), parameters, allow_unused=True)
+    for named in parameters, parameters[:1]:
+        with pytest.raises(NotImplementedError, match="plain backward"):
+            compiled(ids).backward(inputs=named)
+        with pytest.raises(NotImplementedError, match="plain backward"):
+            torch.autograd.grad(compiled(ids), named, allow_unused=True)
     assert all(parameter.grad is None for parameter in parameters)
     compiled(ids).backward(inputs=parameters[1:])
     assert [parameter.grad is None for parameter in parameters] == [True, False, False]
