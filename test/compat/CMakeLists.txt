@@ -1,18 +1,21 @@
-# scripts/test runs the Python program, once the package is installed.
-foreach(extension IN ITEMS c cpp)
-  add_executable(compat_${extension} v0_1_0.${extension})
-  target_link_libraries(compat_${extension} PRIVATE bagjit::bagjit)
-  add_test(NAME compat.${extension} COMMAND compat_${extension})
-endforeach()
-
+# scripts/test runs the Python programs, once the packages are installed.
 set(models ${PROJECT_SOURCE_DIR}/test/fixtures/models)
-foreach(extension IN ITEMS c cpp)
-  add_executable(compat_v0_2_0_${extension} v0_2_0.${extension})
-  target_link_libraries(compat_v0_2_0_${extension} PRIVATE bagjit::bagjit)
-  add_test(NAME compat.v0_2_0.${extension}
-           COMMAND compat_v0_2_0_${extension} ${models}/base.safetensors ${models}/delta.safetensors)
+set(arguments_v0_2_0 ${models}/base.safetensors ${models}/delta.safetensors)
+set(arguments_v0_3_0 ${models}/ranker.safetensors ${models}/ranker_delta.safetensors
+                     ${models}/pieces.safetensors)
+foreach(release IN ITEMS v0_1_0 v0_2_0 v0_3_0)
+  foreach(extension IN ITEMS c cpp)
+    set(program compat_${release}_${extension})
+    add_executable(${program} ${release}.${extension})
+    target_link_libraries(${program} PRIVATE bagjit::bagjit)
+    add_test(NAME compat.${release}.${extension} COMMAND ${program} ${arguments_${release}})
+  endforeach()
 endforeach()
 
 if(TARGET bagjit-bench)
   add_test(NAME compat.cli COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/v0_1_0.sh $<TARGET_FILE:bagjit-bench>)
+endif()
+if(TARGET bagjit-model)
+  add_test(NAME compat.model_tool
+           COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/v0_3_0.sh $<TARGET_FILE:bagjit-model> ${models})
 endif()
