@@ -3,6 +3,20 @@ import gc
 import pytest
 import torch
 
+CAN_SHARD = torch.__version__ >= "2.14"
+collect_ignore = [] if CAN_SHARD else ["distributed"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Beside an older PyTorch, a test ends as skipped where it first needs bagjit.distributed."""
+    try:
+        return (yield)
+    except ImportError as error:
+        if not CAN_SHARD and "bagjit.distributed needs PyTorch" in str(error):
+            pytest.skip(str(error))
+        raise
+
 
 @pytest.fixture(autouse=True)
 def _seeded_and_restored():

@@ -36,7 +36,7 @@ def expected(tables):
         copy.deepcopy,
         lambda model: pickle.loads(pickle.dumps(model)),
         bagjit.convert,
-        bagjit.distributed.shard,
+        lambda model: bagjit.distributed.shard(model),
         lambda model: torch.compile(model, backend="eager", fullgraph=True),
     ],
 )

@@ -170,7 +170,7 @@ def test_other_ways_to_the_memory_work(action):
 @pytest.mark.parametrize("name", MAY_RAISE)
 def test_ways_round_its_methods_do_not_crash(name):
     guards_reading = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
-    if not guards_reading and name == "data of another":
+    if not guards_reading and name in ("data of another", "its sharing"):
         pytest.skip("this PyTorch cannot make reading a null pointer an error")
     actual = outcome(MAY_RAISE[name], gradient(recorded=True))
     assert isinstance(actual, Exception) or actual == outcome(MAY_RAISE[name], gradient(False))

@@ -85,7 +85,7 @@ def dot_of_quantized(
     table: "QuantizedTable", input: Tensor | None, query: Tensor, offsets: Tensor | None
 ) -> Tensor:
     keys, tables = keys_of(table), [table_of(table)]
-    feature = table._packed(Feature(0, SUM, translated=bool(keys)), tables)
+    feature = table._packed(Feature(0, SUM, translated=keys is not None), tables)
 
     def score(indices: Tensor | None, bags: Tensor | None, form: int, queries: Tensor) -> Tensor:
         _require_plain(indices, bags, queries, tables[0])
