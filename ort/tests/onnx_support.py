@@ -1,18 +1,22 @@
 """Small graphs, and running them before and after conversion."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
 
-pytest.importorskip("bagjit_onnx.__main__", reason="bagjit_onnx or onnx is not installed")
-onnxruntime = pytest.importorskip("onnxruntime")
+try:
+    import onnx
+    import onnxruntime
+    from onnx import helper, numpy_helper
 
-import onnx  # noqa: E402
-from onnx import helper, numpy_helper  # noqa: E402
-
-import bagjit_onnx  # noqa: E402
-from bagjit_onnx._convert import convert  # noqa: E402
+    import bagjit_onnx
+    from bagjit_onnx._convert import convert
+except ImportError as error:
+    if os.environ.get("BAGJIT_REQUIRE_ONNX"):
+        raise
+    pytest.skip(f"{error}: see docs/onnx.md", allow_module_level=True)
 
 
 def onnx_type(dtype):

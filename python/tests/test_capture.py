@@ -276,6 +276,12 @@ def manual():
     return {row: dict(zip(columns, cells, strict=True)) for row, *cells in rows}
 
 
+def assert_replays(capture, model, example):
+    captured = capture(model, example)
+    for inputs in example, batch(5, 7), batch(2, 2), awkward_batch():
+        torch.testing.assert_close(tuple(captured(*inputs)), model(*inputs))
+
+
 @pytest.fixture(autouse=True)
 def _fresh_compiler(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -300,8 +306,6 @@ def test_the_manual_has_every_module_and_way():
 @pytest.mark.parametrize("row", MODELS)
 def test_gives_eagers_result_or_refuses(row, column, capture):
     if "Sharded" in row:
-        if torch.__version__ < "2.14":
-            pytest.skip("sharding needs PyTorch 2.14")
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model, example = MODELS[row](), batch(3, 4)
     if manual()[row][column] == "refused":
@@ -310,9 +314,7 @@ def test_gives_eagers_result_or_refuses(row, column, capture):
         with pytest.raises(Exception, match=cause):
             capture(model, example)
         return
-    captured = capture(model, example)
-    for inputs in example, batch(5, 7), batch(2, 2), awkward_batch():
-        torch.testing.assert_close(tuple(captured(*inputs)), model(*inputs))
+    assert_replays(capture, model, example)
 
 
 def powers(**options):
