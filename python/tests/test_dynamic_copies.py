@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import bagjit
-from bagjit._ids import _copies
+from bagjit._ids import _copies, _strays
 from bagjit.nn import DynamicEmbedding
 
 STRAYS = "another's rows without their ids"
@@ -155,6 +155,78 @@ def test_tables_that_train_side_by_side_are_no_copies(by_hand, init_std):
         for table in tables:
             table.weight.data.clamp_(-0.7, 0.7).mul_(0.99)
     assert all(table.id_map.find(torch.tensor([22, 122])).max() >= 0 for table in tables)
+
+
+@pytest.mark.parametrize("init_std", [0, 0.1])
+@pytest.mark.parametrize("how", ["by hand", "through data", "LBFGS"])
+@pytest.mark.parametrize("items_train", [False, True])
+def test_a_gradient_from_another_tables_rows_is_no_average(how, init_std, items_train):
+    torch.manual_seed(0)
+    ids, users, items = torch.arange(20), *(DynamicEmbedding(40, 8) for _ in range(2))
+    users.assign(ids, torch.randn(20, 8) * init_std)
+    items.assign(ids + 100, torch.randn(20, 8))
+    items.requires_grad_(items_train)
+
+    def fit(table):
+        def backward():
+            loss = nn.functional.softplus(-(table(ids) * items(ids + 100)).sum(1)).sum()
+            loss.backward()
+            return loss
+
+        optimizer = torch.optim.LBFGS(table.parameters(), lr=0.1, max_iter=2)
+        for _ in range(3):
+            if how == "LBFGS":
+                optimizer.step(lambda: table.zero_grad() or backward())
+                continue
+            backward()
+            weight = table.weight.detach() if how == "by hand" else table.weight.data
+            weight -= 0.1 * table.weight.grad
+            table.zero_grad()
+            if how == "through data" and table is users:
+                table.id_map.end_step()
+        return table(ids)
+
+    plain = nn.Embedding.from_pretrained(served(users), freeze=False)
+    torch.testing.assert_close(fit(users), fit(plain))
+
+
+def test_a_target_that_is_called_with_gradients_is_refused_too():
+    source, target = train(DynamicEmbedding(40, 8), range(10)), DynamicEmbedding(40, 8)
+    target(torch.arange(10).flip(0))
+    write("average", target, source)
+    with pytest.raises(RuntimeError, match=STRAYS):
+        served(target)
+
+
+def test_a_mean_of_clients_with_other_ids_is_refused():
+    torch.manual_seed(0)
+    own, *others = (train(DynamicEmbedding(40, 8), range(n, n + 30)) for n in range(3))
+    own.weight.data.add_(sum(other.weight.data for other in others)).div_(3)
+    with pytest.raises(RuntimeError, match=STRAYS):
+        served(own)
+
+
+def test_the_same_initialization_after_a_trial_call_is_no_copy():
+    tables = []
+    for run in range(2):
+        tables.append(table := DynamicEmbedding(40, 8))
+        table(ids := torch.arange(10) + 10 * run)
+        torch.manual_seed(0)
+        start = nn.init.normal_(table.weight).detach().clone()
+        assert_same(table(ids).detach(), start[:10])
+        train(table, ids.tolist())
+
+
+def test_a_dying_models_tables_are_not_all_searched_at_each_death(monkeypatch):
+    former = [train(DynamicEmbedding(4, 7), [1]) for _ in range(10)]
+    new = DynamicEmbedding(4, 7)
+    nn.init.normal_(new.weight)
+    searched, comes_from = [], _strays._Change.comes_from
+    monkeypatch.setattr(
+        _strays._Change, "comes_from", lambda *a: searched.append(0) or comes_from(*a)
+    )
+    former.clear()
+    assert 10 <= len(searched) <= 20
 
 
 CUTS = {

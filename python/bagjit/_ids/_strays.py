@@ -49,6 +49,7 @@ class Watch:
         self._place: tuple[int, int] | None = None
         self._seen: tuple[bytes, bytes, bytes] | None = None
         self._refused: tuple[bytes, bytes, bytes] | None = None
+        self._unmatched: tuple[bytes, ...] | None = None  # no living table explains them
         self._used = self._oldest = -1
         self._innocent_writes, self._written_in_step = 0, -1
 
@@ -67,7 +68,7 @@ class Watch:
             free, oldest = max(0, used * self._row - size // 2), self._oldest * self._row
             self._windows = slice(0, size), slice(free, free + size), slice(oldest, oldest + size)
             self._used = used
-        self._seen, self._refused = self._read(), None
+        self._seen, self._refused, self._unmatched = self._read(), None, None
 
     def _aim(self, weight: Tensor) -> bool:
         if not _is_readable(weight):
@@ -106,23 +107,24 @@ class Watch:
         assert self._seen is not None
         if values == self._seen:
             return False
-        self._innocent_writes += 1
+        is_repeat = bool(_dying) and values == self._unmatched  # as a model's tables die in turn
+        self._innocent_writes += not is_repeat
         self._written_in_step = own.state.step if own.state.used else -1
         is_habit = self._innocent_writes > _FIRST_SEARCHES and (
             own.state.used == own.state.capacity or values[1][-8:] == self._seen[1][-8:]
         )
         if is_habit and self._innocent_writes % _SEARCHED_EVERY:
             return False
-        others = list(_others(own, weight.shape[1]))
+        others = list(_others(own, weight.shape[1], only_dying=is_repeat))
         if own.state.used and own.training.has_trained:
             # Equal gradients, and one update or constraint by hand, may have made those equal.
             others = [(w, t) for w, t in others if not t.watch.is_written_by_hand(w, t.state.step)]
         if not others:
             return False
         change = _Change(weight, self._windows, self._seen, self._dtype, own)
-        lacks_ids = False
+        lacks_ids, self._unmatched = False, values
         for rows, theirs in (other for other in others if change.comes_from(*other)):
-            self._innocent_writes = 0
+            self._innocent_writes, self._unmatched = 0, None
             if change.lacks_ids_of(theirs.state):
                 lacks_ids = True
             elif theirs.watch.is_as_noted(rows):  # and no second copy of the same table
@@ -151,22 +153,37 @@ class _Change:
         changed = now != before.to(now.dtype)
         self._at, self._old, self._new = at[changed], before[changed], now[changed]
         self._rows, self._own = self._at // weight.shape[1], own
+        is_free = self._rows >= own.state.used
+        self._is_first_fill = not self._old[is_free if is_free.any() else slice(None)].any()
+        has_ended = own.training.step_version is None
+        was_applied = has_ended and own.training.was_stepped
+        self._may_be_update = own.training.has_trained and weight.requires_grad and not was_applied
+        self._last_step = own.state.step - has_ended
 
     def comes_from(self, weight: Tensor, theirs: "Tracker") -> bool:
         """Tables that train side by side, or were initialized with one seed, are alike too."""
         own, state = self._own, theirs.state
-        usable, has_other_id = self._rows < state.used, self._has_other_id(state)
-        if not usable.any():
+        if not (usable := self._rows < state.used).any():
             return False
+        has_other_id = self._has_other_id(state)
         values = weight.detach().view(-1)[self._at.where(usable, 0)]
         may_be_seeded = state.start is not None and (
-            own.training.was_stepped or not self._old.any()
+            own.training.was_stepped or self._is_first_fill
         )
         mixed = usable & has_other_id if own.training.has_trained else usable
         copied = mixed if theirs.training.has_trained else usable
         if _is_copy(self._new[copied], values[copied]):
             return not (may_be_seeded and state.step == 1)
-        return not may_be_seeded and _is_mix(self._new[mixed], self._old[mixed], values[mixed])
+        parts = self._new, self._old, values
+        if may_be_seeded or not _is_mix(*(each[mixed] for each in parts)):
+            return False
+        # A gradient that is applied by hand moves a user's row towards an item's, too.
+        if not (self._may_be_update and weight.requires_grad):
+            return not self._may_be_update
+        steps = own.state.last_steps()[self._rows]
+        unused = mixed & ((self._rows >= own.state.used) | (steps < self._last_step))
+        is_average = _is_average(*(each[mixed].double() for each in parts))
+        return is_average or _is_mix(*(each[unused] for each in parts))
 
     def lacks_ids_of(self, state: LiveState) -> bool:
         """Ids that the other table has gained since the write do not count."""
@@ -201,6 +218,13 @@ def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
     return bool((1 - correlation**2) ** ((len(new) - 3) / 2) < _CHANCE)
 
 
+def _is_average(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
+    """Whether each value has gone the same part of the way to theirs."""
+    moved, way = new - old, theirs - old
+    rest = moved - way * (moved @ way) / (way @ way)
+    return bool(old.any() and rest.norm() < 1e-3 * moved.norm())
+
+
 def _is_readable(weight: Tensor) -> bool:
     if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and weight.is_contiguous()):
         return False
@@ -233,8 +257,9 @@ def _parts_of(table: Module | None) -> tuple[Tensor, "Tracker"] | None:
     return None if weight is None or tracker is None else (weight, tracker)
 
 
-def _others(own: "Tracker", width: int) -> Iterator[tuple[Tensor, "Tracker"]]:
-    for table in [*(reference() for reference in _tables.keyrefs()), *_dying]:
+def _others(own: "Tracker", width: int, only_dying: bool) -> Iterator[tuple[Tensor, "Tracker"]]:
+    living = [] if only_dying else [reference() for reference in _tables.keyrefs()]
+    for table in [*living, *_dying]:
         if (parts := _parts_of(table)) and parts[1] is not own and parts[1].state.used:
             weight, tracker = parts
             fits = type(weight) is Parameter and weight.shape == (tracker.state.capacity, width)
