@@ -1,9 +1,11 @@
 // A module's whole forward, and the work for each table of a node that siblings share.
 // bagjit/_operations/_siblings.py describes rounds and calls, and has what `python` lists.
 #include <deque>
+#include <functional>
 #include <numeric>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "../forward.hpp"
@@ -239,7 +241,7 @@ Object look_up(Arguments arguments) {
 
   Seat* seat = nullptr;
   bool is_brief = false;  // giving up the interpreter's lock would take longer
-  const auto output_for = [&](Shape shape, ScalarType type) {
+  const auto output_for = [&, python = python, module = module](Shape shape, ScalarType type) {
     is_brief = (tensors.readers[1].count() + shape[0]) * shape.back() <= most_brief_values;
     if (round != nullptr)
       seat = round->seat_for(python, rounds.get(), module, tensors, shape, type);
