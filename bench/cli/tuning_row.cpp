@@ -116,14 +116,17 @@ std::string fit_tuning_row(int rounds) {
   const std::int64_t l2 = std::min(host_l2_bytes(), largest_table / 64);
   const CoreId core = core_id();
   const Traffic far{largest_table, 32, 512, {8}};
+  const Traffic near{2 * l2, 64, 256, {1, 4, 12}};
+  constexpr std::array levels{CacheLevel::l1, CacheLevel::l2};
   std::ostringstream row;
   row << "Row{\"" << core.vendor.data() << std::hex << "\", 0x" << core.family << ", 0x"
       << core.model << ", 0x" << core.model << std::dec << ", {.cores = \"" << cpu_name()
-      << "\", .level = CacheLevel::l"
-      << static_cast<int>(fit(&Tuning::level, std::array{CacheLevel::l1, CacheLevel::l2}, far));
+      << "\", .level = CacheLevel::l" << static_cast<int>(fit(&Tuning::level, levels, far));
+  row << ", .near_level = CacheLevel::l"
+      << static_cast<int>(fit(&Tuning::near_level, levels, near));
   constexpr std::array ahead{16, 32, 48, 64, 96, 128, 192, 256};
   row << ", .far_lines = " << fit(&Tuning::far_lines, ahead, far);
-  row << ", .near_lines = " << fit(&Tuning::near_lines, ahead, {2 * l2, 64, 256, {1, 4, 12}});
+  row << ", .near_lines = " << fit(&Tuning::near_lines, ahead, near);
   row << ", .lead_lines = "
       << fit(&Tuning::lead_lines, ahead, {largest_table, 64, 8, std::vector(50, 1.0)});
   row << ", .request_lines = "

@@ -14,9 +14,11 @@ struct Tuning {
 
   // `bagjit-bench tune` fits the first part.
 
-  // Where rows are fetched to, and how many cache lines are kept on their way, whatever the size of
-  // a row: from memory, from the outer cache, and for the short features of a request.
+  // Where rows are fetched to: from memory, and from the outer cache or within a request.
   CacheLevel level = CacheLevel::l2;
+  CacheLevel near_level = CacheLevel::l2;
+  // How many cache lines are kept on their way, whatever the size of a row: from memory, from the
+  // outer cache, and for the short features of a request.
   int far_lines = 256;
   int near_lines = 64;
   int lead_lines = 128;
@@ -35,6 +37,9 @@ struct Tuning {
   int near_quarters = 2;
   int narrow_near_quarters = 6;
   int far_quarters = 16;
+  // Far rows that are not narrow still go to `near_level` up to here, with so many lines at most.
+  int middle_quarters = 0;
+  int middle_lines = 128;
   int dealt_far_quarters = 256;
   int update_quarters = 2;
   int streamed_quarters = 1;
@@ -44,6 +49,7 @@ struct Tuning {
 
   // Limits on prefetching.
   int longest_distance = 192;
+  int longest_update_distance = 192;
   int converted_lines = 48;        // ahead within L2, where converting a row outlasts fetching it
   int converted_distance = 16;     // the same in lookups
   int converted_width = 128;       // the least to which that applies, on AVX-512

@@ -14,8 +14,9 @@ PrefetchPolicy::PrefetchPolicy(const Host& host, Isa isa, const std::optional<Pr
     : host_(&host),
       isa_(isa),
       setting_(setting ? setting : host.prefetch),
-      lines_{host.tuning.level,      host.tuning.far_lines,     host.tuning.near_lines,
-             host.tuning.lead_lines, host.tuning.request_lines, host.l2_bytes} {
+      lines_{host.tuning.level,      host.tuning.near_level, host.tuning.far_lines,
+             host.tuning.near_lines, host.tuning.lead_lines, host.tuning.request_lines,
+             host.l2_bytes} {
   if (!setting_) return;
   if (setting_->distance < 0 || setting_->distance > max_prefetch_distance) {
     fail(ErrorCode::invalid_argument, "prefetch.distance = %d: must be in [0, %d]",
@@ -40,8 +41,11 @@ PrefetchKey PrefetchPolicy::for_update(std::span<const Rows> views) const {
     row_bytes += view.row_bytes;
     any_straddles |= straddles(view);
   }
-  if (!setting_ && !host_->exceeds_l2(bytes, host_->tuning.update_quarters)) return {};
-  return as_key(setting_.value_or(ahead_by(host_->tuning.update_lines, row_bytes)), any_straddles);
+  const Tuning& tuning = host_->tuning;
+  if (!setting_ && !host_->exceeds_l2(bytes, tuning.update_quarters)) return {};
+  Prefetch ahead = ahead_by(tuning.update_lines, row_bytes, tuning.level);
+  ahead.distance = std::min(ahead.distance, tuning.longest_update_distance);
+  return as_key(setting_.value_or(ahead), any_straddles);
 }
 
 bool PrefetchPolicy::streams(const Rows& view) const {
@@ -60,10 +64,10 @@ std::vector<PrefetchPolicy> PrefetchPolicy::alternatives() const {
   const Tuning& tuning = host_->tuning;
   for (const CacheLevel level : {CacheLevel::l1, CacheLevel::l2}) {
     for (const int far : {32, 64, 128, 256, 512})
-      add({level, far, far / 4, far / 2, far, host_->l2_bytes});
+      add({level, level, far, far / 4, far / 2, far, host_->l2_bytes});
     for (const std::int64_t l2_bytes : {host_->l1_bytes, 8 * host_->l2_bytes})
-      add({level, tuning.far_lines, tuning.near_lines, tuning.lead_lines, tuning.request_lines,
-           l2_bytes});
+      add({level, level, tuning.far_lines, tuning.near_lines, tuning.lead_lines,
+           tuning.request_lines, l2_bytes});
   }
   return all;
 }

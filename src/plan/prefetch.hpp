@@ -33,7 +33,10 @@ class PrefetchPolicy {
   // Throws if the setting is not valid.
   PrefetchPolicy(const Host& host, Isa isa, const std::optional<Prefetch>& setting);
 
-  void expect_several_features() { lines_.far = lines_.request; }
+  void expect_several_features() {
+    lines_.level = lines_.near_level;
+    lines_.far = lines_.request;
+  }
 
   // For rows that are read from anywhere in `table`, with `bytes` competing for the caches.
   [[nodiscard]] PrefetchKey for_reads(const Rows& table, std::int64_t bytes) const;
@@ -56,7 +59,8 @@ class PrefetchPolicy {
   [[nodiscard]] std::optional<int> given_distance() const {
     return setting_ ? std::optional(setting_->distance) : std::nullopt;
   }
-  [[nodiscard]] CacheLevel level() const { return setting_ ? setting_->level : lines_.level; }
+  // For rows that are asked for up front.
+  [[nodiscard]] CacheLevel level() const { return setting_ ? setting_->level : lines_.near_level; }
 
   // The mean length of ragged bags, in sixteenths, below which they are dealt. Often 0.
   [[nodiscard]] std::int32_t dealt_sixteenths(const Rows& table, std::int64_t bytes,
@@ -69,6 +73,7 @@ class PrefetchPolicy {
   // The part of the host's tuning that `alternatives` varies.
   struct Lines {
     CacheLevel level;
+    CacheLevel near_level;
     int far;
     int near;
     int lead;
@@ -77,7 +82,8 @@ class PrefetchPolicy {
   };
 
   [[nodiscard]] Prefetch choose(const Rows& table, std::int64_t bytes) const;
-  [[nodiscard]] Prefetch ahead_by(std::int64_t lines, std::int64_t row_bytes) const;
+  [[nodiscard]] Prefetch ahead_by(std::int64_t lines, std::int64_t row_bytes,
+                                  CacheLevel level) const;
 
   const Host* host_;
   Isa isa_;
@@ -86,10 +92,11 @@ class PrefetchPolicy {
 };
 
 // A one-call forward asks these for every feature.
-inline Prefetch PrefetchPolicy::ahead_by(std::int64_t lines, std::int64_t row_bytes) const {
+inline Prefetch PrefetchPolicy::ahead_by(std::int64_t lines, std::int64_t row_bytes,
+                                         CacheLevel level) const {
   const auto per_row = std::clamp<std::int64_t>(divide_up(row_bytes, cache_line), 1, 64);
   const int rows = static_cast<int>(lines) / static_cast<int>(per_row);
-  return {std::clamp<int>(rows, 2, host_->tuning.longest_distance), lines_.level};
+  return {std::clamp<int>(rows, 2, host_->tuning.longest_distance), level};
 }
 
 // Within L2, a prefetch pays only if converting a row takes longer than fetching it, and
@@ -100,16 +107,20 @@ inline Prefetch PrefetchPolicy::choose(const Rows& table, std::int64_t bytes) co
   const auto past = [&](int quarters) { return bytes > lines_.l2_bytes / 4 * quarters; };
   const bool narrow = table.row_bytes <= std::int64_t{tuning.narrow_row_lines} * cache_line;
   const bool wide = table.row_bytes >= std::int64_t{tuning.wide_row_lines} * cache_line;
-  if (past(tuning.far_quarters))
-    return ahead_by(lines_.far / (wide ? tuning.wide_row_divisor : 1), table.row_bytes);
+  if (past(tuning.far_quarters)) {
+    const int lines = lines_.far / (wide ? tuning.wide_row_divisor : 1);
+    if (narrow || past(tuning.middle_quarters))
+      return ahead_by(lines, table.row_bytes, lines_.level);
+    return ahead_by(std::min(lines, tuning.middle_lines), table.row_bytes, lines_.near_level);
+  }
   if (wide && table.format == Format::fp32) return {};
   if (past(narrow ? tuning.narrow_near_quarters : tuning.near_quarters))
-    return ahead_by(lines_.near, table.row_bytes);
+    return ahead_by(lines_.near, table.row_bytes, lines_.near_level);
   if (bytes <= host_->l1_bytes || table.format == Format::fp32 ||
       table.width < tuning.converted_width || isa_ != Isa::avx512)
     return {};
-  const int distance = ahead_by(tuning.converted_lines, table.row_bytes).distance;
-  return {std::min(tuning.converted_distance, distance), CacheLevel::l1};
+  const Prefetch ahead = ahead_by(tuning.converted_lines, table.row_bytes, CacheLevel::l1);
+  return {std::min(tuning.converted_distance, ahead.distance), ahead.level};
 }
 
 inline std::int32_t PrefetchPolicy::dealt_sixteenths(const Rows& table, std::int64_t bytes,

@@ -193,7 +193,8 @@ TEST_F(Reports, TunePrintsARowForTheHost) {
   const std::string row = json("tune --rows 100").at("row");
   EXPECT_TRUE(row.starts_with("Row{\"") && row.ends_with("}},")) << row;
   EXPECT_NE(row.find(cpu_name()), std::string::npos) << row;
-  for (const char* field : {".level = CacheLevel::l", ".far_lines = ", ".update_lines = "})
+  for (const char* field : {".level = CacheLevel::l", ".near_level = CacheLevel::l",
+                            ".far_lines = ", ".update_lines = "})
     EXPECT_NE(row.find(field), std::string::npos) << row;
 }
 

@@ -2,6 +2,7 @@
 
 #include "x86/emit/vector_ops.hpp"
 #include "x86/kernels/finish.hpp"
+#include "x86/kernels/prefetch.hpp"
 #include "x86/kernels/scores.hpp"
 
 namespace bagjit::codegen {
@@ -154,6 +155,7 @@ class Composer {
     start_table();
     if (twins_) emit_twin_bags(done);
     e_.bind(again);
+    prefetch_output();
     emit_segment();
     next_bag();
     e_.op(kIdCmp, cursor_.output, BAGJIT_ARG(output_end));
@@ -176,6 +178,7 @@ class Composer {
       e_.op(kIdJz, empty);
       e_.bind_loop(again);
       e_.op(kIdTzcnt, cursor_.segment, hand);
+      if (output_bytes() > e_.tuning().narrow_row_lines * cache_line) prefetch_output();
       length == 0 && !key_.gather.winners ? store_zeros() : emit_segment(length);
       e_.op(kIdLea, cursor_.segment, x86::ptr(hand, -1));
       e_.op(kIdAnd, hand, cursor_.segment);
@@ -204,6 +207,17 @@ class Composer {
     }
   }
 
+  [[nodiscard]] int output_bytes() const {
+    return static_cast<int>(layout(key_.streams[0].format).bytes(key_.width));
+  }
+
+  // Stores leave the core in order, so their misses would wait for each other. The processor does
+  // not foresee rows that are dealt, or that lie between other features' columns.
+  void prefetch_output() {
+    const HeldGp row = streams_->row_start(0);
+    prefetch_lines(e_, {}, x86::ptr(row), std::min(output_bytes(), e_.tuning().scattered_bytes));
+  }
+
   void next_bag() {
     e_.op(kIdAdd, cursor_.output, BAGJIT_ARG(output_stride));
     e_.op(kIdInc, cursor_.segment);
@@ -226,6 +240,7 @@ class Composer {
     gather_->find_lookups({});
     for (Gathered& each : gather_->reduce_two()) {
       whole_.emplace(std::move(each));
+      prefetch_output();
       Finish finish(e_, key_, formula_, *streams_, one_tile());
       const Pass& pass = formula_.passes().front();
       finish.compute_row_values(pass);
