@@ -2,6 +2,8 @@
 
 #include <emmintrin.h>
 
+#include <utility>
+
 #include "batch/dealing.hpp"
 
 namespace bagjit {
@@ -95,15 +97,16 @@ class Pipeline {
 
   template <class Part>
   [[gnu::always_inline]] std::int64_t run(std::span<const Part> pieces) {
-    const PrefetchPolicy& policy = plan_.call().prefetch;
-    const auto fetch_from = with_index_type(plan_.index_type(), [&]<class Index>(Index) {
-      return policy.level() == CacheLevel::l1 ? fetch<Index, CacheLevel::l1, Part>
-                                              : fetch<Index, CacheLevel::l2, Part>;
-    });
+    const auto [level, lead] = up_front();
+    const auto fetch_from =
+        with_index_type(plan_.index_type(), [level = level]<class Index>(Index) {
+          return level == CacheLevel::l1 ? fetch<Index, CacheLevel::l1, Part>
+                                         : fetch<Index, CacheLevel::l2, Part>;
+        });
     const Part* next = pieces.data();
     const Part* const end = next + pieces.size();
-    for (const Part* ready = fetch_from(next, end, policy.lead()); next != end;) {
-      const Part* const fetched = ready == end ? end : fetch_from(ready, end, policy.lead());
+    for (const Part* ready = fetch_from(next, end, lead); next != end;) {
+      const Part* const fetched = ready == end ? end : fetch_from(ready, end, lead);
       while (next != ready) next = pool_some(next, ready);
       ready = fetched;
     }
@@ -111,6 +114,16 @@ class Pipeline {
   }
 
  private:
+  // Where the rows of short features go, and how many lines ahead. One sample of many features has
+  // little pooling to put between its misses, and L2 takes more of those at once than L1.
+  [[nodiscard]] std::pair<CacheLevel, std::int64_t> up_front() const {
+    const PrefetchPolicy& policy = plan_.call().prefetch;
+    const bool only_misses = samples_ == 1 && args_.output_stride > policy.lead() * cache_line;
+    if (only_misses && !policy.given_distance() && policy.level() < plan_.call().host.tuning.level)
+      return {CacheLevel::l2, 2 * policy.lead()};
+    return {policy.level(), policy.lead()};
+  }
+
   // Pools `first` with the like features that follow it. Returns the next piece.
   [[gnu::always_inline]] const Piece* pool_some(const Piece* first, const Piece* end) {
     const Piece* after = first + 1;
