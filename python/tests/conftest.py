@@ -6,6 +6,10 @@ import torch
 CAN_SHARD = torch.__version__ >= "2.14"
 collect_ignore = [] if CAN_SHARD else ["distributed"]
 
+for name in "script", "trace":
+    if not hasattr(torch.jit, name):
+        setattr(torch.jit, name, lambda *_, **__: pytest.skip("this PyTorch has no TorchScript"))
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
