@@ -93,6 +93,15 @@ def test_parameters_may_be_replaced_or_left_out_before_the_first_step():
     assert state["first_moment"].shape == new.shape
 
 
+def test_a_parameter_may_leave_plain_sgd_after_a_step():
+    kept, dropped = (leaf(torch.zeros(2, 2)) for _ in range(2))
+    optimizer = bagjit.optim.SGD([kept, dropped], lr=1)
+    (kept + dropped).sum().backward()
+    optimizer.step()
+    optimizer.param_groups[0]["params"].pop()
+    assert list(optimizer.state_dict()["state"]) == [0]
+
+
 def test_saving_does_not_dampen_a_momentum_that_was_just_turned_on():
     table = leaf(torch.zeros(1))
     optimizer = bagjit.optim.SGD([table], lr=1, dampening=0.5)

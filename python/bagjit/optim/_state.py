@@ -167,7 +167,8 @@ def drop_abandoned(states: dict[Tensor, Any], groups: Iterable[Group]) -> None:
     """PyTorch cannot save the state of a parameter that left its group, as before a first step."""
     present = {parameter for group in groups for parameter in group["params"]}
     for parameter in [key for key in states if isinstance(key, Tensor) and key not in present]:
-        if states[parameter].get("step") == 0:
+        # Its plain SGD keeps none at all, where ours counts the steps.
+        if states[parameter].get("step") == 0 or states[parameter].keys() == {"step"}:
             del states[parameter]
 
 
