@@ -260,7 +260,8 @@ class QuantizedTable(SavesKeys, HoldsPackedRows):
 
     def _packed(self, feature: Feature, tensors: list[Tensor]) -> Feature:
         """The feature on these rows. Their layout and row map join the call's tensors."""
-        layout, row_map = append(tensors, self.layout), append(tensors, self.row_map)
+        own = self._buffers  # an attribute takes three classes' `__getattr__`
+        layout, row_map = append(tensors, own["layout"]), append(tensors, own["row_map"])
         return feature._replace(
             code=self._code, width=self.embedding_dim, layout=layout, row_map=row_map
         )
