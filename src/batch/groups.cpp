@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <numeric>
+#include <type_traits>
 
 #include "batch/repeats.hpp"
 #include "batch/side_by_side.hpp"
@@ -44,9 +46,34 @@ struct Groups::Chunk {
     return {table->words[0] + lookup_number(range.position), static_cast<std::size_t>(kept)};
   }
 
-  // `end_of(bag, its start)` may be wrong. Where `plain`, only the words are wanted.
+  // The words alone, for bags of one length. With no branch on an index, it takes several at a
+  // time. Returns false if one of them names no row.
+  template <class Index>
+  bool pack_evenly(auto length) {
+    using Bits = std::make_unsigned_t<Index>;
+    const void* const indices =
+        advance(source->lookups->indices().data, range.position * std::int64_t{sizeof(Index)});
+    const auto last_row = static_cast<Bits>(
+        std::min<std::int64_t>(table->rows - 1, std::numeric_limits<Index>::max()));
+    const std::int64_t bags = range.bags();
+    auto number =
+        static_cast<std::uint32_t>(source->first_bag + range.first - source->slice.range.first);
+    Word* __restrict const made = words().data();
+    Bits signs = 0;
+    for (std::int64_t bag = 0; bag < bags; ++bag, ++number) {
+      for (std::int64_t i = bag * length; i < (bag + 1) * length; ++i) {
+        const Bits row = read<Bits>(indices, i);
+        signs |= row | (last_row - row);
+        made[i] = Word{row} << 32 | number;
+      }
+    }
+    kept = bags * length;
+    return static_cast<Index>(signs) >= 0;
+  }
+
+  // Where `plain`, only the words are wanted.
   template <class Index, bool plain>
-  void pack_as(auto end_of) {
+  void pack_as() {
     const Lookups& given = source->lookups->given();
     const void* const indices = source->lookups->indices().data;
     const auto rows = static_cast<std::uint64_t>(table->rows);
@@ -58,7 +85,7 @@ struct Groups::Chunk {
     std::int64_t position = start;
     std::int64_t number = source->first_bag + first - source->slice.range.first;
     for (std::int64_t bag = first; bag < last; ++bag, ++number) {
-      const std::int64_t end = end_of(bag, position);
+      const std::int64_t end = source->lookups->start(bag + 1);  // which may be wrong
       if (end < position || end > limit) {
         status = kernel_stopped;
         return;
@@ -89,13 +116,17 @@ struct Groups::Chunk {
 
   void pack() {
     const CheckedLookups& lookups = *source->lookups;
-    const auto as_given = [&](std::int64_t bag, std::int64_t) { return lookups.start(bag + 1); };
-    const auto one_each = [](std::int64_t, std::int64_t start) { return start + 1; };
     with_index_type(lookups.given().indices.type, [&]<class Index>(Index) {
       if (table->weighted || table->divided || table->source_of_bag != nullptr)
-        return pack_as<Index, false>(as_given);
-      if (common_length(lookups.bags(), range) == 1) return pack_as<Index, true>(one_each);
-      pack_as<Index, true>(as_given);
+        return pack_as<Index, false>();
+      const std::int64_t length =
+          source->slice.padding < 0 ? common_length(lookups.bags(), range) : -1;
+      const bool even = length > 0 && length * range.bags() == range.lookups();
+      if (even && (length == 1 ? pack_evenly<Index>(std::integral_constant<int, 1>{})
+                               : pack_evenly<Index>(length)))
+        return;
+      kept = 0;
+      pack_as<Index, true>();
     });
   }
 };
