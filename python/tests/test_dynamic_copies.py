@@ -72,6 +72,26 @@ def test_a_target_network_of_parameters_alone_is_refused(how, build, target_is):
     assert_same(served(target), served(source))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("same_ids", [False, True])
+def test_two_tables_may_swap_their_rows_only_if_they_have_the_same_ids(in_place, same_ids):
+    one = train(DynamicEmbedding(40, 8), range(10))
+    other = train(DynamicEmbedding(40, 8), range(10) if same_ids else range(5, 15), range(5, 9))
+    expected = served(other), served(one)
+    if in_place:
+        spare = one.weight.detach().clone()
+        one.weight.data.copy_(other.weight)
+        other.weight.data.copy_(spare)
+    else:
+        one.weight.data, other.weight.data = other.weight.data, one.weight.data
+    for table, rows in zip((one, other), expected, strict=True):
+        if same_ids:
+            assert_same(served(table), rows)
+        else:
+            with pytest.raises(RuntimeError, match=STRAYS):
+                table.eval()(torch.arange(3))
+
+
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("fate", ["trains on", "dies", "is collected"])
 def test_the_refusal_lasts_and_covers_every_use(dtype, fate, tmp_path, small_heap):

@@ -87,6 +87,15 @@ class Watch:
     def is_as_noted(self, weight: Tensor) -> bool:
         return (weight.data_ptr(), weight.nbytes) == self._place and self._read() == self._seen
 
+    def was_seen_in(self, weight: Tensor) -> bool:
+        """Whether that holds what this table held, as after the two have swapped their values."""
+        if self._seen is None or (weight.shape, weight.dtype) != (self._shape, self._dtype):
+            return False
+        if _values_at(weight, self._windows, self._dtype) != self._seen:
+            return False
+        first = torch.frombuffer(bytearray(self._seen[0]), dtype=self._dtype)
+        return _is_copy(first, first)
+
     def is_written_by_hand(self, weight: Tensor, step: int) -> bool:
         return step <= self._written_in_step + 1 or not self.is_as_noted(weight)
 
@@ -116,6 +125,10 @@ class Watch:
         if is_habit and self._innocent_writes % _SEARCHED_EVERY:
             return False
         others = list(_others(own, weight.shape[1], only_dying=is_repeat))
+        for rows, theirs in others:
+            has_left = theirs.training.has_trained and not theirs.watch.is_as_noted(rows)
+            if has_left and theirs.watch.was_seen_in(weight) and not _same_ids(own, theirs):
+                return True
         if own.state.used and own.training.has_trained:
             # Equal gradients, and one update or constraint by hand, may have made those equal.
             others = [(w, t) for w, t in others if not t.watch.is_written_by_hand(w, t.state.step)]
@@ -197,6 +210,11 @@ class _Change:
         shared = rows < min(own.used, state.used)
         differs[shared] = own.row_ids()[rows[shared]] != state.row_ids()[rows[shared]]
         return differs
+
+
+def _same_ids(one: "Tracker", other: "Tracker") -> bool:
+    ids, others = (each.state.row_ids()[: each.state.used] for each in (one, other))
+    return ids.equal(others)
 
 
 def _is_copy(new: Tensor, theirs: Tensor) -> bool:
