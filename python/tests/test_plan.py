@@ -1,6 +1,7 @@
 """The one plan: every layout and kind of table in one call, by both ways in."""
 
 import contextlib
+import gc
 import random
 
 import pytest
@@ -101,6 +102,15 @@ def test_a_weighted_step_runs_no_python_for_each_table(layout):
         return python_calls(lambda: collection(**given).sum().backward())
 
     assert calls_with(2) == calls_with(40)
+
+
+def test_a_table_that_an_optimizer_has_released_costs_no_more_python():
+    table, other = (bagjit.nn.EmbeddingBag(ROWS, 2) for _ in range(2))
+    bagjit.optim.SGD(table.parameters())
+    gc.collect()
+    ids = torch.tensor([[1]])
+    calls = [python_calls(lambda m=m: m(ids).sum().backward()) for m in (other, table, other)]
+    assert calls[1] == calls[2]
 
 
 def test_raw_ids_take_the_direct_call(monkeypatch):

@@ -35,7 +35,7 @@ def gradients(
     """
     if not _handback.can_run_backward(*grads):
         return _handback.lookup_gradients(plans, tensors, grads, needed)
-    if not held or held.keys().isdisjoint(map(id, compress(tensors, needed))):
+    if not held or not any(map(held.get, map(id, compress(tensors, needed)))):
         return ordinary_gradients(plans, tensors, grads, needed)
     records, needed = recorded(plans, tensors, grads, needed)
     if deposits:
