@@ -18,7 +18,7 @@ constexpr std::int64_t rows = 7;
 constexpr std::int64_t width = 12;
 using Floats = std::vector<float>;
 
-Floats wave(std::int64_t count, float phase) {
+inline Floats wave(std::int64_t count, float phase) {
   Floats values(count);
   for (std::int64_t i = 0; i < count; ++i) values[i] = std::sin(phase + static_cast<float>(i));
   return values;
