@@ -1,6 +1,7 @@
 // The operators of LayerNorm, RMSNorm and the input block.
 #include "bagjit/norm.hpp"
 
+#include <algorithm>
 #include <tuple>
 
 #include "runtime.hpp"
@@ -61,9 +62,10 @@ std::vector<Embedding> embeddings_of(std::vector<Tensor>& tables, std::vector<Te
   return embeddings;
 }
 
-// A `kind` of -1 is no norm. The last four arguments are for the backward formula.
+// A `kind` of -1 is no norm. The last four arguments are for the backward formula. The output's
+// type is no argument, since PyTorch 2.10's AOTInductor would pass another one.
 Tensor input_block(std::vector<Tensor>& tables, std::vector<Tensor>& indices, std::int64_t kind,
-                   OptionalTensor& weight, OptionalTensor& bias, double eps, ScalarType type,
+                   OptionalTensor& weight, OptionalTensor& bias, double eps,
                    const Integers& /*padding_indices*/, const Integers& /*routes*/,
                    const std::vector<bool>& /*scale_grad_by_freq*/,
                    const OptionalTensor& /*anchor*/) {
@@ -73,7 +75,10 @@ Tensor input_block(std::vector<Tensor>& tables, std::vector<Tensor>& indices, st
 
   Integers shape = indices[0].sizes().vec();
   shape.push_back(embeddings[0].table.width);
-  Tensor output = allocate(shape, type);
+  const ScalarType first = tables[0].scalar_type();
+  const auto is_alike = [first](const Tensor& table) { return table.scalar_type() == first; };
+  Tensor output =
+      allocate(shape, std::ranges::all_of(tables, is_alike) ? first : ScalarType::Float);
   input_block_forward(block, output_matrix(output), execution());
   return output;
 }
@@ -108,7 +113,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(bagjit, library) {
       "Tensor? bias, float eps, bool for_parameters) -> (Tensor, Tensor, Tensor)");
   library.def(
       "input_block(Tensor[] tables, Tensor[] indices, int kind, Tensor? weight, Tensor? bias, "
-      "float eps, ScalarType dtype, int[] padding_indices, int[] routes, "
+      "float eps, int[] padding_indices, int[] routes, "
       "bool[] scale_grad_by_freq, Tensor? anchor) -> Tensor");
   library.def(
       "input_block_backward(Tensor grad_output, Tensor[] tables, Tensor[] indices, int kind, "

@@ -31,7 +31,7 @@ def operator_calls():
         plan, tensors = call_of(tables, lookups, torch.float32, winners=True)
         return ops.pool, (tensors, plan)
 
-    block = [table, other], [indices, offsets[[0, 1, 2, 2]]], 0, vector, None, 1e-5, torch.float32
+    block = [table, other], [indices, offsets[[0, 1, 2, 2]]], 0, vector, None, 1e-5
     return {
         "weighted": pool([table], offsets, leaf(torch.rand(4)), Form.STARTS, [(0, SUM, 1)]),
         "no pooling": pool([table], None, None, Form.FIXED, [(0, NO_POOLING)]),

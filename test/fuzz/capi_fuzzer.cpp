@@ -166,7 +166,8 @@ class Call : Requests {
                                        std::ssize(features), &signature, &execution_, &prepared);
     if (status == BAGJIT_OK)
       status = bagjit_prepared_forward_run(prepared, &request, &pooled, &options, &report_);
-    if (status == BAGJIT_OK && below(32) == 31) {
+    // Without samples, a shared feature may have any number of bags. Tuning has at least one.
+    if (status == BAGJIT_OK && pooled.rows != 0 && below(32) == 31) {
       bagjit_prepared_forward* tuned = nullptr;
       require(bagjit_prepared_forward_tuned(prepared, &request, 1, &tuned) == BAGJIT_OK,
               "a request that runs can be tuned on");

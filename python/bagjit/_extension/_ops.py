@@ -88,16 +88,8 @@ def _norm_backward(
 
 
 @register_shapes("bagjit::input_block")
-def _input_block(
-    tables: Sequence[Tensor],
-    indices: Sequence[Tensor],
-    kind: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    dtype: torch.dtype,
-    *for_backward: object,
-) -> Tensor:
+def _input_block(tables: Sequence[Tensor], indices: Sequence[Tensor], *others: object) -> Tensor:
+    dtype = tables[0].dtype if len({table.dtype for table in tables}) == 1 else torch.float32
     return tables[0].new_empty((*indices[0].shape, tables[0].shape[1]), dtype=dtype)
 
 

@@ -31,7 +31,7 @@ input_block = ops.input_block.default
 
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    tables, indices, kind, weight, bias, eps, _, paddings, routes, by_freq, _ = inputs
+    tables, indices, kind, weight, bias, eps, paddings, routes, by_freq, _ = inputs
     note_data_parallel(*tables)
     # Only a norm's backward reads the tables, which may otherwise change meanwhile.
     save_for_backward(ctx, weight, bias, *indices, *(() if kind == NO_NORM else tables))

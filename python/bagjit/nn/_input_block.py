@@ -135,7 +135,6 @@ class InputBlock(torch.nn.Module):
                 kind,
                 *self._norm_parameters(),
                 eps,
-                functools.reduce(torch.promote_types, [table.dtype for table in tables]),
                 [
                     padding_of(m.padding_idx, t.shape[0])
                     for m, t in zip(modules, tables, strict=True)
