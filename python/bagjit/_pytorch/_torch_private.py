@@ -232,7 +232,6 @@ def in_compiled_autograd() -> bool:
     return loaded is not None and getattr(loaded, "in_compiled_autograd_region", True)
 
 
-@_needs(_PASS, _NODE, otherwise=_no)
 @_needs("torch._C:_will_engine_execute_node", otherwise=_no)
 def is_asked_for(leaf: Tensor) -> bool:
     """Whether `autograd.grad` or `backward(inputs=...)` names it, in the pass that is under way."""
@@ -240,11 +239,12 @@ def is_asked_for(leaf: Tensor) -> bool:
     if not is_selective or not leaf.requires_grad or in_compiled_autograd():
         return False
     try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
+        return torch._C._will_engine_execute_node(accumulator_of(leaf))
     except RuntimeError as error:  # its way of saying yes under `autograd.grad`
         return "leaf node" in str(error)
 
 
+@_needs(_PASS, _NODE, otherwise=_no)
 def may_write_grad() -> bool:
     """Whether a backward function may add to `.grad` by itself, in place of autograd.
 
