@@ -56,13 +56,12 @@ class MapUse:
                 tracker.evicted.begin()
             if started is not None:
                 self._restart(*started)
-                tracker.watch.note(weight, tracker.state)
             if trains:
                 tracker.training.step_version = version_of(weight)
                 tracker.stepping_weight = weight
             tracker.follow_steps(weight)
         if trains and weight.requires_grad:
-            tracker.was_blank = False
+            tracker.was_blank, tracker.watch.awaits_update = False, True
             tracker.training.pending.add(rows, bounds, self.features, self.admits)
             if not self.admits and weight.is_leaf:
                 tracker.follow_steps(weight)
@@ -80,3 +79,4 @@ class MapUse:
                     self._first_values = self.weight.data[reuse.rows] + start.mean
                 self.weight.data[reuse.rows] = self._first_values
         tracker.training.restart(self.weight, rows, start is None or reuse is not None, reuse)
+        tracker.watch.note(self.weight, tracker.state, None if reuse is None else int(rows[-1]))

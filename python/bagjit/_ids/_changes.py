@@ -83,7 +83,7 @@ def assign(table: Module, ids: Tensor, vectors: Tensor, padding: int | None) -> 
             rows, values = rows[rows >= 0], values[last[rows >= 0]]
         weight.data.index_copy_(0, rows, values)
         keys._tracker.training.note_assigned(weight, rows)
-        keys._tracker.watch.note(weight, state)
+        keys._tracker.watch.note(weight, state, int(rows[-1]) if len(evicted) else None)
         keys._tracker.evicted.add(evicted)
         keys._tracker.follow_steps(weight)
 

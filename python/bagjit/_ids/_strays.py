@@ -1,4 +1,4 @@
-"""Refuses rows that came from another dynamic table without their ids, as in a target network.
+"""Refuses rows that came without their ids, from another dynamic table or from this one's past.
 
 PyTorch tells nobody of a write through `.data`, nor where any values came from. So each table
 watches a few of its values. If the user has changed them, it looks for a table that they came from.
@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from bagjit._ids import _stale
 from bagjit._ids._lock import changing
 from bagjit._ids._state import LiveState
 
 if TYPE_CHECKING:
     from bagjit._ids._tracker import Tracker
 
-REFUSAL = (
+_REFUSAL = (
     "a dynamic table was given another's rows without their ids, as by copying or averaging "
     "parameters(). Give it a whole state with load_state_dict, or rows by id with assign"
 )
@@ -29,32 +30,38 @@ _FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
 _CHANCE = 1e-9  # that unrelated values pass for an average
 
 
+_Values = tuple[bytes, ...]
+
 _tables = weakref.WeakKeyDictionary[Module, None]()
 newcomers = weakref.WeakKeyDictionary[Module, None]()  # since any table last trained
 _dying: list[Module] = []  # the collector has cleared their weak references
 
 
 class Watch:
-    """Three windows on a weight, as bagjit or an optimizer left it.
+    """Four windows on a weight, as bagjit or an optimizer left it.
 
-    They show the first ids, which are the most frequent, and the rows that a table which began as
-    this one gives out next: the first free ones, and the next to be evicted.
+    They show the first ids, which are the most frequent; the rows that a table which began as this
+    one gives out next, the first free ones and the next to be evicted; and the row that last
+    changed hands.
     """
 
     def __init__(self) -> None:
+        self.awaits_update = False  # it was called with gradients, which no optimizer has applied
         self.forget()
 
     def forget(self) -> None:
         """For a table with other ids, or another capacity."""
         self._place: tuple[int, int] | None = None
-        self._seen: tuple[bytes, bytes, bytes] | None = None
-        self._refused: tuple[bytes, bytes, bytes] | None = None
-        self._unmatched: tuple[bytes, ...] | None = None  # no living table explains them
-        self._used = self._oldest = -1
+        self._seen: _Values | None = None
+        self._refused: tuple[_Values, str] | None = None
+        self._unmatched: _Values | None = None  # no living table explains them
+        self._used = self._oldest = self._handed = -1
         self._innocent_writes, self._written_in_step = 0, -1
 
-    def note(self, weight: Tensor, state: LiveState) -> None:
-        """Takes the weight as it is for right."""
+    def note(self, weight: Tensor, state: LiveState, handed: int | None = None) -> None:
+        """Takes the weight as it is for right. `handed` is a row that its id has just left."""
+        if handed is not None:
+            self._used, self._handed = -1, handed
         if type(weight) is not Parameter:
             return
         if (weight.data_ptr(), weight.nbytes) != self._place:
@@ -64,11 +71,22 @@ class Watch:
         if (used := state.used) != self._used:
             if self._oldest < 0:
                 self._oldest = state.next_to_evict()
+            if self._handed < 0 and used and state.evictions:  # they came before a load
+                self._handed = int(state.last_steps()[:used].argmax())
             size = self._dtype.itemsize * (_WINDOW if used else 4 * _WINDOW)
             free, oldest = max(0, used * self._row - size // 2), self._oldest * self._row
-            self._windows = slice(0, size), slice(free, free + size), slice(oldest, oldest + size)
+            self._windows = (
+                slice(0, size),
+                slice(free, free + size),
+                slice(oldest, oldest + size),
+                self._rows_around(self._handed, size) if self._handed >= 0 else slice(0, 0),
+            )
             self._used = used
         self._seen, self._refused, self._unmatched = self._read(), None, None
+
+    def _rows_around(self, row: int, size: int) -> slice:
+        start = max(0, min(row, self._shape[0] - size // self._row)) * self._row
+        return slice(start, start + (size // self._row * self._row or size))
 
     def _aim(self, weight: Tensor) -> bool:
         if not _is_readable(weight):
@@ -80,9 +98,9 @@ class Watch:
         self._memory = _memory_of(weight)  # PyTorch would take ten times as long
         return True
 
-    def _read(self) -> tuple[bytes, bytes, bytes]:
-        memory, (first, free, oldest) = self._memory, self._windows
-        return memory[first], memory[free], memory[oldest]  # type: ignore[return-value]
+    def _read(self) -> _Values:
+        memory, (first, free, oldest, handed) = self._memory, self._windows
+        return memory[first], memory[free], memory[oldest], memory[handed]  # type: ignore[return-value]
 
     def is_as_noted(self, weight: Tensor) -> bool:
         return (weight.data_ptr(), weight.nbytes) == self._place and self._read() == self._seen
@@ -93,29 +111,40 @@ class Watch:
             return False
         if _values_at(weight, self._windows, self._dtype) != self._seen:
             return False
-        first = torch.frombuffer(bytearray(self._seen[0]), dtype=self._dtype)
+        first = _as_tensor(self._seen[0], self._dtype)
         return _is_copy(first, first)
 
     def is_written_by_hand(self, weight: Tensor, step: int) -> bool:
         return step <= self._written_in_step + 1 or not self.is_as_noted(weight)
 
-    def has_strays(self, weight: Tensor, own: "Tracker") -> bool:
+    def refusal(self, weight: Tensor, own: "Tracker") -> str | None:
+        """Why the table cannot be used with what was written to its weight."""
         if type(weight) is not Parameter or self.is_as_noted(weight):
-            return False
+            return None
         with changing:
             if self._seen is not None and weight.shape == self._shape and _is_readable(weight):
                 values = _values_at(weight, self._windows, self._dtype)
-                if values == self._refused or self._came_from_other(weight, values, own):
-                    self._refused = values  # their table may train on, or die
-                    return True
+                if self._refused is not None and values == self._refused[0]:
+                    return self._refused[1]  # their table may have trained on, or died
+                if cause := self._cause_in(weight, values, own):
+                    self._refused = values, cause
+                    return cause
+                self.awaits_update &= weight.grad is not None
             if not _dying:  # others may be dying with it, unseen until their turn
                 self.note(weight, own.state)
-        return False
+        return None
 
-    def _came_from_other(self, weight: Tensor, values: tuple[bytes, ...], own: "Tracker") -> bool:
+    def _cause_in(self, weight: Tensor, values: _Values, own: "Tracker") -> str | None:
         assert self._seen is not None
-        if values == self._seen:
-            return False
+        if values != self._seen and self._came_from_other(weight, values, own):
+            return _REFUSAL
+        if self.awaits_update or values[-1] == self._seen[-1]:
+            return None
+        old, new = _as_tensor(self._seen[-1], self._dtype), _as_tensor(values[-1], weight.dtype)
+        return None if _stale.only_adjusts(old, new, weight.shape[1]) else _stale.REFUSAL
+
+    def _came_from_other(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
+        assert self._seen is not None
         is_repeat = bool(_dying) and values == self._unmatched  # as a model's tables die in turn
         self._innocent_writes += not is_repeat
         self._written_in_step = own.state.step if own.state.used else -1
@@ -127,8 +156,9 @@ class Watch:
         others = list(_others(own, weight.shape[1], only_dying=is_repeat))
         for rows, theirs in others:
             has_left = theirs.training.has_trained and not theirs.watch.is_as_noted(rows)
-            if has_left and theirs.watch.was_seen_in(weight) and not _same_ids(own, theirs):
-                return True
+            if has_left and theirs.watch.was_seen_in(weight):
+                if not own.state.row_ids().equal(theirs.state.row_ids()):
+                    return True
         if own.state.used and own.training.has_trained:
             # Equal gradients, and one update or constraint by hand, may have made those equal.
             others = [(w, t) for w, t in others if not t.watch.is_written_by_hand(w, t.state.step)]
@@ -152,11 +182,11 @@ class _Change:
         self,
         weight: Tensor,
         windows: tuple[slice, ...],
-        seen: tuple[bytes, ...],
+        seen: _Values,
         dtype: torch.dtype,
         own: "Tracker",
     ) -> None:
-        old = torch.frombuffer(bytearray(b"".join(seen)), dtype=dtype).tolist()
+        old = _as_tensor(b"".join(seen), dtype).tolist()
         every, size = range(weight.numel()), dtype.itemsize
         places = [at for each in windows for at in every[each.start // size : each.stop // size]]
         by_place = dict(zip(places, old, strict=True))  # windows may overlap
@@ -212,9 +242,8 @@ class _Change:
         return differs
 
 
-def _same_ids(one: "Tracker", other: "Tracker") -> bool:
-    ids, others = (each.state.row_ids()[: each.state.used] for each in (one, other))
-    return ids.equal(others)
+def _as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(bytearray(values), dtype=dtype)
 
 
 def _is_copy(new: Tensor, theirs: Tensor) -> bool:
@@ -256,9 +285,7 @@ def _memory_of(weight: Tensor) -> "ctypes.Array[ctypes.c_char]":
     return (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
 
 
-def _values_at(
-    weight: Tensor, windows: tuple[slice, ...], dtype: torch.dtype
-) -> tuple[bytes, bytes, bytes]:
+def _values_at(weight: Tensor, windows: tuple[slice, ...], dtype: torch.dtype) -> _Values:
     """`windows` count the bytes of a weight of that type."""
     memory, size = _memory_of(weight), dtype.itemsize
     bounds = [
@@ -285,16 +312,16 @@ def _others(own: "Tracker", width: int, only_dying: bool) -> Iterator[tuple[Tens
                 yield parts
 
 
-def look_at(table: Module | None) -> bool:
-    """Whether it has strays. It remembers that for its next use, and raises nothing."""
+def look_at(table: Module | None) -> str | None:
+    """Its refusal, if any. It remembers that for its next use, and raises nothing."""
     if (parts := _parts_of(table)) is None or parts[1].state.was_overwritten():
-        return False
-    return parts[1].watch.has_strays(*parts)
+        return None
+    return parts[1].watch.refusal(*parts)
 
 
 def require_no_strays(table: Module) -> None:
-    if look_at(table):
-        raise RuntimeError(REFUSAL)
+    if refusal := look_at(table):
+        raise RuntimeError(refusal)
 
 
 def watch(table: Module) -> None:

@@ -3,6 +3,8 @@
 import gc
 import inspect
 import sys
+from itertools import islice
+from traceback import walk_stack
 
 import torch
 from torch.nn import Module
@@ -26,15 +28,12 @@ def refuse_rebuilding(prefix: str) -> None:
 
     Every caller counts, since a subclass or a wrapper may stand between the tool and the table.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller = frame.f_globals.get("__name__", "")
-        if caller in _REBUILDERS:
+    for frame, _ in walk_stack(inspect.currentframe()):
+        if (caller := frame.f_globals.get("__name__")) in _REBUILDERS:
             raise NotImplementedError(
                 f"{prefix.rstrip('.')} is keyed by raw ids, which {caller} would take for rows: "
                 "use bagjit.quantize or bagjit.distributed.shard"
             )
-        frame = frame.f_back
 
 
 def refuse_last_offset(table: Module) -> None:
@@ -55,10 +54,8 @@ def _has_torchrec() -> bool:
 
 
 def _is_called_by_collection(table: Module) -> bool:
-    names, frame = vars(sys.modules[_COLLECTIONS]), inspect.currentframe()
-    for _ in range(_MOST_FRAMES):
-        if frame is None or (frame := frame.f_back) is None:
-            return False
+    names = vars(sys.modules[_COLLECTIONS])
+    for frame, _ in islice(walk_stack(inspect.currentframe()), 1, 1 + _MOST_FRAMES):
         if frame.f_globals is names:
             return _holds(frame.f_locals.get("self"), id(table))
     return False

@@ -42,8 +42,8 @@ class Tracker:
     def settle(self, weight: Tensor) -> LiveState:
         """`current`, which also ends the step if the weight has changed."""
         state = self.current()
-        if self.watch.has_strays(weight, self):
-            raise RuntimeError(_strays.REFUSAL)
+        if refusal := self.watch.refusal(weight, self):
+            raise RuntimeError(refusal)
         if self.training.settle(weight):
             self.end_step()
         return state
@@ -102,7 +102,8 @@ class Tracker:
         if moves.resizes:
             self.watch.forget()
         else:
-            self.watch.note(weight, self.state)
+            left = int(moves.targets[0]) if len(moves.targets) else moves.used
+            self.watch.note(weight, self.state, left)
 
     def fit_loaded_optimizers(self, weight: Tensor) -> None:
         """After a checkpoint of another capacity. Training would do it too, at its first step."""
@@ -181,6 +182,7 @@ class Tracker:
 
     def after_step(self, weight: Tensor) -> None:
         self.watch.note(weight, self.state)
+        self.watch.awaits_update = False
         self.training.note_own_optimizer()
         if self.training.step_version is not None:
             self.end_step()

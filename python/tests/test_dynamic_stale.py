@@ -1,0 +1,144 @@
+"""An earlier copy of a weight is refused once rows have changed hands, and constraints are not."""
+
+import copy
+
+import pytest
+import torch
+from support import BF16, FP32, assert_same
+from torch import nn
+
+import bagjit
+from bagjit.nn import DynamicEmbedding
+
+STALE = "after rows went to other ids"
+CAPACITY = 300
+
+
+def step(table, ids, optimizer=torch.optim.SGD):
+    optimizer = optimizer(table.parameters(), lr=0.1)
+    rows = table(torch.tensor(list(ids)))
+    (rows - torch.randn_like(rows)).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def full(width=8, **options):
+    torch.manual_seed(0)
+    table = DynamicEmbedding(CAPACITY, width, **options)
+    step(table, range(CAPACITY))
+    step(table, (id for id in range(CAPACITY) if id != 177))
+    return table
+
+
+def read(table):
+    with torch.no_grad():
+        return copy.copy(table).eval()(table.id_map.ids())
+
+
+CHANGES = {
+    "eviction": lambda table: step(table, [-1]),
+    "fused eviction": lambda table: step(table, [-1], bagjit.optim.Adagrad),
+    "turnover": lambda table: [step(table, range(-n - 200, -n)) for n in range(0, 1000, 200)],
+    "assign": lambda table: table.assign(torch.tensor([-1]), torch.randn_like(table.weight[:1])),
+    "remove": lambda table: table.remove(torch.tensor([150])),
+    "remove the last": lambda table: table.remove(torch.tensor([CAPACITY - 1])),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("width", [1, 3, 8, 100])
+@pytest.mark.parametrize("decay", [1, 0.9])
+def test_a_snapshot_or_moving_average_is_refused_until_it_is_undone(change, width, decay):
+    table = full(width)
+    shadow = table.weight.detach().clone()
+    CHANGES[change](table)
+    expected, own = read(table), table.weight.detach().clone()
+    table.weight.data.copy_(shadow.lerp(own, 1 - decay))
+    for use in (lambda: table(torch.tensor([1])), table.state_dict):
+        with pytest.raises(RuntimeError, match=STALE):
+            use()
+    table.weight.data.copy_(own)
+    assert_same(read(table), expected)
+
+
+def test_an_expiry_counts_too():
+    table = full(expire_after=3)
+    snapshot = table.weight.detach().clone()
+    for _ in range(3):
+        step(table, (id for id in range(CAPACITY) if id != 177))
+    assert len(table.id_map.ids()) == CAPACITY - 1
+    table.weight.data = snapshot
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+
+
+def test_a_saved_average_is_refused_after_a_load():
+    table, resumed = full(), DynamicEmbedding(CAPACITY, 8)
+    shadow = table.weight.detach().clone()
+    step(table, [-1])
+    resumed.load_state_dict(table.state_dict())
+    resumed.weight.data.copy_(shadow)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(resumed)
+
+
+@pytest.mark.parametrize("mend", ["load", "reset"])
+def test_the_messages_mends_work(mend):
+    table = full()
+    step(table, [-1])
+    state, expected = copy.deepcopy(table.state_dict()), read(table)
+    nn.init.normal_(table.weight)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+    if mend == "reset":
+        table.reset_parameters()
+        expected = nn.init.normal_(table.weight).detach()[:1].clone()
+        table(torch.tensor([5]))
+    else:
+        table.load_state_dict(state)
+    assert_same(read(table), expected)
+
+
+def test_a_snapshot_is_taken_while_no_row_has_changed_hands():
+    table = full()
+    snapshot = table.weight.detach().clone()
+    step(table, range(CAPACITY))
+    table.weight.data.copy_(snapshot)
+    assert_same(read(table), snapshot)
+
+
+CONSTRAINTS = {
+    "clamp": lambda w: w.clamp(-0.1, 0.2),
+    "decay": lambda w: 0.5 * w,
+    "sign": torch.sign,
+    "abs": torch.abs,
+    "zero": torch.zeros_like,
+    "pruning": lambda w: w * (w.abs() > 0.5),
+    "noise": lambda w: w * (1 + 0.005 * torch.randn_like(w)),
+    "normalize": lambda w: nn.functional.normalize(w.clamp(min=0)) if w.shape[1] > 3 else w,
+}
+
+
+@pytest.mark.parametrize("constraint", CONSTRAINTS)
+@pytest.mark.parametrize("width", [1, 3, 8, 100])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_constraints_follow_evictions(constraint, width, dtype):
+    table = full(width, dtype=dtype)
+    for id in range(-3, 0):
+        step(table, [id, 5])
+        expected = CONSTRAINTS[constraint](table.weight.detach()).clone()
+        table.weight.data.copy_(expected)
+        assert_same(read(table), expected)
+    assert_same(read(table.float()), expected.float())
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_update_by_hand_follows_evictions(through_data):
+    table = full()
+    for id in range(-3, 0):
+        table(torch.tensor([id])).backward(torch.randn(1, 8))
+        weight = table.weight.data if through_data else table.weight.detach()
+        expected = weight.sub_(table.weight.grad).clone()
+        table.zero_grad()
+        table.id_map.end_step()
+        assert_same(read(table), expected)
