@@ -19,6 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils import dlpack
 
 import bagjit
+from bagjit._pytorch import _torch_private
 from bagjit.functional import embedding, embedding_bag
 
 GRAD_OUTPUT = torch.tensor([[1.0, -2, 3, 0.5], [4, 0, -1, 2], [2, 1, 0.25, -3]])
@@ -168,10 +169,10 @@ def test_other_ways_to_the_memory_work(action):
 
 
 @pytest.mark.parametrize("name", MAY_RAISE)
-def test_ways_round_its_methods_do_not_crash(name):
-    guards_reading = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
-    if not guards_reading and name in ("data of another", "its sharing"):
-        pytest.skip("this PyTorch cannot make reading a null pointer an error")
+@pytest.mark.parametrize("as_in_older_builds", [False, True])
+def test_ways_round_its_methods_do_not_crash(name, as_in_older_builds, monkeypatch):
+    if as_in_older_builds:
+        monkeypatch.setattr(_torch_private, "forbid_access", _torch_private._forbid_access_by_flags)
     actual = outcome(MAY_RAISE[name], gradient(recorded=True))
     assert isinstance(actual, Exception) or actual == outcome(MAY_RAISE[name], gradient(False))
 

@@ -5,6 +5,8 @@ that raises an error with the name, so only the features that call it are refuse
 nothing of bagjit's.
 """
 
+import ctypes
+import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -290,9 +292,7 @@ def version_of(tensor: Tensor) -> int:
 
 make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 storage_address = _find("torch._C:_storage_address")
-forbid_writing = _find("torch._C:_set_throw_on_mutable_data_ptr")
-# Older builds for the CPU lack it.
-forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_forbid_writing = _find("torch._C:_set_throw_on_mutable_data_ptr")
 # An operator that PyTorch lacks never arrives, so its rule is not missed.
 to_copy = _find("torch:ops.aten._to_copy.default")
 is_any_true = _find("torch:ops.aten._is_any_true")
@@ -304,15 +304,36 @@ CPU, STRIDED = torch.device("cpu"), torch.strided
 NO_MEMORY = "a recorded gradient has no memory of its own: use its to_dense()"
 
 
+_FORBID_ACCESS = "_set_storage_data_ptr_access_error_msg"
+
+
+def _forbid_access_by_flags(storage: int, message: str) -> None:
+    """Older builds for the CPU lack the function, but a storage has the same three flags."""
+    ctypes.memset(storage + _place_of_flags(), True, 3)
+
+
+@functools.cache
+def _place_of_flags() -> int:
+    """A probe finds the two that forbid writing. The next one forbids reading."""
+    probe, size = torch.empty(1, device=CPU), 64  # bytes, fewer than a storage object has
+    address = storage_address(probe)
+    before = ctypes.string_at(address, size)
+    _forbid_writing(probe)
+    flags = [at for at, byte in enumerate(ctypes.string_at(address, size)) if byte != before[at]]
+    if len(flags) != 2 or flags[1] != flags[0] + 1:
+        _refusal(f"torch._C:{_FORBID_ACCESS}")()
+    return flags[0]
+
+
+forbid_access = getattr(torch._C, _FORBID_ACCESS, _forbid_access_by_flags)
+
+
 def tensor_without_memory(
     cls: type, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype
 ) -> Any:
     """Native code that asks for its data gets an exception, where it would get a null pointer."""
     tensor = make_wrapper(cls, shape, strides, dtype=dtype, device=CPU)
-    if forbid_access is None:
-        forbid_writing(tensor)
-    else:
-        forbid_access(storage_address(tensor), NO_MEMORY)
+    forbid_access(storage_address(tensor), NO_MEMORY)
     return tensor
 
 

@@ -89,12 +89,8 @@ class Recorder {
     Object tensor = call_method<"make_wrapper">(
         pytorch, attribute<"RecordedGradient">(python_).get(), shape, Py_None, Py_None, Py_None,
         type, attribute<"STRIDED">(pytorch).get(), attribute<"CPU">(pytorch).get());
-    if (const Object forbid = attribute<"forbid_access">(pytorch); forbid.get() == Py_None) {
-      call_method<"forbid_writing">(pytorch, tensor.get());
-    } else {
-      call(forbid.get(), call_method<"storage_address">(pytorch, tensor.get()).get(),
-           attribute<"NO_MEMORY">(pytorch).get());
-    }
+    const Object storage = call_method<"storage_address">(pytorch, tensor.get());
+    call_method<"forbid_access">(pytorch, storage.get(), attribute<"NO_MEMORY">(pytorch).get());
     return tensor;
   }
 
