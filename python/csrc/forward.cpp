@@ -85,8 +85,11 @@ void Forward::add_scores(PlanBlock block, TensorReaders tensors) {
 std::vector<Tensor> Forward::run() {
   if (scores_) {
     const auto& [table, queries, lookups] = *scores_;
-    if (lookups) score(table, *lookups, queries, output_vector(results_[0]), execution());
-    if (!lookups) score_all(table, queries, output_matrix(results_[0]), execution());
+    if (lookups) {
+      score(table, *lookups, queries, output_vector(results_[0]), execution());
+    } else {
+      score_all(table, queries, output_matrix(results_[0]), execution());
+    }
   }
   std::int64_t skipped = 0;
   for (const Block& block : blocks_) {

@@ -163,6 +163,7 @@ def test_collecting_an_optimizer_does_not_disturb_a_walk_through_the_held_tables
     tables = [torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2)]
     optimizers = [bagjit.optim.SGD([table], lr=1) for table in tables]
     for _ in held:
-        optimizers.clear()
-        gc.collect()
+        if optimizers:
+            optimizers.clear()
+            gc.collect()
     assert not any(map(wants_record, tables))

@@ -249,8 +249,11 @@ Object look_up(Arguments arguments) {
   };
   Forward forward(*plan, tensors.readers, trains, std::cref(output_for));
   std::vector<Tensor> found;
-  if (is_brief) found = forward.run();
-  if (!is_brief) without_gil([&] { found = forward.run(); });
+  if (is_brief) {
+    found = forward.run();
+  } else {
+    without_gil([&] { found = forward.run(); });
+  }
   if (!trains) return to_python(found[0]);
   if (seat != nullptr && seat->output)  // a signal's handler may have ended the round
     return seat->take_for(text.get(), tensors.tuple.get(), version.value());
