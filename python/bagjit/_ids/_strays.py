@@ -156,9 +156,9 @@ class Watch:
         others = list(_others(own, weight.shape[1], only_dying=is_repeat))
         for rows, theirs in others:
             has_left = theirs.training.has_trained and not theirs.watch.is_as_noted(rows)
-            if has_left and theirs.watch.was_seen_in(weight):
-                if not own.state.row_ids().equal(theirs.state.row_ids()):
-                    return True
+            is_swap = has_left and theirs.watch.was_seen_in(weight)
+            if is_swap and not own.state.row_ids().equal(theirs.state.row_ids()):
+                return True
         if own.state.used and own.training.has_trained:
             # Equal gradients, and one update or constraint by hand, may have made those equal.
             others = [(w, t) for w, t in others if not t.watch.is_written_by_hand(w, t.state.step)]
@@ -291,7 +291,7 @@ def _values_at(weight: Tensor, windows: tuple[slice, ...], dtype: torch.dtype) -
     bounds = [
         (w.start // size * weight.itemsize, w.stop // size * weight.itemsize) for w in windows
     ]
-    return tuple(memory[start:stop] for start, stop in bounds)  # type: ignore[return-value]
+    return tuple(memory[start:stop] for start, stop in bounds)  # type: ignore[misc]
 
 
 def _parts_of(table: Module | None) -> tuple[Tensor, "Tracker"] | None:
