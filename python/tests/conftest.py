@@ -3,6 +3,8 @@ import gc
 import pytest
 import torch
 
+from bagjit._ids import _optimizers, _strays
+
 CAN_SHARD = torch.__version__ >= "2.14"
 collect_ignore = [] if CAN_SHARD else ["distributed"]
 
@@ -31,9 +33,17 @@ def _seeded_and_restored():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(scope="module")
-def small_heap():
-    """Hides all earlier objects from a dynamic table's search for optimizers, to speed it up."""
+@pytest.fixture(autouse=True, scope="module")
+def _without_earlier_files_objects():
+    """Hiding them speeds up each collection, and a dynamic table's search for optimizers."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
+    for registry in _strays._tables, _strays.newcomers, _optimizers._listeners:
+        registry.clear()
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_tests_tables():
+    """A dynamic table looks at the others and at every optimizer, until it is collected."""
+    if _strays._tables or _optimizers._listeners:
+        gc.collect()

@@ -26,7 +26,6 @@ OF_PYTORCH = {
     "sparse SparseAdam": {},
 }
 EVERY_OPTIMIZER = [*OPTIMIZERS, *(f"torch {name}" for name in OF_PYTORCH)]
-pytestmark = pytest.mark.usefixtures("small_heap")
 
 
 def build(capacity, name="Adagrad", dtype=FP32, **options):

@@ -94,7 +94,7 @@ def test_two_tables_may_swap_their_rows_only_if_they_have_the_same_ids(in_place,
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("fate", ["trains on", "dies", "is collected"])
-def test_the_refusal_lasts_and_covers_every_use(dtype, fate, tmp_path, small_heap):
+def test_the_refusal_lasts_and_covers_every_use(dtype, fate, tmp_path):
     source = train(DynamicEmbedding(4, 16), [1, 2])
     target = train(DynamicEmbedding(4, 16, dtype=dtype), [2, 1])
     write("data", target, source)

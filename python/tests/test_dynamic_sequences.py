@@ -23,7 +23,6 @@ OPTIMIZERS = {
     "dense": functools.partial(torch.optim.Adagrad, **ADAGRAD),
     "sparse": functools.partial(torch.optim.Adagrad, **ADAGRAD),
 }
-pytestmark = pytest.mark.usefixtures("small_heap")
 
 
 @functools.cache
