@@ -17,6 +17,8 @@ add_library(bagjit_operator_objects OBJECT ${operator_sources})
 target_compile_definitions(bagjit_operator_objects PUBLIC TORCH_TARGET_VERSION=0x020a000000000000)
 # In a conda environment this folder holds other libraries' headers too, so it comes last.
 target_compile_options(bagjit_operator_objects PUBLIC "SHELL:-idirafter \"${torch_include}\"")
+# A small lookup is mostly calls into Python and PyTorch, whose stable ABIs inline nothing.
+target_compile_options(bagjit_operator_objects PUBLIC -fno-plt)
 target_link_libraries(bagjit_operator_objects PUBLIC bagjit::bagjit ${torch_cpu})
 # PyTorch has its own asmjit, of another version: neither copy may see the other's symbols.
 target_link_options(bagjit_operator_objects INTERFACE LINKER:--exclude-libs,ALL)

@@ -19,7 +19,7 @@ namespace {
 
 constexpr Py_ssize_t tensors_of_call = 4;
 constexpr std::int64_t most_output_values = 1 << 20;  // since a node's are all made at once
-constexpr std::int64_t most_brief_values = 1 << 10;
+constexpr std::int64_t most_brief_values = 1 << 13;
 constexpr const char* round_kind = "bagjit.Round";
 
 // Null if there is none. A tool's own dictionary may fetch a parameter when it is read.
@@ -77,12 +77,14 @@ std::optional<std::int64_t> version_of_inputs(PyObject* tensors) {
 
 // A module's place in the rounds of one thread.
 struct Seat {
-  Object module;  // a weak reference, or null if no call is expected
-  Integers shape;
+  PyObject* address;        // its module's
+  Seat* next = nullptr;     // the one whose call last followed its own
+  Object module = nullptr;  // a weak reference, or null if no call is expected
+  Integers shape{};
   ScalarType type = ScalarType::Undefined;
   // These are set while the node has an output for it that no call has filled.
-  Object output, calls;
-  OptionalTensor values;
+  Object output = nullptr, calls = nullptr;
+  OptionalTensor values = std::nullopt;
   PyObject* table = nullptr;
   Py_ssize_t number = 0;
 
@@ -109,12 +111,11 @@ class Round {
                  Shape shape, ScalarType type) {
     PyObject* const table = tensors.object(0);
     // While its node lives, autograd expects a table's former shape.
-    if (const auto known = shapes_.find(table);
-        known != shapes_.end() && !tensors.readers[0].sizes().equals(known->second)) {
+    if (const auto known = place_of(table); known != tables_.end() && known->address == table &&
+                                            !tensors.readers[0].sizes().equals(known->shape)) {
       close(false);
     }
-    Seat*& own = by_module_[module];
-    Seat& seat = *(own = own != nullptr ? own : &seats_.emplace_back());
+    Seat& seat = seat_of(module);
     if (!std::exchange(is_open_, true) && is_true(call_method<"begin">(python, rounds).get())) {
       if (seat.module && !shape.equals(seat.shape)) resize(Integers(seat.shape), shape);
       make_node(python);
@@ -137,10 +138,30 @@ class Round {
       if (forgets) seat.module.reset();
     }
     is_open_ = false;
-    shapes_.clear();
+    tables_.clear();
   }
 
  private:
+  struct NodeTable {
+    PyObject* address;
+    std::array<std::int64_t, 2> shape;
+  };
+
+  std::vector<NodeTable>::iterator place_of(PyObject* table) {
+    return std::ranges::lower_bound(tables_, table, {}, &NodeTable::address);
+  }
+
+  // Calls mostly come in the last round's order, which spares a search.
+  Seat& seat_of(PyObject* module) {
+    Seat* seat = last_ != nullptr ? last_->next : nullptr;
+    if (seat == nullptr || seat->address != module) {
+      Seat*& own = by_module_[module];
+      seat = own = own != nullptr ? own : &seats_.emplace_back(Seat{module});
+      if (last_ != nullptr) last_->next = seat;
+    }
+    return *(last_ = seat);
+  }
+
   // The batch has changed, so the others' outputs will change as the first one has.
   void resize(const Integers& former, Shape now) {
     for (Seat& seat : seats_) {
@@ -173,14 +194,16 @@ class Round {
       Object table = seat.module ? table_of(seat) : nullptr;
       if (!table) {
         seat.module.reset();
-      } else if (const auto [known, is_new] = shapes_.try_emplace(table.get()); is_new) {
+      } else if (auto known = place_of(table.get());
+                 known == tables_.end() || known->address != table.get()) {
         const Handle own(table.get());
         const Shape sizes = sizes_of(own.get());
-        std::copy_n(sizes.begin(), std::min(sizes.size(), 2UL), known->second.begin());
+        known = tables_.insert(known, {table.get(), {}});
+        std::copy_n(sizes.begin(), std::min(sizes.size(), 2UL), known->shape.begin());
         chosen.emplace_back(&seat, std::move(table));
       }  // otherwise it is tied to an earlier one
     }
-    if (chosen.size() < 2) return shapes_.clear();
+    if (chosen.size() < 2) return tables_.clear();
     std::vector<Tensor> values;
     values.reserve(chosen.size());
     const Object outputs = tuple_of(std::ssize(chosen), [&](Py_ssize_t at) {
@@ -203,7 +226,8 @@ class Round {
   bool is_open_ = false;
   std::deque<Seat> seats_;
   std::unordered_map<PyObject*, Seat*> by_module_;
-  std::unordered_map<PyObject*, std::array<std::int64_t, 2>> shapes_;  // of the node's tables
+  Seat* last_ = nullptr;
+  std::vector<NodeTable> tables_;  // sorted by address
 };
 
 // A copy of a model has only a placeholder for its rounds.
