@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import bagjit
-from bagjit._ids import _copies, _strays
+from bagjit._ids import _copies, _origins
 from bagjit.nn import DynamicEmbedding
 
 STRAYS = "another's rows without their ids"
@@ -241,9 +241,9 @@ def test_a_dying_models_tables_are_not_all_searched_at_each_death(monkeypatch):
     former = [train(DynamicEmbedding(4, 7), [1]) for _ in range(10)]
     new = DynamicEmbedding(4, 7)
     nn.init.normal_(new.weight)
-    searched, comes_from = [], _strays._Change.comes_from
+    searched, comes_from = [], _origins.Change.comes_from
     monkeypatch.setattr(
-        _strays._Change, "comes_from", lambda *a: searched.append(0) or comes_from(*a)
+        _origins.Change, "comes_from", lambda *a: searched.append(0) or comes_from(*a)
     )
     former.clear()
     assert 10 <= len(searched) <= 20

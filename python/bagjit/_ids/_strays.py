@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 
 from bagjit._ids import _stale
 from bagjit._ids._lock import changing
+from bagjit._ids._origins import Change, as_tensor, is_copy
 from bagjit._ids._state import LiveState
 
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ _REFUSAL = (
 _WINDOW = 64  # values, which every call reads. A table without ids has four times as many.
 # Updates by hand and constraints write at every step, and a search costs as much as a small step.
 _FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
-_CHANCE = 1e-9  # that unrelated values pass for an average
 
 
 _Values = tuple[bytes, ...]
@@ -111,8 +111,8 @@ class Watch:
             return False
         if _values_at(weight, self._windows, self._dtype) != self._seen:
             return False
-        first = _as_tensor(self._seen[0], self._dtype)
-        return _is_copy(first, first)
+        first = as_tensor(self._seen[0], self._dtype)
+        return is_copy(first, first)
 
     def is_written_by_hand(self, weight: Tensor, step: int) -> bool:
         return step <= self._written_in_step + 1 or not self.is_as_noted(weight)
@@ -140,7 +140,7 @@ class Watch:
             return _REFUSAL
         if self.awaits_update or values[-1] == self._seen[-1]:
             return None
-        old, new = _as_tensor(self._seen[-1], self._dtype), _as_tensor(values[-1], weight.dtype)
+        old, new = as_tensor(self._seen[-1], self._dtype), as_tensor(values[-1], weight.dtype)
         return None if _stale.only_adjusts(old, new, weight.shape[1]) else _stale.REFUSAL
 
     def _came_from_other(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
@@ -164,7 +164,7 @@ class Watch:
             others = [(w, t) for w, t in others if not t.watch.is_written_by_hand(w, t.state.step)]
         if not others:
             return False
-        change = _Change(weight, self._windows, self._seen, self._dtype, own)
+        change = Change(weight, self._windows, self._seen, self._dtype, own)
         lacks_ids, self._unmatched = False, values
         for rows, theirs in (other for other in others if change.comes_from(*other)):
             self._innocent_writes, self._unmatched = 0, None
@@ -173,103 +173,6 @@ class Watch:
             elif theirs.watch.is_as_noted(rows):  # and no second copy of the same table
                 return False
         return lacks_ids
-
-
-class _Change:
-    """The watched values that were written."""
-
-    def __init__(
-        self,
-        weight: Tensor,
-        windows: tuple[slice, ...],
-        seen: _Values,
-        dtype: torch.dtype,
-        own: "Tracker",
-    ) -> None:
-        old = _as_tensor(b"".join(seen), dtype).tolist()
-        every, size = range(weight.numel()), dtype.itemsize
-        places = [at for each in windows for at in every[each.start // size : each.stop // size]]
-        by_place = dict(zip(places, old, strict=True))  # windows may overlap
-        at = torch.tensor(list(by_place), device="cpu")
-        before = torch.tensor(list(by_place.values()), dtype=torch.double, device="cpu")
-        now = weight.detach().view(-1)[at]
-        changed = now != before.to(now.dtype)
-        self._at, self._old, self._new = at[changed], before[changed], now[changed]
-        self._rows, self._own = self._at // weight.shape[1], own
-        is_free = self._rows >= own.state.used
-        self._is_first_fill = not self._old[is_free if is_free.any() else slice(None)].any()
-        has_ended = own.training.step_version is None
-        was_applied = has_ended and own.training.was_stepped
-        self._may_be_update = own.training.has_trained and weight.requires_grad and not was_applied
-        self._last_step = own.state.step - has_ended
-
-    def comes_from(self, weight: Tensor, theirs: "Tracker") -> bool:
-        """Tables that train side by side, or were initialized with one seed, are alike too."""
-        own, state = self._own, theirs.state
-        if not (usable := self._rows < state.used).any():
-            return False
-        has_other_id = self._has_other_id(state)
-        values = weight.detach().view(-1)[self._at.where(usable, 0)]
-        may_be_seeded = state.start is not None and (
-            own.training.was_stepped or self._is_first_fill
-        )
-        mixed = usable & has_other_id if own.training.has_trained else usable
-        copied = mixed if theirs.training.has_trained else usable
-        if _is_copy(self._new[copied], values[copied]):
-            return not (may_be_seeded and state.step == 1)
-        parts = self._new, self._old, values
-        if may_be_seeded or not _is_mix(*(each[mixed] for each in parts)):
-            return False
-        # A gradient that is applied by hand moves a user's row towards an item's, too.
-        if not (self._may_be_update and weight.requires_grad):
-            return not self._may_be_update
-        steps = own.state.last_steps()[self._rows]
-        unused = mixed & ((self._rows >= own.state.used) | (steps < self._last_step))
-        is_average = _is_average(*(each[mixed].double() for each in parts))
-        return is_average or _is_mix(*(each[unused] for each in parts))
-
-    def lacks_ids_of(self, state: LiveState) -> bool:
-        """Ids that the other table has gained since the write do not count."""
-        shared = min(state.used, self._own.state.used)
-        is_prefix = state.row_ids()[:shared].equal(self._own.state.row_ids()[:shared])
-        return not is_prefix or bool(self._has_other_id(state).any())
-
-    def _has_other_id(self, state: LiveState) -> Tensor:
-        own, rows = self._own.state, self._rows
-        differs = (rows < own.used) != (rows < state.used)
-        shared = rows < min(own.used, state.used)
-        differs[shared] = own.row_ids()[rows[shared]] != state.row_ids()[rows[shared]]
-        return differs
-
-
-def _as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(bytearray(values), dtype=dtype)
-
-
-def _is_copy(new: Tensor, theirs: Tensor) -> bool:
-    """Constraints such as `clamp_` and `sign_` give all tables the same few values."""
-    return new.equal(theirs.to(new.dtype)) and len(new.abs().unique()) >= 3
-
-
-def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
-    """Whether `theirs` explains what no shift or scaling of the old values does."""
-    if len(new) < 4 or len(new.abs().unique()) < 3:
-        return False
-    old, both = old - old.mean(), torch.stack([new.double(), theirs.double()])
-    rest = both - both.mean(1, keepdim=True)
-    rest -= (rest @ old)[:, None] * old / max(float(old @ old), 1e-300)
-    sizes = rest.norm(dim=1)
-    correlation = min(float(rest[0] @ rest[1] / sizes.prod()), 1.0)
-    if not correlation > 0.5 or (sizes < 1e-12 * both.norm(dim=1)).any():
-        return False
-    return bool((1 - correlation**2) ** ((len(new) - 3) / 2) < _CHANCE)
-
-
-def _is_average(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
-    """Whether each value has gone the same part of the way to theirs."""
-    moved, way = new - old, theirs - old
-    rest = moved - way * (moved @ way) / (way @ way)
-    return bool(old.any() and rest.norm() < 1e-3 * moved.norm())
 
 
 def _is_readable(weight: Tensor) -> bool:

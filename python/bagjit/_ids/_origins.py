@@ -1,0 +1,110 @@
+"""Whether the values that were written to a weight are a copy or an average of another table's."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from bagjit._ids._state import LiveState
+
+if TYPE_CHECKING:
+    from bagjit._ids._tracker import Tracker
+
+_CHANCE = 1e-9  # that unrelated values pass for an average
+
+
+class Change:
+    """The watched values that were written."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        windows: tuple[slice, ...],
+        seen: tuple[bytes, ...],
+        dtype: torch.dtype,
+        own: "Tracker",
+    ) -> None:
+        old = as_tensor(b"".join(seen), dtype).tolist()
+        every, size = range(weight.numel()), dtype.itemsize
+        places = [at for each in windows for at in every[each.start // size : each.stop // size]]
+        by_place = dict(zip(places, old, strict=True))  # windows may overlap
+        at = torch.tensor(list(by_place), device="cpu")
+        before = torch.tensor(list(by_place.values()), dtype=torch.double, device="cpu")
+        now = weight.detach().view(-1)[at]
+        changed = now != before.to(now.dtype)
+        self._at, self._old, self._new = at[changed], before[changed], now[changed]
+        self._rows, self._own = self._at // weight.shape[1], own
+        is_free = self._rows >= own.state.used
+        self._is_first_fill = not self._old[is_free if is_free.any() else slice(None)].any()
+        has_ended = own.training.step_version is None
+        was_applied = has_ended and own.training.was_stepped
+        self._may_be_update = own.training.has_trained and weight.requires_grad and not was_applied
+        self._last_step = own.state.step - has_ended
+
+    def comes_from(self, weight: Tensor, theirs: "Tracker") -> bool:
+        """Tables that train side by side, or were initialized with one seed, are alike too."""
+        own, state = self._own, theirs.state
+        if not (usable := self._rows < state.used).any():
+            return False
+        has_other_id = self._has_other_id(state)
+        values = weight.detach().view(-1)[self._at.where(usable, 0)]
+        may_be_seeded = state.start is not None and (
+            own.training.was_stepped or self._is_first_fill
+        )
+        mixed = usable & has_other_id if own.training.has_trained else usable
+        copied = mixed if theirs.training.has_trained else usable
+        if is_copy(self._new[copied], values[copied]):
+            return not (may_be_seeded and state.step == 1)
+        parts = self._new, self._old, values
+        if may_be_seeded or not _is_mix(*(each[mixed] for each in parts)):
+            return False
+        # A gradient that is applied by hand moves a user's row towards an item's, too.
+        if not (self._may_be_update and weight.requires_grad):
+            return not self._may_be_update
+        steps = own.state.last_steps()[self._rows]
+        unused = mixed & ((self._rows >= own.state.used) | (steps < self._last_step))
+        is_average = _is_average(*(each[mixed].double() for each in parts))
+        return is_average or _is_mix(*(each[unused] for each in parts))
+
+    def lacks_ids_of(self, state: LiveState) -> bool:
+        """Ids that the other table has gained since the write do not count."""
+        shared = min(state.used, self._own.state.used)
+        is_prefix = state.row_ids()[:shared].equal(self._own.state.row_ids()[:shared])
+        return not is_prefix or bool(self._has_other_id(state).any())
+
+    def _has_other_id(self, state: LiveState) -> Tensor:
+        own, rows = self._own.state, self._rows
+        differs = (rows < own.used) != (rows < state.used)
+        shared = rows < min(own.used, state.used)
+        differs[shared] = own.row_ids()[rows[shared]] != state.row_ids()[rows[shared]]
+        return differs
+
+
+def as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(bytearray(values), dtype=dtype)
+
+
+def is_copy(new: Tensor, theirs: Tensor) -> bool:
+    """Constraints such as `clamp_` and `sign_` give all tables the same few values."""
+    return new.equal(theirs.to(new.dtype)) and len(new.abs().unique()) >= 3
+
+
+def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
+    """Whether `theirs` explains what no shift or scaling of the old values does."""
+    if len(new) < 4 or len(new.abs().unique()) < 3:
+        return False
+    old, both = old - old.mean(), torch.stack([new.double(), theirs.double()])
+    rest = both - both.mean(1, keepdim=True)
+    rest -= (rest @ old)[:, None] * old / max(float(old @ old), 1e-300)
+    sizes = rest.norm(dim=1)
+    correlation = min(float(rest[0] @ rest[1] / sizes.prod()), 1.0)
+    if not correlation > 0.5 or (sizes < 1e-12 * both.norm(dim=1)).any():
+        return False
+    return bool((1 - correlation**2) ** ((len(new) - 3) / 2) < _CHANCE)
+
+
+def _is_average(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
+    """Whether each value has gone the same part of the way to theirs."""
+    moved, way = new - old, theirs - old
+    rest = moved - way * (moved @ way) / (way @ way)
+    return bool(old.any() and rest.norm() < 1e-3 * moved.norm())
