@@ -61,6 +61,69 @@ def test_a_snapshot_or_moving_average_is_refused_until_it_is_undone(change, widt
     assert_same(read(table), expected)
 
 
+def by_hand(table):
+    table(torch.tensor([-2])).backward(torch.randn(1, 8))
+    table.weight.detach().sub_(table.weight.grad)
+
+
+UNAPPLIED = {
+    "validation with gradients": lambda table: table.eval()(torch.tensor([-1])),
+    "validation in training mode": torch.no_grad()(lambda table: table(table.id_map.ids())),
+    "a skipped step": lambda table: table(torch.tensor([-2])).sum().backward(),
+    "an update by hand": by_hand,
+}
+
+
+@pytest.mark.parametrize("call", UNAPPLIED)
+def test_a_call_that_no_optimizer_followed_excuses_only_its_own_rows(call):
+    table = full()
+    snapshot = table.weight.detach().clone()
+    step(table, [-1])
+    UNAPPLIED[call](table)
+    table.weight.data.copy_(snapshot)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+
+
+def test_a_snapshot_from_before_the_table_was_full_is_refused():
+    table = DynamicEmbedding(CAPACITY, 8)
+    step(table, range(100))
+    snapshot = table.weight.detach().clone()
+    step(table, range(100, 300))
+    step(table, range(300, 500))
+    table.weight.data.copy_(snapshot)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+
+
+@pytest.mark.parametrize("optim", [torch.optim, bagjit.optim])
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_an_optimizer_may_step_before_the_first_lookup(optim, is_copied):
+    step(trained := full(), [-1])
+    table = copy.deepcopy(trained) if is_copied else DynamicEmbedding(CAPACITY, 8)
+    if not is_copied:
+        table.load_state_dict(trained.state_dict())
+    table.weight.grad = torch.randn_like(table.weight)
+    expected = table.weight.detach() - table.weight.grad
+    optim.SGD(table.parameters(), lr=1).step()
+    assert_same(read(table), expected)
+
+
+def test_an_optimizer_may_call_the_table_between_its_writes():
+    step(table := full(), [-1])
+    optimizer = torch.optim.LBFGS(table.parameters(), max_iter=5)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = table(torch.tensor([5])).sum() + (table.weight - target).square().sum()
+        loss.backward()
+        return loss
+
+    target = torch.randn_like(table.weight)
+    optimizer.step(closure)
+    torch.testing.assert_close(read(table)[6:], target[6:], atol=1e-3, rtol=0)
+
+
 def test_an_expiry_counts_too():
     table = full(expire_after=3)
     snapshot = table.weight.detach().clone()
@@ -115,7 +178,9 @@ CONSTRAINTS = {
     "zero": torch.zeros_like,
     "pruning": lambda w: w * (w.abs() > 0.5),
     "noise": lambda w: w * (1 + 0.005 * torch.randn_like(w)),
-    "normalize": lambda w: nn.functional.normalize(w.clamp(min=0)) if w.shape[1] > 3 else w,
+    "normalize": nn.functional.normalize,
+    "renorm": lambda w: w.renorm(2, 0, 0.3),
+    "both": lambda w: nn.functional.normalize(w.clamp(min=0) if w.shape[1] >= 8 else w),
 }
 
 

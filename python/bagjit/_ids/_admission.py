@@ -56,12 +56,13 @@ class MapUse:
                 tracker.evicted.begin()
             if started is not None:
                 self._restart(*started)
+                tracker.watch.note(weight, tracker.state)
             if trains:
                 tracker.training.step_version = version_of(weight)
                 tracker.stepping_weight = weight
             tracker.follow_steps(weight)
         if trains and weight.requires_grad:
-            tracker.was_blank, tracker.watch.awaits_update = False, True
+            tracker.was_blank = False
             tracker.training.pending.add(rows, bounds, self.features, self.admits)
             if not self.admits and weight.is_leaf:
                 tracker.follow_steps(weight)
@@ -74,9 +75,9 @@ class MapUse:
         if were_free < rows.numel():
             reuse = Reuse(rows[were_free:] if were_free else rows, before, after)
             tracker.evicted.add(evicted)
+            tracker.watch.handed_in_step = int(rows[-1])
             if start is not None and start.mean:
                 if self._first_values is None:
                     self._first_values = self.weight.data[reuse.rows] + start.mean
                 self.weight.data[reuse.rows] = self._first_values
         tracker.training.restart(self.weight, rows, start is None or reuse is not None, reuse)
-        tracker.watch.note(self.weight, tracker.state, None if reuse is None else int(rows[-1]))

@@ -46,7 +46,7 @@ class Watch:
     """
 
     def __init__(self) -> None:
-        self.awaits_update = False  # it was called with gradients, which no optimizer has applied
+        self.is_in_optimizer = False  # which may call the table between its writes, as LBFGS does
         self.forget()
 
     def forget(self) -> None:
@@ -56,37 +56,40 @@ class Watch:
         self._refused: tuple[_Values, str] | None = None
         self._unmatched: _Values | None = None  # no living table explains them
         self._used = self._oldest = self._handed = -1
+        self.handed_in_step = -1  # it is watched once the step ends, and may be updated until then
+        self.first_unapplied = -1  # the step after the last one that an optimizer ended
         self._innocent_writes, self._written_in_step = 0, -1
 
     def note(self, weight: Tensor, state: LiveState, handed: int | None = None) -> None:
         """Takes the weight as it is for right. `handed` is a row that its id has just left."""
         if handed is not None:
-            self._used, self._handed = -1, handed
+            self._used, self._handed, self.handed_in_step = -1, handed, -1
         if type(weight) is not Parameter:
             return
         if (weight.data_ptr(), weight.nbytes) != self._place:
             self._seen, self._used = None, -1
             if not self._aim(weight):
                 return
-        if (used := state.used) != self._used:
+        if (used := state.used) != self._used or self._handed < 0 <= self.handed_in_step:
             if self._oldest < 0:
-                self._oldest = state.next_to_evict()
-            if self._handed < 0 and used and state.evictions:  # they came before a load
+                self._oldest, self.first_unapplied = state.next_to_evict(), state.step
+            if self._handed < 0 and used and state.evictions:  # the first, or before a load
                 self._handed = int(state.last_steps()[:used].argmax())
             size = self._dtype.itemsize * (_WINDOW if used else 4 * _WINDOW)
             free, oldest = max(0, used * self._row - size // 2), self._oldest * self._row
+            handed = self._handed * self._row
             self._windows = (
                 slice(0, size),
                 slice(free, free + size),
                 slice(oldest, oldest + size),
-                self._rows_around(self._handed, size) if self._handed >= 0 else slice(0, 0),
+                slice(handed, handed + size) if handed >= 0 else slice(0, 0),
             )
             self._used = used
         self._seen, self._refused, self._unmatched = self._read(), None, None
 
-    def _rows_around(self, row: int, size: int) -> slice:
-        start = max(0, min(row, self._shape[0] - size // self._row)) * self._row
-        return slice(start, start + (size // self._row * self._row or size))
+    def end_step(self) -> None:
+        if self.handed_in_step >= 0:
+            self._used, self._handed, self.handed_in_step = -1, self.handed_in_step, -1
 
     def _aim(self, weight: Tensor) -> bool:
         if not _is_readable(weight):
@@ -129,7 +132,8 @@ class Watch:
                 if cause := self._cause_in(weight, values, own):
                     self._refused = values, cause
                     return cause
-                self.awaits_update &= weight.grad is not None
+            elif own.state.evictions:  # as after a load, when a step may come before any lookup
+                own.follow_steps(weight)
             if not _dying:  # others may be dying with it, unseen until their turn
                 self.note(weight, own.state)
         return None
@@ -138,10 +142,29 @@ class Watch:
         assert self._seen is not None
         if values != self._seen and self._came_from_other(weight, values, own):
             return _REFUSAL
-        if self.awaits_update or values[-1] == self._seen[-1]:
+        if self._handed < 0 or self.is_in_optimizer:
             return None
-        old, new = as_tensor(self._seen[-1], self._dtype), as_tensor(values[-1], weight.dtype)
-        return None if _stale.only_adjusts(old, new, weight.shape[1]) else _stale.REFUSAL
+        return _stale.REFUSAL if self._may_be_stale(weight, values, own) else None
+
+    def _may_be_stale(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
+        assert self._seen is not None
+        state, size = own.state, self._dtype.itemsize
+        step, used = state.step - (own.training.step_version is None), state.used
+        last_steps = state.last_steps() if step >= self.first_unapplied else None
+
+        def is_excused(row: int) -> bool:
+            """It has no id, or may have had a gradient applied by hand."""
+            if row >= used:
+                return row != self._handed
+            return last_steps is not None and int(last_steps[row]) >= step
+
+        for window, seen, now in zip(self._windows, self._seen, values, strict=True):
+            if seen != now:
+                old, new = as_tensor(seen, self._dtype), as_tensor(now, weight.dtype)
+                pairs = list(zip(old.tolist(), new.tolist(), strict=True))
+                if not _stale.only_adjusts(pairs, window.start // size, self._shape[1], is_excused):
+                    return True
+        return False
 
     def _came_from_other(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
         assert self._seen is not None

@@ -57,6 +57,7 @@ class Tracker:
                 self._expire(self.stepping_weight, self._expire_after)
             self.stepping_weight = None
             self.evicted.complete()
+            self.watch.end_step()
             self.training.end_step()
 
     def notice_start(self, weight: Tensor) -> None:
@@ -179,10 +180,12 @@ class Tracker:
 
     def before_step(self, weight: Tensor) -> None:
         self.training.follow_load(weight, self.settle(weight))
+        self.watch.is_in_optimizer = True
 
     def after_step(self, weight: Tensor) -> None:
+        self.watch.end_step()
         self.watch.note(weight, self.state)
-        self.watch.awaits_update = False
         self.training.note_own_optimizer()
         if self.training.step_version is not None:
             self.end_step()
+        self.watch.is_in_optimizer, self.watch.first_unapplied = False, self.state.step

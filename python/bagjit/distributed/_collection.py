@@ -11,6 +11,7 @@ from torch.compiler import is_exporting
 from torch.nn.parallel import DistributedDataParallel
 
 from bagjit._extension._ops import ops
+from bagjit._ids import _strays
 from bagjit._ids._maps import hash_settings, keys_of
 from bagjit._operations._checks import check_lookups
 from bagjit._plan import Form, Lookups
@@ -189,6 +190,7 @@ class ShardedEmbeddingBagCollection(EmbeddingBagCollection):
                     table_of(table).detach()[shard.rows.start : shard.rows.stop]
                 )
             seed += shard._seeds_needed()
+            _strays.watch(shard)
             _sources.note_source(shard, table.weight)
             shards.append(shard)
         return shards

@@ -83,7 +83,6 @@ class TableShard(SavesKeys):
         else:
             self.weight = nn.Parameter(weight, table.weight.requires_grad)
         self._mark()
-        _strays.watch(self)
         self.train(table.training)
 
     def extra_repr(self) -> str:

@@ -57,6 +57,14 @@ def with_optimizer(model):
     return model, bagjit.optim.Adam(model.parameters(), lr=0.1)
 
 
+def takes_tables_that_have_evicted_ids():
+    model = build()
+    train(*with_optimizer(model), range(12))
+    ids = batch(11).split(SAMPLES)[dist.get_rank()]
+    expected = model.eval()(ids)
+    assert_same(distributed.ShardedEmbeddingBagCollection(model).eval()(ids), expected)
+
+
 def trains_as_one_process_and_resumes_on_other_ranks(path):
     plain = with_optimizer(build())
     train(*plain, range(12))
@@ -169,6 +177,7 @@ def data_parallel_ignores_a_table_only_with_its_ids():
 def test_on_two_ranks(tmp_path):
     calls = {
         starts_ids_by_init: (),
+        takes_tables_that_have_evicted_ids: (),
         trains_as_one_process_and_resumes_on_other_ranks: (tmp_path / "trained",),
         changes_as_one_process: (),
         too_many_ids_change_no_rank: (),
