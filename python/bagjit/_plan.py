@@ -24,7 +24,6 @@ POOLINGS = {"sum": SUM, "mean": MEAN, "max": MAX}
 UNPOOLED = "none"  # the mode of a table with no bags
 MODES = "sum", "mean", "max", UNPOOLED  # by pooling
 DENSE, SPARSE, FIRST_TICKET = range(3)  # kinds of gradient: see _operations/_tickets.py
-NO_ROW, PADDING_ROW = -1, -2  # which `translated` indices may hold
 MAX_WIDTH = 65_536
 MAX_LOOKUPS = 2**31 - 1
 

@@ -8,7 +8,7 @@ from bagjit._ids import _optimizers, _strays
 CAN_SHARD = torch.__version__ >= "2.14"
 collect_ignore = [] if CAN_SHARD else ["distributed"]
 
-for name in "script", "trace":
+for name in "script", "trace", "save":
     if not hasattr(torch.jit, name):
         setattr(torch.jit, name, lambda *_, **__: pytest.skip("this PyTorch has no TorchScript"))
 

@@ -173,6 +173,10 @@ def test_other_ways_to_the_memory_work(action):
 def test_ways_round_its_methods_do_not_crash(name, as_in_older_builds, monkeypatch):
     if as_in_older_builds:
         monkeypatch.setattr(_torch_private, "forbid_access", _torch_private._forbid_access_by_flags)
+        if isinstance(refusal := outcome(gradient, True), Exception):
+            assert torch.__version__ >= "2.15"  # whose storages have other flags
+            assert "_set_storage_data_ptr_access_error_msg" in str(refusal)
+            return
     actual = outcome(MAY_RAISE[name], gradient(recorded=True))
     assert isinstance(actual, Exception) or actual == outcome(MAY_RAISE[name], gradient(False))
 

@@ -201,7 +201,7 @@ def _pool_feature(table: Tensor, lookups: Lookups) -> Tensor:
     if feature.code != UNPACKED:  # no gradient depends on its rows
         table, indices = torch.zeros(1, feature.width, device="cpu"), torch.zeros_like(indices)
         padding_idx = None
-    elif feature.translated:  # NO_ROW and PADDING_ROW become two rows of zeros
+    elif feature.translated:  # -1 for no row and -2 for padding become two rows of zeros
         padding_idx, sparse = len(table) + 1, False
         indices = indices.where(indices >= 0, len(table) - 1 - indices)
         table = pytorch.pad(table, (0, 0, 0, 2))

@@ -314,15 +314,19 @@ def _forbid_access_by_flags(storage: int, message: str) -> None:
 
 @functools.cache
 def _place_of_flags() -> int:
-    """A probe finds the two that forbid writing. The next one forbids reading."""
+    """A probe finds the two that forbid writing. The next one must then forbid reading."""
     probe, size = torch.empty(1, device=CPU), 64  # bytes, fewer than a storage object has
     address = storage_address(probe)
     before = ctypes.string_at(address, size)
     _forbid_writing(probe)
     flags = [at for at, byte in enumerate(ctypes.string_at(address, size)) if byte != before[at]]
-    if len(flags) != 2 or flags[1] != flags[0] + 1:
-        _refusal(f"torch._C:{_FORBID_ACCESS}")()
-    return flags[0]
+    if len(flags) == 2 and flags[1] == flags[0] + 1:
+        ctypes.memset(address + flags[0], True, 3)
+        try:
+            probe.clone()
+        except RuntimeError:
+            return flags[0]
+    _refusal(f"torch._C:{_FORBID_ACCESS}")()
 
 
 forbid_access = getattr(torch._C, _FORBID_ACCESS, _forbid_access_by_flags)
