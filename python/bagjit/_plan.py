@@ -50,7 +50,7 @@ class Feature(NamedTuple):
     width: int = 0  # of a quantized table: a float one tells its own
     gradient: int = DENSE
     by_freq: int = False
-    translated: int = False  # the indices are the rows of raw ids
+    translated: int = False  # the indices are raw ids' rows, -1 for none and -2 for padding
     reads_padding: int = False  # as an Embedding does: the row only gets no gradient
     code: int = UNPACKED  # a quantized table's, against which its layout is checked
     layout: int = ABSENT
