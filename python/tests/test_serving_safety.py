@@ -13,7 +13,9 @@ from torch import nn
 
 import bagjit
 from bagjit import serving
+from bagjit._ids._admission import MapUse
 from bagjit.nn import DynamicEmbeddingBag
+from bagjit.serving import _save
 
 MODELS = ROOT / "test/fixtures/models"
 
@@ -112,6 +114,39 @@ def test_a_save_during_training_gives_each_id_its_own_row_or_is_refused():
         ids = served.id_map.ids()[:, None]
         fresh = DynamicEmbeddingBag(40_000, 16, mode="sum", seed=1)
         assert_same(served(ids), fresh(ids).detach())
+
+
+@pytest.mark.parametrize("is_first_step", [False, True])
+@pytest.mark.parametrize("is_delta", [False, True])
+def test_a_save_never_holds_ids_whose_rows_have_not_started(is_first_step, is_delta, monkeypatch):
+    table = DynamicEmbeddingBag(4, 2, mode="sum")
+    torch.nn.init.constant_(table.weight, 5)
+    with torch.set_grad_enabled(not is_first_step):
+        table(torch.arange(4)[:, None])
+    table.id_map.end_step()
+    exporter, ids = serving.Exporter(table), torch.arange(4, 8)[:, None]
+    exporter.save("base")
+    is_midway, is_saved, restart = threading.Event(), threading.Event(), MapUse._restart
+
+    def stall_and_restart(*arguments):
+        is_midway.set()
+        is_saved.wait(60)
+        restart(*arguments)
+
+    def train_and_write(*arguments):
+        trainer.start()
+        is_midway.wait(0.1)
+        return write(*arguments)
+
+    trainer, write = threading.Thread(target=table, args=(ids,)), _save.write
+    monkeypatch.setattr(MapUse, "_restart", stall_and_restart)
+    monkeypatch.setattr(_save, "write", train_and_write)
+    exporter.save_delta("delta") if is_delta else exporter.save("base")
+    is_saved.set()
+    trainer.join()
+    served = serving.load("base", ["delta"] * is_delta).tables[0]
+    assert served(served.id_map.ids()[:, None]).tolist() == [[5, 5]] * 4
+    assert table.id_map.ids().tolist() == [4, 5, 6, 7]
 
 
 def test_a_row_that_is_not_finite_is_refused_by_its_number():

@@ -1,5 +1,6 @@
 """Saving a model file, and its deltas."""
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -9,6 +10,8 @@ import torch
 from torch.nn import Module
 
 from bagjit import _C
+from bagjit._ids._lock import changing
+from bagjit._ids._maps import IdMap, keys_of
 from bagjit._tables import Formats, is_shard
 from bagjit.serving._contents import Feature, Selection, Table, contents_of
 from bagjit.serving._loaded import LoadedModel
@@ -126,7 +129,16 @@ def _export(
         contents = contents_of(selection, export)
         return write(exporter, path, *contents, merged(earlier, attachments), delta)
 
-    return write_file() if export is None else export.run(write_file)
+    # Two readings can agree on ids whose rows another thread has yet to start, so that one waits.
+    with changing if any(map(_may_admit, selection.modules)) else contextlib.nullcontext():
+        return write_file() if export is None else export.run(write_file)
+
+
+def _may_admit(module: Module) -> bool:
+    if not isinstance(keys := keys_of(module), IdMap):
+        return False
+    learns = module.training and any(p.requires_grad for p in module.parameters(recurse=False))
+    return learns or keys._tracker.training.has_trained
 
 
 def merged(earlier: Mapping[str, bytes], given: Attachments | None) -> dict[str, bytes]:
