@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 import torch
@@ -36,6 +37,8 @@ def _seeded_and_restored():
 @pytest.fixture(autouse=True, scope="module")
 def _without_earlier_files_objects():
     """Hiding them speeds up each collection, and a dynamic table's search for optimizers."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # it remembers which functions it has given up on
     gc.collect()
     gc.freeze()
     for registry in _strays._tables, _strays.newcomers, _optimizers._listeners:
