@@ -93,7 +93,16 @@ struct Tuning {
   int id_work = 6;
   int bundled_lookups = 1024;    // short features share one count of their rows up to here
   int grouping_work = 8;         // for each lookup
-  int sorted_lookups = 1 << 16;  // more are cut even for one thread, to stay in the cache
+
+  // Even one thread deals so many lookups of a table into ranges of rows, to stay in the cache.
+  int sorted_lookups = 1 << 16;
+  // A range's rows share their page walks. That repays the dealing sooner where they have state,
+  // and so many of them that even one number for each outgrows the TLB.
+  int paged_lookups = 1 << 15;
+  int paged_rows = 1 << 21;
+  // Each range reads the gradient again, so one of wider rows takes more lookups in proportion.
+  int range_lookups = 4096;
+  int range_width = 16;
 };
 
 // By what the `cpuid` instruction says.

@@ -289,9 +289,9 @@ void Groups::allocate(TableGroups& table) {
   };
   for (Word*& words : table.words) words = arena.array<Word>(table.lookups);
   table.hot = arena.array<std::uint32_t>(table.lookups / run_length);
-  if (order_ == Order::any && call_.isa != Isa::portable &&
+  if (order_ != Order::ascending && call_.isa != Isa::portable &&
       may_mostly_differ(table.lookups, row_bits(table.rows)))
-    table.filter = arena.array<std::uint32_t>(table.lookups);
+    table.verdicts = arena.array<std::uint8_t>(table.lookups);
   if (table.sources.size() > 1) table.source_of_bag = arena.array<std::uint32_t>(table.bags);
   if (table.weighted) {
     table.bag_of_lookup = arena.array<std::uint32_t>(table.lookups);
@@ -322,6 +322,12 @@ void Groups::make_chunks(List<Chunk>& chunks, std::int64_t tasks) {
   }
 }
 
+bool Groups::needs_ranges(const TableGroups& table) const {
+  const Tuning& tuning = call_.host.tuning;
+  const bool paged = order_ == Order::paged && table.rows >= tuning.paged_rows;
+  return table.lookups > (paged ? tuning.paged_lookups : tuning.sorted_lookups);
+}
+
 void Groups::make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles) {
   for (auto first = chunks.begin(); first != chunks.end();) {
     const TableGroups& table = *first->table;
@@ -330,8 +336,7 @@ void Groups::make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles) {
          last != chunks.end() && last->table == &table &&
          (lookups += last->range.lookups()) <= call_.host.tuning.bundled_lookups;)
       ++last;
-    const bool alone =
-        first->range.bags() == table.bags && table.lookups <= call_.host.tuning.sorted_lookups;
+    const bool alone = first->range.bags() == table.bags && !needs_ranges(table);
     bundles.push_back({{first, last}, alone ? nullptr : call_.arena.array<Buckets>(1)});
     first = last;
   }
@@ -354,8 +359,10 @@ void Groups::make_parts(std::span<Bundle> bundles, std::int64_t tasks) {
     for (std::size_t b = 0; b < sizes.size(); ++b) sizes[b] += std::exchange(own[b], sizes[b]);
     bundle.piles = &piles;
   }
-  const std::int64_t goal =
-      std::min<std::int64_t>(call_.host.tuning.sorted_lookups, divide_up(lookup_count_, tasks));
+  const Tuning& tuning = call_.host.tuning;
+  std::int64_t goal = std::min<std::int64_t>(tuning.sorted_lookups, divide_up(lookup_count_, tasks));
+  if (needs_ranges(table))
+    goal = std::min(goal, tuning.range_lookups * std::max(table.width / tuning.range_width, 1L));
   const int shift = bucket_shift(table);
   part.side = 1;
   for (std::uint32_t b = 0; b < sizes.size(); ++b) {
@@ -393,7 +400,7 @@ Report Groups::sort() {
   }
   if ((status & kernel_stopped) != 0) fail_for_changing_input();
 
-  parts_.reserve(2 * (tasks + lookup_count_ / call_.host.tuning.sorted_lookups) + tables_.size());
+  parts_.reserve(2 * (tasks + lookup_count_ / call_.host.tuning.range_lookups) + tables_.size());
   for (auto first = bundles.begin(); first != bundles.end();) {
     const auto last = std::find_if(first, bundles.end(), [&](const Bundle& bundle) {
       return &bundle.table() != &first->table();

@@ -46,7 +46,7 @@ struct TableGroups {
   std::uint32_t* bag_counts = nullptr;     // if divided
   std::int32_t* no_winners = nullptr;      // if masked: a row of -1
   std::uint32_t* hot = nullptr;
-  std::uint32_t* filter = nullptr;  // if its rows may come in any order
+  std::uint8_t* verdicts = nullptr;  // if its rows may come in any order
   // The kernel's arrays, in sorted order.
   void* weights = nullptr;
   void* divisors = nullptr;
@@ -83,7 +83,8 @@ struct Part {
 class Groups {
  public:
   // `targets` are what the gradients go to: they give each table's shape and arithmetic.
-  enum class Order : std::uint8_t { any, ascending };  // of a part's rows
+  // `paged` is any order, for rows that lie in several arrays and so on several pages each.
+  enum class Order : std::uint8_t { any, paged, ascending };  // of a part's rows
   Groups(Call& call, std::span<const Rows> targets, Order order = Order::any);
 
   // Call one of these once. `views` holds what the call writes, and receives what the batches
@@ -108,6 +109,7 @@ class Groups {
   void gather_sources();
   void allocate(TableGroups& table);
   void make_chunks(List<Chunk>& chunks, std::int64_t tasks);
+  [[nodiscard]] bool needs_ranges(const TableGroups& table) const;
   void make_bundles(std::span<Chunk> chunks, List<Bundle>& bundles);
   void make_parts(std::span<Bundle> bundles, std::int64_t tasks);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "kernel/integers.hpp"
 
@@ -14,7 +15,7 @@ using Eight [[gnu::vector_size(32)]] = std::uint32_t;
 using FourWords [[gnu::vector_size(32)]] = Word;
 
 // 16 bits of a hash choose a number of the filter.
-constexpr std::int64_t largest_filter = 1 << 16;
+constexpr std::int64_t largest_filter = 0xffff;
 
 // The words are taken in blocks, with a short loop for each step, since the steps of one word
 // form a long chain.
@@ -27,8 +28,8 @@ constexpr std::int64_t block = 256;
   _mm256_storeu_si256(static_cast<__m256i*>(to), value);
 }
 
-// Each number of the filter has 16 cells of two bits: "seen", and above it "seen again". Two rows
-// share a cell for about one lookup in 16, and are then sorted like any repeat.
+// Each number of the filter has 16 cells of two bits: "seen", and above it "seen again". A row
+// takes two cells. For one lookup in 100 others take both, and it is then sorted like any repeat.
 // NOLINTNEXTLINE(*-member-init): `find` writes what is read
 struct Cells {
   std::array<std::uint32_t, block> numbers;
@@ -40,26 +41,32 @@ struct Cells {
       const __m256 rows =
           _mm256_shuffle_ps(__m256(load(words + i)), __m256(load(words + i + 4)), 0xdd);
       const Eight hash = Eight(_mm256_permute4x64_pd(__m256d(rows), 0xd8)) * 0x9e3779b1U;
-      store(&numbers[i], __m256i((hash >> 16) * size >> 16));
-      store(&seen[i], __m256i((Eight{} + 1) << (hash >> 11 & 30)));
+      store(&numbers[i], _mm256_mulhi_epu16(__m256i(hash >> 16), __m256i(Eight{} + size)));
+      const Eight one = Eight{} + 1;
+      store(&seen[i], __m256i(one << (hash >> 12 & 14) | (one << 16) << (hash >> 9 & 14)));
     }
   }
 
-  void mark(std::int64_t count, std::uint32_t* filter) const {
-#pragma GCC unroll 4
-    for (std::int64_t i = 0; i < count; ++i) {
-      const std::uint32_t before = filter[numbers[i]];
-      filter[numbers[i]] = before | (seen[i] + 2 * (before & seen[i]));
+  void mark(std::int64_t count, void* filter) const {
+    for (std::int64_t first = 0; first < count; first += 8) {
+      std::array<std::uint32_t, 8> at{};  // all found first, as in `for_each_word`
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) at[i] = numbers[first + i];
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) {
+        const std::uint32_t own = seen[first + i];
+        const auto before = read<std::uint32_t>(filter, at[i]);
+        write(filter, at[i], before | (own + 2 * (before & own)));
+      }
     }
   }
 
-  // A bit for each of eight words that is alone in its cell. No gather instruction, which the
+  // A bit for each of eight words that is alone in a cell. No gather instruction, which the
   // microcode of several cores makes slow.
-  [[gnu::target("avx2")]] unsigned judge(std::int64_t first, const std::uint32_t* filter) const {
-    const std::uint32_t* const at = &numbers[first];
-    const Eight found{filter[at[0]], filter[at[1]], filter[at[2]], filter[at[3]],
-                      filter[at[4]], filter[at[5]], filter[at[6]], filter[at[7]]};
-    return _mm256_movemask_ps(__m256((found >> 1 & Eight(load(&seen[first]))) == 0));
+  [[gnu::target("avx2")]] unsigned judge(std::int64_t first, const void* filter) const {
+    const auto at = [&](int i) { return read<std::uint32_t>(filter, numbers[first + i]); };
+    const Eight found{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+    return _mm256_movemask_ps(__m256((~found >> 1 & Eight(load(&seen[first]))) == 0)) ^ 255;
   }
 };
 
@@ -79,15 +86,11 @@ constexpr auto partitions = [] {
   return all;
 }();
 
-}  // namespace
-
-// Branch-free: four words at a time are written to each list, which keeps its own. The rows and the
-// other words grow towards each other in `spare`, and the last few words stay where they are.
-[[gnu::target("avx2")]] std::int64_t split_off_repeats(Word* words, Word* spare, std::int64_t count,
-                                                       std::uint32_t* filter,
-                                                       std::optional<GradientRows> gradient) {
-  const auto size = static_cast<std::uint32_t>(std::min(count, largest_filter));
-  std::fill_n(filter, size, 0);
+// Writes a bit for each of the first `judged` words, a multiple of eight, that is surely alone.
+[[gnu::target("avx2")]] void judge_words(const Word* words, std::int64_t count, std::int64_t judged,
+                                         void* filter, std::uint8_t* verdicts) {
+  const auto size = static_cast<std::uint32_t>(std::min(2 * count, largest_filter));
+  std::memset(filter, 0, size * sizeof(std::uint32_t));
   Cells cells;
   for (std::int64_t done = 0; done < count;) {
     done = std::min(done, count - 8);  // a word that is marked twice is only sorted needlessly
@@ -96,20 +99,34 @@ constexpr auto partitions = [] {
     cells.mark(taken, filter);
     done += taken;
   }
-
-  const auto [first, stride] = gradient.value_or(GradientRows{});
-  const std::int64_t judged = (count - 4) / 8 * 8;
-  std::int64_t alone = 0;
-  Word* others = spare + count;
   for (std::int64_t done = 0; done < judged; done += block) {
     const std::int64_t taken = std::min(block, judged - done);
     cells.find(words + done, taken, size);
-    std::array<std::uint8_t, block / 8> verdicts{};
-    for (std::int64_t i = 0; i < taken; i += 8) verdicts[i / 8] = cells.judge(i, filter);
-    for (std::int64_t i = 0; i < taken; i += 4) {
-      const unsigned lone = verdicts[i >> 3] >> (i & 4) & 15;
-      const __m256i four =
-          _mm256_permutevar8x32_epi32(load(words + done + i), load(partitions[lone].data()));
+    for (std::int64_t i = 0; i < taken; i += 8) *verdicts++ = cells.judge(i, filter);
+  }
+}
+
+}  // namespace
+
+// Branch-free: four words at a time are written to each list, which keeps its own. `spare` first
+// holds the filter. Then the rows and the other words grow towards each other in it, and the last
+// few words stay where they are.
+[[gnu::target("avx2")]] std::int64_t split_off_repeats(Word* words, Word* spare, std::int64_t count,
+                                                       std::uint8_t* verdicts,
+                                                       std::optional<GradientRows> gradient) {
+  const std::int64_t judged = (count - 4) / 8 * 8;
+  judge_words(words, count, judged, spare, verdicts);
+
+  const auto [first, stride] = gradient.value_or(GradientRows{});
+  std::int64_t alone = 0;
+  Word* others = spare + count;
+  for (std::int64_t eight = 0; eight < judged / 8; ++eight) {
+    const unsigned verdict = verdicts[eight];
+#pragma GCC unroll 2
+    for (int half = 0; half < 8; half += 4) {
+      const unsigned lone = verdict >> half & 15;
+      const __m256i four = _mm256_permutevar8x32_epi32(load(words + 8 * eight + half),
+                                                       load(partitions[lone].data()));
       const __m128 rows = _mm_shuffle_ps(_mm256_castps256_ps128(__m256(four)),
                                          _mm256_extractf128_ps(__m256(four), 1), 0xdd);
       const FourWords addresses =

@@ -23,9 +23,9 @@ struct GradientRows {
 
 // Finds the words that are surely alone in their row, and returns how many. Their rows go to the
 // front of `spare`, as uint32. They themselves, or the addresses of their gradients, go to the
-// front of `words`, and the others follow. Both kinds keep their order. `filter` has room for
-// `count` numbers. It needs AVX2.
-std::int64_t split_off_repeats(Word* words, Word* spare, std::int64_t count, std::uint32_t* filter,
+// front of `words`, and the others follow. Both kinds keep their order. `verdicts` has room for
+// `count` bytes. It needs AVX2.
+std::int64_t split_off_repeats(Word* words, Word* spare, std::int64_t count, std::uint8_t* verdicts,
                                std::optional<GradientRows> gradient);
 
 }  // namespace bagjit

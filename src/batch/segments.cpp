@@ -88,10 +88,10 @@ std::optional<GradientRows> plain_gradient(const TableGroups& table) {
 Word* group_by_row(Part& part, Word* words, Word* spare) {
   const TableGroups& table = *part.table;
   const std::int64_t count = part.limit - part.position;
-  if (table.filter == nullptr || !may_mostly_differ(count, part.row_bits))
+  if (table.verdicts == nullptr || !may_mostly_differ(count, part.row_bits))
     return sort_by_row(words, spare, count, part.lowest_row, part.row_bits);
   part.lone =
-      split_off_repeats(words, spare, count, table.filter + part.position, plain_gradient(table));
+      split_off_repeats(words, spare, count, table.verdicts + part.position, plain_gradient(table));
   Word* const others = words + part.lone;
   const std::int64_t left = count - part.lone;
   const Word* sorted = sort_by_row(others, spare + part.lone, left, part.lowest_row, part.row_bits);

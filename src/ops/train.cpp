@@ -109,7 +109,8 @@ Report Trainer::step(Call& call, std::span<const Batch> batches, std::optional<d
   begin(lr);
   require_no_fp64(batches);
   List<Rows> views = written_views(call, batches.size());
-  Groups groups(call, weights_);
+  const bool has_state = optimizer_.rule != Rule::sgd;
+  Groups groups(call, weights_, has_state ? Groups::Order::paged : Groups::Order::any);
   const Report report = groups.sort(batches, views);
   update(call, groups);
   return report;
