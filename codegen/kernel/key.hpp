@@ -58,11 +58,12 @@ struct GatherKey {
   bool padded = false;
   bool skips_bad = false;
   Zeros zeros = Zeros::never;
-  bool winners = false;  // max records which index won each column
-  // What happens to each row before it is summed, in this order.
+  bool dense = false;  // the source's stride is the size of a row
+  // A max records which index won each column, and a sum takes only the columns that a lookup won.
+  bool winners = false;
+  // What happens to each row before that, in this order.
   bool clipped = false;
   bool divided = false;
-  bool masked = false;  // only the columns that the lookup won in max pooling
   Weighting weighting = Weighting::none;
   Format weight_format = Format::fp32;
   PrefetchKey prefetch{};
@@ -74,6 +75,8 @@ struct GatherKey {
   [[nodiscard]] bool one_lookup_each() const {
     return bags == BagShape::single || bags == BagShape::lone;
   }
+  [[nodiscard]] bool records_winners() const { return winners && reduce == Reduce::max; }
+  [[nodiscard]] bool masked() const { return winners && reduce != Reduce::max; }
   [[nodiscard]] bool mapped() const { return zeros == Zeros::by_row_map; }
   [[nodiscard]] bool weighted() const { return weighting != Weighting::none; }
   [[nodiscard]] bool by_position() const { return weighting == Weighting::by_position; }

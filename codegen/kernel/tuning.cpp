@@ -22,9 +22,9 @@ constexpr std::array rows{
     // be far go there. Narrow ones gain a tenth from it, and wide ones only from about 128 MiB.
     // Updates like a steady lead of 32 rows: asking for rows in groups costs 16-bit tables a tenth.
     Row{"GenuineIntel", 0x6, 0x6a, 0x6c, {.cores = "Ice Lake server", .near_level = CacheLevel::l1,
-        .lead_lines = 64, .request_lines = 104, .update_lines = 256, .dealt_near_lines = 7,
-        .middle_quarters = 512, .longest_update_distance = 32, .grouped_rows = 1,
-        .grouped_slow_rows = 1, .hands_for_mean = 4, .shared_call_samples = 16}},
+        .lead_lines = 64, .request_lines = 104, .update_lines = 256, .dealt_cached_lines = 24,
+        .dealt_near_lines = 7, .middle_quarters = 512, .longest_update_distance = 32,
+        .grouped_rows = 1, .grouped_slow_rows = 1, .hands_for_mean = 4, .shared_call_samples = 16}},
     // It has few misses under way at once: requests are a twentieth faster with a short lead.
     Row{"AuthenticAMD", 0x17, 0x00, 0x2f, {.cores = "Zen 1", .far_lines = 64, .near_lines = 16,
         .lead_lines = 32, .request_lines = 64}},

@@ -49,7 +49,7 @@ class Gather {
     if (layout_.is_fp8()) {
       for (int c = 0; c < columns_; ++c) totals_[c] *= args_.scale;
     }
-    if (key_.winners) {
+    if (key_.records_winners()) {
       void* row = advance(args_.winners, segment * args_.winners_stride);
       for (int c = 0; c < columns_; ++c) write(row, first_ + c, winners_[c]);
     }
@@ -157,7 +157,7 @@ class Gather {
     if (key_.divided) {
       each([divisor = read<Real>(args_.divisors, position)](Real x, int) { return x / divisor; });
     }
-    if (key_.masked) {
+    if (key_.masked()) {
       each([&](Real x, int c) {
         const auto winner = read<std::int32_t>(args_.winner_rows[position], first_ + c);
         return winner == args_.winner_keys[position] ? x : 0;

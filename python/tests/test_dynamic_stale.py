@@ -124,6 +124,17 @@ def test_an_optimizer_may_call_the_table_between_its_writes():
     torch.testing.assert_close(read(table)[6:], target[6:], atol=1e-3, rtol=0)
 
 
+def test_a_step_that_raised_excuses_no_later_write():
+    table = full()
+    shadow = table.weight.detach().clone()
+    step(table, [-1])
+    with pytest.raises(ZeroDivisionError):
+        torch.optim.SGD(table.parameters()).step(lambda: 1 / 0)
+    table.weight.data.copy_(shadow)
+    with pytest.raises(RuntimeError, match=STALE):
+        table(torch.tensor([1]))
+
+
 def test_an_expiry_counts_too():
     table = full(expire_after=3)
     snapshot = table.weight.detach().clone()

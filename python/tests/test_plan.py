@@ -104,12 +104,13 @@ def test_a_weighted_step_runs_no_python_for_each_table(layout):
     assert calls_with(2) == calls_with(40)
 
 
-def test_a_table_that_an_optimizer_has_released_costs_no_more_python():
-    table, other = (bagjit.nn.EmbeddingBag(ROWS, 2) for _ in range(2))
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_table_that_an_optimizer_has_released_costs_no_more_python(weighted):
+    table, other = (bagjit.nn.EmbeddingBag(ROWS, 2, mode="sum") for _ in range(2))
     bagjit.optim.SGD(table.parameters())
     gc.collect()
-    ids = torch.tensor([[1]])
-    calls = [python_calls(lambda m=m: m(ids).sum().backward()) for m in (other, table, other)]
+    given = torch.tensor([[1]]), None, leaf(torch.ones(1, 1)) if weighted else None
+    calls = [python_calls(lambda m=m: m(*given).sum().backward()) for m in (other, table, other)]
     assert calls[1] == calls[2]
 
 

@@ -23,7 +23,7 @@ KernelKey cold_key(const Call& call, const TableGroups& table, const RowFinish& 
   gather.offsets = Integer::uint32;
 
   gather.divided = table.divided;
-  gather.masked = table.masked;
+  gather.winners = table.masked;
   gather.weighting = table.weighted ? Weighting::by_lookup : Weighting::none;
   gather.weight_format = real_format(table);
   gather.prefetch =

@@ -5,6 +5,7 @@
 
 #include "formulas/formulas.hpp"
 #include "formulas/rules.hpp"
+#include "ops/ftrl_forms.hpp"
 #include "ops/optimizer.hpp"
 #include "ops/trainer.hpp"
 
@@ -136,7 +137,11 @@ void Trainer::begin(std::optional<double> lr) {
 }
 
 void Trainer::update(Call& call, const Groups& groups) const {
-  RowSums(call, groups, finishes_).run();
+  const RowSums sums(call, groups, finishes_);
+  const bool is_ftrl = optimizer_.rule == Rule::ftrl;
+  if (is_ftrl) follow_ftrl_settings(call, finishes_, weights_);
+  sums.run();
+  if (is_ftrl) note_ftrl_states(finishes_, weights_, groups);
   // Assigned, not incremented, so that tables may share a count.
   for (const Counter& counter : counters_) write(counter.steps, 0, counter.step);
 }

@@ -80,7 +80,7 @@ inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
 [[gnu::always_inline]] inline KernelSet* ForwardPlan::kernels_for(const FeaturePlan& planned,
                                                                   const PrefetchKey& ahead) const {
   const Rows& table = tables_.weights()[planned.feature.table];
-  std::uint64_t kind = std::bit_cast<std::uint32_t>(ahead);  // what follows fills the other half
+  std::uint64_t kind = std::bit_cast<std::uint32_t>(ahead);  // whose top bits are free
   const auto add = [&](auto value, int bits) {
     kind = kind << bits | static_cast<std::uint64_t>(value);
   };
@@ -94,6 +94,7 @@ inline std::int64_t ForwardPlan::pressure_on(const Rows& table) const {
   add(planned.feature.has_own_weights, 1);
   add(planned.feature.whole_values, 1);
   add(planned.is_translated(), 1);
+  add(planned.args.stride == table.row_bytes, 1);
   // Features of one kind share a call, in which a bad offset can lead one into the next's lookups.
   // Those must then be addresses too.
   add(planned.args.rows == every_address, 1);
@@ -136,6 +137,7 @@ const Kernel* ForwardPlan::make_kernel(const FeaturePlan& planned, BagShape shap
   gather.reduce = reductions[static_cast<int>(feature.pooling)];
   if (feature.whole_values) gather.reduce = Reduce::sum_of_values;
   gather.format = table.format;
+  gather.dense = planned.args.stride == table.row_bytes;
   gather.indices = integer(index_type());
   if (feature.weighted) {
     gather.weighting = feature.by_position ? Weighting::by_position : Weighting::by_lookup;

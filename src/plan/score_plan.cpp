@@ -40,6 +40,7 @@ KernelRef ScorePlan::kernel(const ScoreKind& kind) const {
                            .offsets = kind.offsets,
                            .padded = translated || feature_.padding >= 0,
                            .skips_bad = skips_bad_}};
+  key.gather.dense = args().stride == table_.row_bytes;
   if (shape_.row_map != nullptr) key.gather.zeros = Zeros::by_row_map;
   if (translated) key.gather.zeros = Zeros::by_index;
   if (kind.prefetches) key.gather.prefetch = call_.prefetch.for_reads(table_, table_.bytes());

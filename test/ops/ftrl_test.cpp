@@ -111,6 +111,40 @@ TEST(Ftrl, NoScheduleRescalesWhatWasLearnt) {
   }
 }
 
+// As version 1 of the state has it: a positive n, and a z that gives a weight of 2 at this rate.
+void give_older_state(Trainee& trainee, double lr) {
+  trainee.arrays[0] = uniform_rows(trainee.arrays[0].format(), {2});
+  std::ranges::fill(trainee.arrays[1].floats(), static_cast<float>(-2 * (1 + 3) / lr));
+  std::ranges::fill(trainee.arrays[2].floats(), 9.F);
+}
+
+TEST(Ftrl, NoScheduleRescalesAnOlderState) {
+  for (const Format format : {Format::bf16, Format::fp16}) {
+    for (const int period : {1, 3}) {
+      Trainee trainee({uniform_rows(format, {0})}, Rule::ftrl);
+      give_older_state(trainee, 1);
+      Optimizer optimizer{.rule = Rule::ftrl, .lr = 1, .eps = 1, .rounding = Rounding::nearest};
+      for (int step = 1; step <= 600; ++step) {
+        step_every_row(trainee, uniform_rows(Format::fp32, {1e-6}), optimizer, {});
+        if (step % period == 0) optimizer.lr *= 0.9997;
+      }
+      EXPECT_EQ(row_values(trainee.arrays[0]), Values{2}) << name(format) << ", " << period;
+    }
+  }
+}
+
+TEST(Ftrl, AnOlderStateKeepsItsFormInTheMemoryOfAnother) {
+  Trainee trainee({uniform_rows(Format::bf16, {0})}, Rule::ftrl);
+  for (const double lr : {1.0, 0.5, 0.25}) {
+    give_older_state(trainee, lr);
+    for (int step = 0; step < 3; ++step) {
+      step_every_row(trainee, uniform_rows(Format::fp32, {0.01}),
+                     {.rule = Rule::ftrl, .lr = lr, .eps = 1}, {});
+    }
+    EXPECT_GT(std::ranges::min(trainee.arrays[2].floats()), 9) << lr;
+  }
+}
+
 TEST(Ftrl, EverySettingAtOnceFitsInTheRegisters) {
   const Optimizer optimizer{.rule = Rule::ftrl,
                             .weight_decay = 0.1,

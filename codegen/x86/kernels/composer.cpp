@@ -50,7 +50,7 @@ class Composer {
 
   // The lookups of one bag share whatever depends on its gradient alone.
   [[nodiscard]] int shared_passes() const {
-    const bool alike = lone() && !key_.gather.weighted() && !key_.gather.masked;
+    const bool alike = lone() && !key_.gather.weighted() && !key_.gather.masked();
     return alike ? formula_.passes_on_gathered_alone() : 0;
   }
 
@@ -179,7 +179,7 @@ class Composer {
       e_.bind_loop(again);
       e_.op(kIdTzcnt, cursor_.segment, hand);
       if (output_bytes() > e_.tuning().narrow_row_lines * cache_line) prefetch_output();
-      length == 0 && !key_.gather.winners ? store_zeros() : emit_segment(length);
+      length == 0 && !key_.gather.records_winners() ? store_zeros() : emit_segment(length);
       e_.op(kIdLea, cursor_.segment, x86::ptr(hand, -1));
       e_.op(kIdAnd, hand, cursor_.segment);
       e_.op(kIdJnz, again);

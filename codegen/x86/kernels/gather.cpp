@@ -1,5 +1,7 @@
 #include "x86/kernels/gather.hpp"
 
+#include <bit>
+
 #include "x86/emit/vector_ops.hpp"
 #include "x86/kernels/prefetch.hpp"
 
@@ -14,7 +16,7 @@ Gather::Gather(Emitter& e, const KernelKey& key, const Cursor& cursor, bool want
   if (checks_offsets() && !tiled() && e.spare_gps() > cursor.working_gps) next_end_ = e.gp();
   indices_ = keep_close(BAGJIT_ARG(indices));
   if (!key_.addressed()) {
-    stride_ = keep_for_table(BAGJIT_TABLE(cursor_, stride));
+    if (!key_.dense) stride_ = keep_for_table(BAGJIT_TABLE(cursor_, stride));
     source_ = keep_for_table(BAGJIT_TABLE(cursor_, source));
     rows_ = keep_for_table(BAGJIT_TABLE(cursor_, rows));
   }
@@ -333,7 +335,7 @@ void Gather::prefetch(const Gp& row, const Gp& position, int ahead, const Tile& 
       prefetch_lines(e_, key_.prefetch, x86::ptr(row), whole);
     } else {
       const HeldGp source = e_.in_gp(source_);
-      e_.op(kIdImul, row, stride_);
+      to_offset(row);
       prefetch_lines(e_, key_.prefetch, x86::ptr(row, source), whole);
     }
   } else {
@@ -374,9 +376,17 @@ void Gather::check_index(const Gp& row, const Exits& exits) {
   e_.op(kIdJae, exits.bad);
 }
 
+// After a wrongly guessed end of a bag, the core waits for this with nothing else to do.
+void Gather::to_offset(const Gp& row) {
+  if (!key_.dense) return e_.op(kIdImul, row, stride_);
+  const auto bytes = static_cast<std::uint32_t>(layout(key_.format).row_bytes(kernel_.width));
+  if (!std::has_single_bit(bytes)) return e_.op(kIdImul, row, row, bytes);
+  e_.op(kIdShl, row, std::countr_zero(bytes));
+}
+
 void Gather::to_address(const Gp& row) {
   if (key_.addressed()) return;
-  e_.op(kIdImul, row, stride_);
+  to_offset(row);
   e_.op(kIdAdd, row, source_);
 }
 

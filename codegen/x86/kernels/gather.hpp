@@ -68,6 +68,7 @@ class Gather {
   void take_lookup(Totals& totals, const Gp& position, const std::optional<Gp>& origin,
                    const Gp& count, const Exits& exits);
   void check_index(const Gp& row, const Exits& exits);
+  void to_offset(const Gp& row);
   void to_address(const Gp& row);
   HeldVec count_as_float(const Gp& count);
 

@@ -52,7 +52,7 @@ Plan make_plan(const KernelKey& key, const Formula& formula, const Tuning& tunin
   Plan plan{balanced_tile(row_vectors, most)};
   for (int missing = rehearse(key, formula, tuning, plan); missing > 0 && plan.tile_vectors > 2;
        missing = rehearse(key, formula, tuning, plan)) {
-    most = plan.tile_vectors - std::max(2, key.gather.winners ? missing / 2 : missing);
+    most = plan.tile_vectors - std::max(2, key.gather.records_winners() ? missing / 2 : missing);
     plan.tile_vectors = balanced_tile(row_vectors, most);
   }
   const bool gathers_again =

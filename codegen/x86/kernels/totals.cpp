@@ -13,7 +13,7 @@ Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile, bool starts_w
       // Adding to a zero takes a register, which a tile of sixteen would not leave.
       unset_(starts_with_a_row && key_.reduce != Reduce::max &&
              (e.avx512() || tile.vectors(e) < 16)) {
-  if (codec(key_.format).load_pair != nullptr && !key_.masked) {
+  if (codec(key_.format).load_pair != nullptr && !key_.masked()) {
     paired_ = tile.columns / (2 * e.lanes()) * 2;
   }
   for (int vector = 0; vector < tile.vectors(e); ++vector) {
@@ -23,11 +23,11 @@ Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile, bool starts_w
     } else if (!unset_) {
       zero(e, totals_.back());
     }
-    if (!key_.winners) continue;
+    if (!key_.records_winners()) continue;
     winners_.push_back(e.vec());
     copy(e, winners_.back(), e.splat(~0U));
   }
-  if (key_.winners) index_ = e.vec();
+  if (key_.records_winners()) index_ = e.vec();
   if (layout_.has_header() && key_.reduce == Reduce::sum) {
     biases_ = e.vec();
     zero(e, biases_);
@@ -35,7 +35,7 @@ Totals::Totals(Emitter& e, const KernelKey& key, const Tile& tile, bool starts_w
 }
 
 void Totals::note_index(const Gp& index) {
-  if (key_.winners) e_.broadcast(index_, index);
+  if (key_.records_winners()) e_.broadcast(index_, index);
 }
 
 void Totals::take_row(const RowAddress& row, const Operand& weights, HeldGp position,
@@ -45,7 +45,7 @@ void Totals::take_row(const RowAddress& row, const Operand& weights, HeldGp posi
   position.release();
   const Codec& rows = codec(key_.format);
   const bool plain_fp32 = key_.format == Format::fp32 && key_.reduce == Reduce::sum &&
-                          !key_.clipped && !key_.divided && !key_.masked;
+                          !key_.clipped && !key_.divided && !key_.masked();
   for (int vector = 0; vector < tile_.vectors(e_); ++vector) {
     const Mem at = row.at(tile_.column(e_, vector));
     const Vec& total = totals_[vector];
@@ -92,7 +92,7 @@ Totals::Lookup Totals::describe(const RowAddress& row, const Operand& weights, c
   };
   if (key_.weighted()) lookup.factor = per_lookup(weights, key_.weight_format);
   if (key_.divided) lookup.divisor = per_lookup(BAGJIT_ARG(divisors), Format::fp32);
-  if (key_.masked) {
+  if (key_.masked()) {
     lookup.winner_key = per_lookup(BAGJIT_ARG(winner_keys), Format::fp32);
     lookup.winner_row = e_.gp(BAGJIT_ARG(winner_rows));
     e_.op(kIdMov, lookup.winner_row, x86::ptr(lookup.winner_row, position, 3));
@@ -152,7 +152,7 @@ void Totals::prepare_gradient(int vector, const Vec& x, const Lookup& lookup) {
     e_.op(kIdVminps, x, e_.float_argument(offsetof(KernelArgs, clip) + sizeof(float)), x);
   }
   if (key_.divided) e_.op(kIdVdivps, x, x, lookup.divisor);
-  if (key_.masked) {
+  if (key_.masked()) {
     const HeldVec winners = e_.vec();
     const RowAddress row{Format::fp32, lookup.winner_row, tile_.origin};
     load_part(e_, winners, row.at(tile_.column(e_, vector)), tile_.count(e_, vector), 32);
@@ -162,7 +162,7 @@ void Totals::prepare_gradient(int vector, const Vec& x, const Lookup& lookup) {
 
 // The first lookup wins even where its value is minus infinity.
 void Totals::start_winners(const Gp& count) {
-  if (!key_.winners) return;
+  if (!key_.records_winners()) return;
   const Label started = e_.label();
   e_.op(kIdTest, count, count);
   e_.op(kIdJnz, started);
@@ -175,7 +175,7 @@ void Totals::keep_larger(int vector, const Vec& x) {
   Condition wins(e_, Condition::ordered, total, total);
   wins.also(Condition::not_less_equal, x, total);
   wins.select(total, x, total);
-  if (key_.winners) wins.select(winners_[vector], index_, winners_[vector]);
+  if (key_.records_winners()) wins.select(winners_[vector], index_, winners_[vector]);
 }
 
 void Totals::finish(const Cursor& cursor, const Gp& count) {
@@ -192,7 +192,7 @@ void Totals::finish(const Cursor& cursor, const Gp& count) {
     for (const HeldVec& total : totals_) zero(e_, total);
     e_.bind(filled);
   }
-  if (key_.winners) store_winners(cursor.segment);
+  if (key_.records_winners()) store_winners(cursor.segment);
   if (layout_.is_fp8()) {
     const HeldVec scale = e_.vec();
     load_broadcast(e_, Format::fp32, scale, BAGJIT_TABLE(cursor, scale));

@@ -36,10 +36,9 @@ class Change:
         self._rows, self._own = self._at // weight.shape[1], own
         is_free = self._rows >= own.state.used
         self._is_first_fill = not self._old[is_free if is_free.any() else slice(None)].any()
-        has_ended = own.training.step_version is None
-        was_applied = has_ended and own.training.was_stepped
+        was_applied = own.training.step_version is None and own.training.was_stepped
         self._may_be_update = own.training.has_trained and weight.requires_grad and not was_applied
-        self._last_step = own.state.step - has_ended
+        self._last_step = own.training.last_step(own.state)
 
     def comes_from(self, weight: Tensor, theirs: "Tracker") -> bool:
         """Tables that train side by side, or were initialized with one seed, are alike too."""

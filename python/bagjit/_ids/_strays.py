@@ -5,6 +5,9 @@ watches a few of its values. If the user has changed them, it looks for a table 
 """
 
 import ctypes
+import sys
+import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,6 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.optim import Optimizer
 
 from bagjit._ids import _stale
 from bagjit._ids._lock import changing
@@ -43,10 +47,14 @@ class Watch:
     They show the first ids, which are the most frequent; the rows that a table which began as this
     one gives out next, the first free ones and the next to be evicted; and the row that last
     changed hands.
+
+    Other tables' threads look at it too. It changes only under `changing`, and `is_as_noted` needs
+    no lock.
     """
 
     def __init__(self) -> None:
-        self.is_in_optimizer = False  # which may call the table between its writes, as LBFGS does
+        self.stepping_thread: int | None = None  # whose optimizer began a step that has not ended
+        self._windows = (slice(0, 0),) * 4
         self.forget()
 
     def forget(self) -> None:
@@ -62,10 +70,13 @@ class Watch:
 
     def note(self, weight: Tensor, state: LiveState, handed: int | None = None) -> None:
         """Takes the weight as it is for right. `handed` is a row that its id has just left."""
-        if handed is not None:
-            self._used, self._handed, self.handed_in_step = -1, handed, -1
-        if type(weight) is not Parameter:
-            return
+        with changing:
+            if handed is not None:
+                self._used, self._handed, self.handed_in_step = -1, handed, -1
+            if type(weight) is Parameter:
+                self._note_values(weight, state)
+
+    def _note_values(self, weight: Tensor, state: LiveState) -> None:
         if (weight.data_ptr(), weight.nbytes) != self._place:
             self._seen, self._used = None, -1
             if not self._aim(weight):
@@ -92,13 +103,13 @@ class Watch:
             self._used, self._handed, self.handed_in_step = -1, self.handed_in_step, -1
 
     def _aim(self, weight: Tensor) -> bool:
+        self._place = None
         if not _is_readable(weight):
-            self._place = None
             return False
-        self._place = weight.data_ptr(), weight.nbytes
         self._shape, self._dtype = weight.shape, weight.dtype
         self._row = weight.shape[1] * weight.itemsize
         self._memory = _memory_of(weight)  # PyTorch would take ten times as long
+        self._place = weight.data_ptr(), weight.nbytes  # last, since it vouches for the memory
         return True
 
     def _read(self) -> _Values:
@@ -125,6 +136,8 @@ class Watch:
         if type(weight) is not Parameter or self.is_as_noted(weight):
             return None
         with changing:
+            if self.stepping_thread != threading.get_ident() and self._is_in_optimizer():
+                return None  # another thread's, which notes the weight when it has written it
             if self._seen is not None and weight.shape == self._shape and _is_readable(weight):
                 values = _values_at(weight, self._windows, self._dtype)
                 if self._refused is not None and values == self._refused[0]:
@@ -142,14 +155,24 @@ class Watch:
         assert self._seen is not None
         if values != self._seen and self._came_from_other(weight, values, own):
             return _REFUSAL
-        if self._handed < 0 or self.is_in_optimizer:
+        if self._handed < 0 or self._is_in_optimizer():  # LBFGS calls a table between its writes
             return None
         return _stale.REFUSAL if self._may_be_stale(weight, values, own) else None
+
+    def _is_in_optimizer(self) -> bool:
+        """No hook tells of a step that has raised, so the thread's stack must."""
+        thread = self.stepping_thread
+        top = None if thread is None else sys._current_frames().get(thread)
+        return top is not None and any(
+            frame.f_code.co_name in ("step", "wrapper")
+            and isinstance(frame.f_locals.get("self"), Optimizer)
+            for frame, _ in traceback.walk_stack(top)
+        )
 
     def _may_be_stale(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
         assert self._seen is not None
         state, size = own.state, self._dtype.itemsize
-        step, used = state.step - (own.training.step_version is None), state.used
+        step, used = own.training.last_step(state), state.used
         last_steps = state.last_steps() if step >= self.first_unapplied else None
 
         def is_excused(row: int) -> bool:

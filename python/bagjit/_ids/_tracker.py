@@ -1,5 +1,6 @@
 """Keeps an id map up with what others do: writes to its state or its weight, and optimizers."""
 
+import threading
 from collections.abc import Callable
 
 from torch import Tensor
@@ -180,12 +181,12 @@ class Tracker:
 
     def before_step(self, weight: Tensor) -> None:
         self.training.follow_load(weight, self.settle(weight))
-        self.watch.is_in_optimizer = True
+        self.watch.stepping_thread = threading.get_ident()
 
     def after_step(self, weight: Tensor) -> None:
-        self.watch.end_step()
+        self.watch.end_step()  # first, so that a row that changed hands is noted too
         self.watch.note(weight, self.state)
         self.training.note_own_optimizer()
         if self.training.step_version is not None:
             self.end_step()
-        self.watch.is_in_optimizer, self.watch.first_unapplied = False, self.state.step
+        self.watch.stepping_thread, self.watch.first_unapplied = None, self.state.step

@@ -46,6 +46,10 @@ class Training:
             self._reuse, self._has_optimizer = None, False
         return has_ended
 
+    def last_step(self, state: LiveState) -> int:
+        """The one under way, or else the one that has ended."""
+        return state.step - (self.step_version is None)
+
     def before_admission(self, weight: Tensor, state: LiveState) -> None:
         self.follow_load(weight, state)
         self.has_trained = True

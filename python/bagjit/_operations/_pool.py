@@ -137,7 +137,7 @@ def _save(
     unsaved, outputs = 0 if True in needed[count:] else count, len(blocks)
     ctx.call = text, tuple(tensors[:unsaved]), outputs, scores
     if not unsaved:
-        own = [(at, t) for at, t in enumerate(tensors[:count]) if t is not None and id(t) in held]
+        own = [(at, t) for at, t in enumerate(tensors[:count]) if t is not None and held.get(id(t))]
         ctx.held = [(at, table, version_of(table)) for at, table in own]
     if len(results) == 1:
         save_for_backward(ctx, *tensors[unsaved:])

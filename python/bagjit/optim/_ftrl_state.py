@@ -1,7 +1,7 @@
 """Keeps a schedule from rescaling FTRL's older form of state (see docs/training.md).
 
 That form resumes with its bits, but stands for its weights only under the settings that wrote it.
-The kernel sees one step's settings, and cannot tell a slight change of them from rounding.
+The library notices a change between two steps. This also notices one before a save or after a load.
 """
 
 from typing import Any
