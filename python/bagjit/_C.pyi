@@ -29,8 +29,11 @@ def pool(
     attach: Callable[..., tuple[Tensor, ...]] | None,
     /,
 ) -> tuple[Tensor, ...] | None: ...
+def is_watched(python: object) -> bool: ...
 def look_up(
     python: object,
+    watchers: object,
+    obstacles: object,
     module: torch.nn.Module,
     pools: bool,
     indices: Tensor,

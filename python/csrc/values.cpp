@@ -16,7 +16,7 @@ namespace {
 
 using IsNegated = bool (*)(AtenTensorHandle);
 
-std::atomic<bool> private_symbol_allowed = true;
+std::atomic<bool> private_symbols_allowed = true;
 
 Tensor alias_of(AtenTensorHandle tensor) {
   AtenTensorHandle handle = nullptr;
@@ -37,8 +37,7 @@ IsNegated find_is_negated() {
 
 bool may_be_negated(AtenTensorHandle tensor) {
   static const IsNegated is_negated = find_is_negated();
-  return is_negated == nullptr || !private_symbol_allowed.load(std::memory_order_relaxed) ||
-         is_negated(tensor);
+  return is_negated == nullptr || !may_use_private_symbols() || is_negated(tensor);
 }
 
 ScalarType known_type(std::int32_t code) {
@@ -155,6 +154,7 @@ Shape sizes_of(AtenTensorHandle tensor) {
   return {sizes, static_cast<std::size_t>(dims)};
 }
 
-void allow_private_symbol(bool allowed) { private_symbol_allowed = allowed; }
+void allow_private_symbols(bool allowed) { private_symbols_allowed = allowed; }
+bool may_use_private_symbols() { return private_symbols_allowed.load(std::memory_order_relaxed); }
 
 }  // namespace bagjit::python

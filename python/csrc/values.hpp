@@ -44,7 +44,8 @@ TensorMemory require_resolved(AtenTensorHandle tensor, const char* name);
 // Of any tensor that has a shape.
 Shape sizes_of(AtenTensorHandle tensor);
 
-// Without it, each tensor's negative bit is read through the dispatcher, which is slower.
-void allow_private_symbol(bool allowed);
+// Without them, the dispatcher and Python give the same answers more slowly.
+void allow_private_symbols(bool allowed);
+bool may_use_private_symbols();
 
 }  // namespace bagjit::python

@@ -175,6 +175,32 @@ def test_gives_the_bits_of_the_operators(seed, monkeypatch):
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_each_watcher_is_noticed_while_it_watches():
+    seen = []
+
+    def look(x):
+        seen.append(_native.is_watched())
+        return x.sum()
+
+    x = torch.ones(2)
+    for context in (
+        TorchDispatchMode(),
+        torch.device("cpu"),
+        torch.profiler.profile(),
+        torch.autograd.forward_ad.dual_level(),
+    ):
+        with context:
+            seen.append(_native.is_watched())
+        look(x)
+    for transform in torch.func.grad, torch.vmap, torch.func.functionalize:
+        transform(look)(x)
+        look(x)
+    torch.jit.trace(look, x, check_trace=False)
+    look(x)
+    assert seen == [True, False] * 8
+
+
 def test_the_profiler_sees_each_call():
     bag, ids = EmbeddingBag(ROWS, WIDTH), torch.tensor([[1]])
     modules = bag, QuantizedEmbeddingBag.from_float(bag), EmbeddingBagCollection([bag])

@@ -1,9 +1,11 @@
 """The eager calls that run whole in C++, and when they may be used."""
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from bagjit._C import connect as _connect
+from bagjit._C import is_watched as _is_watched
 from bagjit._extension._ops import library, ops
 from bagjit._pytorch._torch_private import (
     bound_function,
@@ -15,16 +17,23 @@ from bagjit._pytorch._torch_private import (
 )
 
 
-def is_watched() -> bool:
-    """Whether something must see each operator. These calls pass no dispatcher, so it would not."""
+def _has_watcher() -> bool:
     return (
-        is_dynamo_compiling()
-        or has_dispatch_mode()
+        has_dispatch_mode()
         or has_function_mode()
         or is_tracing()
         or is_transformed()
         or is_profiling()
     )
+
+
+# csrc/eager/watchers.cpp finds that answer by itself where it can, but for forward mode's level.
+WATCHERS = vars(forward_ad), _has_watcher
+
+
+def is_watched() -> bool:
+    """Whether something must see each operator. These calls pass no dispatcher, so it would not."""
+    return is_dynamo_compiling() or _is_watched(WATCHERS)
 
 
 def connect(direct: bool = True) -> None:

@@ -21,6 +21,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from bagjit import _C
+from bagjit._extension._native import WATCHERS
 from bagjit._gradients._holders import wants_record
 from bagjit._operations._backward import gradients, keep_coalesced
 from bagjit._operations._pool import attach, this_thread
@@ -100,13 +101,12 @@ _NEEDS = SimpleNamespace(
     begin=_begin,
     is_small=_is_small,
     new_node=_new_node,
-    may_share_node=private.may_share_node,
     plan_of_table=plan_of_table,
     Rounds=_Rounds,
 )
-# The usual call of an Embedding or an EmbeddingBag, if nothing watches it. None leaves it to
+# The usual call of an Embedding or an EmbeddingBag, outside the compiler. None leaves it to
 # `bagjit.functional`.
-look_up = functools.partial(_C.look_up, _NEEDS)
+look_up = functools.partial(_C.look_up, _NEEDS, WATCHERS, private.obstacles_to_sharing())
 
 
 def _backward(

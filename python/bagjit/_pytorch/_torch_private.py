@@ -423,15 +423,11 @@ def keep_hooks_in(dictionary: Callable[[], object], node: Any) -> None:
     *(_KEEPS_GRAPH, _PASS, _NODE, _ACTIVE_WRAPPER, f"{_ENGINE}.queue_callback", _TOP_HOOKS),
     *("torch:Tensor._version", "torch:Tensor._backward_hooks", "torch.nn:Module()._parameters"),
     *("torch:Tensor._post_accumulate_grad_hooks", _TAKES_HOOKS),
-    otherwise=_no,
+    otherwise=_nothing,
 )
-def may_share_node() -> bool:
-    """Not while hooks take saved tensors, as a checkpoint's do, in backward, or under a wrapper."""
-    return (
-        top_saved_tensors_hooks(False) is None
-        and current_backward_pass() < 0
-        and DistributedDataParallel._active_ddp_module is None
-    )
+def obstacles_to_sharing() -> tuple[object, ...] | None:
+    """What `may_share_node` in csrc/eager/siblings.cpp asks, or None if no node can be shared."""
+    return top_saved_tensors_hooks, current_backward_pass, DistributedDataParallel
 
 
 # An optimizer's hooks

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.jit import is_scripting
 from torch.nn import functional as pytorch
 
 from bagjit import functional
-from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops
 from bagjit._operations._siblings import look_up
 from bagjit._pytorch import _captured
@@ -65,7 +65,9 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     ) -> Tensor:
         if not is_scripting():
             output = (
-                None if is_watched() else look_up(self, True, input, offsets, per_sample_weights)
+                None
+                if is_dynamo_compiling()
+                else look_up(self, True, input, offsets, per_sample_weights)
             )
             if output is not None:
                 return output
@@ -107,7 +109,7 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         if not is_scripting():
-            output = None if is_watched() else look_up(self, False, input, None, None)
+            output = None if is_dynamo_compiling() else look_up(self, False, input, None, None)
             if output is not None:
                 return output
         arguments = (

@@ -83,7 +83,7 @@ Object connect(Arguments arguments) {
                           .take = take,
                           .is_direct = is_true(direct) && torch_tensor_from_pyobject != nullptr &&
                                        torch_tensor_to_pyobject != nullptr};
-  allow_private_symbol(is_true(direct));
+  allow_private_symbols(is_true(direct));
   return shared(Py_None);
 }
 

@@ -8,6 +8,7 @@
 
 namespace bagjit::python {
 
+Object is_watched(Arguments arguments);
 Object pool_directly(Arguments arguments);
 Object pool_backward_directly(Arguments arguments);
 Object look_up(Arguments arguments);

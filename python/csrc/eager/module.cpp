@@ -73,6 +73,7 @@ PyMethodDef method(const char* name) noexcept {
 PyMODINIT_FUNC PyInit__C() {
   using namespace bagjit::python;
   static std::array methods{method<connect>("connect"),
+                            method<is_watched>("is_watched"),
                             method<pool_directly>("pool"),
                             method<pool_backward_directly>("pool_backward"),
                             method<look_up>("look_up"),

@@ -48,6 +48,7 @@ std::array<PyObject*, count> unpack(Arguments arguments) {
 
 template <class... Objects>
 Object call(PyObject* function, Objects... arguments) {
+  if constexpr (sizeof...(arguments) == 0) return owned(PyObject_CallNoArgs(function));
   return owned(PyObject_CallFunctionObjArgs(function, arguments..., nullptr));
 }
 

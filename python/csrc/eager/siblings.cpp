@@ -13,6 +13,7 @@
 #include "attributes.hpp"
 #include "calls.hpp"
 #include "given_tensors.hpp"
+#include "watchers.hpp"
 
 namespace bagjit::python {
 namespace {
@@ -230,6 +231,13 @@ class Round {
   std::vector<NodeTable> tables_;  // sorted by address
 };
 
+// Not while hooks take saved tensors, as a checkpoint's do, in backward, or under a wrapper.
+bool may_share_node(PyObject* obstacles) {
+  return obstacles != Py_None && call(PyTuple_GetItem(obstacles, 0), Py_False).get() == Py_None &&
+         required_integer(call(PyTuple_GetItem(obstacles, 1)).get()) < 0 &&
+         attribute<"_active_ddp_module">(PyTuple_GetItem(obstacles, 2)).get() == Py_None;
+}
+
 // A copy of a model has only a placeholder for its rounds.
 Object rounds_in(PyObject* python, PyObject* siblings) {
   Object rounds = owned(PySequence_GetItem(siblings, 0));
@@ -242,7 +250,9 @@ Object rounds_in(PyObject* python, PyObject* siblings) {
 }  // namespace
 
 Object look_up(Arguments arguments) {
-  const auto [python, module, pools, indices, bags, weights] = unpack<6>(arguments);
+  const auto [python, watchers, obstacles, module, pools, indices, bags, weights] =
+      unpack<8>(arguments);
+  if (has_watcher(watchers)) return nullptr;
   const Object own = owned(PyObject_GenericGetDict(module, nullptr));
   const Object text = plan_of_module(python, own.get(), is_true(pools), bags != Py_None);
   const Object table = text ? weight_in(own.get()) : nullptr;
@@ -256,8 +266,7 @@ Object look_up(Arguments arguments) {
   PyObject* const siblings = trains ? value_at(own.get(), key<"_siblings">()) : nullptr;
   PyObject* const hooks = value_at(own.get(), key<"_backward_hooks">());
   const bool shares = siblings != nullptr && !plan->blocks[0].has_max && !needs_gradient(weights) &&
-                      hooks != nullptr && !is_true(hooks) &&
-                      is_true(call(attribute<"may_share_node">(python).get()).get());
+                      hooks != nullptr && !is_true(hooks) && may_share_node(obstacles);
   const std::optional version = shares ? version_of_inputs(tensors.tuple.get()) : std::nullopt;
   const Object rounds = version ? rounds_in(python, siblings) : nullptr;
   const Object capsule = rounds ? attribute<"round">(rounds.get()) : nullptr;
