@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from support import ROOT, assert_same, leaf, random_bags
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 
 import bagjit
@@ -332,6 +333,13 @@ def test_traced_collection_takes_another_batch():
 def test_traced_collection_leaves_out_lookups_past_the_last_offset():
     example = torch.arange(4), torch.tensor([0, 2])
     assert torch.jit.trace(EmbeddingBagCollection([powers()]), example)(*example).item() == 3
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_the_lookup_and_not_its_result(pre_dispatch):
+    table = bagjit.nn.Embedding(9, 4)
+    graph = make_fx(table, pre_dispatch=pre_dispatch)(torch.tensor([1]))
+    assert graph(torch.tensor([5])).equal(table.weight[5:6])
 
 
 def test_fx_keeps_the_optional_arguments_of_a_root_module():

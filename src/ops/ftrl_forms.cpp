@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <string_view>
@@ -47,7 +48,6 @@ Rows sums_of(const RowFinish& finish, const Rows& weight) {
   sums.data = const_cast<void*>(stream.data);  // NOLINT(*-const-cast): the step writes it too
   sums.rows = weight.rows;
   sums.width = weight.width;
-  sums.stride = stream.stride;
   return sums;
 }
 
@@ -57,9 +57,21 @@ Settings settings_of(const RowFinish& finish) {
           scalars[formula::l2], scalars[formula::initial_sum]};
 }
 
-std::size_t hash_of_row(const Rows& sums, std::int64_t row) {
-  const std::string_view bytes(static_cast<const char*>(sums.at(row)), sums.stride);
-  return std::hash<std::string_view>{}(bytes);
+// Of z too, since a small gradient leaves n as it was.
+std::size_t hash_of_row(const RowFinish& finish, std::int64_t row) {
+  const auto hash = [&](int stream) {
+    const StreamArgs& state = finish.args.streams[stream];
+    const auto* const bytes = static_cast<const char*>(state.data) + row * state.stride;
+    return std::hash<std::string_view>{}({bytes, static_cast<std::size_t>(state.stride)});
+  };
+  return 3 * hash(formula::first_moment) + hash(formula::second_moment);
+}
+
+// Of a table's first part, it is the same however the threads cut the rows.
+std::int64_t lowest_row(const Part& part) {
+  std::int64_t lowest = part.row(0);
+  for (std::int64_t s = 1; s < part.segments; ++s) lowest = std::min(lowest, part.row(s));
+  return lowest;
 }
 
 // With a negative n, an element goes on from the table's weight. Unused pages stay unused.
@@ -80,7 +92,7 @@ void follow_ftrl_settings(Call& call, std::span<const RowFinish> finishes,
     const auto lock = lock_last_steps();
     if (std::ssize(*last_steps) > 2 * max_tables) last_steps->clear();  // a schedule shows again
     LastStep& last = (*last_steps)[sums.data];
-    if (last.row >= sums.rows || last.row_hash != hash_of_row(sums, last.row))
+    if (last.row >= sums.rows || last.row_hash != hash_of_row(finishes[t], last.row))
       last = {settings_of(finishes[t])};
     if (!last.renewed && last.settings != settings_of(finishes[t])) changed.push_back(sums);
   }
@@ -100,8 +112,8 @@ void note_ftrl_states(std::span<const RowFinish> finishes, std::span<const Rows>
     LastStep& last = found->second;
     last.renewed |= last.settings != settings_of(finishes[t]);
     if (part == groups.parts().end() || part->table_number != t) continue;
-    last.row = part->row(0);
-    last.row_hash = hash_of_row(sums, last.row);
+    last.row = lowest_row(*part);
+    last.row_hash = hash_of_row(finishes[t], last.row);
   }
 }
 

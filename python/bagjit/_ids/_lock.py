@@ -7,6 +7,15 @@ import threading
 changing = threading.RLock()
 
 
+def require_no_change_under_way() -> None:
+    """The lock would let its own thread in."""
+    if changing._is_owned():  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "a dynamic table cannot be saved while this thread is changing or saving one, as in a "
+            "signal's handler: set a flag there, and save after the step"
+        )
+
+
 @functools.cache
 def wait_for_changes_at_fork() -> None:
     release = changing.release

@@ -223,10 +223,11 @@ class IdMap(Keys):
         return self.seed
 
     def _reset(self, weight: Tensor) -> None:
-        self._tracker.overwrite(new_state(self._rules()), is_load=False)
-        make_blank(weight)
-        self._tracker.was_blank = True
-        self._tracker.settle(weight)
+        with changing:
+            self._tracker.overwrite(new_state(self._rules()), is_load=False)
+            make_blank(weight)
+            self._tracker.was_blank = True
+            self._tracker.settle(weight)
 
     def __getstate__(self) -> dict[str, Any]:
         with changing:

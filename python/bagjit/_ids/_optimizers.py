@@ -67,16 +67,25 @@ def _known_optimizers(weight: Tensor, *others: weakref.ref[Optimizer]) -> list[O
 
 def search(weight: Tensor) -> None:
     """Finds the optimizers with state for the weight. PyTorch tells of none before its step."""
-    classes = [Optimizer]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    identities, objects = set(map(id, classes)), gc.get_objects()
-    is_optimizer = map(identities.__contains__, map(id, map(type, objects)))
-    for optimizer in itertools.compress(objects, is_optimizer):
+    for optimizer in list(_every_optimizer()):
         if isinstance(optimizer, LBFGS) and optimizer.state and _group_of(optimizer, weight):
             raise NotImplementedError("LBFGS's state cannot follow a table's rows: build it anew")
         if _own_state(optimizer, weight):
             _found[optimizer] = None
+
+
+def _every_optimizer() -> Iterator[Optimizer]:
+    """One call of `list` runs it with no Python, and so with no other thread between.
+
+    A thread cannot finish a tuple while the list of all objects refers to it.
+    """
+    classes = [Optimizer]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    lists = itertools.starmap(gc.get_objects, [()])
+    objects, again = itertools.tee(itertools.chain.from_iterable(lists))
+    is_optimizer = set(map(id, classes)).__contains__
+    return itertools.compress(objects, map(is_optimizer, map(id, map(type, again))))
 
 
 class Room(NamedTuple):
@@ -198,7 +207,7 @@ def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
 
 
 def _living_listeners() -> list["Tracker"]:
-    return [listener for reference in _listeners.keyrefs() if (listener := reference())]
+    return [own for reference in _listeners.keyrefs() if (own := reference()) and own.tables]
 
 
 def _own_state(optimizer: Optimizer, weight: Tensor) -> dict[str, object]:

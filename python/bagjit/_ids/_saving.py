@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bagjit._ids._first_values import follow_moves, is_blank, learn_start
-from bagjit._ids._lock import changing
+from bagjit._ids._lock import changing, require_no_change_under_way
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._state import LiveState, adopted, own_copy
 from bagjit._ids._torchrec_tools import refuse_rebuilding
@@ -50,6 +50,7 @@ class SavesKeys(torch.nn.Module):
 
 
 def _save(keys: IdMap, destination: dict[str, Any], prefix: str, weight: Tensor) -> None:
+    require_no_change_under_way()
     with changing:
         state = keys._tracker.settle(weight)
         if keys._tracker.was_blank and weight.requires_grad and weight.is_cpu:

@@ -48,8 +48,7 @@ class Watch:
     one gives out next, the first free ones and the next to be evicted; and the row that last
     changed hands.
 
-    Other tables' threads look at it too. It changes only under `changing`, and `is_as_noted` needs
-    no lock.
+    Other tables' threads look at it too, under `changing`. It changes only under that lock.
     """
 
     def __init__(self) -> None:
@@ -117,6 +116,7 @@ class Watch:
         return memory[first], memory[free], memory[oldest], memory[handed]  # type: ignore[return-value]
 
     def is_as_noted(self, weight: Tensor) -> bool:
+        _kept = weight.untyped_storage()  # since the weight's own thread may give it other memory
         return (weight.data_ptr(), weight.nbytes) == self._place and self._read() == self._seen
 
     def was_seen_in(self, weight: Tensor) -> bool:
@@ -236,6 +236,7 @@ def _memory_of(weight: Tensor) -> "ctypes.Array[ctypes.c_char]":
 
 def _values_at(weight: Tensor, windows: tuple[slice, ...], dtype: torch.dtype) -> _Values:
     """`windows` count the bytes of a weight of that type."""
+    weight = weight.detach()  # which keeps its memory, as in `is_as_noted`
     memory, size = _memory_of(weight), dtype.itemsize
     bounds = [
         (w.start // size * weight.itemsize, w.stop // size * weight.itemsize) for w in windows
@@ -274,22 +275,27 @@ def require_no_strays(table: Module) -> None:
 
 
 def watch(table: Module) -> None:
-    if _parts_of(table) and table not in _tables:
-        _tables[table] = newcomers[table] = None
+    if parts := _parts_of(table):
+        parts[1].tables.add(table)
+        if table not in _tables:
+            _tables[table] = newcomers[table] = None
     look_at(table)
 
 
 def look_at_newcomers() -> None:
     """Before any table trains on: a new one may have been initialized, or copied from it."""
-    references = newcomers.keyrefs()
-    newcomers.clear()
-    for reference in references:
-        look_at(reference())
+    with changing:
+        for reference in newcomers.keyrefs():
+            if (table := reference()) is not None:
+                newcomers.pop(table, None)
+                look_at(table)
 
 
 def look_before_death_of(table: Module) -> None:
     """Afterwards nothing could tell that values were its own."""
-    if (parts := _parts_of(table)) and parts[1].state.used:
+    if not (parts := _parts_of(table)) or not parts[1].state.used:
+        return
+    with changing:
         _dying.append(table)
         try:
             for reference in _tables.keyrefs():

@@ -1,9 +1,11 @@
 """Keeps an id map up with what others do: writes to its state or its weight, and optimizers."""
 
 import threading
+import weakref
 from collections.abc import Callable
 
 from torch import Tensor
+from torch.nn import Module
 
 from bagjit import _C
 from bagjit._ids import _optimizers, _strays
@@ -24,7 +26,10 @@ class Tracker:
         self.training = Training()
         self.evicted = Evicted()
         self.watch = _strays.Watch()
-        self.weight_id = 0  # of the weight that it was last trained with
+        # Of the weight that it was last trained with. A reference would keep that alive, or forbid
+        # `swap_tensors`. Another tensor may take the id once `tables` have died.
+        self.weight_id = 0
+        self.tables = weakref.WeakSet[Module]()
         self.stepping_weight: Tensor | None = None  # that weight, while a step is under way
         self.was_blank = False  # its weight was, and has had no gradient since
         self._expire_after, self._seed = expire_after, seed
@@ -129,10 +134,11 @@ class Tracker:
     # Other states
 
     def take(self, state: LiveState, is_load: bool) -> None:
-        former, self.state = self.state, state
-        self.stepping_weight, self._has_searched, self.evicted = None, False, Evicted()
-        self.watch.forget()
-        self.training.note_other_ids(former, state, is_load)
+        with changing:
+            former, self.state = self.state, state
+            self.stepping_weight, self._has_searched, self.evicted = None, False, Evicted()
+            self.watch.forget()
+            self.training.note_other_ids(former, state, is_load)
 
     def overwrite(self, values: Tensor, is_load: bool) -> None:
         """In place, so that an earlier `state_dict` follows as its weight does."""
@@ -178,6 +184,10 @@ class Tracker:
         if self.weight_id != id(weight):
             _optimizers.tell_of_steps(self)
             self.weight_id = id(weight)
+
+    def note_other_weight(self, weight: object) -> None:
+        if self.weight_id != id(weight):
+            self.weight_id = 0
 
     def before_step(self, weight: Tensor) -> None:
         self.training.follow_load(weight, self.settle(weight))

@@ -36,6 +36,8 @@ from bagjit._pytorch._torch_private import (
     bound_function,
     call_backward_directly,
     has_dispatch_mode,
+    has_function_mode,
+    has_pre_dispatch_mode,
     rebind,
     version_of,
 )
@@ -73,7 +75,12 @@ def run(plan: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The plan's results, whose outputs have gradients. It keeps its winners if they may."""
     results: Sequence[Tensor] | None
     try:
-        if is_compiling() or has_dispatch_mode():  # which may keep the call, and train it later
+        # These may keep the call, and train it later.
+        if (
+            is_compiling()
+            or has_dispatch_mode()
+            or (has_function_mode() and has_pre_dispatch_mode())
+        ):
             results = ops.pool.default(list(tensors), plan)
         elif is_watched() or (results := _C.pool(plan, tensors, attach)) is None:
             results = tuple(_dispatched(tensors, plan))

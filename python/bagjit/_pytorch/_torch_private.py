@@ -83,6 +83,8 @@ is_tracing: Callable[[], bool] = _find("torch._C:_is_tracing", torch.jit.is_trac
 is_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _no)
 _is_functorch_active = _find("torch._C:_are_functorch_transforms_active")
 has_dispatch_mode: Callable[[], bool] = _find("torch._C:_len_torch_dispatch_stack", _yes)
+# Such a mode is on another stack, and always comes with a function mode.
+has_pre_dispatch_mode = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch", _yes)
 has_function_mode: Callable[[], bool] = _find("torch._C:_is_torch_function_mode_enabled", _yes)
 is_profiling: Callable[[], bool] = _find("torch._C:_autograd._profiler_enabled", _yes)
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from bagjit import _C
-from bagjit._ids._lock import changing
+from bagjit._ids._lock import changing, require_no_change_under_way
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._tables import Formats, is_shard
 from bagjit.serving._contents import Feature, Selection, Table, contents_of
@@ -52,7 +52,7 @@ def save(
     Returns:
         The version.
     """
-    selection = Selection(model, format, leave_out, sequences)
+    selection = _selection(model, format, leave_out, sequences)
     return _export(None, path, selection, _attachments_of(selection), attachments, False)[0]
 
 
@@ -105,10 +105,20 @@ class Exporter:
         return self._save(path, attachments, delta=True)
 
     def _save(self, path: Path, attachments: Attachments | None, delta: bool) -> int:
+        selection = _selection(*self._arguments)
         with self._saving:
-            given = Selection(*self._arguments), self._attachments, attachments
+            given = selection, self._attachments, attachments
             self.version, rows = _export(self, path, *given, delta)
         return rows
+
+
+def _selection(
+    model: Module, format: Formats, leave_out: Iterable[str], sequences: Iterable[str]
+) -> Selection:
+    selection = Selection(model, format, leave_out, sequences)
+    if any(map(_may_admit, selection.modules)):
+        require_no_change_under_way()
+    return selection
 
 
 def _export(

@@ -1,0 +1,115 @@
+"""Dynamic tables look at each other and at every optimizer, which must disturb no other thread."""
+
+import copy
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import bagjit
+from bagjit._ids._admission import MapUse
+from bagjit.nn import DynamicEmbedding
+
+
+@pytest.fixture(autouse=True)
+def _switching_often():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def backward(table, id):
+    table.weight.grad = None
+    table(torch.tensor([id])).backward(torch.randn(1, 8))
+
+
+def by_optimizer(ids=range(7)):
+    table = DynamicEmbedding(4, 8)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.5)
+    for id in ids:
+        backward(table, id)
+        optimizer.step()
+    return table
+
+
+def by_hand():
+    table = DynamicEmbedding(4, 8)
+    for id in [0, 1, *[2, 3, 4, 5] * 3]:
+        backward(table, id)
+        table.weight.detach().sub_(table.weight.grad)
+    return table
+
+
+def by_loading():
+    table = by_optimizer()
+    state = copy.deepcopy(table.state_dict())
+    for assign in False, True:
+        table.resize(3)
+        table.load_state_dict(copy.deepcopy(state), assign=assign)
+    return table
+
+
+def dying():
+    return by_optimizer([1])
+
+
+def test_tables_train_load_and_die_side_by_side():
+    def last_ids(work):
+        return sorted(work().id_map.ids().tolist())
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(last_ids, [by_optimizer, by_hand, by_loading, dying, dying] * 30))
+    assert found == [[3, 4, 5, 6], [2, 3, 4, 5], [4, 5, 6], [1], [1]] * 30
+
+
+def test_a_map_that_outlives_its_table_takes_no_other_weight_for_its_own():
+    kept = [by_optimizer().id_map for _ in range(100)]  # later weights get the earlier ones' `id`
+    assert [sorted(keys.ids().tolist()) for keys in kept] == [[3, 4, 5, 6]] * 100
+
+
+def test_the_search_for_optimizers_lets_another_thread_build_a_tuple():
+    table, is_done = by_optimizer(), threading.Event()
+
+    def build():
+        while not is_done.is_set():
+            assert len(tuple(n + 1 for n in range(50))) == 50
+
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(build)
+        try:
+            for _ in range(10):
+                table.remove(torch.tensor([-1]))
+        finally:
+            is_done.set()
+        building.result()
+
+
+@pytest.mark.parametrize("way", ["file", "state_dict", "deepcopy"])
+def test_a_signals_handler_cannot_save_half_an_admission(way, tmp_path, monkeypatch, request):
+    table, note_call, errors = by_optimizer(), MapUse.note_call, []
+    save = {
+        "file": lambda: bagjit.serving.Exporter(table).save(tmp_path / "model"),
+        "state_dict": table.state_dict,
+        "deepcopy": lambda: copy.deepcopy(table),
+    }[way]
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        note_call(*arguments)
+
+    def handle(*_):
+        with pytest.raises(RuntimeError, match="signal's handler") as error:
+            save()
+        errors.append(error)
+
+    earlier = signal.signal(signal.SIGUSR1, handle)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, earlier))
+    monkeypatch.setattr(MapUse, "note_call", interrupted)
+    backward(table, 9)
+    assert len(errors) == 1
+    assert 9 in table.id_map.ids()
+    save()
