@@ -342,6 +342,21 @@ def test_make_fx_records_the_lookup_and_not_its_result(pre_dispatch):
     assert graph(torch.tensor([5])).equal(table.weight[5:6])
 
 
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_refuses_an_id_map(pre_dispatch):
+    with pytest.raises(NotImplementedError, match="raw ids"):
+        make_fx(bagjit.nn.DynamicEmbedding(9, 4).eval(), pre_dispatch=pre_dispatch)(
+            torch.tensor([1])
+        )
+
+
+def test_a_collection_compiles_whole_after_one_with_an_id_map():
+    ids = [torch.tensor([[1, 2]])] * 2
+    for kind, is_whole in (bagjit.nn.DynamicEmbeddingBag, False), (bagjit.nn.EmbeddingBag, True):
+        model = bagjit.nn.EmbeddingBagCollection([kind(9, 4), bagjit.nn.EmbeddingBag(9, 4)])
+        assert torch.compile(model, backend="eager", fullgraph=is_whole)(ids).equal(model(ids))
+
+
 def test_fx_keeps_the_optional_arguments_of_a_root_module():
     indices, offsets, weights, ids, _ = batch(3, 4)
     calls = [

@@ -67,8 +67,11 @@ def test_tables_train_load_and_die_side_by_side():
 
 
 def test_a_map_that_outlives_its_table_takes_no_other_weight_for_its_own():
-    kept = [by_optimizer().id_map for _ in range(100)]  # later weights get the earlier ones' `id`
-    assert [sorted(keys.ids().tolist()) for keys in kept] == [[3, 4, 5, 6]] * 100
+    kept, table = by_optimizer().id_map, by_optimizer(range(10, 17))
+    kept._tracker.weight_id = id(table.weight)  # as when that has the dead weight's address
+    backward(table, 1)
+    torch.optim.SGD(table.parameters(), lr=0.5).step()
+    assert sorted(table.id_map.ids().tolist()) == [1, 14, 15, 16]
 
 
 def test_the_search_for_optimizers_lets_another_thread_build_a_tuple():

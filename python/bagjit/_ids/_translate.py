@@ -29,6 +29,8 @@ from bagjit._pytorch._handback import FLOATS, can_run, features_apart
 from bagjit._pytorch._packed_rows import table_of
 from bagjit._pytorch._torch_private import (
     current_backward_pass,
+    has_dispatch_mode,
+    has_function_mode,
     never_compiled,
     running_data_parallel,
     version_of,
@@ -117,6 +119,11 @@ def _mapped(
     trains: bool,
     only_checks: bool,
 ) -> Tensor:
+    if (has_dispatch_mode() or has_function_mode()) and IdMap in map(type, all_keys):
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+        if get_proxy_mode() is not None:  # `make_fx` would keep this call's rows for ever
+            raise NotImplementedError(NO_CAPTURE)
     checked: list[int | None] = []
     by_way: dict[tuple[IdMap, int | None, bool], MapUse] = {}
     wrapper = running_data_parallel()

@@ -138,6 +138,8 @@ class EmbeddingBagCollection(torch.nn.Module):
                 return results[0]
 
         given = indices, offsets, lengths, per_sample_weights, shared
+        if torch.compiler.is_compiling():  # a graph that broke in `try` would disable this function
+            return self._with_checks(known, given, skipped)
         try:
             return self._with_checks(known, given, skipped)
         except FAULTS as error:
@@ -145,7 +147,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             raise
 
     def _blame(self, error: Exception, given: Given) -> None:
-        if self.feature_names is not None and not torch.compiler.is_compiling():
+        if self.feature_names is not None:
             own = self._by_feature()
             limits = [NO_LIMIT if self.skip_bad_indices else self._limit_of(each) for each in own]
             blame(error, self.feature_names, own, limits, given)
