@@ -91,8 +91,8 @@ struct Tuning {
   int page_walk_work = 20;
   int page_walk_quarters = 1024;
   int id_work = 6;
-  int bundled_lookups = 1024;    // short features share one count of their rows up to here
-  int grouping_work = 8;         // for each lookup
+  int bundled_lookups = 1024;  // short features share one count of their rows up to here
+  int grouping_work = 8;       // for each lookup
 
   // Even one thread deals so many lookups of a table into ranges of rows, to stay in the cache.
   int sorted_lookups = 1 << 16;

@@ -360,7 +360,8 @@ void Groups::make_parts(std::span<Bundle> bundles, std::int64_t tasks) {
     bundle.piles = &piles;
   }
   const Tuning& tuning = call_.host.tuning;
-  std::int64_t goal = std::min<std::int64_t>(tuning.sorted_lookups, divide_up(lookup_count_, tasks));
+  std::int64_t goal =
+      std::min<std::int64_t>(tuning.sorted_lookups, divide_up(lookup_count_, tasks));
   if (needs_ranges(table))
     goal = std::min(goal, tuning.range_lookups * std::max(table.width / tuning.range_width, 1L));
   const int shift = bucket_shift(table);
