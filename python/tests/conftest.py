@@ -50,3 +50,4 @@ def _without_earlier_tests_tables():
     """A dynamic table looks at the others and at every optimizer, until it is collected."""
     if _strays._tables or _optimizers._listeners:
         gc.collect()
+    _strays._awaiting_death.clear()

@@ -1,17 +1,22 @@
 """Dynamic tables look at each other and at every optimizer, which must disturb no other thread."""
 
 import copy
+import gc
+import pickle
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import bagjit
 from bagjit._ids._admission import MapUse
-from bagjit.nn import DynamicEmbedding
+from bagjit._ids._lock import changing
+from bagjit.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingBagCollection
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +77,52 @@ def test_a_map_that_outlives_its_table_takes_no_other_weight_for_its_own():
     backward(table, 1)
     torch.optim.SGD(table.parameters(), lr=0.5).step()
     assert sorted(table.id_map.ids().tolist()) == [1, 14, 15, 16]
+
+
+def pruned_copy(table):
+    copied = pickle.loads(pickle.dumps(prune.identity(table, "weight")))
+    return prune.remove(copied, "weight")
+
+
+def sharded_copy(table):
+    from bagjit.distributed import ShardedEmbeddingBagCollection
+
+    return copy.deepcopy(ShardedEmbeddingBagCollection(EmbeddingBagCollection([table])))
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, pruned_copy, sharded_copy])
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_copy_hears_an_optimizer_that_leaves_the_version_alone(copied, swaps):
+    model = copied(DynamicEmbeddingBag(4, 8))
+    table = next(module for module in model.modules() if hasattr(module, "id_map"))
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    for id in 1, 2, 3, 4, 1, 5, 2, 6:
+        optimizer.zero_grad()
+        model(torch.tensor([[id]])).sum().backward()
+        for weight in (torch.nn.Parameter(torch.ones(4, 8)), table.weight) if swaps else ():
+            table.weight = weight
+        optimizer.step()
+    assert sorted(table.id_map.ids().tolist()) == [1, 2, 5, 6]
+
+
+def test_a_dying_table_waits_for_no_lock_and_is_freed_later():
+    tables = [by_optimizer()]
+    weight = weakref.ref(tables[0].weight)
+    with ThreadPoolExecutor(1) as pool, changing:
+        pool.submit(lambda: (tables.clear(), gc.collect())).result(timeout=60)
+    by_optimizer()
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_hook_before_a_load_may_save():
+    table, backups = by_optimizer(), []
+    table.register_load_state_dict_pre_hook(
+        lambda *_: backups.append(copy.deepcopy(table.state_dict()))
+    )
+    table.load_state_dict(dying().state_dict())
+    table.load_state_dict(backups[0])
+    assert sorted(table.id_map.ids().tolist()) == [3, 4, 5, 6]
 
 
 def test_the_search_for_optimizers_lets_another_thread_build_a_tuple():

@@ -37,8 +37,7 @@ class MapUse:
             if trains and weight.is_inference():
                 raise RuntimeError("a dynamic table that was made in inference mode cannot train")
             tracker.notice_start(weight)
-            if _strays.newcomers:
-                _strays.look_at_newcomers()
+            _strays.look_before_training()
         if trains:
             tracker.training.before_admission(weight, state)
         deviation = keys.init_std if state.start is None else state.start.deviation

@@ -67,25 +67,29 @@ def _known_optimizers(weight: Tensor, *others: weakref.ref[Optimizer]) -> list[O
 
 def search(weight: Tensor) -> None:
     """Finds the optimizers with state for the weight. PyTorch tells of none before its step."""
-    for optimizer in list(_every_optimizer()):
+    for optimizer in _every_optimizer():
         if isinstance(optimizer, LBFGS) and optimizer.state and _group_of(optimizer, weight):
             raise NotImplementedError("LBFGS's state cannot follow a table's rows: build it anew")
         if _own_state(optimizer, weight):
             _found[optimizer] = None
 
 
-def _every_optimizer() -> Iterator[Optimizer]:
-    """One call of `list` runs it with no Python, and so with no other thread between.
+def _every_optimizer() -> list[Optimizer]:
+    """A thread cannot finish a tuple while the list of all objects refers to it.
 
-    A thread cannot finish a tuple while the list of all objects refers to it.
+    So one call fills, searches and empties that list, with no Python and no other thread between.
     """
     classes = [Optimizer]
     for cls in classes:
         classes += cls.__subclasses__()
-    lists = itertools.starmap(gc.get_objects, [()])
-    objects, again = itertools.tee(itertools.chain.from_iterable(lists))
-    is_optimizer = set(map(id, classes)).__contains__
-    return itertools.compress(objects, map(is_optimizer, map(id, map(type, again))))
+    objects: list[Any] = []
+    are_optimizers = map(set(map(id, classes)).__contains__, map(id, map(type, objects)))
+    stages: Iterator[Any] = itertools.chain(
+        map(objects.extend, itertools.starmap(gc.get_objects, [()])),
+        itertools.compress(objects, are_optimizers),
+        itertools.starmap(objects.clear, [()]),
+    )
+    return list(stages)[1:-1]  # without the two Nones
 
 
 class Room(NamedTuple):

@@ -46,7 +46,8 @@ class SavesKeys(torch.nn.Module):
             raise RuntimeError(f"the state has {prefix}id_map, but the table has hashed=True")
         super()._load_from_state_dict(state, prefix, *rest)
         if load and len(errors) == earlier_errors:
-            load(self.weight)
+            with changing:
+                load(self.weight)
 
 
 def _save(keys: IdMap, destination: dict[str, Any], prefix: str, weight: Tensor) -> None:

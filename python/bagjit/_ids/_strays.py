@@ -38,7 +38,9 @@ _Values = tuple[bytes, ...]
 
 _tables = weakref.WeakKeyDictionary[Module, None]()
 newcomers = weakref.WeakKeyDictionary[Module, None]()  # since any table last trained
-_dying: list[Module] = []  # the collector has cleared their weak references
+# The collector has cleared the weak references of these. `_dying` is used under `changing`.
+_awaiting_death: list[Module] = []
+_dying: list[Module] = []
 
 
 class Watch:
@@ -254,7 +256,7 @@ def _parts_of(table: Module | None) -> tuple[Tensor, "Tracker"] | None:
 
 def _others(own: "Tracker", width: int, only_dying: bool) -> Iterator[tuple[Tensor, "Tracker"]]:
     living = [] if only_dying else [reference() for reference in _tables.keyrefs()]
-    for table in [*living, *_dying]:
+    for table in [*living, *_dying, *_awaiting_death]:
         if (parts := _parts_of(table)) and parts[1] is not own and parts[1].state.used:
             weight, tracker = parts
             fits = type(weight) is Parameter and weight.shape == (tracker.state.capacity, width)
@@ -282,9 +284,12 @@ def watch(table: Module) -> None:
     look_at(table)
 
 
-def look_at_newcomers() -> None:
+def look_before_training() -> None:
     """Before any table trains on: a new one may have been initialized, or copied from it."""
+    if not (newcomers or _awaiting_death):
+        return
     with changing:
+        _look_before_deaths()
         for reference in newcomers.keyrefs():
             if (table := reference()) is not None:
                 newcomers.pop(table, None)
@@ -292,11 +297,23 @@ def look_at_newcomers() -> None:
 
 
 def look_before_death_of(table: Module) -> None:
-    """Afterwards nothing could tell that values were its own."""
-    if not (parts := _parts_of(table)) or not parts[1].state.used:
-        return
-    with changing:
-        _dying.append(table)
+    """Afterwards nothing could tell that values were its own.
+
+    A collection may come while its thread holds any lock, so this waits for none. The table then
+    lives on until another one trains or dies.
+    """
+    if (parts := _parts_of(table)) and parts[1].state.used:
+        _awaiting_death.append(table)
+        if changing.acquire(blocking=False):
+            try:
+                _look_before_deaths()
+            finally:
+                changing.release()
+
+
+def _look_before_deaths() -> None:
+    while _awaiting_death:
+        _dying.append(table := _awaiting_death.pop())
         try:
             for reference in _tables.keyrefs():
                 look_at(reference())

@@ -28,7 +28,8 @@ class Tracker:
         self.watch = _strays.Watch()
         # Of the weight that it was last trained with. A reference would keep that alive, or forbid
         # `swap_tensors`. Another tensor may take the id once `tables` have died.
-        self.weight_id = 0
+        self._trained_id = 0
+        self.weight_id = 0  # the same, or 0 while the table has another weight
         self.tables = weakref.WeakSet[Module]()
         self.stepping_weight: Tensor | None = None  # that weight, while a step is under way
         self.was_blank = False  # its weight was, and has had no gradient since
@@ -183,11 +184,10 @@ class Tracker:
     def follow_steps(self, weight: Tensor) -> None:
         if self.weight_id != id(weight):
             _optimizers.tell_of_steps(self)
-            self.weight_id = id(weight)
+            self.weight_id = self._trained_id = id(weight)
 
     def note_other_weight(self, weight: object) -> None:
-        if self.weight_id != id(weight):
-            self.weight_id = 0
+        self.weight_id = self._trained_id if self._trained_id == id(weight) else 0
 
     def before_step(self, weight: Tensor) -> None:
         self.training.follow_load(weight, self.settle(weight))

@@ -143,7 +143,7 @@ def _mapped(
         if admits:
             if keys._has_default_row:
                 raise RuntimeError("a table with a default row takes no new ids: call its eval()")
-            _require_may_admit(table)
+            _require_may_admit(table, keys)
             if not learns:
                 learns, repeats = True, current_backward_pass() >= 0  # as checkpointing does
             admits = not repeats
@@ -257,11 +257,12 @@ def _have_ids_in_step(uses: Collection[MapUse]) -> bool:
     return any(not own.steps_without(every_row).equal(own.last_steps()) for own in states)
 
 
-def _require_may_admit(table: Table) -> None:
-    identity = id(table.id_map), id(_stored_weight(table))
+def _require_may_admit(table: Table, keys: IdMap) -> None:
+    identity = id(keys), id(_stored_weight(table))
     if _admitting.get(table) != identity:
         _require_own_rows(table)
         _admitting[table] = identity
+        keys._tracker.tables.add(table)  # a parametrized table's copy has not done so
         _check_again_after_fork()
 
 

@@ -195,6 +195,7 @@ class TableShard(SavesKeys):
         if self._packing:  # up to 0.2.0 it held the scale, and none of the settings
             self._packing = self._own_layout[1], self.embedding_dim
         self._mark()
+        _strays.watch(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

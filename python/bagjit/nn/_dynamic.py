@@ -12,7 +12,7 @@ from bagjit._ids import _changes, _strays
 from bagjit._ids._data_parallel import MAP_BUFFER
 from bagjit._ids._first_values import make_blank
 from bagjit._ids._gradients import saving_rows
-from bagjit._ids._lock import changing, require_no_change_under_way
+from bagjit._ids._lock import require_no_change_under_way
 from bagjit._ids._maps import Hashing, IdMap, as_int64, keys_of
 from bagjit._ids._saving import SavesKeys
 from bagjit._ids._torchrec_tools import refuse_last_offset
@@ -123,9 +123,8 @@ class DynamicTable(SavesKeys):
             keys._tracker.note_other_weight(value)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        with changing:  # or another table's thread could see the rows without their ids
-            super()._load_from_state_dict(*arguments)
-            self._show_map()
+        super()._load_from_state_dict(*arguments)
+        self._show_map()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """No cast or move is for the map."""
