@@ -44,8 +44,9 @@ class TableReport:
     rows_lost: int  # those whose change is as large as they were, as if they had become zeros
 
     def __str__(self) -> str:
+        table = f"table {self.name!r}" if self.name else "the table"
         return (
-            f"{self.name or 'the table'}: {self.format}, {self.bytes_before:,} to "
+            f"{table}: {self.format}, {self.bytes_before:,} to "
             f"{self.bytes_after:,} bytes, relative error {self.relative_error:.3g}, "
             f"largest {self.max_error:.3g}"
         ) + f", rows lost: {self.rows_lost:,}" * (self.rows_lost > 0)
