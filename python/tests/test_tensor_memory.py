@@ -244,6 +244,8 @@ def test_indices_that_are_freed_before_backward_are_refused(fused):
 
 
 def test_max_norm_shrinks_a_negated_table():
+    # PyTorch's fallback would pass too, most of the time, after writing to freed memory.
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("bagjit::renorm_", "Negative")
     assert_same(run(capped_rows, table=negated(arguments()["table"])), run(capped_rows))
 
 

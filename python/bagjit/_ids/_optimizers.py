@@ -5,8 +5,6 @@ rows that were started before then wait for it. Moves cannot wait, so they searc
 """
 
 import functools
-import gc
-import itertools
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +21,7 @@ from bagjit._gradients._holders import held
 from bagjit._ids._gradients import fill_rows
 from bagjit._ids._lock import changing
 from bagjit._ids._moves import Moves
+from bagjit._pytorch._instances import instances_of
 from bagjit._pytorch._torch_private import never_compiled, sparse_entries, version_of
 
 if TYPE_CHECKING:
@@ -67,29 +66,11 @@ def _known_optimizers(weight: Tensor, *others: weakref.ref[Optimizer]) -> list[O
 
 def search(weight: Tensor) -> None:
     """Finds the optimizers with state for the weight. PyTorch tells of none before its step."""
-    for optimizer in _every_optimizer():
+    for optimizer in instances_of(Optimizer):
         if isinstance(optimizer, LBFGS) and optimizer.state and _group_of(optimizer, weight):
             raise NotImplementedError("LBFGS's state cannot follow a table's rows: build it anew")
         if _own_state(optimizer, weight):
             _found[optimizer] = None
-
-
-def _every_optimizer() -> list[Optimizer]:
-    """A thread cannot finish a tuple while the list of all objects refers to it.
-
-    So one call fills, searches and empties that list, with no Python and no other thread between.
-    """
-    classes = [Optimizer]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    objects: list[Any] = []
-    are_optimizers = map(set(map(id, classes)).__contains__, map(id, map(type, objects)))
-    stages: Iterator[Any] = itertools.chain(
-        map(objects.extend, itertools.starmap(gc.get_objects, [()])),
-        itertools.compress(objects, are_optimizers),
-        itertools.starmap(objects.clear, [()]),
-    )
-    return list(stages)[1:-1]  # without the two Nones
 
 
 class Room(NamedTuple):

@@ -1,6 +1,5 @@
 """Refuses the tools of TorchRec that would rebuild a table without its ids, or miscall it."""
 
-import gc
 import inspect
 import sys
 from itertools import islice
@@ -9,6 +8,7 @@ from traceback import walk_stack
 import torch
 from torch.nn import Module
 
+from bagjit._pytorch._instances import instances_of
 from bagjit._pytorch._torch_private import constant_when_compiled
 
 # Each builds its own tables from a collection's configs and `state_dict`, and from nothing else.
@@ -65,7 +65,7 @@ def _is_called_by_collection(table: Module) -> bool:
 def _is_in_any_collection(table_id: int) -> bool:
     """A compiler has no frames to show, and time for a search."""
     cls = sys.modules[_COLLECTIONS].EmbeddingBagCollection
-    return any(issubclass(type(each), cls) and _holds(each, table_id) for each in gc.get_objects())
+    return any(_holds(each, table_id) for each in instances_of(cls))
 
 
 def _holds(collection: object, table_id: int) -> bool:

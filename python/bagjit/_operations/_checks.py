@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bagjit._extension._ops import ops
+from bagjit._extension._ops import library, ops
 from bagjit._operations._pool import run
 from bagjit._plan import NO_POOLING, SUM, Feature, Lookups, call_of
 from bagjit._pytorch._arguments import BadIndexError
@@ -49,3 +49,15 @@ def renorm(
         raise BadIndexError(*error.args) from None
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(table)
+
+
+def _renorm_negated(table: Tensor, indices: Tensor, bags: Tensor | None, *settings: object) -> None:
+    """PyTorch's own kernel for such tensors corrupts the heap if an operator returns nothing."""
+    rows = table.resolve_neg()
+    bags = None if bags is None else bags.resolve_neg()
+    ops.renorm_.default(rows, indices.resolve_neg(), bags, *settings)
+    if table.is_neg():
+        table.copy_(rows)
+
+
+library.impl("renorm_", _renorm_negated, "Negative")

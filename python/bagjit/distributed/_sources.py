@@ -1,13 +1,13 @@
 """The weights that shards were cut from. Whatever still trains one does not train its shard."""
 
 import functools
-import gc
 import weakref
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from bagjit._pytorch._instances import instances_of
 from bagjit.distributed._table import TableShard
 
 _sources: weakref.WeakKeyDictionary[TableShard, weakref.ref[Tensor]] = weakref.WeakKeyDictionary()
@@ -43,8 +43,7 @@ def watch_earlier_optimizers(shards: Sequence[TableShard]) -> None:
     # No parameter knows its optimizers. A source has usually been freed, so this search is rare.
     holders = {
         id(parameter): each
-        for each in gc.get_objects()
-        if issubclass(type(each), Optimizer)
+        for each in instances_of(Optimizer)
         for group in vars(each).get("param_groups", ())
         for parameter in group["params"]
     }
