@@ -174,7 +174,6 @@ def test_gives_the_bits_of_the_operators(seed, monkeypatch):
     assert not found[1].is_sparse or found[1].is_coalesced()
 
 
-@torch.no_grad()
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_each_watcher_is_noticed_while_it_watches():
     seen = []
@@ -201,6 +200,7 @@ def test_each_watcher_is_noticed_while_it_watches():
     assert seen == [True, False] * 8
 
 
+@torch.no_grad()
 def test_the_profiler_sees_each_call():
     bag, ids = EmbeddingBag(ROWS, WIDTH), torch.tensor([[1]])
     modules = bag, QuantizedEmbeddingBag.from_float(bag), EmbeddingBagCollection([bag])
