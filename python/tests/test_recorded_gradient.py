@@ -19,6 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils import dlpack
 
 import bagjit
+from bagjit._gradients import _deposit
 from bagjit._pytorch import _torch_private
 from bagjit.functional import embedding, embedding_bag
 
@@ -367,9 +368,13 @@ def test_random_accumulation_over_a_collection_matches_dense_gradients(seed):
 
 
 @pytest.mark.parametrize("where", ["after accumulation", "accumulator", "lookup"])
-def test_hooks_see_the_gradient(where):
+@pytest.mark.parametrize("earlier_passes", [0, 2])
+def test_hooks_see_the_gradient(where, earlier_passes):
     table, seen = leaf(torch.zeros(4, 4)), []
-    _optimizer = bagjit.optim.SGD([table])
+    optimizer = bagjit.optim.SGD([table])
+    for _ in range(earlier_passes):
+        embedding(torch.tensor([1]), table).sum().backward()
+        optimizer.zero_grad()
     output = embedding(torch.tensor([2, 0, 2]), table)
     if where == "after accumulation":
         table.register_post_accumulate_grad_hook(lambda table: seen.append(table.grad))
@@ -379,6 +384,28 @@ def test_hooks_see_the_gradient(where):
         output.grad_fn.register_hook(lambda inputs, outputs: seen.append(inputs[0]))
     output.backward(GRAD_OUTPUT)
     assert contents([*seen, table.grad]) == contents([gradient(recorded=False)] * 2)
+
+
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_a_hook_on_one_of_two_lookups_sees_its_gradient(hooked):
+    table, seen = leaf(torch.zeros(4, 4)), []
+    _optimizer = bagjit.optim.SGD([table])
+    outputs = [embedding(torch.tensor([2, 0, 2]), table) for _ in range(2)]
+    outputs[hooked].grad_fn.register_hook(lambda inputs, outputs: seen.append(inputs[0].clone()))
+    torch.autograd.backward(outputs, [GRAD_OUTPUT] * 2)
+    assert contents([*seen, table.grad / 2]) == contents([gradient(recorded=False)] * 2)
+
+
+def test_hooks_are_looked_for_again_only_when_one_was_registered(monkeypatch):
+    table, probed = leaf(torch.zeros(4, 4)), []
+    _optimizer = bagjit.optim.SGD([table])
+    is_watched = _deposit._NEEDS.is_watched
+    monkeypatch.setattr(_deposit._NEEDS, "is_watched", lambda t: probed.append(t) or is_watched(t))
+    for expected in 1, 2:
+        for _ in range(3):
+            embedding(torch.tensor([1]), table).sum().backward()
+        assert len(probed) == expected
+        leaf(torch.zeros(1)).register_hook(print)
 
 
 def test_backward_in_several_threads_loses_nothing():

@@ -35,17 +35,17 @@ def deposit(tables: Sequence[Tensor | None], gradients: list[Tensor | None]) -> 
     """
     # A wrapper's hook would average a dense gradient before a waiting record had joined it.
     waiting: list[Tensor | None] = [] if has_wrappers() else [None] * len(tables)
-    if _C.deposit(_NEEDS, tables, gradients, private.may_write_grad(), waiting):
+    may_write = private.may_write_grad() and not private.is_running_node_hooked()
+    if _C.deposit(_NEEDS, tables, gradients, may_write, waiting):
         private.after_backward_pass(lambda: _C.deposit(_NEEDS, tables, waiting, True, None))
 
 
 def _is_watched(table: Tensor) -> bool:
-    """Whether a hook on one of autograd's nodes expects the gradient. Too slow to ask each time."""
+    """Whether a hook on its accumulator expects the gradient. Too slow to ask each time."""
     if not table.is_leaf:
         return True
-    accumulator, lookup = private.accumulator_of(table), private.running_node()
-    registers = [accumulator.register_prehook, accumulator.register_hook]
-    return any(map(private.has_node_hooks, registers + ([lookup.register_hook] if lookup else [])))
+    node = private.accumulator_of(table)
+    return any(map(private.has_node_hooks, (node.register_prehook, node.register_hook)))
 
 
 _NEEDS = SimpleNamespace(
@@ -55,6 +55,7 @@ _NEEDS = SimpleNamespace(
     RecordedGradient=RecordedGradient,
     in_inference_mode=is_inference_mode_enabled,
     is_watched=_is_watched,
+    hook_epoch=private.hook_epoch,
     increment_version=increment_version,
     has_grad_dtype=hasattr(Tensor, "grad_dtype"),
 )

@@ -23,7 +23,7 @@ class _Holding:
     looked_up: bool = False  # it has had a recorded gradient
     expects_dense: bool = False  # its last step had a dense gradient as well
     spare: Tensor | None = None  # an emptied gradient that nobody else has, for the next backward
-    watched: bool | None = None  # autograd's nodes around it have hooks; None until first asked
+    unwatched_in: int = -1  # the epoch of hooks in which its accumulator had none
 
 
 # An optimizer keeps its parameters alive, so their ids stay theirs until it is released. That

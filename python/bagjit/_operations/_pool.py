@@ -35,6 +35,7 @@ from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import (
     bound_function,
     call_backward_directly,
+    flag_hooked_nodes,
     has_dispatch_mode,
     has_function_mode,
     has_pre_dispatch_mode,
@@ -243,6 +244,7 @@ class Pool(torch.autograd.Function):
 
 
 call_backward_directly(Pool)
+flag_hooked_nodes(Pool)
 # `apply` without its checks for `torch.func`, which `is_watched` has made.
 attach: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, Pool).apply
 

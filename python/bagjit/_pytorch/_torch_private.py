@@ -11,6 +11,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as _every_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ABSENT = object()
@@ -263,6 +265,25 @@ def call_backward_directly(function: Any) -> None:
     function._backward_cls.apply = function.backward
 
 
+@_needs("torch.autograd:Function._backward_cls", otherwise=_nothing)
+def flag_hooked_nodes(function: Any) -> None:
+    """Spares `is_running_node_hooked` its probe, for the nodes of an `autograd.Function`."""
+    nodes, register = function._backward_cls, function._backward_cls.register_hook
+
+    def register_hook(node: Any, hook: Callable[..., Any]) -> Any:
+        node.was_hooked = True
+        return register(node, hook)
+
+    nodes.was_hooked, nodes.register_hook = False, register_hook
+
+
+def is_running_node_hooked() -> bool:
+    """Whether a hook will see the gradients that it returns."""
+    node = running_node()
+    may_be = node is not None and getattr(node, "was_hooked", True)
+    return may_be and has_node_hooks(node.register_hook)
+
+
 gradient_hooks: Callable[[Tensor], tuple[object, ...]] = _needs(
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
@@ -279,9 +300,22 @@ def accumulator_of(leaf: Tensor) -> torch.autograd.graph.Node:
         return torch.autograd.graph.get_gradient_edge(leaf).node
 
 
+_hooks = SimpleNamespace(next_id=0, epoch=0)
+
+
+def hook_epoch() -> int:
+    """It rises once Python has registered a hook anywhere, since all handles share one counter."""
+    if (next_id := RemovableHandle.next_id) != _hooks.next_id:
+        _hooks.epoch += 1
+        _hooks.next_id = next_id
+    return int(_hooks.epoch)
+
+
 def has_node_hooks(register: Callable[..., Any]) -> bool:
     """Whether a node has hooks of the kind that `register` adds. Only a handle shows them."""
     with register(lambda *_: None) as handle:
+        if handle.id == _hooks.next_id:  # this one begins no epoch
+            _hooks.next_id = handle.id + 1
         return len(handle.hooks_dict_ref()) > 1
 
 

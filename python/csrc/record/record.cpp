@@ -130,14 +130,16 @@ void accumulate(PyObject* record, PyObject* added) {
   if (should_fold(record)) call_method<"fold">(record);
 }
 
-bool is_unseen(PyObject* python, PyObject* hooks_of, PyObject* table, PyObject* holding) {
+bool is_unseen(PyObject* python, PyObject* hooks_of, PyObject* epoch, PyObject* table,
+               PyObject* holding) {
   const Object hooks = call(hooks_of, table);
   if (std::ranges::any_of(items_of(hooks.get()), is_true)) return false;
   if (!flag<"requires_grad">(table)) return false;
-  if (attribute<"watched">(holding).get() == Py_None) {
-    assign<"watched">(holding, call_method<"is_watched">(python, table).get());
-  }
-  return !flag<"watched">(holding);
+  if (required_integer(attribute<"unwatched_in">(holding).get()) == required_integer(epoch))
+    return true;
+  if (is_true(call_method<"is_watched">(python, table).get())) return false;
+  assign<"unwatched_in">(holding, epoch);
+  return true;
 }
 
 // Whether `object` is the only way to it, and it has this many attributes.
@@ -203,6 +205,7 @@ Object deposit(Arguments arguments) {
   const Object recorded = attribute<"RecordedGradient">(python);
   const Object held = attribute<"held">(python);
   const Object hooks_of = attribute<"gradient_hooks">(attribute<"private">(python).get());
+  const Object epoch = call_method<"hook_epoch">(python);
   const Object changed = owned(PyList_New(0));
   const bool is_late = waiting == Py_None;
   bool any_waits = false;
@@ -214,7 +217,7 @@ Object deposit(Arguments arguments) {
     const Object holding = holding_of(held.get(), table);
     if (holding) assign<"looked_up">(holding.get(), Py_True);
     if (!is_late && !(holding && is_true(may_write) &&
-                      is_unseen(python, hooks_of.get(), table, holding.get()))) {
+                      is_unseen(python, hooks_of.get(), epoch.get(), table, holding.get()))) {
       continue;
     }
     const Object earlier = attribute<"grad">(table);
