@@ -226,6 +226,35 @@ def test_a_mean_of_clients_with_other_ids_is_refused():
         served(own)
 
 
+@pytest.mark.parametrize("clients", [2, 20, 60])
+@pytest.mark.parametrize(("width", "dtype"), [(1, FP32), (8, BF16)])
+@pytest.mark.parametrize("server_is", ["new", "their origin", "one of them"])
+@pytest.mark.parametrize("is_sent_back", [False, True])
+def test_a_weighted_mean_of_many_clients_is_refused(clients, width, dtype, server_is, is_sent_back):
+    torch.manual_seed(0)
+    origin = train(DynamicEmbedding(100, width, dtype=dtype), range(25))
+    tables = [train(copy.deepcopy(origin), range(n, n + 5000, 100)) for n in range(clients)]
+    servers = {"their origin": origin, "one of them": tables[0]}
+    server = servers.get(server_is) or DynamicEmbedding(100, width, dtype=dtype)
+    shares = (torch.rand(clients) / 2).softmax(0)
+    mean = sum(share * table.weight.detach() for share, table in zip(shares, tables, strict=True))
+    for table in [server, *tables] if is_sent_back else [server]:
+        table.weight.data.copy_(mean)
+    with pytest.raises(RuntimeError, match=STRAYS):
+        served(server)
+
+
+def test_a_mean_of_clients_with_the_same_ids_is_taken():
+    server = train(DynamicEmbedding(40, 8), range(30))
+    clients = [train(copy.deepcopy(server), range(n, n + 10)) for n in range(20)]
+    _stranger = train(DynamicEmbedding(40, 8), range(100, 130))
+    mean = sum(client.weight.detach() for client in clients) / 20
+    for table in [server, *clients]:
+        table.weight.data.copy_(mean)
+    for table in [server, *clients]:
+        assert_same(served(table)[:30], mean[:30])
+
+
 def test_the_same_initialization_after_a_trial_call_is_no_copy():
     tables = []
     for run in range(2):

@@ -61,6 +61,35 @@ def test_a_snapshot_or_moving_average_is_refused_until_it_is_undone(change, widt
     assert_same(read(table), expected)
 
 
+@pytest.mark.parametrize("width", [1, 2, 8])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("is_in_step", [False, True])
+def test_one_evicted_row_gives_a_snapshot_away(width, dtype, is_in_step):
+    for seed in range(25):
+        table = full(width, dtype=dtype, seed=seed)
+        snapshot = table.weight.detach().clone()
+        table(torch.tensor([-1])) if is_in_step else step(table, [-1])
+        own = table.weight.detach()[177].clone()
+        if own.float().dist(snapshot[177].float()) > 0.1 * own.float().norm():
+            table.weight.data.copy_(snapshot)
+            with pytest.raises(RuntimeError, match=STALE):
+                table(torch.tensor([-1]))
+
+
+def test_a_constraint_or_a_perturbation_may_come_within_a_step():
+    table = full(1)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    for id in range(-200, 0):
+        table(torch.tensor([id])).square().sum().backward()
+        weight = table.weight.data
+        weight.clamp_(-0.25, 0.25) if id % 2 else weight.add_(table.weight.grad, alpha=0.05)
+        assert_same(
+            table(torch.tensor([id])).detach(), weight[table.id_map.find(torch.tensor([id]))]
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def by_hand(table):
     table(torch.tensor([-2])).backward(torch.randn(1, 8))
     table.weight.detach().sub_(table.weight.grad)
@@ -188,6 +217,8 @@ CONSTRAINTS = {
     "abs": torch.abs,
     "zero": torch.zeros_like,
     "pruning": lambda w: w * (w.abs() > 0.5),
+    "tanh": torch.tanh,
+    "rounding": lambda w: (8 * w).round() / 8,
     "noise": lambda w: w * (1 + 0.005 * torch.randn_like(w)),
     "normalize": nn.functional.normalize,
     "renorm": lambda w: w.renorm(2, 0, 0.3),

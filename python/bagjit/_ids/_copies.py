@@ -4,13 +4,16 @@ A copy does not see a row start afresh, and writing it back gives the new id the
 PyTorch does not tell what was copied where, so the values must.
 """
 
+import ctypes
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from bagjit._ids._strays import is_table
+from bagjit._ids import _stale
+from bagjit._ids._strays import is_readable, is_table
 
 _RUNS = _LONGEST_RUN = 64
 _PLACES_AT_ONCE = 1 << 22
@@ -29,8 +32,22 @@ class Reuse(NamedTuple):
     after: bytearray
 
 
-def require_own_values(weight: Tensor, reuse: Reuse) -> None:
-    """Refuses rows that are back at the evicted ids' values, or in 16 bits, a step from them."""
+def is_untouched(weight: Tensor, reuse: Reuse) -> bool:
+    """A quick look at the first row."""
+    size = weight.shape[1] * weight.itemsize
+    if type(weight) is not Parameter or not is_readable(weight):
+        return True
+    row = int(reuse.rows[0])
+    return row >= len(weight) or (
+        ctypes.string_at(weight.data_ptr() + row * size, size) == reuse.after[:size]
+    )
+
+
+def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
+    """Refuses rows that are back at the evicted ids' values, or in 16 bits, a step from them.
+
+    `is_stray` is whether the write came while an optimizer's step was due, and so was no update.
+    """
     before, start = (
         torch.frombuffer(values, dtype=weight.dtype).view(-1, weight.shape[1]).double()
         for values in (reuse.before, reuse.after)
@@ -38,14 +55,20 @@ def require_own_values(weight: Tensor, reuse: Reuse) -> None:
     now = weight.detach()[reuse.rows[: len(start)]].double()
     moved, sizes = float(now.dist(start)), (float(before.norm()), float(start.norm()))
     # An ordinary step must be unable to get this near by chance.
-    nearest_other = min(moved, *sizes)
-    share = min(0.5, 1e-4 ** (1 / now.numel())) if weight.dtype.itemsize == 2 else 0
-    is_back = nearest_other > 0 and now.dist(before) <= share * nearest_other
-    # Constraints such as `clamp_` and `sign_` give every id the same few values.
-    if is_back and start.min() < start.max() and before.abs().unique().count_nonzero() >= 3:
-        raise RuntimeError(
-            f"a dynamic table's new ids got the values of those that they evicted: {_ADVICE}"
-        )
+    nearest_other = min(moved, sizes[0]) if is_stray else min(moved, *sizes)
+    chance = 1e-4 if weight.itemsize == 2 else 1e-7 if is_stray else 0
+    share = min(0.5, chance ** (1 / now.numel()))
+    if not (nearest_other > 0 and now.dist(before) <= share * nearest_other):
+        return
+    # Constraints such as `clamp_` and `sign_` give every id the same few values, and so do equal
+    # gradients from an equal start.
+    is_telling = start.min() < start.max() and before.abs().unique().count_nonzero() >= 3
+    if is_stray and not is_telling:
+        row = list(zip(start[0].tolist(), now[0].tolist(), strict=True))
+        is_telling = not _stale.is_borne_out(row, [], weight)
+    if is_telling:
+        cause = "a dynamic table's new ids got the values of those that they evicted"
+        raise RuntimeError(_stale.REFUSAL if is_stray else f"{cause}: {_ADVICE}")
 
 
 class Witness(NamedTuple):

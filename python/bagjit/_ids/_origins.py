@@ -33,7 +33,7 @@ class Change:
         now = weight.detach().view(-1)[at]
         changed = now != before.to(now.dtype)
         self._at, self._old, self._new = at[changed], before[changed], now[changed]
-        self._rows, self._own = self._at // weight.shape[1], own
+        self._shape, self._rows, self._own = weight.shape, self._at // weight.shape[1], own
         is_free = self._rows >= own.state.used
         self._is_first_fill = not self._old[is_free if is_free.any() else slice(None)].any()
         was_applied = own.training.step_version is None and own.training.was_stepped
@@ -64,6 +64,22 @@ class Change:
         unused = mixed & ((self._rows >= own.state.used) | (steps < self._last_step))
         is_average = _is_average(*(each[mixed].double() for each in parts))
         return is_average or _is_mix(*(each[unused] for each in parts))
+
+    def averaged_among(self, tables: list[tuple[Tensor, "Tracker"]]) -> list[LiveState]:
+        """Those that the values are a mean of. Each of many explains too little on its own."""
+        tables = [each for each in tables if each[0].shape == self._shape]
+        if not tables or (self._may_be_update and not self._old.any()):
+            return []
+        theirs = torch.stack([weight.detach().view(-1)[self._at].double() for weight, _ in tables])
+        new, old = self._new.double(), self._old
+        if (theirs.to(self._new.dtype) == self._new).all(1).any():
+            return []  # a copy, on which `comes_from` has the last word
+        shares = _shares_in_mean(new, old, theirs, torch.finfo(self._new.dtype).eps)
+        if shares is None and len(tables) > 1 and not self._may_be_update:
+            mean = theirs.mean(0)  # for more tables than values
+            is_mean = _is_mix(new, old, mean) and (new - mean).norm() < 0.5 * (old - mean).norm()
+            shares = [float(is_mean)] * len(tables)
+        return [own.state for (_, own), share in zip(tables, shares or (), strict=False) if share]
 
     def lacks_ids_of(self, state: LiveState) -> bool:
         """Ids that the other table has gained since the write do not count."""
@@ -100,6 +116,25 @@ def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
     if not correlation > 0.5 or (sizes < 1e-12 * both.norm(dim=1)).any():
         return False
     return bool((1 - correlation**2) ** ((len(new) - 3) / 2) < _CHANCE)
+
+
+def _shares_in_mean(new: Tensor, old: Tensor, theirs: Tensor, eps: float) -> list[float] | None:
+    """Each table's, if the new values are a weighted mean of theirs and the old ones."""
+    moved, ways = new - old, theirs - old
+    spare = len(new.abs().unique()) - len(ways)
+    if spare < 1 or not (ways.isfinite().all() and moved.isfinite().all()):
+        return None
+    shares = torch.linalg.lstsq(ways.T, moved[:, None], rcond=eps, driver="gelsd").solution[:, 0]
+    rounding, total = 2 * eps * float(new.norm()), float(shares.sum())
+    if (moved - shares @ ways).norm() > rounding or shares.min() < -0.05 or total > 1.05:
+        return None
+    # What a scaling of the old values explains is no evidence, and with none, any scale would fit.
+    unexplained = float((moved - old * (moved @ old) / max(float(old @ old), 1e-300)).norm())
+    if unexplained <= rounding or (rounding / unexplained) ** spare > 1e3 * _CHANCE:
+        return None
+    if not old.any() and total < 0.95:
+        return None
+    return list(shares.where(shares * ways.norm(dim=1) > rounding, 0).tolist())
 
 
 def _is_average(new: Tensor, old: Tensor, theirs: Tensor) -> bool:

@@ -10,6 +10,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -105,7 +106,7 @@ class Watch:
 
     def _aim(self, weight: Tensor) -> bool:
         self._place = None
-        if not _is_readable(weight):
+        if not is_readable(weight):
             return False
         self._shape, self._dtype = weight.shape, weight.dtype
         self._row = weight.shape[1] * weight.itemsize
@@ -140,7 +141,7 @@ class Watch:
         with changing:
             if self.stepping_thread != threading.get_ident() and self._is_in_optimizer():
                 return None  # another thread's, which notes the weight when it has written it
-            if self._seen is not None and weight.shape == self._shape and _is_readable(weight):
+            if self._seen is not None and weight.shape == self._shape and is_readable(weight):
                 values = _values_at(weight, self._windows, self._dtype)
                 if self._refused is not None and values == self._refused[0]:
                     return self._refused[1]  # their table may have trained on, or died
@@ -183,13 +184,19 @@ class Watch:
                 return row != self._handed
             return last_steps is not None and int(last_steps[row]) >= step
 
+        watched: dict[int, _stale.Pairs] = {}
         for window, seen, now in zip(self._windows, self._seen, values, strict=True):
-            if seen != now:
+            if seen != now or (seen and values[-1] != self._seen[-1]):
                 old, new = as_tensor(seen, self._dtype), as_tensor(now, weight.dtype)
                 pairs = list(zip(old.tolist(), new.tolist(), strict=True))
-                if not _stale.only_adjusts(pairs, window.start // size, self._shape[1], is_excused):
+                rows = _stale.rows_in(pairs, window.start // size, self._shape[1], is_excused)
+                if seen != now and not _stale.only_adjusts(list(rows.values()), self._shape[1]):
                     return True
-        return False
+                watched |= rows
+        handed = watched.pop(self._handed, None)
+        if handed is None or not _stale.may_keep_order_by_chance(handed):
+            return False
+        return not _stale.is_borne_out(handed, list(chain(*watched.values())), weight)
 
     def _came_from_other(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
         assert self._seen is not None
@@ -205,7 +212,8 @@ class Watch:
         for rows, theirs in others:
             has_left = theirs.training.has_trained and not theirs.watch.is_as_noted(rows)
             is_swap = has_left and theirs.watch.was_seen_in(weight)
-            if is_swap and not own.state.row_ids().equal(theirs.state.row_ids()):
+            is_shared = has_left and own.training.was_stepped and self._met(values, rows, theirs)
+            if (is_swap or is_shared) and not own.state.row_ids().equal(theirs.state.row_ids()):
                 return True
         if own.state.used and own.training.has_trained:
             # Equal gradients, and one update or constraint by hand, may have made those equal.
@@ -220,10 +228,23 @@ class Watch:
                 lacks_ids = True
             elif theirs.watch.is_as_noted(rows):  # and no second copy of the same table
                 return False
-        return lacks_ids
+        if lacks_ids or self._unmatched is None:
+            return lacks_ids
+        return any(map(change.lacks_ids_of, change.averaged_among(others)))
+
+    def _met(self, values: _Values, weight: Tensor, theirs: "Tracker") -> bool:
+        """Whether both tables held other values, and were given the same, such as their mean."""
+        assert self._seen is not None
+        their_seen, first = theirs.watch._seen, values[0]
+        if their_seen is None or their_seen[0] == self._seen[0] or weight.dtype != self._dtype:
+            return False
+        if first == self._seen[0] or _values_at(weight, self._windows[:1], self._dtype)[0] != first:
+            return False
+        new = as_tensor(first, self._dtype)
+        return is_copy(new, new)
 
 
-def _is_readable(weight: Tensor) -> bool:
+def is_readable(weight: Tensor) -> bool:
     if not (weight.is_cpu and weight.ndim == 2 and weight.numel() and weight.is_contiguous()):
         return False
     offset = int(weight.storage_offset()) * weight.itemsize
@@ -260,7 +281,7 @@ def _others(own: "Tracker", width: int, only_dying: bool) -> Iterator[tuple[Tens
         if (parts := _parts_of(table)) and parts[1] is not own and parts[1].state.used:
             weight, tracker = parts
             fits = type(weight) is Parameter and weight.shape == (tracker.state.capacity, width)
-            if fits and _is_readable(weight) and not tracker.state.was_overwritten():
+            if fits and is_readable(weight) and not tracker.state.was_overwritten():
                 yield parts
 
 

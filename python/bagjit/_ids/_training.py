@@ -40,8 +40,8 @@ class Training:
         while self._reloaded:
             clear_gradient(weight, self._reloaded.pop())
         has_ended = self.step_version is not None and self.step_version != version_of(weight)
-        if self._reuse is not None and (has_ended or not self._has_optimizer):
-            _copies.require_own_values(weight, self._reuse)
+        if self._reuse is not None and not _copies.is_untouched(weight, self._reuse):
+            _copies.require_own_values(weight, self._reuse, is_stray=self._has_optimizer)
         if has_ended:
             self._reuse, self._has_optimizer = None, False
         return has_ended
