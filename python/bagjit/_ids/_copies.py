@@ -36,9 +36,9 @@ def is_untouched(weight: Tensor, reuse: Reuse) -> bool:
     """A quick look at the first row."""
     size = weight.shape[1] * weight.itemsize
     if type(weight) is not Parameter or not is_readable(weight):
-        return True
+        return False
     row = int(reuse.rows[0])
-    return row >= len(weight) or (
+    return row < len(weight) and (
         ctypes.string_at(weight.data_ptr() + row * size, size) == reuse.after[:size]
     )
 
