@@ -58,13 +58,15 @@ struct Groups::Chunk {
     const std::int64_t bags = range.bags();
     auto number =
         static_cast<std::uint32_t>(source->first_bag + range.first - source->slice.range.first);
-    Word* __restrict const made = words().data();
+    void* __restrict const made = words().data();
     Bits signs = 0;
+#pragma GCC unroll 2
     for (std::int64_t bag = 0; bag < bags; ++bag, ++number) {
       for (std::int64_t i = bag * length; i < (bag + 1) * length; ++i) {
         const Bits row = read<Bits>(indices, i);
         signs |= row | (last_row - row);
-        made[i] = Word{row} << 32 | number;
+        write(made, 2 * i, number);  // by halves, which vectors only interleave
+        write(made, 2 * i + 1, static_cast<std::uint32_t>(row));
       }
     }
     kept = bags * length;

@@ -87,6 +87,7 @@ std::int64_t compare_lengths(const Bags& bags, const BagRange& range) {
     const auto step = static_cast<Bits>(lengths ? 0 : length);
     auto expected = static_cast<Bits>(second);
     Bits differences = 0;
+#pragma GCC unroll 4
     for (std::int64_t bag = range.first + 1; bag < range.last; ++bag, expected += step)
       differences |= read<Bits>(values, bag) ^ expected;
     return differences == 0 ? length : -1;
