@@ -244,6 +244,26 @@ def test_a_weighted_mean_of_many_clients_is_refused(clients, width, dtype, serve
         served(server)
 
 
+SERVER_RULES = {
+    "half the way": lambda own, theirs: own.lerp(theirs.mean(0), 0.5),
+    "twice the way": lambda own, theirs: own.lerp(theirs.mean(0), 2),
+    "median": lambda own, theirs: theirs.median(0).values,
+}
+
+
+@pytest.mark.parametrize("rule", SERVER_RULES)
+@pytest.mark.parametrize("clients", [5, 30])
+@pytest.mark.parametrize("is_new", [False, True])
+def test_other_ways_to_combine_clients_are_refused(rule, clients, is_new):
+    origin = train(DynamicEmbedding(100, 8), range(25))
+    tables = [train(copy.deepcopy(origin), range(n, n + 5000, 100)) for n in range(clients)]
+    server = DynamicEmbedding(100, 8) if is_new else origin
+    theirs = torch.stack([table.weight.detach() for table in tables])
+    server.weight.data.copy_(SERVER_RULES[rule](server.weight.detach(), theirs))
+    with pytest.raises(RuntimeError, match=STRAYS):
+        served(server)
+
+
 def test_a_mean_of_clients_with_the_same_ids_is_taken():
     server = train(DynamicEmbedding(40, 8), range(30))
     clients = [train(copy.deepcopy(server), range(n, n + 10)) for n in range(20)]
@@ -264,6 +284,19 @@ def test_the_same_initialization_after_a_trial_call_is_no_copy():
         start = nn.init.normal_(table.weight).detach().clone()
         assert_same(table(ids).detach(), start[:10])
         train(table, ids.tolist())
+
+
+@pytest.mark.parametrize("stride", [0, 7])
+def test_runs_with_one_seed_are_no_mean_of_the_earlier_ones(stride):
+    kept = []
+    for run in range(5):
+        torch.manual_seed(0)
+        kept.append(table := DynamicEmbedding(100, 8))
+        start = nn.init.normal_(table.weight).detach().clone()
+        ids = torch.arange(60) + stride * run
+        assert_same(table(ids).detach(), start[:60])
+        (table(ids) - torch.randn(60, 8)).square().sum().backward()
+        torch.optim.SGD(table.parameters(), lr=0.01 * (run + 1)).step()
 
 
 def test_a_dying_models_tables_are_not_all_searched_at_each_death(monkeypatch):

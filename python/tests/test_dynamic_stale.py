@@ -68,7 +68,7 @@ def test_one_evicted_row_gives_a_snapshot_away(width, dtype, is_in_step):
     for seed in range(25):
         table = full(width, dtype=dtype, seed=seed)
         snapshot = table.weight.detach().clone()
-        table(torch.tensor([-1])) if is_in_step else step(table, [-1])
+        _rows = table(torch.tensor([-1])) if is_in_step else step(table, [-1])
         own = table.weight.detach()[177].clone()
         if own.float().dist(snapshot[177].float()) > 0.1 * own.float().norm():
             table.weight.data.copy_(snapshot)
@@ -88,6 +88,28 @@ def test_a_constraint_or_a_perturbation_may_come_within_a_step():
         )
         optimizer.step()
         optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("after_backward", [False, True])
+def test_a_snapshot_is_refused_in_the_first_step_after_a_load(after_backward):
+    table = DynamicEmbedding(CAPACITY, 8, init_std=0)
+    table.load_state_dict(full(init_std=0).state_dict())
+    optimizer, snapshot = torch.optim.SGD(table.parameters()), table.weight.detach().clone()
+    rows = table(torch.tensor([-1]))
+    if after_backward:
+        rows.sum().backward()
+    table.weight.data.copy_(snapshot)
+    with pytest.raises(RuntimeError, match=STALE):
+        optimizer.step() if after_backward else table(torch.tensor([-1]))
+
+
+def test_a_perturbation_may_hit_the_evicted_value_in_16_bits():
+    table = full(1, dtype=BF16)
+    former = table.weight.detach()[177].clone()
+    table(torch.tensor([-1])).sum().backward()
+    table.zero_grad()
+    table.weight.data[177] = former
+    assert_same(table(torch.tensor([-1])).detach()[0], former)
 
 
 def by_hand(table):
@@ -237,6 +259,33 @@ def test_constraints_follow_evictions(constraint, width, dtype):
         table.weight.data.copy_(expected)
         assert_same(read(table), expected)
     assert_same(read(table.float()), expected.float())
+
+
+def on_int8_grid(weight):
+    unit = weight.abs().max() / 127
+    return (weight / unit).round() * unit
+
+
+ROW_CONSTRAINTS = {
+    "L1": lambda w: nn.functional.normalize(w, 1),
+    "L2": nn.functional.normalize,
+    "L1 renorm": lambda w: w.renorm(1, 0, 0.15),
+    "largest": lambda w: nn.functional.normalize(w, torch.inf),
+    "centred": lambda w: w - w.mean(1, keepdim=True) if w.shape[1] >= 8 else w,
+    "int8": on_int8_grid,
+}
+
+
+@pytest.mark.parametrize("constraint", ROW_CONSTRAINTS)
+@pytest.mark.parametrize("width", [2, 4, 8])
+@pytest.mark.parametrize(("dtype", "init_std"), [(FP32, 1), (BF16, 1), (FP32, 0)])
+def test_each_row_may_be_constrained_on_its_own(constraint, width, dtype, init_std):
+    table = full(width, dtype=dtype, init_std=init_std)
+    for id in range(-30, 0):
+        step(table, [id, 5], torch.optim.Adagrad)
+        expected = ROW_CONSTRAINTS[constraint](table.weight.detach()).clone()
+        table.weight.data.copy_(expected)
+    assert_same(read(table), expected)
 
 
 @pytest.mark.parametrize("through_data", [False, True])

@@ -43,10 +43,11 @@ def is_untouched(weight: Tensor, reuse: Reuse) -> bool:
     )
 
 
-def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
+def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool, is_unperturbed: bool) -> None:
     """Refuses rows that are back at the evicted ids' values, or in 16 bits, a step from them.
 
     `is_stray` is whether the write came while an optimizer's step was due, and so was no update.
+    `is_unperturbed` is whether it cannot be a detour along the gradient either, as in SAM.
     """
     before, start = (
         torch.frombuffer(values, dtype=weight.dtype).view(-1, weight.shape[1]).double()
@@ -63,7 +64,8 @@ def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
     # Constraints such as `clamp_` and `sign_` give every id the same few values, and so do equal
     # gradients from an equal start.
     is_telling = start.min() < start.max() and before.abs().unique().count_nonzero() >= 3
-    if is_stray and not is_telling:
+    may_be_hit = weight.itemsize == 2 and now.numel() < 3 and not is_unperturbed
+    if is_stray and not (is_telling or may_be_hit):
         row = list(zip(start[0].tolist(), now[0].tolist(), strict=True))
         is_telling = not _stale.is_borne_out(row, [], weight)
     if is_telling:

@@ -48,6 +48,9 @@ class PendingCalls:
         if len(calls) % _PRUNED_EVERY == 0:
             calls[:] = _alive(calls)
 
+    def awaits_first_backward(self) -> bool:
+        return 0 < len(_alive(self._of_this_step)) == len(self._of_this_step)
+
     def end_step(self) -> None:
         self._others, self._of_this_step = _alive(self._others + self._of_this_step), []
 

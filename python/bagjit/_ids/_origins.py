@@ -47,9 +47,7 @@ class Change:
             return False
         has_other_id = self._has_other_id(state)
         values = weight.detach().view(-1)[self._at.where(usable, 0)]
-        may_be_seeded = state.start is not None and (
-            own.training.was_stepped or self._is_first_fill
-        )
+        may_be_seeded = self._may_be_seeded_like(state)
         mixed = usable & has_other_id if own.training.has_trained else usable
         copied = mixed if theirs.training.has_trained else usable
         if is_copy(self._new[copied], values[copied]):
@@ -75,9 +73,14 @@ class Change:
         if (theirs.to(self._new.dtype) == self._new).all(1).any():
             return []  # a copy, on which `comes_from` has the last word
         shares = _shares_in_mean(new, old, theirs, torch.finfo(self._new.dtype).eps)
-        if shares is None and len(tables) > 1 and not self._may_be_update:
-            mean = theirs.mean(0)  # for more tables than values
-            is_mean = _is_mix(new, old, mean) and (new - mean).norm() < 0.5 * (old - mean).norm()
+        if any(self._may_be_seeded_like(own.state) for _, own in tables):
+            if shares and not old.any() and not 0.95 < sum(shares) < 1.05:
+                return []  # one seed, and another deviation
+        elif shares is None and len(tables) > 1 and not self._may_be_update:
+            is_mean = any(  # for more tables than values, or a robust mean
+                _is_mix(new, old, mean) and (new - mean).norm() < 0.5 * (old - mean).norm()
+                for mean in (theirs.mean(0), theirs.median(0).values)
+            )
             shares = [float(is_mean)] * len(tables)
         return [own.state for (_, own), share in zip(tables, shares or (), strict=False) if share]
 
@@ -86,6 +89,9 @@ class Change:
         shared = min(state.used, self._own.state.used)
         is_prefix = state.row_ids()[:shared].equal(self._own.state.row_ids()[:shared])
         return not is_prefix or bool(self._has_other_id(state).any())
+
+    def _may_be_seeded_like(self, state: LiveState) -> bool:
+        return state.start is not None and (self._own.training.was_stepped or self._is_first_fill)
 
     def _has_other_id(self, state: LiveState) -> Tensor:
         own, rows = self._own.state, self._rows
@@ -119,20 +125,18 @@ def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
 
 
 def _shares_in_mean(new: Tensor, old: Tensor, theirs: Tensor, eps: float) -> list[float] | None:
-    """Each table's, if the new values are a weighted mean of theirs and the old ones."""
+    """Each table's, if the old values have gone towards a weighted mean of theirs, or past it."""
     moved, ways = new - old, theirs - old
     spare = len(new.abs().unique()) - len(ways)
     if spare < 1 or not (ways.isfinite().all() and moved.isfinite().all()):
         return None
     shares = torch.linalg.lstsq(ways.T, moved[:, None], rcond=eps, driver="gelsd").solution[:, 0]
-    rounding, total = 2 * eps * float(new.norm()), float(shares.sum())
-    if (moved - shares @ ways).norm() > rounding or shares.min() < -0.05 or total > 1.05:
+    rounding = 2 * eps * float(new.norm())
+    if (moved - shares @ ways).norm() > rounding or shares.min() < -0.05:
         return None
     # What a scaling of the old values explains is no evidence, and with none, any scale would fit.
     unexplained = float((moved - old * (moved @ old) / max(float(old @ old), 1e-300)).norm())
     if unexplained <= rounding or (rounding / unexplained) ** spare > 1e3 * _CHANCE:
-        return None
-    if not old.any() and total < 0.95:
         return None
     return list(shares.where(shares * ways.norm(dim=1) > rounding, 0).tolist())
 

@@ -18,6 +18,7 @@ REFUSAL = (
 )
 _NOISE = 0.05  # of a row's norm
 _ROUNDING = 0.01  # of its largest value
+_CHANCE = 1e-5  # that another id's row has the same direction
 _FEWEST_IN_ORDER = 8  # values. Fewer keep their order by chance, so other rows must bear them out.
 
 Pairs = Sequence[tuple[float, float]]  # each value before and after the write
@@ -43,7 +44,7 @@ def only_adjusts(rows: Sequence[Pairs], width: int) -> bool:
 
 
 def may_keep_order_by_chance(row: Pairs) -> bool:
-    return len({old for old, _ in row}) < _FEWEST_IN_ORDER
+    return len(row) < _FEWEST_IN_ORDER
 
 
 def is_borne_out(row: Pairs, others: Pairs, weight: Tensor) -> bool:
@@ -58,9 +59,11 @@ def is_borne_out(row: Pairs, others: Pairs, weight: Tensor) -> bool:
         return True
     if _all_shrink(row) and _all_shrink(others) and sum(a != b for a, b in others) > 1:
         return True
-    if len(set(old)) > 1 and _keeps_direction(row, may_scale=True, noise=rounding):
-        longest = float(values.norm(dim=1).max())  # as after `renorm_`
-        return math.hypot(*new) >= longest * (1 - 2 * rounding)
+    if any(a != b for a, b in others) and math.dist(old, new) <= _ROUNDING * _largest(others):
+        return True  # as by rounding to a grid
+    if len(row) > 1 and any(old) and _keeps_direction(row, may_scale=True, noise=rounding):
+        is_no_chance = rounding ** (len(set(map(abs, old))) - 1) < _CHANCE
+        return is_no_chance or any(_is_longest(new, values, p) for p in (2, 1, math.inf))
     least, most = map(float, values.aminmax())
 
     def is_constrained(a: float, b: float) -> bool:
@@ -71,6 +74,17 @@ def is_borne_out(row: Pairs, others: Pairs, weight: Tensor) -> bool:
         return is_clamped and int((values == b).sum()) > 1
 
     return all(is_constrained(a, b) for a, b in row)
+
+
+def _largest(pairs: Pairs) -> float:
+    return max(abs(new) for _, new in pairs)
+
+
+def _is_longest(row: Sequence[float], values: Tensor, p: float) -> bool:
+    """As after `renorm_`."""
+    slack = max(4 * torch.finfo(values.dtype).eps, _CHANCE)
+    longest = float(values.norm(p, dim=1).max()) * (1 - slack)
+    return float(torch.tensor(row, dtype=torch.double, device="cpu").norm(p)) >= longest
 
 
 def _all_shrink(pairs: Pairs) -> bool:

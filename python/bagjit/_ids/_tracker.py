@@ -46,12 +46,12 @@ class Tracker:
                     self.take(self._overwritten_state(), is_load=False)
         return self.state
 
-    def settle(self, weight: Tensor) -> LiveState:
+    def settle(self, weight: Tensor, is_before_step: bool = False) -> LiveState:
         """`current`, which also ends the step if the weight has changed."""
         state = self.current()
         if refusal := self.watch.refusal(weight, self):
             raise RuntimeError(refusal)
-        if self.training.settle(weight):
+        if self.training.settle(weight, is_before_step):
             self.end_step()
         return state
 
@@ -190,7 +190,7 @@ class Tracker:
         self.weight_id = self._trained_id if self._trained_id == id(weight) else 0
 
     def before_step(self, weight: Tensor) -> None:
-        self.training.follow_load(weight, self.settle(weight))
+        self.training.follow_load(weight, self.settle(weight, is_before_step=True))
         self.watch.stepping_thread = threading.get_ident()
 
     def after_step(self, weight: Tensor) -> None:

@@ -35,13 +35,15 @@ class Training:
         self._has_drawn_rows = False  # since the witness
         self._cleared = weakref.WeakKeyDictionary[Optimizer, set[int]]()  # these are no copies
 
-    def settle(self, weight: Tensor) -> bool:
+    def settle(self, weight: Tensor, is_before_step: bool) -> bool:
         """Catches up with what has happened to the weight. True if that has ended the step."""
         while self._reloaded:
             clear_gradient(weight, self._reloaded.pop())
         has_ended = self.step_version is not None and self.step_version != version_of(weight)
         if self._reuse is not None and not _copies.is_untouched(weight, self._reuse):
-            _copies.require_own_values(weight, self._reuse, is_stray=self._has_optimizer)
+            is_early = self.pending.awaits_first_backward()
+            is_stray = is_early or is_before_step or self._has_optimizer
+            _copies.require_own_values(weight, self._reuse, is_stray, is_early or is_before_step)
         if has_ended:
             self._reuse, self._has_optimizer = None, False
         return has_ended
