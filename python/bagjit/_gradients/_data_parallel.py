@@ -4,7 +4,6 @@ A table's rows of zeros count as not looked up. Ranks may use different tables, 
 what a table is without seeing a lookup: they go by the model's structure.
 """
 
-import gc
 import sys
 import weakref
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from bagjit._pytorch._instances import instances_of
 from bagjit._pytorch._torch_private import is_distributed, running_data_parallel
 
 _wrappers = weakref.WeakSet[DistributedDataParallel]()
@@ -30,7 +30,7 @@ def _find_wrappers() -> None:
         classes += cls.__subclasses__()
     references = sum(map(sys.getrefcount, classes))
     if references - len(_wrappers) != _unexplained_references:
-        _wrappers.update(each for each in gc.get_referrers(*classes) if type(each) in classes)
+        _wrappers.update(instances_of(DistributedDataParallel))
         _unexplained_references = references - len(_wrappers)
 
 

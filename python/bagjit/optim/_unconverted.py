@@ -1,12 +1,12 @@
 """Tells of a large table that a fused optimizer holds, and that PyTorch still looks up."""
 
-import gc
 import warnings
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from bagjit._gradients import _holders
+from bagjit._pytorch._instances import instances_of
 
 _FEWEST_VALUES = 1 << 20
 
@@ -23,13 +23,11 @@ def warn_of_unconverted(matrices: Iterable[Tensor]) -> bool:
     }
     if not suspects:
         return False
-    # A parameter does not know its module, but each module refers to its class.
-    classes: list[type] = [nn.Embedding, nn.EmbeddingBag]
-    for cls in classes:
-        derived: list[type] = cls.__subclasses__()
-        classes += [own for own in derived if not own.__module__.startswith("bagjit.")]
-    for module in gc.get_referrers(*classes):
-        if type(module) in classes and id(getattr(module, "weight", None)) in suspects:
+    # A parameter does not know its module.
+    modules: list[nn.Module] = [*instances_of(nn.Embedding), *instances_of(nn.EmbeddingBag)]
+    for module in modules:
+        is_ours = any(cls.__module__.startswith("bagjit.") for cls in type(module).__mro__)
+        if not is_ours and id(getattr(module, "weight", None)) in suspects:
             warnings.warn(
                 f"bagjit.optim holds the weight of {module}, which is not converted: its lookups "
                 "and their gradient are still PyTorch's, and a dense gradient updates every row. "
