@@ -144,6 +144,23 @@ def test_exported_program_saves_runs_and_trains(strict):
     assert "bagjit::pool" in operators_run_by(lambda: loaded(*batch))
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("is_penalized", [False, True])
+def test_a_compiled_tables_hooks_are_called_once_with_its_whole_gradient(sparse, is_penalized):
+    table, late = bagjit.nn.Embedding(3, 1, sparse=sparse), []
+    optimizer = (torch.optim if sparse else bagjit.optim).SGD(table.parameters())
+    table.weight.register_hook(lambda gradient: gradient * gradient)
+    table.weight.register_post_accumulate_grad_hook(lambda weight: late.append(weight.grad))
+    compiled = torch.compile(lambda ids: 2 * table(ids).sum(), backend="aot_eager", fullgraph=True)
+    for step in range(1, 4):
+        loss = compiled(torch.tensor([1]))
+        (loss + table.weight.sum() if is_penalized else loss).backward()
+        expected = [[1], [9], [1]] if is_penalized else [[0], [4], [0]]
+        assert table.weight.grad.to_dense().tolist() == expected
+        assert len(late) == step
+        optimizer.zero_grad()
+
+
 def test_compiling_leaves_an_earlier_gradient_recorded():
     table = bagjit.nn.EmbeddingBag(5, 4, mode="sum")
     _optimizer = bagjit.optim.SGD(table.parameters())

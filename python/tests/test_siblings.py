@@ -441,6 +441,31 @@ def test_an_unused_table_does_not_run_its_hooks_for_after_a_gradient(is_late, fu
         assert sorted(called) == list(used)
 
 
+def negated(*gradients):
+    return tuple(each if each is None else -each for each in gradients[0])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_a_hook_on_one_lookups_node_leaves_the_others_alone(register, fused):
+    def hooked(model):
+        outputs = model(batch())
+        getattr(outputs[1].grad_fn, register)(negated)
+        loss_of(outputs).backward()
+
+    compare([hooked, hooked, plain, hooked], 0, fused)
+
+
+def test_a_shared_node_refuses_a_hook_and_the_next_step_takes_it():
+    model = warmed(bagjit.convert(Fields()))
+    outputs = model(batch())
+    with pytest.raises(RuntimeError, match="grad_fn is shared"):
+        outputs[1].grad_fn.register_prehook(negated)
+    loss_of(outputs).backward()
+    assert nodes_of(model(batch())) == len(ALL)
+    assert nodes_of(warmed(bagjit.convert(Fields()))(batch())) == 1
+
+
 def test_a_model_that_its_tables_refer_to_is_freed_after_a_forward_alone():
     model = warmed(bagjit.convert(Fields()))
     model.tables[0].weight.owner = model

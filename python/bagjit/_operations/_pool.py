@@ -13,6 +13,7 @@ from bagjit import _C
 from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops, register_shapes
 from bagjit._gradients._holders import held, note_data_parallel
+from bagjit._gradients._hooks import before_node_hook
 from bagjit._operations._backward import gradients, save_for_backward
 from bagjit._operations._tickets import gradients_with_tickets, is_exporting, with_tickets
 from bagjit._plan import (
@@ -35,10 +36,10 @@ from bagjit._pytorch._arguments import BadIndexError
 from bagjit._pytorch._torch_private import (
     bound_function,
     call_backward_directly,
-    flag_hooked_nodes,
     has_dispatch_mode,
     has_function_mode,
     has_pre_dispatch_mode,
+    hear_of_node_hooks,
     rebind,
     version_of,
 )
@@ -244,7 +245,7 @@ class Pool(torch.autograd.Function):
 
 
 call_backward_directly(Pool)
-flag_hooked_nodes(Pool)
+hear_of_node_hooks(Pool, before_node_hook)
 # `apply` without its checks for `torch.func`, which `is_watched` has made.
 attach: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, Pool).apply
 

@@ -9,9 +9,7 @@ each call and table are in csrc/eager/siblings.cpp.
 import functools
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +21,7 @@ from torch.nn import Module
 from bagjit import _C
 from bagjit._extension._native import WATCHERS
 from bagjit._gradients._holders import wants_record
+from bagjit._gradients._hooks import GuardedHooks, skip_hooks_without_gradient, with_hooked_lookups
 from bagjit._operations._backward import gradients, keep_coalesced
 from bagjit._operations._pool import attach, this_thread
 from bagjit._pytorch import _torch_private as private
@@ -32,7 +31,6 @@ _MOST_DENSE_BYTES = 1 << 16  # dense gradients are all made at once, and then le
 
 # Its plan; its table, indices, bags and sample weights; and the sum of the last three's versions.
 _Call = tuple[str, tuple[Tensor | None, ...], int]
-_Hook = Callable[[Tensor], object]
 
 
 def join(modules: Sequence[Module]) -> None:
@@ -76,7 +74,9 @@ def _is_small(module: Module, table: Tensor) -> bool:
 def _new_node(outputs: tuple[Tensor, ...], tables: tuple[Tensor, ...]) -> list[_Call | None]:
     calls: list[_Call | None] = [None] * len(outputs)
     attach(_untraced(_backward, calls, tables), outputs, *tables)
-    private.keep_hooks_in(_GuardedHooks, outputs[0].grad_fn)
+    node: Any = outputs[0].grad_fn
+    node.siblings = tables
+    private.keep_hooks_in(GuardedHooks, node)
     return calls
 
 
@@ -103,6 +103,7 @@ _NEEDS = SimpleNamespace(
     new_node=_new_node,
     plan_of_table=plan_of_table,
     Rounds=_Rounds,
+    with_hooked_lookups=with_hooked_lookups,
 )
 # The usual call of an Embedding or an EmbeddingBag, outside the compiler. None leaves it to
 # `bagjit.functional`.
@@ -120,27 +121,6 @@ def _backward(
             keep_coalesced(tensors[::4], found)
     if len(own) == len(calls):
         return found
-    for hooks in filter(None, map(attrgetter("_backward_hooks"), tables)):
-        hooks.update({key: _guarded(hook) for key, hook in hooks.items()})
-    for table in filter(attrgetter("_post_accumulate_grad_hooks"), tables):
-        if table.requires_grad:
-            private.skip_late_hooks_without_gradient(table)
+    skip_hooks_without_gradient(tables)
     each = iter(found)
     return [None if grad is None else next(each) for grad in grads[: len(calls)]]
-
-
-class _GuardedHooks(OrderedDict[int, _Hook]):
-    """With a node for each lookup, the hooks of a tensor that gets no gradient are not called."""
-
-    def __setitem__(self, key: int, hook: _Hook) -> None:
-        super().__setitem__(key, _guarded(hook))
-
-
-def _guarded(hook: _Hook) -> _Hook:
-    is_pytorchs = str(getattr(hook, "__module__", "")).startswith("torch.autograd")
-    is_done = is_pytorchs or getattr(hook, "func", None) is _unless_none
-    return hook if is_done else functools.partial(_unless_none, hook)
-
-
-def _unless_none(hook: _Hook, gradient: Tensor | None) -> object:
-    return None if gradient is None else hook(gradient)

@@ -18,21 +18,26 @@ from torch import Tensor
 from bagjit._extension._ops import library, ops
 from bagjit._gradients._deposit import deposit
 from bagjit._gradients._holders import held, note_data_parallel, wants_record
+from bagjit._gradients._hooks import skip_hooks_without_gradient
 from bagjit._operations._backward import Tensors, gradients, without_unread_tables
 from bagjit._plan import DENSE, FIRST_TICKET, SPARSE, Feature, calls_in, decode
 from bagjit._pytorch._torch_private import (
     after_backward_pass,
     constant_when_compiled,
     current_backward_pass,
+    gradient_hooks,
     in_compiled_autograd,
     is_asked_for,
+    is_reached,
     never_compiled,
+    register_first_hook,
 )
 
 _ticket_numbers = itertools.count(FIRST_TICKET, 2)
 _tickets: dict[int, "weakref.ref[Tensor]"] = {}
-# By backward pass: the tables and the gradients that wait for the anchor's hook.
-_deferred: dict[int, list[tuple[Tensor, Tensor]]] = {}
+# By backward pass, and the id of the anchor or table whose hook they wait for.
+_Key = tuple[int, int]
+_deferred: dict[_Key, list[tuple[Tensor, Tensor]]] = {}
 
 
 def with_tickets(
@@ -108,16 +113,41 @@ def _defer(tensors: Tensors, grads: Tensors, plans: str) -> Tensor:
                 )
     found = zip(tensors, gradients(plans, tensors, grads, needed, deposits=False), strict=True)
     backward_pass = current_backward_pass()
-    waiting = _deferred.setdefault(backward_pass, [])
-    waiting += [(t, g) for t, g in found if t is not None and g is not None]
-    # A pass that asks only for other gradients never reaches the hook.
-    after_backward_pass(lambda: _deferred.pop(backward_pass, None))
+    for table, gradient in found:
+        if table is None or gradient is None:
+            continue
+        is_hooked = any(gradient_hooks(table)) and is_reached(table)
+        key = backward_pass, id(table if is_hooked else _anchor)
+        if key not in _deferred:
+            # A pass that asks only for other gradients never reaches the hook.
+            after_backward_pass(functools.partial(_deferred.pop, key, None))
+            if is_hooked:
+                _join_before_hooks(table, key)
+        _deferred.setdefault(key, []).append((table, gradient))
     return _anchor.new_zeros(())
+
+
+def _join_before_hooks(table: Tensor, key: _Key) -> None:
+    """They expect one gradient, of all the table's uses. The graph itself gives it None."""
+
+    def join(others: Tensor | None) -> Tensor | None:
+        if current_backward_pass() != key[0]:
+            return None
+        handle.remove()
+        waiting = _deferred.pop(key)
+        if others is not None:
+            return functools.reduce(torch.add, (own for _, own in waiting), others)
+        _send_through_autograd(waiting)
+        skip_hooks_without_gradient([table])
+        return None
+
+    skip_hooks_without_gradient([table])
+    handle = register_first_hook(table, join)
 
 
 @never_compiled  # a `backward()` inside a compiled function would trace it anew for each pass
 def _deliver(grad_anchor: Tensor) -> None:
-    waiting = _deferred.pop(current_backward_pass(), [])
+    waiting = _deferred.pop((current_backward_pass(), id(_anchor)), [])
     exposed = {t for t, _ in waiting if t.grad is None} if in_compiled_autograd() else ()
     tables = [table for table, _ in waiting]
     left: list[Tensor | None] = [gradient for _, gradient in waiting]
@@ -125,10 +155,7 @@ def _deliver(grad_anchor: Tensor) -> None:
     waiting[:] = [(t, g) for t, g in zip(tables, left, strict=True) if g is not None]
     del left
     if waiting:
-        with torch.enable_grad():
-            root = _Delivery.apply(waiting, *(table for table, _ in waiting))
-        if root.requires_grad:
-            root.backward(grad_anchor)
+        _send_through_autograd(waiting)
     if exposed:
         # Compiled autograd calls no callback, but it drops them when its pass ends.
         def marker() -> None:
@@ -136,6 +163,13 @@ def _deliver(grad_anchor: Tensor) -> None:
 
         weakref.finalize(marker, _restore, [(table, table.grad) for table in exposed])
         after_backward_pass(marker)
+
+
+def _send_through_autograd(waiting: list[tuple[Tensor, Tensor]]) -> None:
+    with torch.enable_grad():
+        root = _Delivery.apply(waiting, *(table for table, _ in waiting))
+    if root.requires_grad:
+        root.backward(_anchor.detach())
 
 
 @never_compiled

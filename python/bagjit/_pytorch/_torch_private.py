@@ -238,11 +238,15 @@ def in_compiled_autograd() -> bool:
     return loaded is not None and getattr(loaded, "in_compiled_autograd_region", True)
 
 
-@_needs("torch._C:_will_engine_execute_node", otherwise=_no)
 def is_asked_for(leaf: Tensor) -> bool:
     """Whether `autograd.grad` or `backward(inputs=...)` names it, in the pass that is under way."""
-    is_selective = _reaches_every_leaf is not _no and not _reaches_every_leaf()
-    if not is_selective or not leaf.requires_grad or in_compiled_autograd():
+    return _reaches_every_leaf is not _no and not _reaches_every_leaf() and is_reached(leaf)
+
+
+@_needs("torch._C:_will_engine_execute_node", otherwise=_no)
+def is_reached(leaf: Tensor) -> bool:
+    """Whether the pass that is under way comes to it, if only with None."""
+    if not leaf.requires_grad or in_compiled_autograd():
         return False
     try:
         return torch._C._will_engine_execute_node(accumulator_of(leaf))
@@ -266,15 +270,18 @@ def call_backward_directly(function: Any) -> None:
 
 
 @_needs("torch.autograd:Function._backward_cls", otherwise=_nothing)
-def flag_hooked_nodes(function: Any) -> None:
-    """Spares `is_running_node_hooked` its probe, for the nodes of an `autograd.Function`."""
-    nodes, register = function._backward_cls, function._backward_cls.register_hook
+def hear_of_node_hooks(function: Any, before: Callable[[Any, Any], None]) -> None:
+    """For the nodes of an `autograd.Function`. It spares `is_running_node_hooked` a probe."""
 
-    def register_hook(node: Any, hook: Callable[..., Any]) -> Any:
+    def register(node: Any, original: Callable[..., Any], hook: Callable[..., Any]) -> Any:
+        before(node, hook)
         node.was_hooked = True
-        return register(node, hook)
+        return original(node, hook)
 
-    nodes.was_hooked, nodes.register_hook = False, register_hook
+    nodes = function._backward_cls
+    nodes.was_hooked = False
+    for name in "register_hook", "register_prehook":
+        setattr(nodes, name, functools.partialmethod(register, getattr(nodes, name)))
 
 
 def is_running_node_hooked() -> bool:
@@ -443,6 +450,14 @@ def skip_late_hooks_without_gradient(table: Any) -> None:
                 hooks[key].stands_for = hook
 
     handle = accumulator_of(table).register_prehook(before)
+
+
+def register_first_hook(leaf: Any, hook: Callable[[Tensor | None], Tensor | None]) -> Any:
+    """Autograd reads the hooks in the order of their insertion, which `move_to_end` leaves."""
+    handle = leaf.register_hook(hook)
+    hooks = leaf._backward_hooks
+    hooks.update({key: hooks.pop(key) for key in list(hooks) if key != handle.id})
+    return handle
 
 
 def keep_hooks_in(dictionary: Callable[[], object], node: Any) -> None:

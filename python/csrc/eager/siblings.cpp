@@ -174,7 +174,7 @@ class Round {
   }
 
   // Null if the node can have no output for it.
-  static Object table_of(const Seat& seat) {
+  static Object table_of(const Seat& seat, PyObject* hooked) {
     const double values =
         std::accumulate(seat.shape.begin(), seat.shape.end(), 1.0, std::multiplies{});
     const Object module = call(seat.module.get());
@@ -185,14 +185,17 @@ class Round {
     // that follows a table's gradient may count on its coming early.
     const bool fits = table != nullptr && is_plain_tensor(table) && flag<"requires_grad">(table) &&
                       flag<"is_leaf">(table) && !flag<"_post_accumulate_grad_hooks">(table);
-    return fits ? std::move(weight) : nullptr;
+    const bool is_hooked = PySet_Size(hooked) != 0 &&
+                           PySet_Contains(hooked, owned(PyLong_FromVoidPtr(table)).get()) != 0;
+    return fits && !is_hooked ? std::move(weight) : nullptr;
   }
 
   void make_node(PyObject* python) {
     std::vector<std::pair<Seat*, Object>> chosen;
     chosen.reserve(seats_.size());
+    const Object hooked = attribute<"with_hooked_lookups">(python);
     for (Seat& seat : seats_) {
-      Object table = seat.module ? table_of(seat) : nullptr;
+      Object table = seat.module ? table_of(seat, hooked.get()) : nullptr;
       if (!table) {
         seat.module.reset();
       } else if (auto known = place_of(table.get());
