@@ -161,6 +161,49 @@ def test_a_compiled_tables_hooks_are_called_once_with_its_whole_gradient(sparse,
         optimizer.zero_grad()
 
 
+def test_a_hook_after_a_compiled_tables_accumulator_runs_once():
+    table, seen = bagjit.nn.Embedding(2, 1, sparse=True), []
+    compiled = torch.compile(lambda ids: table(ids).sum(), backend="aot_eager")
+    compiled(torch.tensor([0])).backward()
+    accumulator = torch.autograd.graph.get_gradient_edge(table.weight).node
+    accumulator.register_hook(lambda *_: seen.append(table.weight.grad.to_dense().tolist()))
+    compiled(torch.tensor([1])).backward()
+    assert seen == [[[1], [1]]]
+
+
+def test_a_compiled_table_refuses_a_hook_that_would_get_a_part_of_its_gradient():
+    table = bagjit.nn.Embedding(3, 1, sparse=True)
+    compiled = torch.compile(lambda ids: table(ids).sum(), backend="aot_eager")
+    with torch.autograd.graph.register_multi_grad_hook([table.weight], print):
+        loss = compiled(torch.tensor([1]))
+        with pytest.raises(NotImplementedError, match="multi-grad hook"):
+            loss.backward()
+    table.weight.register_hook(torch.square)
+    loss = compiled(torch.tensor([1])) + table.weight.sum()
+    autograd = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+    with autograd, pytest.raises(NotImplementedError, match="compiled autograd"):
+        loss.backward()
+    assert table.weight.grad is None
+
+
+@pytest.mark.parametrize("compiles_wrapper", [False, True])
+def test_a_compiled_sparse_table_trains_under_data_parallel(compiles_wrapper, tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        table = bagjit.nn.Embedding(3, 1, sparse=True)
+        wrap, compile = (
+            torch.nn.parallel.DistributedDataParallel,
+            torch.compile(backend="aot_eager"),
+        )
+        model = compile(wrap(table)) if compiles_wrapper else wrap(compile(table))
+        for step in 1, 2:
+            model(torch.tensor([1, 1])).sum().backward()
+            assert table.weight.grad.to_dense().tolist() == [[0], [2 * step], [0]]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_compiling_leaves_an_earlier_gradient_recorded():
     table = bagjit.nn.EmbeddingBag(5, 4, mode="sum")
     _optimizer = bagjit.optim.SGD(table.parameters())

@@ -264,6 +264,19 @@ def test_other_ways_to_combine_clients_are_refused(rule, clients, is_new):
         served(server)
 
 
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize("width", [1, 16])
+def test_a_median_of_clients_that_the_user_initialized_is_refused(is_new, width):
+    tables = [DynamicEmbedding(64, width) for _ in range(6)]
+    for table in tables:
+        nn.init.normal_(table.weight)
+    clients = [train(table, torch.randperm(50).tolist()) for table in tables[1:]]
+    server = tables[0 if is_new else 1]
+    server.weight.data.copy_(torch.stack([each.weight.detach() for each in clients]).median(0)[0])
+    with pytest.raises(RuntimeError, match=STRAYS):
+        served(server)
+
+
 def test_a_mean_of_clients_with_the_same_ids_is_taken():
     server = train(DynamicEmbedding(40, 8), range(30))
     clients = [train(copy.deepcopy(server), range(n, n + 10)) for n in range(20)]

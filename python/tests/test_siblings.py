@@ -453,7 +453,10 @@ def test_a_hook_on_one_lookups_node_leaves_the_others_alone(register, fused):
         getattr(outputs[1].grad_fn, register)(negated)
         loss_of(outputs).backward()
 
-    compare([hooked, hooked, plain, hooked], 0, fused)
+    def given_other_memory(model):
+        model.tables[1].weight.data = model.tables[1].weight.data.clone()
+
+    compare([hooked, hooked, plain, given_other_memory, hooked], 0, fused)
 
 
 def test_a_shared_node_refuses_a_hook_and_the_next_step_takes_it():

@@ -40,7 +40,7 @@ def deposit(tables: Sequence[Tensor | None], gradients: list[Tensor | None]) -> 
         private.after_backward_pass(lambda: _C.deposit(_NEEDS, tables, waiting, True, None))
 
 
-def _is_watched(table: Tensor) -> bool:
+def is_watched(table: Tensor) -> bool:
     """Whether a hook on its accumulator expects the gradient. Too slow to ask each time."""
     if not table.is_leaf:
         return True
@@ -54,7 +54,7 @@ _NEEDS = SimpleNamespace(
     Record=Record,
     RecordedGradient=RecordedGradient,
     in_inference_mode=is_inference_mode_enabled,
-    is_watched=_is_watched,
+    is_watched=is_watched,
     hook_epoch=private.hook_epoch,
     increment_version=increment_version,
     has_grad_dtype=hasattr(Tensor, "grad_dtype"),

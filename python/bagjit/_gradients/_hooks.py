@@ -30,8 +30,7 @@ def before_node_hook(node: Any, hook: Callable[..., Any]) -> None:
     for table in shared or (() if callable(node.call) else node.call[1]):
         if type(table) is Parameter and id(table) not in with_hooked_lookups:
             with_hooked_lookups.add(id(table))
-            # A reference to the table itself would forbid `swap_tensors`.
-            weakref.finalize(table.untyped_storage(), with_hooked_lookups.discard, id(table))
+            weakref.finalize(table, with_hooked_lookups.discard, id(table))
     if shared:
         raise RuntimeError(_SHARED)
 
@@ -47,6 +46,21 @@ def skip_hooks_without_gradient(tables: Sequence[Tensor]) -> None:
     for table in filter(attrgetter("_post_accumulate_grad_hooks"), tables):
         if table.requires_grad:
             private.skip_late_hooks_without_gradient(table)
+
+
+def has_multi_grad_hook(table: Tensor) -> bool:
+    return any(_home_of(hook).startswith("torch.autograd") for hook in _hooks_of(table))
+
+
+def after_hooks(table: Tensor, gradient: Tensor) -> Tensor:
+    for hook in _hooks_of(table):
+        if (changed := hook(gradient)) is not None:
+            gradient = changed
+    return gradient
+
+
+def _hooks_of(table: Any) -> list[Callable[[Tensor], Any]]:
+    return list((table._backward_hooks or {}).values())
 
 
 class GuardedHooks(OrderedDict[int, _Hook]):

@@ -73,10 +73,12 @@ class Change:
         if (theirs.to(self._new.dtype) == self._new).all(1).any():
             return []  # a copy, on which `comes_from` has the last word
         shares = _shares_in_mean(new, old, theirs, torch.finfo(self._new.dtype).eps)
-        if any(self._may_be_seeded_like(own.state) for _, own in tables):
-            if shares and not old.any() and not 0.95 < sum(shares) < 1.05:
-                return []  # one seed, and another deviation
-        elif shares is None and len(tables) > 1 and not self._may_be_update:
+        may_be_seeded = any(self._may_be_seeded_like(own.state) for _, own in tables)
+        if may_be_seeded and shares and not old.any() and not 0.95 < sum(shares) < 1.05:
+            return []  # one seed, and another deviation
+        if shares is None and len(tables) > 1 and _is_median(new, old, theirs):
+            shares = [1.0] * len(tables)
+        elif shares is None and len(tables) > 1 and not (self._may_be_update or may_be_seeded):
             is_mean = any(  # for more tables than values, or a robust mean
                 _is_mix(new, old, mean) and (new - mean).norm() < 0.5 * (old - mean).norm()
                 for mean in (theirs.mean(0), theirs.median(0).values)
@@ -139,6 +141,13 @@ def _shares_in_mean(new: Tensor, old: Tensor, theirs: Tensor, eps: float) -> lis
     if unexplained <= rounding or (rounding / unexplained) ** spare > 1e3 * _CHANCE:
         return None
     return list(shares.where(shares * ways.norm(dim=1) > rounding, 0).tolist())
+
+
+def _is_median(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
+    """Only values in which the tables differ count, as those that one seed gave do not."""
+    differ = theirs.sort(0).values.diff(dim=0).ne(0).double().mean(0) > 0.5
+    medians = (each.median(0).values for each in (theirs, torch.cat([theirs, old[None]])))
+    return int(differ.sum()) >= 8 and any(is_copy(new[differ], each[differ]) for each in medians)
 
 
 def _is_average(new: Tensor, old: Tensor, theirs: Tensor) -> bool:

@@ -16,18 +16,22 @@ import torch
 from torch import Tensor
 
 from bagjit._extension._ops import library, ops
-from bagjit._gradients._deposit import deposit
+from bagjit._gradients._deposit import deposit, is_watched
 from bagjit._gradients._holders import held, note_data_parallel, wants_record
-from bagjit._gradients._hooks import skip_hooks_without_gradient
+from bagjit._gradients._hooks import after_hooks, has_multi_grad_hook, skip_hooks_without_gradient
 from bagjit._operations._backward import Tensors, gradients, without_unread_tables
 from bagjit._plan import DENSE, FIRST_TICKET, SPARSE, Feature, calls_in, decode
 from bagjit._pytorch._torch_private import (
+    accumulator_of,
     after_backward_pass,
     constant_when_compiled,
     current_backward_pass,
     gradient_hooks,
+    has_node_hooks,
+    hook_epoch,
     in_compiled_autograd,
     is_asked_for,
+    is_distributed,
     is_reached,
     never_compiled,
     register_first_hook,
@@ -111,12 +115,22 @@ def _defer(tensors: Tensors, grads: Tensors, plans: str) -> Tensor:
                     "under torch.compile, autograd.grad and backward(inputs=...) cannot reach a "
                     "table whose gradient is sparse or recorded: call a plain backward()"
                 )
-    found = zip(tensors, gradients(plans, tensors, grads, needed, deposits=False), strict=True)
-    backward_pass = current_backward_pass()
-    for table, gradient in found:
-        if table is None or gradient is None:
+    found = gradients(plans, tensors, grads, needed, deposits=False)
+    backward_pass, epoch = current_backward_pass(), hook_epoch()
+    for at, ticket in _tickets_in(plans).items():
+        if (table := tensors[at]) is None or (gradient := found[at]) is None:
             continue
-        is_hooked = any(gradient_hooks(table)) and is_reached(table)
+        is_hooked = any(gradient_hooks(table))
+        if is_hooked and (in_compiled_autograd() or has_multi_grad_hook(table)):
+            raise NotImplementedError(
+                "under torch.compile, a table whose gradient is sparse or recorded takes no "
+                "multi-grad hook, and no hook with compiled autograd: look it up outside the graph"
+            )
+        if is_hooked and not table.requires_grad:  # frozen since forward
+            skip_hooks_without_gradient([table])
+        may_be_averaged = gradient.is_sparse and is_distributed()
+        is_hooked = is_hooked or may_be_averaged or _has_hooked_accumulator(ticket, epoch)
+        is_hooked = is_hooked and is_reached(table)
         key = backward_pass, id(table if is_hooked else _anchor)
         if key not in _deferred:
             # A pass that asks only for other gradients never reaches the hook.
@@ -127,8 +141,16 @@ def _defer(tensors: Tensors, grads: Tensors, plans: str) -> Tensor:
     return _anchor.new_zeros(())
 
 
+@functools.lru_cache(maxsize=4096)
+def _has_hooked_accumulator(ticket: int, epoch: int) -> bool:
+    table = _tickets[ticket]()
+    return table is not None and table.requires_grad and is_watched(table)
+
+
 def _join_before_hooks(table: Tensor, key: _Key) -> None:
     """They expect one gradient, of all the table's uses. The graph itself gives it None."""
+    accumulator: Any = accumulator_of(table)
+    has_prehooks = has_node_hooks(accumulator.register_prehook)
 
     def join(others: Tensor | None) -> Tensor | None:
         if current_backward_pass() != key[0]:
@@ -137,8 +159,11 @@ def _join_before_hooks(table: Tensor, key: _Key) -> None:
         waiting = _deferred.pop(key)
         if others is not None:
             return functools.reduce(torch.add, (own for _, own in waiting), others)
-        _send_through_autograd(waiting)
-        skip_hooks_without_gradient([table])
+        if has_prehooks:
+            _send_through_autograd(waiting)
+            skip_hooks_without_gradient([table])
+        else:  # a hook after the accumulator, such as a wrapper's, must run only once
+            accumulator(after_hooks(table, functools.reduce(torch.add, (g for _, g in waiting))))
         return None
 
     skip_hooks_without_gradient([table])
