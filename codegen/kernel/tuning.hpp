@@ -69,6 +69,7 @@ struct Tuning {
 
   // Shapes of bags.
   int least_dealt_bags = 32;     // fewer have nearly as many lengths as bags
+  int longest_dealt_mean = 24;   // past it, few bags would have a hand of their own
   int dealt_output_bytes = 256;  // a wider row outweighs a wrong guess
   int hands_for_mean = 3;        // lengths up to this many times the mean get a hand of their own
   int shared_call_samples = 3;   // up to here, one general call beats one for each feature

@@ -131,7 +131,8 @@ inline std::int32_t PrefetchPolicy::dealt_sixteenths(const Rows& table, std::int
   int lines = prefetched ? tuning.dealt_near_lines : tuning.dealt_cached_lines;
   if (host_->exceeds_l2(bytes, tuning.dealt_far_quarters)) lines = tuning.dealt_far_lines;
   const std::int64_t widest = std::max({table.row_bytes, output_bytes, std::int64_t{1}});
-  return 16 * lines / static_cast<int>(divide_up(widest, cache_line));
+  return std::min(16 * lines / static_cast<int>(divide_up(widest, cache_line)),
+                  16 * tuning.longest_dealt_mean);
 }
 
 }  // namespace bagjit
