@@ -13,9 +13,6 @@ inline constexpr int max_scalars = 28;
 // and + 1.
 inline constexpr int reduction_lanes = 16;
 
-// Dealt bags that are shorter than this have code of their own, without a loop.
-inline constexpr int unrolled_hands = 4;
-
 struct StreamArgs {
   const void* data = nullptr;  // written only where the formula stores to this stream
   std::int64_t stride = 0;

@@ -92,6 +92,8 @@ struct StreamKey {
 
 enum class FormulaKind : std::uint8_t { pool, convert, quantize, train, norm, norm_backward };
 
+inline constexpr int least_unrolled_hands = 4;
+
 struct KernelKey {
   std::int32_t width = 0;
   Isa isa = Isa::portable;
@@ -105,6 +107,13 @@ struct KernelKey {
   std::array<StreamKey, max_streams> streams{};
 
   [[nodiscard]] bool takes_features() const { return gather.bags < BagShape::dealt; }
+  // Dealt bags that are shorter than this have code of their own, without a loop. Only the
+  // shortest lookups repay more of it, since a request's kernels compete for the core's caches.
+  [[nodiscard]] int unrolled_hands() const {
+    const bool brief =
+        gather.format == Format::fp32 && width <= 16 && gather.prefetch.distance == 0;
+    return least_unrolled_hands * (brief ? 2 : 1);
+  }
 
   bool operator==(const KernelKey& other) const {
     return std::memcmp(this, &other, sizeof(KernelKey)) == 0;

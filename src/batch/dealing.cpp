@@ -51,7 +51,7 @@ template <class Value>
          static_cast<std::uint64_t>(_mm256_movemask_epi8(high)) << 32;
 }
 
-[[gnu::target("avx2")]] bool sort_into_hands(std::int64_t count, std::int64_t longest,
+[[gnu::target("avx2")]] bool sort_into_hands(std::int64_t count, std::int64_t longest, int unrolled,
                                              DealtBags& dealt) {
   __m256i low = lengths_as_bytes(dealt.offsets.data());
   __m256i high = count > 32 ? lengths_as_bytes(&dealt.offsets[32]) : low;
@@ -65,10 +65,11 @@ template <class Value>
     left ^= *hand;
     return *hand != 0;
   };
-  for (int length = 0; length < unrolled_hands; ++length, ++hand) take_shortest();
-  for (int length = unrolled_hands; length < std::min<std::int64_t>(longest, most_hands - 1);
-       ++length)
-    hand += take_shortest() ? 1 : 0;
+  int length = 0;
+  for (; length < least_unrolled_hands; ++length, ++hand) take_shortest();
+  for (; length < std::min<std::int64_t>(longest, most_hands - 1); ++length)
+    hand += take_shortest() || length < unrolled ? 1 : 0;
+  for (; length < unrolled; ++length) *hand++ = 0;
   hand[0] = left;
   hand[1] = 0;
   return true;
@@ -94,11 +95,12 @@ bool lengths_vary(const Bags& bags, const BagRange& range) {
 }
 
 bool deal(const Bags& bags, const BagRange& range, std::int64_t count, std::int64_t longest,
-          DealtBags& dealt) {
+          int unrolled, DealtBags& dealt) {
   const bool copied = with_index_type(bags.values.type, [&]<class Value>(Value) {
     return copy_offsets<Value>(bags, range, count, dealt.offsets.data());
   });
-  return copied && sort_into_hands(count, longest, dealt) && dealt.offsets[count] <= range.limit;
+  return copied && sort_into_hands(count, longest, unrolled, dealt) &&
+         dealt.offsets[count] <= range.limit;
 }
 
 }  // namespace bagjit

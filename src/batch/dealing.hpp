@@ -6,6 +6,7 @@
 
 #include "batch/input.hpp"
 #include "kernel/args.hpp"
+#include "kernel/key.hpp"
 
 namespace bagjit {
 
@@ -24,6 +25,6 @@ bool lengths_vary(const Bags& bags, const BagRange& range);
 // Takes `count` bags from the front of `range`. Those of `longest` lookups or more share a hand.
 // False if their offsets are wrong.
 bool deal(const Bags& bags, const BagRange& range, std::int64_t count, std::int64_t longest,
-          DealtBags& dealt);
+          int unrolled, DealtBags& dealt);
 
 }  // namespace bagjit

@@ -197,11 +197,13 @@ class Pipeline {
     args.hands = dealt.hands.data();
     const std::int64_t longest =
         plan_.call().host.tuning.hands_for_mean * piece.range.lookups() / piece.range.bags();
+    const int unrolled = kernel.key().unrolled_hands();
     const std::optional<int> distance = plan_.call().prefetch.given_distance();
     std::int64_t status = kernel_done;
     for (BagRange rest = piece.range; rest.bags() > 0; rest.first += args.last) {
       args.last = std::min(rest.bags(), most_dealt_bags);
-      if (!deal(piece.arrays->bags, rest, args.last, longest, dealt)) return kernel_stopped;
+      if (!deal(piece.arrays->bags, rest, args.last, longest, unrolled, dealt))
+        return kernel_stopped;
       const std::int64_t start =
           args.column_bytes + (rest.first - piece.range.first) * args.output_stride;
       args.streams[0] = {advance(args.output, start), args.output_stride};

@@ -173,7 +173,7 @@ class Composer {
     start_gather_and_streams();
     const auto emit_hand = [&](std::optional<int> length, const Label& empty) {
       const Label again = e_.label();
-      e_.op(kIdMov, hand, x86::qword_ptr(hands, 8 * length.value_or(unrolled_hands)));
+      e_.op(kIdMov, hand, x86::qword_ptr(hands, 8 * length.value_or(key_.unrolled_hands())));
       e_.op(kIdTest, hand, hand);
       e_.op(kIdJz, empty);
       e_.bind_loop(again);
@@ -185,7 +185,7 @@ class Composer {
       e_.op(kIdJnz, again);
     };
     Label next_hand = e_.label();
-    for (int length = 0; length < unrolled_hands; ++length) {
+    for (int length = 0; length < key_.unrolled_hands(); ++length) {
       next_hand = e_.label();
       emit_hand(length, next_hand);
       e_.bind(next_hand);
