@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from bagjit._pytorch._torch_private import arguments_of
+from bagjit._pytorch._torch_private import arguments_of, is_in_compiler
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 _FEWEST_VALUES_WARNED_OF = 1 << 20
@@ -79,7 +79,7 @@ class LazyTensor(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         # The compiler asks for the storage of each parameter's gradient, only to learn its size.
-        return Tensor.untyped_storage(self if torch.compiler.is_compiling() else self._keep())
+        return Tensor.untyped_storage(self if is_in_compiler() else self._keep())
 
     def is_shared(self) -> bool:
         return self._lend().is_shared()  # type: ignore[no-any-return]

@@ -263,6 +263,12 @@ def may_write_grad() -> bool:
     return _reaches_every_leaf() and current_backward_pass() >= 0 and not in_compiled_autograd()
 
 
+@_needs("torch._guards:CompileContext.try_get", otherwise=torch.compiler.is_compiling)
+def is_in_compiler() -> bool:
+    """PyTorch 2.10's `is_compiling` is true only in the code that is being traced."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
 @_needs("torch.autograd:Function._backward_cls", otherwise=_nothing)
 def call_backward_directly(function: Any) -> None:
     """Spares each backward of an `autograd.Function` two calls of Python that only find it."""
