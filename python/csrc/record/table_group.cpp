@@ -9,10 +9,18 @@
 namespace bagjit::python {
 namespace {
 
-// A sweep goes through memory in rows of this width, whatever the parameter's own. Narrow rows each
-// have a fixed cost, and the next of these is in the first cache when its turn comes.
-constexpr std::int64_t swept_width = 512;
-constexpr Prefetch swept_prefetch{.distance = 1, .level = CacheLevel::l1};
+// A sweep goes through memory in rows of one width, whatever the parameter's own, since narrow rows
+// each have a fixed cost.
+struct Sweep {
+  std::int64_t width;
+  Prefetch prefetch;
+};
+
+// Intel's cores gain from fetching the next row. On AMD's, that burst stalls the row at hand.
+Sweep sweep() {
+  if (__builtin_cpu_is("amd")) return {2048, {}};
+  return {512, {.distance = 1, .level = CacheLevel::l1}};
+}
 
 // For a tensor of any shape.
 Matrix as_rows(TensorReader& tensor, const char* name) {
@@ -77,6 +85,7 @@ void TableGroup::add_swept(TrainedTable rest, const Vector& gradient) {
     add_dense({static_cast<const std::byte*>(gradient.data) + first * row_bytes(gradient.format, 1),
                gradient.format, rows, width, row_bytes(gradient.format, width)});
   };
+  const std::int64_t swept_width = sweep().width;
   const std::int64_t rows = gradient.size / swept_width;
   const std::int64_t left = gradient.size % swept_width;
   if (rows != 0 || left == 0) add_rows(0, rows, swept_width);
@@ -136,7 +145,7 @@ void TableGroup::check() const {
 
 void TableGroup::step() {
   Execution how = execution();
-  if (sweeps_) how.prefetch = swept_prefetch;
+  if (sweeps_) how.prefetch = sweep().prefetch;
   train_step(tables_, terms_.batches, optimizer_, how);
   for (auto& [parameter, rows] : copied_) torch::stable::copy_(parameter, rows);
 }
