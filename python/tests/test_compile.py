@@ -1,6 +1,7 @@
 """torch.compile, torch.export and the registration of the operators."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -9,6 +10,7 @@ from support import BF16, assert_same, leaf, operators_run_by
 from torch import nn
 
 import bagjit
+from bagjit._operations import _tickets
 from bagjit._plan import MAX, MEAN, NO_POOLING, SUM, Feature, Form, Lookups, call_of
 
 ops = torch.ops.bagjit
@@ -169,6 +171,21 @@ def test_a_hook_after_a_compiled_tables_accumulator_runs_once():
     accumulator.register_hook(lambda *_: seen.append(table.weight.grad.to_dense().tolist()))
     compiled(torch.tensor([1])).backward()
     assert seen == [[[1], [1]]]
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_backward_that_fails_leaves_no_gradient_or_hook_behind(has_hook):
+    table, scale = bagjit.nn.Embedding(3, 1, sparse=True), torch.ones((), requires_grad=True)
+    if has_hook:
+        table.weight.register_hook(torch.square)
+    compiled = torch.compile(lambda ids: table(ids).sum(), backend="aot_eager")
+    loss = compiled(torch.tensor([1])) * scale
+    loss.grad_fn.next_functions[0][0].register_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    gc.collect()
+    assert not _tickets._deferred
+    assert len(table.weight._backward_hooks or ()) == has_hook
 
 
 def test_a_compiled_table_refuses_a_hook_that_would_get_a_part_of_its_gradient():

@@ -9,7 +9,7 @@ gradients. An odd ticket, like SPARSE, is for a sparse table.
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -120,25 +120,35 @@ def _defer(tensors: Tensors, grads: Tensors, plans: str) -> Tensor:
     for at, ticket in _tickets_in(plans).items():
         if (table := tensors[at]) is None or (gradient := found[at]) is None:
             continue
-        is_hooked = any(gradient_hooks(table))
-        if is_hooked and (in_compiled_autograd() or has_multi_grad_hook(table)):
+        has_hooks = any(gradient_hooks(table))
+        if has_hooks and (in_compiled_autograd() or has_multi_grad_hook(table)):
             raise NotImplementedError(
                 "under torch.compile, a table whose gradient is sparse or recorded takes no "
                 "multi-grad hook, and no hook with compiled autograd: look it up outside the graph"
             )
-        if is_hooked and not table.requires_grad:  # frozen since forward
+        if has_hooks and not table.requires_grad:  # frozen since forward
             skip_hooks_without_gradient([table])
         may_be_averaged = gradient.is_sparse and is_distributed()
-        is_hooked = is_hooked or may_be_averaged or _has_hooked_accumulator(ticket, epoch)
-        is_hooked = is_hooked and is_reached(table)
-        key = backward_pass, id(table if is_hooked else _anchor)
+        is_awaited = has_hooks or may_be_averaged or _has_hooked_accumulator(ticket, epoch)
+        joins = is_awaited and is_reached(table)
+        key = backward_pass, id(table if joins else _anchor)
         if key not in _deferred:
-            # A pass that asks only for other gradients never reaches the hook.
-            after_backward_pass(functools.partial(_deferred.pop, key, None))
-            if is_hooked:
+            # A pass that fails, or asks only for other gradients, never reaches the hook.
+            _when_pass_is_gone(_deferred.pop, key, None)
+            if joins:
                 _join_before_hooks(table, key)
         _deferred.setdefault(key, []).append((table, gradient))
     return _anchor.new_zeros(())
+
+
+def _when_pass_is_gone(function: Callable[..., object], *arguments: object) -> None:
+    """A pass that fails, or is compiled, calls no callback. But every pass drops them."""
+
+    def marker() -> None:
+        pass
+
+    weakref.finalize(marker, function, *arguments)
+    after_backward_pass(marker)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -168,6 +178,7 @@ def _join_before_hooks(table: Tensor, key: _Key) -> None:
 
     skip_hooks_without_gradient([table])
     handle = register_first_hook(table, join)
+    _when_pass_is_gone(handle.remove)
 
 
 @never_compiled  # a `backward()` inside a compiled function would trace it anew for each pass
@@ -182,12 +193,7 @@ def _deliver(grad_anchor: Tensor) -> None:
     if waiting:
         _send_through_autograd(waiting)
     if exposed:
-        # Compiled autograd calls no callback, but it drops them when its pass ends.
-        def marker() -> None:
-            pass
-
-        weakref.finalize(marker, _restore, [(table, table.grad) for table in exposed])
-        after_backward_pass(marker)
+        _when_pass_is_gone(_restore, [(table, table.grad) for table in exposed])
 
 
 def _send_through_autograd(waiting: list[tuple[Tensor, Tensor]]) -> None:
