@@ -139,6 +139,46 @@ def test_parameters_alone_are_enough_between_equal_ids(how):
     assert_same(served(target), plain.weight.detach())
 
 
+@pytest.mark.parametrize("own_ids", [0, 5])
+@pytest.mark.parametrize("way", ["copy_", "parameter"])
+@pytest.mark.parametrize(("width", "dtype"), [(1, FP32), (8, BF16), (100, FP32)])
+def test_the_saved_weight_of_a_table_with_more_ids_is_refused(own_ids, way, width, dtype):
+    saved = train(DynamicEmbedding(40, width, dtype=dtype), range(20, 0, -1)).weight.detach()
+    gc.collect()  # so that no living table explains it
+    table = DynamicEmbedding(40, width, dtype=dtype)
+    own = copy.deepcopy((train(table, range(own_ids)) if own_ids else table).state_dict())
+    expected = served(table)
+    if way == "copy_":
+        table.weight.data.copy_(saved)
+    else:
+        table.weight = nn.Parameter(saved)
+    for use in served, DynamicEmbedding.state_dict, lambda table: train(table, [1]):
+        with pytest.raises(RuntimeError, match=STRAYS):
+            use(table)
+    table.load_state_dict(own)
+    assert_same(served(table), expected)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_free_rows_may_train_as_sampled_negatives(by_hand):
+    table, resumed = DynamicEmbedding(40, 8), DynamicEmbedding(40, 8)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    for _ in range(3):
+        (table(torch.tensor([7, 3])) * table.weight[2:4]).sum().backward()
+        table.weight.detach().sub_(table.weight.grad) if by_hand else optimizer.step()
+        table.weight.data.mul_(0.9)
+        table.zero_grad()
+    resumed.load_state_dict(table.state_dict())
+    assert_same(served(resumed), served(table))
+
+
+def test_pretrained_values_that_end_in_zeros_are_an_initialization():
+    table, values = DynamicEmbedding(40, 8), torch.randn(40, 8)
+    values[20:] = 0
+    table.weight.data.copy_(values)
+    assert_same(table(torch.tensor([7, 3])).detach(), values[:2])
+
+
 def test_an_averaged_model_takes_the_ids_too():
     source = DynamicEmbedding(40, 8)
     averaged = AveragedModel(source)

@@ -1,11 +1,26 @@
-"""Refuses the uses of DistributedDataParallel that would part a table's ids from its rows."""
+"""Refuses the kinds of data parallelism that would part a table's ids from its rows."""
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from bagjit._gradients._data_parallel import is_being_averaged
+from bagjit._gradients._terms import shard_of
+from bagjit._pytorch._torch_private import is_distributed
 
 MAP_BUFFER = "_id_map_state"
+MIXED_RANKS = (
+    "a dynamic table's trained weight was overwritten in a job of several ranks, and another "
+    "rank's rows belong to other ids. Shard the table with bagjit.distributed, build it with "
+    "hashed=True, or give it a whole state with load_state_dict"
+)
+
+
+def may_have_replicas(weight: Tensor) -> bool:
+    """Whose rows a broadcast or a mean may bring, unseen."""
+    has_ranks = is_distributed() and torch.distributed.get_world_size() > 1
+    return has_ranks and shard_of(weight).table_id is None
 
 
 def require_same_map(wrapper: DistributedDataParallel, table: Module, admits: bool) -> None:

@@ -1,5 +1,6 @@
 """Whether the values that were written to a weight are a copy or an average of another table's."""
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from bagjit._ids._tracker import Tracker
 
 _CHANCE = 1e-9  # that unrelated values pass for an average
+_TELLING = 16  # values
 
 
 class Change:
@@ -110,6 +112,14 @@ def as_tensor(values: bytes, dtype: torch.dtype) -> Tensor:
 def is_copy(new: Tensor, theirs: Tensor) -> bool:
     """Constraints such as `clamp_` and `sign_` give all tables the same few values."""
     return new.equal(theirs.to(new.dtype)) and len(new.abs().unique()) >= 3
+
+
+def has_rows_past(used: int, weight: Tensor) -> bool:
+    """Whether it has values for more ids, and then blank rows, as only a dynamic table has."""
+    free = weight.detach()[used:].view(-1)
+    first, last = free[:_TELLING].tolist(), free[-_TELLING:].tolist()
+    is_blank = len(free) > _TELLING and all(v == 0 and math.copysign(1, v) < 0 for v in last)
+    return is_blank and len(set(map(abs, first)) - {0}) >= 3
 
 
 def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:

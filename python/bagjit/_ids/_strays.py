@@ -19,8 +19,9 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from bagjit._ids import _stale
+from bagjit._ids._data_parallel import MIXED_RANKS, may_have_replicas
 from bagjit._ids._lock import changing
-from bagjit._ids._origins import Change, as_tensor, is_copy
+from bagjit._ids._origins import Change, as_tensor, has_rows_past, is_copy
 from bagjit._ids._state import LiveState
 
 if TYPE_CHECKING:
@@ -156,11 +157,28 @@ class Watch:
 
     def _cause_in(self, weight: Tensor, values: _Values, own: "Tracker") -> str | None:
         assert self._seen is not None
-        if values != self._seen and self._came_from_other(weight, values, own):
+        if values != self._seen and (
+            self._came_from_other(weight, values, own) or self._got_rows_without_ids(weight, own)
+        ):
             return _REFUSAL
-        if self._handed < 0 or self._is_in_optimizer():  # LBFGS calls a table between its writes
+        if self._handed >= 0:
+            cause = _stale.REFUSAL
+        elif own.training.has_trained and own.state.step > 1 and may_have_replicas(weight):
+            cause = MIXED_RANKS
+        else:
             return None
-        return _stale.REFUSAL if self._may_be_stale(weight, values, own) else None
+        if self._is_in_optimizer():  # LBFGS calls a table between its writes
+            return None
+        return cause if self._replaces(weight, values, own) else None
+
+    def _got_rows_without_ids(self, weight: Tensor, own: "Tracker") -> bool:
+        """An update may reach free rows too, if a model samples rows by their numbers."""
+        assert self._seen is not None
+        if own.training.has_trained and not own.training.was_stepped:
+            return False
+        free = self._seen[1][max(0, own.state.used * self._row - self._windows[1].start) :]
+        were_blank = bool(free) and not as_tensor(free, self._dtype).any()
+        return were_blank and has_rows_past(own.state.used, weight) and not self._is_in_optimizer()
 
     def _is_in_optimizer(self) -> bool:
         """No hook tells of a step that has raised, so the thread's stack must."""
@@ -172,7 +190,8 @@ class Watch:
             for frame, _ in traceback.walk_stack(top)
         )
 
-    def _may_be_stale(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
+    def _replaces(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
+        """Whether the write is more than an update or a constraint."""
         assert self._seen is not None
         state, size = own.state, self._dtype.itemsize
         step, used = own.training.last_step(state), state.used

@@ -197,3 +197,30 @@ def test_the_planner_keeps_such_a_table_whole():
             distributed.plan(model, 4, overrides={0: sharding})
     with pytest.raises(ValueError, match="keyed by raw ids whole on a rank"):
         distributed.plan(model, 4, memory_budget=40_000)
+
+
+def mixes_unsharded_tables(how):
+    table = DynamicEmbeddingBag(8, 8)
+    optimizer, ids = torch.optim.SGD(table.parameters(), lr=0.1), torch.arange(8)[:, None]
+    nn.init.normal_(table.weight)
+    dist.broadcast(table.weight.data, 0)  # it has no ids yet
+    for _ in range(2):
+        table(ids + 8 * dist.get_rank()).square().sum().backward(inputs=[table.weight])
+        table.weight.grad += 10 * torch.randn(2, 8, 8)[dist.get_rank()]
+        optimizer.step()
+        table.weight.data.clamp_(-3, 3)
+    own = copy.deepcopy(table.state_dict())
+    if how == "mean":
+        dist.all_reduce(table.weight.data.div_(2))
+    else:
+        dist.broadcast(table.weight.data, 0)
+    if how == "mean" or dist.get_rank() == 1:
+        with pytest.raises(RuntimeError, match="another rank's rows belong to other ids"):
+            table(ids)
+        table.load_state_dict(own)
+    assert_same(table.eval()(ids + 8 * dist.get_rank()), own["weight"])
+
+
+@pytest.mark.parametrize("how", ["mean", "broadcast"])
+def test_another_ranks_rows_are_refused(how):
+    ranks.run(2, mixes_unsharded_tables, how)
