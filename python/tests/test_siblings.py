@@ -58,8 +58,9 @@ def nodes_of(outputs):
 
 
 def warmed(model):
-    loss_of(model(batch())).backward()
-    model.zero_grad()
+    for _ in range(2):
+        loss_of(model(batch())).backward()
+        model.zero_grad()
     return model
 
 
@@ -267,7 +268,7 @@ def compare(steps, seed, fused):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("step", STEPS)
 def test_each_kind_of_step_matches_pytorch(step, fused):
-    compare([plain, step, step, plain, step], 0, fused)
+    compare([plain, plain, step, step, plain, step], 0, fused)
 
 
 @pytest.mark.parametrize("seed", range(8))

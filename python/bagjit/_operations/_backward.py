@@ -1,8 +1,7 @@
 """The one backward, for calls that are joined as `_plan.calls_in` describes."""
 
 from collections.abc import Sequence
-from itertools import compress, repeat
-from operator import attrgetter, eq, gt
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -13,9 +12,9 @@ from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops, register_shapes
 from bagjit._gradients._deposit import deposit, recorded
 from bagjit._gradients._holders import held
+from bagjit._gradients._sparse import deposit_sparse
 from bagjit._plan import SPARSE, calls_in
 from bagjit._pytorch import _handback
-from bagjit._pytorch import _torch_private as private
 
 Tensors = Sequence[Tensor | None]
 
@@ -31,19 +30,24 @@ def gradients(
 ) -> Sequence[Tensor | None]:
     """What a backward function returns, for each position in `needed`.
 
-    A table that a fused optimizer holds gets a record. With `deposits`, that may go to `.grad`.
+    A table that a fused optimizer holds gets a record. With `deposits`, that or a sparse gradient
+    may go straight to `.grad`.
     """
     if not _handback.can_run_backward(*grads):
         return _handback.lookup_gradients(plans, tensors, grads, needed)
-    if not held or not any(map(held.get, map(id, compress(tensors, needed)))):
-        return ordinary_gradients(plans, tensors, grads, needed)
-    records, needed = recorded(plans, tensors, grads, needed)
+    records = None
+    if held and any(map(held.get, map(id, compress(tensors, needed)))):
+        records, needed = recorded(plans, tensors, grads, needed)
+        if deposits:
+            deposit(tensors, records)
+        if True not in needed:
+            return records
+    found = ordinary_gradients(plans, tensors, grads, needed)
     if deposits:
-        deposit(tensors, records)
-    if True not in needed:
-        return records
-    found = zip(ordinary_gradients(plans, tensors, grads, needed), records, strict=True)
-    return [own if own is not None else record for own, record in found]
+        found = deposit_sparse(tensors, found)
+    if records is None:
+        return found
+    return [record if own is None else own for own, record in zip(found, records, strict=True)]
 
 
 def ordinary_gradients(
@@ -62,34 +66,6 @@ def ordinary_gradients(
         arguments = without_unread_tables(plans, tensors, grads, needed), list(grads), plans, wanted
         by_position = dict(zip(wanted, ops.pool_backward.default(*arguments), strict=True))
     return [by_position.get(at) for at in range(len(needed))]
-
-
-def keep_coalesced(tables: Sequence[Tensor], found: Tensors) -> None:
-    """Autograd forgets that a sparse gradient is coalesced, and Adagrad would sort it again."""
-    counts = _entry_counts(found)
-    chosen = list(map(gt, counts, repeat(1)))
-    if True not in chosen or not private.may_write_grad():
-        return
-    own, counts = list(compress(tables, chosen)), list(compress(counts, chosen))
-    if not all(map(attrgetter("is_leaf"), own)) or any(map(any, map(private.gradient_hooks, own))):
-        return
-
-    def mark() -> None:
-        # A sum with another gradient has more entries, or else the same rows in the same order.
-        grads = list(map(attrgetter("grad"), own))
-        are_same = list(map(eq, _entry_counts(grads), counts))
-        marked = list(map(private.set_coalesced, compress(grads, are_same), repeat(True)))
-        if _entry_counts(marked) != list(compress(counts, are_same)):  # another thread has added
-            list(map(private.set_coalesced, marked, repeat(False)))
-
-    private.after_backward_pass(mark)
-
-
-def _entry_counts(gradients: Tensors) -> list[int]:
-    """0 for any but a sparse one."""
-    are_sparse = list(map(getattr, gradients, repeat("is_sparse"), repeat(False)))
-    counts = map(private.entry_count, compress(gradients, are_sparse))
-    return [next(counts) if is_sparse else 0 for is_sparse in are_sparse]
 
 
 def without_unread_tables(

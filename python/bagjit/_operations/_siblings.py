@@ -22,7 +22,7 @@ from bagjit import _C
 from bagjit._extension._native import WATCHERS
 from bagjit._gradients._holders import wants_record
 from bagjit._gradients._hooks import GuardedHooks, skip_hooks_without_gradient, with_hooked_lookups
-from bagjit._operations._backward import gradients, keep_coalesced
+from bagjit._operations._backward import gradients
 from bagjit._operations._pool import attach, this_thread
 from bagjit._pytorch import _torch_private as private
 from bagjit._pytorch._arguments import plan_of_table
@@ -117,8 +117,6 @@ def _backward(
     found: Sequence[Tensor | None] = ()
     if own:
         found = gradients(plans, tensors, own, (True, False, False, False) * len(own))[::4]
-        if max(map(Tensor.numel, tensors[1::4])) > 1:
-            keep_coalesced(tensors[::4], found)
     if len(own) == len(calls):
         return found
     skip_hooks_without_gradient(tables)

@@ -229,6 +229,8 @@ _ENGINE = "torch.autograd:Variable._execution_engine"
 current_backward_pass: Callable[[], int] = _find(_PASS)
 after_backward_pass = _find(f"{_ENGINE}.queue_callback")
 running_node = _find(_NODE)
+# A thread's last frame while the engine runs C++.
+engine_code = getattr(_resolve("torch.autograd.graph:_engine_run_backward"), "__code__", None)
 _reaches_every_leaf = _find(f"{_ENGINE}.is_checkpoint_valid", _no)
 
 
@@ -399,10 +401,6 @@ def arguments_of(operator: Any) -> Any:
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Its indices and values, coalesced or not."""
     return tensor._indices(), tensor._values()
-
-
-entry_count = _find("torch:Tensor._nnz", _no)
-set_coalesced = _find("torch:Tensor._coalesced_", lambda tensor, flag: tensor)
 
 
 # Activation checkpointing

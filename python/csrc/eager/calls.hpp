@@ -15,6 +15,7 @@ Object look_up(Arguments arguments);
 Object new_round(Arguments arguments);
 Object close_round(Arguments arguments);
 Object reached_calls(Arguments arguments);
+Object deposit_sparse(Arguments arguments);
 Object total(Arguments arguments);
 Object read_tables(Arguments arguments);
 

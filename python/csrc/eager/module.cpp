@@ -80,6 +80,7 @@ PyMODINIT_FUNC PyInit__C() {
                             method<new_round, OnError::raises>("new_round"),
                             method<close_round, OnError::raises>("close_round"),
                             method<reached_calls, OnError::raises>("reached_calls"),
+                            method<deposit_sparse, OnError::raises>("deposit_sparse"),
                             method<total>("total"),
                             method<read_tables>("read_tables"),
                             method<require_values>("require_values"),

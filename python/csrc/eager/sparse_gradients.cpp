@@ -1,0 +1,87 @@
+// Brings sparse gradients to `.grad`. `python` has what bagjit/_gradients/_sparse.py lists.
+#include <utility>
+#include <vector>
+
+#include "attributes.hpp"
+#include "calls.hpp"
+
+namespace bagjit::python {
+namespace {
+
+bool is_sparse(PyObject* gradient) {
+  std::int32_t layout = 0;
+  return is_plain_tensor(gradient) &&
+         aoti_torch_get_layout(Handle(gradient).get(), &layout) == AOTI_TORCH_SUCCESS &&
+         layout != aoti_torch_layout_strided();
+}
+
+bool awaits_gradient(PyObject* table) {
+  return flag<"is_leaf">(table) && flag<"requires_grad">(table) &&
+         attribute<"grad">(table).get() == Py_None;
+}
+
+// A collection may run Python, and so let another thread run.
+class WithoutCollections {
+ public:
+  WithoutCollections() = default;
+  WithoutCollections(const WithoutCollections&) = delete;
+  WithoutCollections& operator=(const WithoutCollections&) = delete;
+  ~WithoutCollections() {
+    if (were_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool were_enabled_ = PyGC_Disable() != 0;
+};
+
+// Autograd writes `.grad` without the interpreter's lock. A thread that is not in the engine now
+// cannot get there until Python next runs.
+bool is_other_thread_in_engine(PyObject* python) {
+  const Object frames = call_method<"current_frames">(python);
+  const Object engine = attribute<"engine_code">(python);
+  PyObject* thread = nullptr;
+  PyObject* frame = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(frames.get(), &at, &thread, &frame) != 0;) {
+    if (attribute<"f_code">(frame) == engine) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Object deposit_sparse(Arguments arguments) {
+  const auto [python, tables, given] = unpack<3>(arguments);
+  Object gradients = owned(PySequence_List(given));
+  const Object parameter = attribute<"Parameter">(python);
+  Object epoch;
+  std::vector<std::pair<Py_ssize_t, Object>> chosen;
+  for (Py_ssize_t at = 0; at < PyList_Size(gradients.get()); ++at) {
+    PyObject* const gradient = PyList_GetItem(gradients.get(), at);
+    if (!is_sparse(gradient)) continue;
+    Object table = owned(PySequence_GetItem(tables, at));
+    // A checkpoint gives back a plain tensor in a parameter's place.
+    if (!has_type(table.get(), parameter.get())) continue;
+    if (!epoch) epoch = call_method<"epoch">(python);
+    if (epoch.get() == Py_None) break;
+    PyObject* const is_unseen =
+        value_at(attribute<"is_unseen">(epoch.get()).get(), id_of(table.get()).get());
+    if (is_unseen == Py_True) {
+      chosen.emplace_back(at, std::move(table));
+    } else if (is_unseen == nullptr && awaits_gradient(table.get())) {
+      call_method<"examine">(epoch.get(), table.get(), gradient);
+    }
+  }
+  const WithoutCollections guard;
+  if (chosen.empty() || is_other_thread_in_engine(python)) return gradients;
+  for (const auto& [at, table] : chosen) {
+    if (!awaits_gradient(table.get())) continue;
+    if (PyObject_SetAttr(table.get(), key<"grad">(), PyList_GetItem(gradients.get(), at)) == 0) {
+      PyList_SetItem(gradients.get(), at, Py_NewRef(Py_None));
+    } else {
+      PyErr_Clear();  // autograd converts it to the table's `grad_dtype`, or says what is wrong
+    }
+  }
+  return gradients;
+}
+
+}  // namespace bagjit::python
