@@ -153,7 +153,7 @@ def test_the_saved_weight_of_a_table_with_more_ids_is_refused(own_ids, way, widt
     else:
         table.weight = nn.Parameter(saved)
     for use in served, DynamicEmbedding.state_dict, lambda table: train(table, [1]):
-        with pytest.raises(RuntimeError, match=STRAYS):
+        with pytest.raises(RuntimeError, match="only some of its rows without an id"):
             use(table)
     table.load_state_dict(own)
     assert_same(served(table), expected)

@@ -215,6 +215,16 @@ def test_an_output_owns_its_memory_and_can_be_changed_in_place():
     assert output.detach().resize_(1000).shape == (1000,)
 
 
+def test_a_small_sparse_gradient_is_still_coalesced_in_grad():
+    table = Embedding(ROWS, 1, sparse=True)
+    loss = table(torch.tensor([4, 1, 4])).sum()
+    loss.backward(retain_graph=True)
+    assert table.weight.grad.is_coalesced()
+    assert table.weight.grad.values().tolist() == [[1], [2]]
+    loss.backward()
+    assert table.weight.grad.coalesce().values().tolist() == [[2], [4]]
+
+
 def test_hands_back_or_refuses_what_is_no_plain_tensor():
     weight, ids = torch.randn(ROWS, WIDTH), torch.tensor([[1, 2]])
     assert bagjit.functional.embedding(ids.to("meta"), weight.to("meta")).shape == (1, 2, WIDTH)

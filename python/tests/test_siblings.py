@@ -58,7 +58,7 @@ def nodes_of(outputs):
 
 
 def warmed(model):
-    for _ in range(2):
+    for _ in range(3):
         loss_of(model(batch())).backward()
         model.zero_grad()
     return model
@@ -268,7 +268,7 @@ def compare(steps, seed, fused):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("step", STEPS)
 def test_each_kind_of_step_matches_pytorch(step, fused):
-    compare([plain, plain, step, step, plain, step], 0, fused)
+    compare([plain, plain, plain, step, step, plain, step], 0, fused)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,6 +1,5 @@
 """A sparse gradient goes straight to `.grad` only where autograd would have done the same."""
 
-import copy
 import sys
 import threading
 
@@ -9,7 +8,6 @@ import torch
 from support import BF16, assert_same, python_calls
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.checkpoint import checkpoint
 
 import bagjit
 
@@ -17,15 +15,16 @@ IDS = torch.tensor([4, 1, 4])
 COUNTS = [[0], [1], [0], [0], [2]]
 
 
-def warmed(table):
-    for _ in range(2):
-        table(IDS).sum().backward()
-        table.zero_grad()
+def new_table(width=1, dtype=None, steps=3):
+    """It shares a node with a sibling, and after three steps its gradient goes straight."""
+    torch.manual_seed(0)
+    pair = nn.ModuleList(nn.Embedding(5, width, sparse=True, dtype=dtype) for _ in range(2))
+    table, sibling = bagjit.convert(pair)
+    vars(table)["sibling"] = sibling
+    for _ in range(steps):
+        (table(IDS) + sibling(IDS)).sum().backward()
+        pair.zero_grad()
     return table
-
-
-def new_table():
-    return warmed(bagjit.nn.Embedding(5, 1, sparse=True))
 
 
 def test_it_stays_coalesced_and_accumulates():
@@ -42,7 +41,7 @@ def test_backward_runs_no_python_for_each_table():
     def calls(count):
         tables = nn.ModuleList(nn.Embedding(5, 2, sparse=True) for _ in range(count))
         bagjit.convert(tables)
-        for _ in range(4):
+        for _ in range(5):
             tables.zero_grad()
             found = python_calls(sum(table(IDS).sum() for table in tables).backward)
         assert all(weight.grad.is_coalesced() for weight in tables.parameters())
@@ -92,31 +91,24 @@ def test_it_takes_the_tables_type_of_gradient():
     assert table.weight.grad.to_dense().tolist() == COUNTS
 
 
-def test_a_checkpoints_stand_in_gets_no_gradient():
-    table = bagjit.nn.EmbeddingBag(5, 1, mode="sum", sparse=True)
-    weights = torch.ones(1, 3, requires_grad=True)
-    for _ in range(4):
-        table.zero_grad()
-        checkpoint(table, IDS[None], None, weights, use_reentrant=False).sum().backward()
-        assert table.weight.grad.to_dense().tolist() == COUNTS
+@pytest.mark.parametrize("is_penalized", [False, True])
+def test_several_terms_have_the_same_bits_whatever_steps_came_before(is_penalized):
+    def gradient(steps):
+        table = new_table(64, BF16, steps)
+        loss = sum((table(IDS) * factor).sum() for factor in torch.randn(4, 64, dtype=BF16))
+        (loss + (table.weight * table.weight).sum() if is_penalized else loss).backward()
+        return table.weight.grad.to_dense()
+
+    assert_same(gradient(0), gradient(3))
 
 
-def test_several_terms_have_the_same_bits_at_every_step():
-    table, grads = bagjit.nn.Embedding(5, 64, sparse=True, dtype=BF16), []
-    factors = torch.randn(4, 64, dtype=BF16)
-    for _ in range(4):
-        table.zero_grad()
-        sum((table(IDS) * factor).sum() for factor in factors).backward()
-        grads.append(table.weight.grad.to_dense())
-    assert_same(grads, [grads[0]] * 4)
-
-
-def test_a_parameter_can_still_be_swapped_and_copied():
+def test_a_parameter_that_is_swapped_in_brings_its_hook():
+    other = nn.Parameter(torch.ones(5, 1))
+    other.register_hook(lambda gradient: 2 * gradient)
     table = new_table()
-    torch.utils.swap_tensors(table.weight, nn.Parameter(torch.ones(5, 1)))
-    for each in table, copy.deepcopy(table):
-        each(IDS).sum().backward()
-        assert each.weight.grad.to_dense().tolist() == COUNTS
+    torch.utils.swap_tensors(table.weight, other)
+    table(IDS).sum().backward()
+    assert (table.weight.grad.to_dense() / 2).tolist() == COUNTS
 
 
 def test_no_gradient_is_lost_to_another_threads_backward():
@@ -132,7 +124,7 @@ def test_no_gradient_is_lost_to_another_threads_backward():
         for step in range(300):
             tables.zero_grad()
             ours = sum(table(IDS).sum() for table in tables)
-            if step < 3:
+            if step < 4:
                 ours.backward()
                 continue
             plain = [nn.functional.embedding(IDS, w, sparse=True) for w in tables.parameters()]

@@ -20,7 +20,7 @@ MIXED_RANKS = (
 def may_have_replicas(weight: Tensor) -> bool:
     """Whose rows a broadcast or a mean may bring, unseen."""
     has_ranks = is_distributed() and torch.distributed.get_world_size() > 1
-    return has_ranks and shard_of(weight).table_id is None
+    return has_ranks and shard_of(weight).all_reduce is None
 
 
 def require_same_map(wrapper: DistributedDataParallel, table: Module, admits: bool) -> None:

@@ -31,6 +31,11 @@ _REFUSAL = (
     "a dynamic table was given another's rows without their ids, as by copying or averaging "
     "parameters(). Give it a whole state with load_state_dict, or rows by id with assign"
 )
+_PARTLY_SET = (
+    "a dynamic table's weight has values in only some of its rows without an id, as another's "
+    "saved weight has. Give it a whole state with load_state_dict, rows by id with assign, or "
+    "first values for every row"
+)
 _WINDOW = 64  # values, which every call reads. A table without ids has four times as many.
 # Updates by hand and constraints write at every step, and a search costs as much as a small step.
 _FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
@@ -157,10 +162,10 @@ class Watch:
 
     def _cause_in(self, weight: Tensor, values: _Values, own: "Tracker") -> str | None:
         assert self._seen is not None
-        if values != self._seen and (
-            self._came_from_other(weight, values, own) or self._got_rows_without_ids(weight, own)
-        ):
+        if values != self._seen and self._came_from_other(weight, values, own):
             return _REFUSAL
+        if self._got_rows_without_ids(weight, own):
+            return _PARTLY_SET
         if self._handed >= 0:
             cause = _stale.REFUSAL
         elif own.training.has_trained and own.state.step > 1 and may_have_replicas(weight):

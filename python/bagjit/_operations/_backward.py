@@ -12,7 +12,6 @@ from bagjit._extension._native import is_watched
 from bagjit._extension._ops import ops, register_shapes
 from bagjit._gradients._deposit import deposit, recorded
 from bagjit._gradients._holders import held
-from bagjit._gradients._sparse import deposit_sparse
 from bagjit._plan import SPARSE, calls_in
 from bagjit._pytorch import _handback
 
@@ -30,24 +29,19 @@ def gradients(
 ) -> Sequence[Tensor | None]:
     """What a backward function returns, for each position in `needed`.
 
-    A table that a fused optimizer holds gets a record. With `deposits`, that or a sparse gradient
-    may go straight to `.grad`.
+    A table that a fused optimizer holds gets a record. With `deposits`, that may go to `.grad`.
     """
     if not _handback.can_run_backward(*grads):
         return _handback.lookup_gradients(plans, tensors, grads, needed)
-    records = None
-    if held and any(map(held.get, map(id, compress(tensors, needed)))):
-        records, needed = recorded(plans, tensors, grads, needed)
-        if deposits:
-            deposit(tensors, records)
-        if True not in needed:
-            return records
-    found = ordinary_gradients(plans, tensors, grads, needed)
+    if not held or not any(map(held.get, map(id, compress(tensors, needed)))):
+        return ordinary_gradients(plans, tensors, grads, needed)
+    records, needed = recorded(plans, tensors, grads, needed)
     if deposits:
-        found = deposit_sparse(tensors, found)
-    if records is None:
-        return found
-    return [record if own is None else own for own, record in zip(found, records, strict=True)]
+        deposit(tensors, records)
+    if True not in needed:
+        return records
+    found = zip(ordinary_gradients(plans, tensors, grads, needed), records, strict=True)
+    return [own if own is not None else record for own, record in found]
 
 
 def ordinary_gradients(

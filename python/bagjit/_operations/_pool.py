@@ -44,6 +44,7 @@ from bagjit._pytorch._torch_private import (
     version_of,
 )
 
+_MOST_COPIED = 1 << 18  # values
 _dispatched = bound_function(ops.pool_forward.default)
 when_traced: list[Callable[[], None]] = []  # each is called whenever a capture meets a lookup
 
@@ -234,7 +235,13 @@ class Pool(torch.autograd.Function):
         tensors = tables + ctx.saved_tensors if tables else _saved_with_tables(ctx)
         if scores:
             return None, None, *_gradients_of_scores(plan, tensors, grads, ctx.needs_input_grad[2:])
-        return None, None, *gradients(plan, tensors, grads[:blocks], ctx.needs_input_grad[2:])
+        found = gradients(plan, tensors, grads[:blocks], ctx.needs_input_grad[2:])
+        # Autograd forgets that a gradient is coalesced unless it has to copy it, and a small copy
+        # costs less than the sort that Adagrad would then repeat.
+        if len(tables) == 1 and type(first := found[0]) is Tensor and first.is_sparse:
+            count = tensors[1].numel()
+            ctx.kept = first if count > 1 and count * first.shape[1] <= _MOST_COPIED else None
+        return None, None, *found
 
 
 call_backward_directly(Pool)

@@ -22,6 +22,7 @@ from bagjit import _C
 from bagjit._extension._native import WATCHERS
 from bagjit._gradients._holders import wants_record
 from bagjit._gradients._hooks import GuardedHooks, skip_hooks_without_gradient, with_hooked_lookups
+from bagjit._gradients._sparse import SparseDeposits
 from bagjit._operations._backward import gradients
 from bagjit._operations._pool import attach, this_thread
 from bagjit._pytorch import _torch_private as private
@@ -48,7 +49,7 @@ def leave(module: Module) -> None:
 
 class _Rounds(threading.local):
     def __init__(self) -> None:
-        self.round = _C.new_round()
+        self.round, self.deposits = _C.new_round(), SparseDeposits()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return set, ()  # a name that every unpickler knows
@@ -71,9 +72,11 @@ def _is_small(module: Module, table: Tensor) -> bool:
     return bool(table.nbytes <= _MOST_DENSE_BYTES or module.sparse or wants_record(table))
 
 
-def _new_node(outputs: tuple[Tensor, ...], tables: tuple[Tensor, ...]) -> list[_Call | None]:
+def _new_node(
+    rounds: _Rounds, outputs: tuple[Tensor, ...], tables: tuple[Tensor, ...]
+) -> list[_Call | None]:
     calls: list[_Call | None] = [None] * len(outputs)
-    attach(_untraced(_backward, calls, tables), outputs, *tables)
+    attach(_untraced(_backward, rounds.deposits, calls, tables), outputs, *tables)
     node: Any = outputs[0].grad_fn
     node.siblings = tables
     private.keep_hooks_in(GuardedHooks, node)
@@ -111,12 +114,16 @@ look_up = functools.partial(_C.look_up, _NEEDS, WATCHERS, private.obstacles_to_s
 
 
 def _backward(
-    calls: list[_Call | None], tables: Sequence[Tensor], grads: Sequence[Tensor | None]
+    deposits: SparseDeposits,
+    calls: list[_Call | None],
+    tables: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
 ) -> Sequence[Tensor | None]:
     plans, tensors, own = _C.reached_calls(calls, grads, private.keeps_graph())
     found: Sequence[Tensor | None] = ()
     if own:
         found = gradients(plans, tensors, own, (True, False, False, False) * len(own))[::4]
+        found = _C.deposit_sparse(deposits, tensors[::4], found)
     if len(own) == len(calls):
         return found
     skip_hooks_without_gradient(tables)

@@ -477,7 +477,7 @@ def keep_hooks_in(dictionary: Callable[[], object], node: Any) -> None:
 @_needs(
     *(_KEEPS_GRAPH, _PASS, _NODE, _ACTIVE_WRAPPER, f"{_ENGINE}.queue_callback", _TOP_HOOKS),
     *("torch:Tensor._version", "torch:Tensor._backward_hooks", "torch.nn:Module()._parameters"),
-    *("torch:Tensor._post_accumulate_grad_hooks", _TAKES_HOOKS),
+    *("torch:Tensor._post_accumulate_grad_hooks", "torch:Tensor._cdata", _TAKES_HOOKS),
     otherwise=_nothing,
 )
 def obstacles_to_sharing() -> tuple[object, ...] | None:

@@ -119,7 +119,7 @@ class Round {
     Seat& seat = seat_of(module);
     if (!std::exchange(is_open_, true) && is_true(call_method<"begin">(python, rounds).get())) {
       if (seat.module && !shape.equals(seat.shape)) resize(Integers(seat.shape), shape);
-      make_node(python);
+      make_node(python, rounds);
     }
     if (seat.output && seat.table == table && seat.type == type && shape.equals(seat.shape))
       return &seat;
@@ -190,7 +190,7 @@ class Round {
     return fits && !is_hooked ? std::move(weight) : nullptr;
   }
 
-  void make_node(PyObject* python) {
+  void make_node(PyObject* python, PyObject* rounds) {
     std::vector<std::pair<Seat*, Object>> chosen;
     chosen.reserve(seats_.size());
     const Object hooked = attribute<"with_hooked_lookups">(python);
@@ -216,7 +216,7 @@ class Round {
     });
     const Object tables =
         tuple_of(std::ssize(chosen), [&](Py_ssize_t at) { return std::move(chosen[at].second); });
-    const Object calls = call_method<"new_node">(python, outputs.get(), tables.get());
+    const Object calls = call_method<"new_node">(python, rounds, outputs.get(), tables.get());
     for (Py_ssize_t at = 0; at < std::ssize(chosen); ++at) {
       Seat& seat = *chosen[at].first;
       seat.output = shared(PyTuple_GetItem(outputs.get(), at));

@@ -1,4 +1,4 @@
-// Brings sparse gradients to `.grad`. `python` has what bagjit/_gradients/_sparse.py lists.
+// Brings sparse gradients to `.grad`. `python` is a SparseDeposits of bagjit/_gradients/_sparse.py.
 #include <utility>
 #include <vector>
 
@@ -49,26 +49,25 @@ bool is_other_thread_in_engine(PyObject* python) {
 
 }  // namespace
 
+// Returns the gradients that are left for autograd.
 Object deposit_sparse(Arguments arguments) {
   const auto [python, tables, given] = unpack<3>(arguments);
   Object gradients = owned(PySequence_List(given));
-  const Object parameter = attribute<"Parameter">(python);
-  Object epoch;
+  Object examined;
   std::vector<std::pair<Py_ssize_t, Object>> chosen;
   for (Py_ssize_t at = 0; at < PyList_Size(gradients.get()); ++at) {
     PyObject* const gradient = PyList_GetItem(gradients.get(), at);
     if (!is_sparse(gradient)) continue;
+    if (!examined && !is_true(call_method<"may_deposit">(python).get())) break;
+    if (!examined) examined = attribute<"is_unseen">(python);
     Object table = owned(PySequence_GetItem(tables, at));
-    // A checkpoint gives back a plain tensor in a parameter's place.
-    if (!has_type(table.get(), parameter.get())) continue;
-    if (!epoch) epoch = call_method<"epoch">(python);
-    if (epoch.get() == Py_None) break;
-    PyObject* const is_unseen =
-        value_at(attribute<"is_unseen">(epoch.get()).get(), id_of(table.get()).get());
-    if (is_unseen == Py_True) {
+    // Its id would stay through `swap_tensors`, which may bring hooks.
+    const Object address = attribute<"_cdata">(table.get());
+    PyObject* const is_unseen = value_at(examined.get(), address.get());
+    if (is_unseen == Py_True && !flag<"_backward_hooks">(table.get())) {
       chosen.emplace_back(at, std::move(table));
     } else if (is_unseen == nullptr && awaits_gradient(table.get())) {
-      call_method<"examine">(epoch.get(), table.get(), gradient);
+      call_method<"examine">(python, table.get(), address.get(), gradient);
     }
   }
   const WithoutCollections guard;

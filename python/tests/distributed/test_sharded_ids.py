@@ -224,3 +224,23 @@ def mixes_unsharded_tables(how):
 @pytest.mark.parametrize("how", ["mean", "broadcast"])
 def test_another_ranks_rows_are_refused(how):
     ranks.run(2, mixes_unsharded_tables, how)
+
+
+def restores_a_sharded_snapshot():
+    table = DynamicEmbeddingBag(8, 8, seed=1)
+    model = distributed.ShardedEmbeddingBagCollection(EmbeddingBagCollection([table]))
+    optimizer, ids = torch.optim.SGD(model.parameters(), lr=1), torch.arange(8)[:, None]
+    snapshot, expected = [], None
+    for _ in range(3):
+        optimizer.zero_grad()
+        output = model(ids)
+        snapshot, expected = [p.detach().clone() for p in model.parameters()], output.detach()
+        output.backward(torch.randn_like(output))
+        optimizer.step()
+    for parameter, earlier in zip(model.parameters(), snapshot, strict=True):
+        parameter.data.copy_(earlier)
+    assert_same(model(ids).detach(), expected)
+
+
+def test_a_sharded_table_has_no_other_ranks_rows_to_fear():
+    ranks.run(2, restores_a_sharded_snapshot)
