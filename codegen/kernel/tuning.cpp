@@ -34,11 +34,12 @@ constexpr std::array rows{
         .near_level = CacheLevel::l1, .far_lines = 192, .near_lines = 48, .lead_lines = 64,
         .request_lines = 96, .update_lines = 48}},
     // With 48 KiB of L1, it does best fetching straight into that. Ranges of rows cost its
-    // updates up to a quarter, and asking for rows in groups gains nothing.
+    // updates up to a quarter, and asking for rows in groups gains nothing. With a short lead
+    // from the outer cache, long ragged bags lose up to a quarter.
     Row{"AuthenticAMD", 0x1a, 0x00, 0xff, {.cores = "Zen 5", .level = CacheLevel::l1,
-        .near_level = CacheLevel::l1, .update_lines = 160, .dealt_cached_lines = 24,
-        .dealt_far_lines = 5, .grouped_rows = 1, .longest_dealt_mean = 12, .hands_for_mean = 4,
-        .paged_lookups = 1 << 16}},
+        .near_level = CacheLevel::l1, .near_lines = 160, .update_lines = 160,
+        .dealt_cached_lines = 24, .dealt_near_lines = 16, .dealt_far_lines = 5, .grouped_rows = 1,
+        .longest_dealt_mean = 12, .hands_for_mean = 4, .paged_lookups = 1 << 16}},
 };
 // clang-format on
 
