@@ -62,6 +62,7 @@ def _lines(report: Report) -> Iterator[str]:
     yield from (f"left {name!r}: {reason}" for name, reason in report.left.items())
     if not report.replaced:
         yield "nothing was replaced"
+    yield f"wrote {' and '.join(map(str, report.written))}"
 
 
 def _given_inputs(path: Path) -> dict[str, Array]:

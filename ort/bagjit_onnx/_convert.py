@@ -30,6 +30,7 @@ class Report:
     replaced: dict[str, list[Lookup]] = field(default_factory=dict)  # by the new node's name
     left: dict[str, str] = field(default_factory=dict)  # why, by the name of a node or table
     quantized: dict[str, tuple[int, int]] = field(default_factory=dict)  # bytes before and after
+    written: tuple[Path, ...] = ()
 
 
 @dataclass
@@ -221,7 +222,7 @@ class _Converter:
         contents = {table.name: plan.pieces(self._source) for table, plan in packed.items()}
         if rewrite.replaced:
             self._apply(rewrite, packed.values())
-        _files.save(self._source, contents, path)
+        report.written = _files.save(self._source, contents, path)
         return report
 
     def _apply(self, rewrite: _Rewrite, packed: Iterable[Packed]) -> None:

@@ -148,8 +148,8 @@ def require_other_files(source: Source, path: Path) -> None:
             raise ValueError(f"{file} must be a regular file")
 
 
-def save(source: Source, contents: Mapping[str, Iterable[bytes]], path: Path) -> None:
-    """Writes the source's model, with external data if it had any.
+def save(source: Source, contents: Mapping[str, Iterable[bytes]], path: Path) -> tuple[Path, ...]:
+    """Writes the source's model, with external data if it had any. Returns the files.
 
     `contents` has the bytes of the initializers that lack them.
     """
@@ -167,6 +167,7 @@ def save(source: Source, contents: Mapping[str, Iterable[bytes]], path: Path) ->
             for tensor in new:
                 _append(tensor, contents[tensor.name], data, path)
         files[0].write(model.SerializeToString())
+    return paths
 
 
 def _append(tensor: TensorProto, pieces: Iterable[bytes], data: BinaryIO, path: Path) -> None:

@@ -189,6 +189,14 @@ def test_old_models_list_their_tables_as_inputs_or_nodes(tmp_path):
     assert_same_outputs(original, new, IDS, tolerance=0.003)
 
 
+@pytest.mark.parametrize("is_external", [False, True])
+def test_the_command_names_each_file_that_it_wrote(is_external, capsys):
+    onnx.save(two_tables(), "in.onnx", save_as_external_data=is_external)
+    command("in.onnx", "out.onnx")
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last == "wrote out.onnx" + " and out.onnx.data" * is_external
+
+
 def test_the_comparison_shows_how_far_outputs_move(capsys, monkeypatch):
     monkeypatch.setattr("bagjit_onnx._compare._SECONDS", 0)
     onnx.save(two_tables(), "in.onnx")

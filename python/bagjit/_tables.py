@@ -134,8 +134,9 @@ def shared_format(tied: Mapping[str, str | None]) -> str | None:
 
 
 @contextmanager
-def naming(table: str) -> Iterator[None]:
+def naming(path: str, kind: str = "table") -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        raise type(error)(f"{table or 'the table'}: {error}") from None
+        name = f"{kind} {path!r}" if path else f"the {kind}"
+        raise type(error)(f"{name}: {error}") from None

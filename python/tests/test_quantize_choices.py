@@ -35,7 +35,7 @@ def test_a_format_for_all_packs_just_the_tables_that_it_shrinks(format, dtype, t
 def test_a_format_for_one_table_is_honoured_or_named():
     assert bagjit.quantize(tables_of([1]), {"0": "int8"})[0].format == "int8"
     assert bagjit.quantize(tables_of([1]), lambda *_: "int8")[0].format == "int8"
-    with pytest.raises(RuntimeError, match=r"0: .*width"):
+    with pytest.raises(RuntimeError, match=r"table '0': .*width"):
         bagjit.quantize(tables_of([1]), {"0": "int4"})
     with pytest.warns(UserWarning, match="0 stays as it is: int4 cannot pack"):
         assert bagjit.quantize(tables_of([9, 8]), "int4")[1].format == "int4"

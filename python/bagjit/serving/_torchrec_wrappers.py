@@ -49,7 +49,7 @@ def wrappers_among(modules: Mapping[Module, list[str]]) -> Wrappers:
         if collection not in modules:  # it is left out, so the wrapper changes nothing saved
             found.understood.update(module.modules())
         elif _torchrec.class_of(collection) is not None:
-            with naming(paths[0] or "the model"):
+            with naming(paths[0], "module"):
                 if len(modules[collection]) != len(paths):
                     raise ValueError("its collection is also used without it")
                 parts = read(module, collection, found, modules)
