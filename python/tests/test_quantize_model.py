@@ -178,8 +178,8 @@ def test_formats_by_name_or_by_function():
         ({"wrods": "int8"}, "the key 'wrods'"),
         ({"words": "int8", "again": "int4"}, "names words twice"),
         (torch.int8, "must be a name"),
-        ("int3", "words: format = 'int3'"),
-        ("int8", "users: .*row 0"),
+        ("int3", "table 'words': format = 'int3'"),
+        ("int8", "table 'users': .*row 0"),
     ],
 )
 def test_after_an_error_nothing_has_changed(format, message):

@@ -119,7 +119,7 @@ def has_rows_past(used: int, weight: Tensor) -> bool:
     free = weight.detach()[used:].view(-1)
     first, last = free[:_TELLING].tolist(), free[-_TELLING:].tolist()
     is_blank = len(free) > _TELLING and all(v == 0 and math.copysign(1, v) < 0 for v in last)
-    return is_blank and len(set(map(abs, first)) - {0}) >= 3
+    return is_blank and len({abs(v) for v in first if abs(v) > 0}) >= 3
 
 
 def _is_mix(new: Tensor, old: Tensor, theirs: Tensor) -> bool:
