@@ -114,7 +114,7 @@ def also_unmapped():
 )
 def test_a_wrapper_that_does_more_is_refused(build, reason):
     model = nn.ModuleDict({"words": nn.Embedding(5, 4), "sparse": build()})
-    with pytest.raises(ValueError, match=f"^module 'sparse.*{reason}"):
+    with pytest.raises(ValueError, match=f"^(module ')?sparse.*{reason}"):
         serving.save("model", model)
     serving.save("model", model, leave_out=["sparse"])
     assert serving.load("model").feature_names == ("words",)
