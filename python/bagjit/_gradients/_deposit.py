@@ -6,6 +6,7 @@ csrc/record/record.cpp does the work for each table, with the names in `_NEEDS`.
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
+from typing import Any, cast
 
 from torch import Tensor, is_inference_mode_enabled
 from torch.autograd.graph import increment_version
@@ -37,7 +38,14 @@ def deposit(tables: Sequence[Tensor | None], gradients: list[Tensor | None]) -> 
     waiting: list[Tensor | None] = [] if has_wrappers() else [None] * len(tables)
     may_write = private.may_write_grad() and not private.is_running_node_hooked()
     if _C.deposit(_NEEDS, tables, gradients, may_write, waiting):
-        private.after_backward_pass(lambda: _C.deposit(_NEEDS, tables, waiting, True, None))
+        private.after_backward_pass(partial(_deposit_late, tables, waiting))
+
+
+def _deposit_late(tables: Sequence[Tensor | None], waiting: list[Tensor | None]) -> None:
+    _C.deposit(_NEEDS, tables, waiting, True, None)
+    for table, left in zip(tables, waiting, strict=True):
+        if left is not None and table is not None and table.requires_grad:
+            cast(Any, private.accumulator_of(table))(left)  # which holds autograd's own lock
 
 
 def is_watched(table: Tensor) -> bool:

@@ -5,8 +5,6 @@ Any later use of a table runs its backward before that node, so their sum has th
 csrc/eager/sparse_gradients.cpp does the work for each table.
 """
 
-import sys
-
 import torch
 from torch import Tensor
 
@@ -17,15 +15,14 @@ from bagjit._pytorch import _torch_private as private
 class SparseDeposits:
     """One model's. What it knows holds until a hook is next registered."""
 
-    current_frames = staticmethod(sys._current_frames)
-    engine_code = private.engine_code
+    private = private
 
     def __init__(self) -> None:
         self._epoch = -1
         self.is_unseen: dict[int, bool] = {}  # by the address of a table that has been examined
 
     def may_deposit(self) -> bool:
-        if self.engine_code is None or private.is_distributed() or torch.is_anomaly_enabled():
+        if private.is_distributed() or torch.is_anomaly_enabled():
             return False
         if (epoch := private.hook_epoch()) != self._epoch:
             self._epoch, self.is_unseen = epoch, {}

@@ -229,7 +229,8 @@ _ENGINE = "torch.autograd:Variable._execution_engine"
 current_backward_pass: Callable[[], int] = _find(_PASS)
 after_backward_pass = _find(f"{_ENGINE}.queue_callback")
 running_node = _find(_NODE)
-# A thread's last frame while the engine runs C++.
+current_frames = sys._current_frames
+# In the stack of each thread that runs a backward pass.
 engine_code = getattr(_resolve("torch.autograd.graph:_engine_run_backward"), "__code__", None)
 _reaches_every_leaf = _find(f"{_ENGINE}.is_checkpoint_valid", _no)
 

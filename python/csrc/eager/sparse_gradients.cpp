@@ -4,6 +4,7 @@
 
 #include "attributes.hpp"
 #include "calls.hpp"
+#include "sole_backward.hpp"
 
 namespace bagjit::python {
 namespace {
@@ -18,33 +19,6 @@ bool is_sparse(PyObject* gradient) {
 bool awaits_gradient(PyObject* table) {
   return flag<"is_leaf">(table) && flag<"requires_grad">(table) &&
          attribute<"grad">(table).get() == Py_None;
-}
-
-// A collection may run Python, and so let another thread run.
-class WithoutCollections {
- public:
-  WithoutCollections() = default;
-  WithoutCollections(const WithoutCollections&) = delete;
-  WithoutCollections& operator=(const WithoutCollections&) = delete;
-  ~WithoutCollections() {
-    if (were_enabled_) PyGC_Enable();
-  }
-
- private:
-  bool were_enabled_ = PyGC_Disable() != 0;
-};
-
-// Autograd writes `.grad` without the interpreter's lock. A thread that is not in the engine now
-// cannot get there until Python next runs.
-bool is_other_thread_in_engine(PyObject* python) {
-  const Object frames = call_method<"current_frames">(python);
-  const Object engine = attribute<"engine_code">(python);
-  PyObject* thread = nullptr;
-  PyObject* frame = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(frames.get(), &at, &thread, &frame) != 0;) {
-    if (attribute<"f_code">(frame) == engine) return true;
-  }
-  return false;
 }
 
 }  // namespace
@@ -70,8 +44,10 @@ Object deposit_sparse(Arguments arguments) {
       call_method<"examine">(python, table.get(), address.get(), gradient);
     }
   }
-  const WithoutCollections guard;
-  if (chosen.empty() || is_other_thread_in_engine(python)) return gradients;
+  if (chosen.empty()) return gradients;
+  const Object pytorch = attribute<"private">(python);
+  const SoleBackward sole(pytorch.get());
+  if (!sole.holds()) return gradients;
   for (const auto& [at, table] : chosen) {
     if (!awaits_gradient(table.get())) continue;
     if (PyObject_SetAttr(table.get(), key<"grad">(), PyList_GetItem(gradients.get(), at)) == 0) {

@@ -2,6 +2,7 @@
 // bagjit/_gradients/_deposit.py lists.
 #include "../backward.hpp"
 #include "../eager/given_tensors.hpp"
+#include "../eager/sole_backward.hpp"
 #include "calls.hpp"
 #include "terms.hpp"
 
@@ -142,6 +143,70 @@ bool is_unseen(PyObject* python, PyObject* hooks_of, PyObject* epoch, PyObject* 
   return true;
 }
 
+struct Deposit {
+  Py_ssize_t at;
+  Object table;
+  Object gradient;
+  Object holding;
+  Object earlier;  // a recorded `.grad` that it is to join
+};
+
+// The records that nobody expects from autograd. Those that have waited were examined before.
+std::vector<Deposit> unseen_records(PyObject* python, PyObject* tables, PyObject* gradients,
+                                    bool may_write, bool is_late) {
+  const Object recorded = attribute<"RecordedGradient">(python);
+  const Object held = attribute<"held">(python);
+  const Object hooks_of = attribute<"gradient_hooks">(attribute<"private">(python).get());
+  const Object epoch = call_method<"hook_epoch">(python);
+  std::vector<Deposit> unseen;
+  unseen.reserve(PyList_Size(gradients));
+  for (Py_ssize_t at = 0; at < PyList_Size(gradients); ++at) {
+    PyObject* const gradient = PyList_GetItem(gradients, at);
+    if (!has_type(gradient, recorded.get())) continue;
+    Object table = owned(PySequence_GetItem(tables, at));
+    Object holding = holding_of(held.get(), table.get());
+    if (holding) assign<"looked_up">(holding.get(), Py_True);
+    if (is_late || (holding && may_write &&
+                    is_unseen(python, hooks_of.get(), epoch.get(), table.get(), holding.get()))) {
+      unseen.push_back({at, std::move(table), shared(gradient), std::move(holding), nullptr});
+    }
+  }
+  return unseen;
+}
+
+// Takes each record out of `gradients`, unless autograd must add it. True if any now waits.
+bool place(PyObject* python, std::span<Deposit> deposits, PyObject* gradients, PyObject* waiting) {
+  const Object recorded = attribute<"RecordedGradient">(python);
+  const Object pytorch = attribute<"private">(python);
+  const SoleBackward sole(pytorch.get());
+  if (!sole.holds()) return false;
+  const bool is_late = waiting == Py_None;
+  bool any_waits = false;
+  for (auto& [at, table, gradient, holding, joined] : deposits) {
+    Object earlier = attribute<"grad">(table.get());
+    if (has_type(earlier.get(), recorded.get())) {
+      joined = std::move(earlier);
+    } else if (earlier.get() == Py_None) {
+      if (is_late && holding) assign<"expects_dense">(holding.get(), Py_False);
+      if (!is_late && at < PyList_Size(waiting) && flag<"expects_dense">(holding.get())) {
+        PyList_SetItem(waiting, at, Py_NewRef(gradient.get()));
+        any_waits = true;
+      } else {
+        assign<"grad">(table.get(), gradient.get());
+      }
+    } else if (is_late && values_of(earlier.get(), "a gradient")) {
+      const Object record = attribute<"record">(gradient.get());
+      assign<"ordinary">(record.get(), earlier.get());
+      assign<"every_row">(record.get(), Py_True);
+      assign<"grad">(table.get(), gradient.get());
+    } else {
+      continue;
+    }
+    PyList_SetItem(gradients, at, Py_NewRef(Py_None));
+  }
+  return any_waits;
+}
+
 // Whether `object` is the only way to it, and it has this many attributes.
 bool is_unshared(const Object& object, Py_ssize_t references, Py_ssize_t attributes) {
   return Py_REFCNT(object.get()) == references &&
@@ -202,49 +267,15 @@ Object record(Arguments arguments) {
 // expects one goes to `waiting`, and comes here again, with None for that, when the pass has ended.
 Object deposit(Arguments arguments) {
   const auto [python, tables, gradients, may_write, waiting] = unpack<5>(arguments);
-  const Object recorded = attribute<"RecordedGradient">(python);
-  const Object held = attribute<"held">(python);
-  const Object hooks_of = attribute<"gradient_hooks">(attribute<"private">(python).get());
-  const Object epoch = call_method<"hook_epoch">(python);
+  std::vector<Deposit> deposits =
+      unseen_records(python, tables, gradients, is_true(may_write), waiting == Py_None);
+  const bool any_waits = !deposits.empty() && place(python, deposits, gradients, waiting);
   const Object changed = owned(PyList_New(0));
-  const bool is_late = waiting == Py_None;
-  bool any_waits = false;
-  for (Py_ssize_t t = 0; t < PyList_Size(gradients); ++t) {
-    PyObject* const gradient = PyList_GetItem(gradients, t);
-    if (!has_type(gradient, recorded.get())) continue;
-    const Object own = owned(PySequence_GetItem(tables, t));
-    PyObject* const table = own.get();
-    const Object holding = holding_of(held.get(), table);
-    if (holding) assign<"looked_up">(holding.get(), Py_True);
-    if (!is_late && !(holding && is_true(may_write) &&
-                      is_unseen(python, hooks_of.get(), epoch.get(), table, holding.get()))) {
-      continue;
-    }
-    const Object earlier = attribute<"grad">(table);
-    const Object record = attribute<"record">(gradient);
-    if (has_type(earlier.get(), recorded.get())) {
-      accumulate(attribute<"record">(earlier.get()).get(), record.get());
-      append(changed, earlier);
-    } else if (earlier.get() == Py_None) {
-      if (is_late && holding) assign<"expects_dense">(holding.get(), Py_False);
-      if (!is_late && t < PyList_Size(waiting) && flag<"expects_dense">(holding.get())) {
-        PyList_SetItem(waiting, t, Py_NewRef(gradient));
-        any_waits = true;
-      } else {
-        assign<"grad">(table, gradient);
-      }
-    } else if (!is_late) {
-      continue;
-    } else {
-      if (values_of(earlier.get(), "a gradient")) {
-        assign<"ordinary">(record.get(), earlier.get());
-        assign<"every_row">(record.get(), Py_True);
-      } else {
-        call_method<"add_">(gradient, earlier.get());
-      }
-      assign<"grad">(table, gradient);
-    }
-    PyList_SetItem(gradients, t, Py_NewRef(Py_None));
+  for (const Deposit& each : deposits) {  // only now, since this may call Python
+    if (!each.earlier) continue;
+    accumulate(attribute<"record">(each.earlier.get()).get(),
+               attribute<"record">(each.gradient.get()).get());
+    append(changed, each.earlier);
   }
   if (PyList_Size(changed.get()) != 0) call_method<"increment_version">(python, changed.get());
   return shared(any_waits ? Py_True : Py_False);
