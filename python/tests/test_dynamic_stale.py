@@ -103,13 +103,64 @@ def test_a_snapshot_is_refused_in_the_first_step_after_a_load(after_backward):
         optimizer.step() if after_backward else table(torch.tensor([-1]))
 
 
-def test_a_perturbation_may_hit_the_evicted_value_in_16_bits():
+def test_the_one_evicted_value_is_refused_after_backward_in_16_bits():
     table = full(1, dtype=BF16)
-    former = table.weight.detach()[177].clone()
+    snapshot = table.weight.detach().clone()
     table(torch.tensor([-1])).sum().backward()
     table.zero_grad()
-    table.weight.data[177] = former
-    assert_same(table(torch.tensor([-1])).detach()[0], former)
+    table.weight.data.copy_(snapshot)
+    with pytest.raises(RuntimeError, match=STALE):
+        table(torch.tensor([-1]))
+
+
+def test_an_evicted_value_of_one_is_not_taken_for_a_sign():
+    table = DynamicEmbedding(3, 1, dtype=BF16, init_std=0)
+    table.assign(torch.arange(3), torch.tensor([[1], [1.6], [-2]], dtype=BF16))
+    snapshot = table.weight.detach().clone()
+    table(torch.tensor([1, 2, -1])).backward(torch.tensor([[0], [0], [-0.6]], dtype=BF16))
+    torch.optim.SGD(table.parameters(), lr=1).step()
+    table.weight.data.copy_(snapshot)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (3, 2), (4, 4), (1, 8), (8, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("after_backward", [False, True])
+def test_a_tiny_table_refuses_an_old_snapshot_within_a_step(shape, dtype, after_backward):
+    for seed in range(12):
+        torch.manual_seed(seed)
+        step(table := DynamicEmbedding(*shape, dtype=dtype, seed=seed), range(shape[0]))
+        snapshot = table.weight.detach().clone()
+        step(table, range(shape[0]))
+        rows = table(torch.tensor([-1]))
+        if after_backward:
+            rows.sum().backward()
+        former = snapshot[table.id_map.find(torch.tensor([-1]))].float()
+        if rows.float().dist(former) > 0.1 * rows.float().norm():
+            table.weight.data.copy_(snapshot)
+            with pytest.raises(RuntimeError, match=STALE):
+                table(torch.tensor([-1]))
+
+
+@pytest.mark.parametrize("width", [1, 2, 8])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("write", ["max_norm", "a mean", "clamp"])
+def test_a_tiny_table_takes_its_own_writes_and_a_clamp_within_a_step(width, dtype, write):
+    torch.manual_seed(0)
+    table = DynamicEmbedding(3, width, dtype=dtype, max_norm=0.37 if write == "max_norm" else None)
+    if write == "a mean":
+        nn.init.normal_(table.weight, 3)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    for id in range(30):
+        expected = table(torch.tensor([id]))
+        expected.sum().backward()
+        if write == "clamp":
+            table.weight.data.clamp_(-0.25, 0.25)
+            expected = expected.clamp(-0.25, 0.25)
+        torch.testing.assert_close(table(torch.tensor([id])), expected)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def by_hand(table):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bagjit._ids import _strays
-from bagjit._ids._copies import Reuse
+from bagjit._ids._copies import Reuse, note_own_write
 from bagjit._ids._maps import IdMap
 from bagjit._pytorch._torch_private import version_of
 
@@ -79,4 +79,5 @@ class MapUse:
                 if self._first_values is None:
                     self._first_values = self.weight.data[reuse.rows] + start.mean
                 self.weight.data[reuse.rows] = self._first_values
+                note_own_write(self.weight, reuse)
         tracker.training.restart(self.weight, rows, start is None or reuse is not None, reuse)

@@ -43,16 +43,30 @@ def is_untouched(weight: Tensor, reuse: Reuse) -> bool:
     )
 
 
-def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool, is_unperturbed: bool) -> None:
+def note_own_write(weight: Tensor, reuse: Reuse) -> None:
+    if reuse.after:
+        start = _rows_in(reuse.after, weight)
+        start.copy_(weight.detach()[reuse.rows[: len(start)]])
+
+
+def _rows_in(values: bytearray, weight: Tensor) -> Tensor:
+    return torch.frombuffer(values, dtype=weight.dtype).view(-1, weight.shape[1])
+
+
+def require_only_constraints(weight: Tensor, reuse: Reuse) -> None:
+    """Within a step, in a table whose other rows cannot give an older copy away."""
+    for row, start in zip(reuse.rows, _rows_in(reuse.after, weight), strict=False):
+        pairs = list(zip(start.tolist(), weight.detach()[row].tolist(), strict=True))
+        if not _stale.is_constraint(pairs, weight):
+            raise RuntimeError(_stale.REFUSAL)
+
+
+def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
     """Refuses rows that are back at the evicted ids' values, or in 16 bits, a step from them.
 
     `is_stray` is whether the write came while an optimizer's step was due, and so was no update.
-    `is_unperturbed` is whether it cannot be a detour along the gradient either, as in SAM.
     """
-    before, start = (
-        torch.frombuffer(values, dtype=weight.dtype).view(-1, weight.shape[1]).double()
-        for values in (reuse.before, reuse.after)
-    )
+    before, start = (_rows_in(values, weight).double() for values in (reuse.before, reuse.after))
     now = weight.detach()[reuse.rows[: len(start)]].double()
     moved, sizes = float(now.dist(start)), (float(before.norm()), float(start.norm()))
     # An ordinary step must be unable to get this near by chance.
@@ -64,8 +78,7 @@ def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool, is_unpertur
     # Constraints such as `clamp_` and `sign_` give every id the same few values, and so do equal
     # gradients from an equal start.
     is_telling = start.min() < start.max() and before.abs().unique().count_nonzero() >= 3
-    may_be_hit = weight.itemsize == 2 and now.numel() < 3 and not is_unperturbed
-    if is_stray and not (is_telling or may_be_hit):
+    if is_stray and not is_telling:
         row = list(zip(start[0].tolist(), now[0].tolist(), strict=True))
         is_telling = not _stale.is_borne_out(row, [], weight)
     if is_telling:

@@ -20,6 +20,7 @@ _NOISE = 0.05  # of a row's norm
 _ROUNDING = 0.01  # of its largest value
 _CHANCE = 1e-5  # that another id's row has the same direction
 _FEWEST_IN_ORDER = 8  # values. Fewer keep their order by chance, so other rows must bear them out.
+_FEWEST_WITNESS_ROWS, _FEWEST_WITNESS_VALUES = 8, 64
 
 Pairs = Sequence[tuple[float, float]]  # each value before and after the write
 
@@ -47,6 +48,18 @@ def may_keep_order_by_chance(row: Pairs) -> bool:
     return len(row) < _FEWEST_IN_ORDER
 
 
+def lacks_witnesses(weight: Tensor) -> bool:
+    """Whether it is so small that an earlier copy may look like a constraint by chance."""
+    return len(weight) < _FEWEST_WITNESS_ROWS or weight.numel() < _FEWEST_WITNESS_VALUES
+
+
+def is_constraint(row: Pairs, weight: Tensor) -> bool:
+    """By what the row shows on its own."""
+    if may_keep_order_by_chance(row):
+        return is_borne_out(row, [], weight)
+    return only_adjusts([row], len(row))
+
+
 def is_borne_out(row: Pairs, others: Pairs, weight: Tensor) -> bool:
     """Whether a row changed as the other watched values did, or as by a common constraint."""
     if _keeps_direction(row, may_scale=False):
@@ -68,7 +81,8 @@ def is_borne_out(row: Pairs, others: Pairs, weight: Tensor) -> bool:
 
     def is_constrained(a: float, b: float) -> bool:
         is_clamped = b == min(max(a, least), most)
-        is_rounded = a * b >= 0 and (values.itemsize > 2 or abs(b) == 1)
+        is_sign = abs(b) == 1 and values.sign().equal(values)
+        is_rounded = a * b >= 0 and (values.itemsize > 2 or is_sign)
         if a == b or ((is_clamped or is_rounded) and _is_round(b, values.dtype)):
             return True
         return is_clamped and int((values == b).sum()) > 1

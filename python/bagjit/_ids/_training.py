@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bagjit._ids import _copies, _optimizers
+from bagjit._ids import _copies, _optimizers, _stale
 from bagjit._ids._gradients import PendingCalls, clear_gradient, note_changed_rows
 from bagjit._ids._moves import Moves
 from bagjit._ids._state import LiveState
@@ -41,9 +41,10 @@ class Training:
             clear_gradient(weight, self._reloaded.pop())
         has_ended = self.step_version is not None and self.step_version != version_of(weight)
         if self._reuse is not None and not _copies.is_untouched(weight, self._reuse):
-            is_early = self.pending.awaits_first_backward()
-            is_stray = is_early or is_before_step or self._has_optimizer
-            _copies.require_own_values(weight, self._reuse, is_stray, is_early or is_before_step)
+            is_stray = is_before_step or self._has_optimizer or self.pending.awaits_first_backward()
+            _copies.require_own_values(weight, self._reuse, is_stray)
+            if is_stray and self.step_version is not None and _stale.lacks_witnesses(weight):
+                _copies.require_only_constraints(weight, self._reuse)
         if has_ended:
             self._reuse, self._has_optimizer = None, False
         return has_ended
@@ -78,6 +79,12 @@ class Training:
         self._reuse = None
         self.restart(weight, rows, False, None)
         self._note_write(weight)
+
+    def note_renorm(self, weight: Tensor) -> None:
+        if self._reuse is not None:
+            _copies.note_own_write(weight, self._reuse)
+        if self.step_version is not None:  # this was no update
+            self.step_version = version_of(weight)
 
     def _note_write(self, weight: Tensor) -> None:
         note_changed_rows(weight)

@@ -33,7 +33,6 @@ from bagjit._pytorch._torch_private import (
     has_function_mode,
     never_compiled,
     running_data_parallel,
-    version_of,
 )
 
 if TYPE_CHECKING:
@@ -306,5 +305,4 @@ def _renorm(tables: Sequence[Table], lookups: Lookups) -> None:
             if not isinstance(keys, IdMap):
                 continue
             keys._tracker.watch.note(table.weight, keys._tracker.state)
-            if keys._tracker.training.step_version is not None:
-                keys._tracker.training.step_version = version_of(table.weight)  # this was no update
+            keys._tracker.training.note_renorm(table.weight)
