@@ -163,6 +163,36 @@ def test_a_tiny_table_takes_its_own_writes_and_a_clamp_within_a_step(width, dtyp
         optimizer.zero_grad()
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (100, 16)], ids=str)
+@pytest.mark.parametrize(("first", "then"), [(BF16, FP32), (FP32, BF16), (BF16, torch.half)])
+@pytest.mark.parametrize("is_applied", [False, True])
+def test_a_table_may_be_cast_just_after_an_eviction(shape, first, then, is_applied):
+    torch.manual_seed(0)
+    table = DynamicEmbedding(*shape, dtype=first)
+    for ids in torch.arange(shape[0]), torch.tensor([-1]):
+        table(ids).sum().backward()
+        if is_applied or len(ids) > 1:
+            table.weight.detach().sub_(table.weight.grad, alpha=0.1)
+        table.zero_grad()
+    expected = read(table).to(then)
+    assert_same(read(table.to(then)), expected)
+
+
+@pytest.mark.parametrize("constraint", ["clamp", "renorm"])
+def test_a_constraint_within_a_step_may_bring_new_rows_near_the_evicted_ones(constraint):
+    torch.manual_seed(0)
+    table = DynamicEmbedding(100, 16)
+    nn.init.uniform_(table.weight, 0.3, 1)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.01)
+    for ids in torch.arange(1000).split(25):
+        (table(ids) - torch.randn(25, 16)).square().mean().backward()
+        weight = table.weight.detach()
+        expected = weight.copy_(CONSTRAINTS[constraint](weight)) - 0.01 * table.weight.grad
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(read(table), expected)
+
+
 def by_hand(table):
     table(torch.tensor([-2])).backward(torch.randn(1, 8))
     table.weight.detach().sub_(table.weight.grad)

@@ -72,7 +72,7 @@ class MapUse:
         tracker = self.keys._tracker
         start, reuse = tracker.state.start, None
         if were_free < rows.numel():
-            reuse = Reuse(rows[were_free:] if were_free else rows, before, after)
+            reuse = Reuse(rows[were_free:] if were_free else rows, before, after, self.weight.dtype)
             tracker.evicted.add(evicted)
             tracker.watch.handed_in_step = int(rows[-1])
             if start is not None and start.mean:

@@ -30,6 +30,15 @@ class Reuse(NamedTuple):
     rows: Tensor
     before: bytearray
     after: bytearray
+    dtype: torch.dtype  # of those bytes. The table may have been cast since.
+
+    def values(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the first few rows: before, after, and now."""
+        before, after = (
+            torch.frombuffer(each, dtype=self.dtype).view(-1, weight.shape[1])
+            for each in (self.before, self.after)
+        )
+        return before, after, weight.detach()[self.rows[: len(after)]]
 
 
 def is_untouched(weight: Tensor, reuse: Reuse) -> bool:
@@ -45,20 +54,14 @@ def is_untouched(weight: Tensor, reuse: Reuse) -> bool:
 
 def note_own_write(weight: Tensor, reuse: Reuse) -> None:
     if reuse.after:
-        start = _rows_in(reuse.after, weight)
-        start.copy_(weight.detach()[reuse.rows[: len(start)]])
+        _, start, now = reuse.values(weight)
+        start.copy_(now)
 
 
-def _rows_in(values: bytearray, weight: Tensor) -> Tensor:
-    return torch.frombuffer(values, dtype=weight.dtype).view(-1, weight.shape[1])
-
-
-def require_only_constraints(weight: Tensor, reuse: Reuse) -> None:
-    """Within a step, in a table whose other rows cannot give an older copy away."""
-    for row, start in zip(reuse.rows, _rows_in(reuse.after, weight), strict=False):
-        pairs = list(zip(start.tolist(), weight.detach()[row].tolist(), strict=True))
-        if not _stale.is_constraint(pairs, weight):
-            raise RuntimeError(_stale.REFUSAL)
+def is_only_constrained(weight: Tensor, reuse: Reuse) -> bool:
+    _, start, now = reuse.values(weight)
+    rows = zip(start.tolist(), now.tolist(), strict=True)
+    return all(_stale.is_constraint(list(zip(*row, strict=True)), weight) for row in rows)
 
 
 def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
@@ -66,8 +69,7 @@ def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
 
     `is_stray` is whether the write came while an optimizer's step was due, and so was no update.
     """
-    before, start = (_rows_in(values, weight).double() for values in (reuse.before, reuse.after))
-    now = weight.detach()[reuse.rows[: len(start)]].double()
+    before, start, now = (each.double() for each in reuse.values(weight))
     moved, sizes = float(now.dist(start)), (float(before.norm()), float(start.norm()))
     # An ordinary step must be unable to get this near by chance.
     nearest_other = min(moved, sizes[0]) if is_stray else min(moved, *sizes)
@@ -78,6 +80,8 @@ def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
     # Constraints such as `clamp_` and `sign_` give every id the same few values, and so do equal
     # gradients from an equal start.
     is_telling = start.min() < start.max() and before.abs().unique().count_nonzero() >= 3
+    if is_stray and not now.equal(before) and is_only_constrained(weight, reuse):
+        return
     if is_stray and not is_telling:
         row = list(zip(start[0].tolist(), now[0].tolist(), strict=True))
         is_telling = not _stale.is_borne_out(row, [], weight)

@@ -43,8 +43,9 @@ class Training:
         if self._reuse is not None and not _copies.is_untouched(weight, self._reuse):
             is_stray = is_before_step or self._has_optimizer or self.pending.awaits_first_backward()
             _copies.require_own_values(weight, self._reuse, is_stray)
-            if is_stray and self.step_version is not None and _stale.lacks_witnesses(weight):
-                _copies.require_only_constraints(weight, self._reuse)
+            is_unjudged = self.step_version is not None and _stale.lacks_witnesses(weight)
+            if is_stray and is_unjudged and not _copies.is_only_constrained(weight, self._reuse):
+                raise RuntimeError(_stale.REFUSAL)
         if has_ended:
             self._reuse, self._has_optimizer = None, False
         return has_ended
