@@ -35,7 +35,7 @@ class SparseDeposits:
         is_unseen[address] = False
         if private.has_gradient_hooks(table) or is_watched(table):
             return
-        memory = gradient.values().untyped_storage()
+        memory = private.sparse_entries(gradient)[1].untyped_storage()
 
         def see_if_sole_term() -> None:
             if (kept := table.grad) is not None and kept.is_sparse:

@@ -12,6 +12,7 @@ from bagjit._extension._ops import ops
 from bagjit._operations._backward import save_for_backward
 from bagjit._plan import MAX_WIDTH
 from bagjit._pytorch import _handback
+from bagjit._pytorch._leaves import with_accumulators
 from bagjit._pytorch._torch_private import bound_function
 
 LAYER, RMS = range(2)
@@ -55,7 +56,7 @@ def normalize(
     if torch.compiler.is_compiling():
         run = ops.norm.default
     else:
-        run = _Norm.apply if torch.is_grad_enabled() else _norm_forward
+        run = _apply_norm if torch.is_grad_enabled() else _norm_forward
     output: Tensor = run(input, len(shape), kind, weight, bias, eps)
     return output
 
@@ -116,4 +117,5 @@ class _Norm(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
+_apply_norm = with_accumulators(_Norm.apply)
 torch.library.register_autograd("bagjit::norm", _backward, setup_context=_setup)

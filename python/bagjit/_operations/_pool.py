@@ -33,6 +33,7 @@ from bagjit._plan import (
 )
 from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
+from bagjit._pytorch._leaves import with_accumulators
 from bagjit._pytorch._torch_private import (
     bound_function,
     call_backward_directly,
@@ -87,7 +88,7 @@ def run(plan: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         elif is_watched() or (results := _C.pool(plan, tensors, attach)) is None:
             results = tuple(_dispatched(tensors, plan))
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                results = Pool.apply(plan, results, *tensors)
+                results = apply_pool(plan, results, *tensors)
     except IndexError as error:
         raise BadIndexError(*error.args) from None
     assert results is not None
@@ -246,8 +247,9 @@ class Pool(torch.autograd.Function):
 
 call_backward_directly(Pool)
 hear_of_node_hooks(Pool, before_node_hook)
+apply_pool = with_accumulators(Pool.apply)
 # `apply` without its checks for `torch.func`, which `is_watched` has made.
-attach: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, Pool).apply
+attach = with_accumulators(super(torch.autograd.Function, Pool).apply)
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:

@@ -21,6 +21,7 @@ from bagjit._gradients._holders import held, note_data_parallel, wants_record
 from bagjit._gradients._hooks import after_hooks, has_multi_grad_hook, skip_hooks_without_gradient
 from bagjit._operations._backward import Tensors, gradients, without_unread_tables
 from bagjit._plan import DENSE, FIRST_TICKET, SPARSE, Feature, calls_in, decode
+from bagjit._pytorch._leaves import with_accumulators
 from bagjit._pytorch._torch_private import (
     accumulator_of,
     after_backward_pass,
@@ -198,7 +199,7 @@ def _deliver(grad_anchor: Tensor) -> None:
 
 def _send_through_autograd(waiting: list[tuple[Tensor, Tensor]]) -> None:
     with torch.enable_grad():
-        root = _Delivery.apply(waiting, *(table for table, _ in waiting))
+        root = with_accumulators(_Delivery.apply)(waiting, *(table for table, _ in waiting))
     if root.requires_grad:
         root.backward(_anchor.detach())
 

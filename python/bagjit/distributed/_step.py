@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bagjit._ids._maps import IdMap, keys_of
-from bagjit._operations._pool import Pool
+from bagjit._operations._pool import apply_pool
 from bagjit.distributed._asking import Bags, Route, divisors, join_maxima, join_sums, route
 from bagjit.distributed._exchange import Exchange, Slot
 from bagjit.distributed._gradient import mark_after_backward
@@ -113,7 +113,7 @@ class Step:
         with torch.no_grad():
             output = self._forward()
         given = (output,), sample_weights, *weights
-        results: tuple[Tensor] = Pool.apply(lambda grads: self._backward(*grads), *given)
+        results: tuple[Tensor] = apply_pool(lambda grads: self._backward(*grads), *given)
         return results[0]
 
     def _forward(self) -> Tensor:
