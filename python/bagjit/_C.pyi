@@ -41,6 +41,15 @@ def look_up(
     weights: Tensor | None,
     /,
 ) -> Tensor | None: ...
+def call_by_threads(
+    count_threads: Callable[[], int],
+    current_frames: Callable[[], object],
+    waits: tuple[object, ...],  # code objects
+    while_others_wait: Callable[..., Any],
+    otherwise: Callable[..., Any],
+    /,
+    *arguments: object,
+) -> Any: ...
 def pool_backward(
     plans: str,
     tensors: Sequence[Tensor | None],

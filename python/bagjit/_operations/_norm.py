@@ -10,9 +10,9 @@ from torch.nn import functional as pytorch
 
 from bagjit._extension._ops import ops
 from bagjit._operations._backward import save_for_backward
+from bagjit._operations._leaves import with_accumulators
 from bagjit._plan import MAX_WIDTH
 from bagjit._pytorch import _handback
-from bagjit._pytorch._leaves import with_accumulators
 from bagjit._pytorch._torch_private import bound_function
 
 LAYER, RMS = range(2)

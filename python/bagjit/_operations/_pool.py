@@ -15,6 +15,7 @@ from bagjit._extension._ops import ops, register_shapes
 from bagjit._gradients._holders import held, note_data_parallel
 from bagjit._gradients._hooks import before_node_hook
 from bagjit._operations._backward import gradients, save_for_backward
+from bagjit._operations._leaves import with_accumulators, with_accumulators_if_needed
 from bagjit._operations._tickets import gradients_with_tickets, is_exporting, with_tickets
 from bagjit._plan import (
     ABSENT,
@@ -33,7 +34,6 @@ from bagjit._plan import (
 )
 from bagjit._pytorch import _handback
 from bagjit._pytorch._arguments import BadIndexError
-from bagjit._pytorch._leaves import with_accumulators
 from bagjit._pytorch._torch_private import (
     bound_function,
     call_backward_directly,
@@ -249,7 +249,7 @@ call_backward_directly(Pool)
 hear_of_node_hooks(Pool, before_node_hook)
 apply_pool = with_accumulators(Pool.apply)
 # `apply` without its checks for `torch.func`, which `is_watched` has made.
-attach = with_accumulators(super(torch.autograd.Function, Pool).apply)
+attach = with_accumulators_if_needed(super(torch.autograd.Function, Pool).apply)
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:

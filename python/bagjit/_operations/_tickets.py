@@ -20,8 +20,8 @@ from bagjit._gradients._deposit import deposit, is_watched
 from bagjit._gradients._holders import held, note_data_parallel, wants_record
 from bagjit._gradients._hooks import after_hooks, has_multi_grad_hook, skip_hooks_without_gradient
 from bagjit._operations._backward import Tensors, gradients, without_unread_tables
+from bagjit._operations._leaves import with_accumulators
 from bagjit._plan import DENSE, FIRST_TICKET, SPARSE, Feature, calls_in, decode
-from bagjit._pytorch._leaves import with_accumulators
 from bagjit._pytorch._torch_private import (
     accumulator_of,
     after_backward_pass,

@@ -11,6 +11,7 @@ namespace bagjit::python {
 Object is_watched(Arguments arguments);
 Object pool_directly(Arguments arguments);
 Object pool_backward_directly(Arguments arguments);
+Object call_by_threads(Arguments arguments);
 Object look_up(Arguments arguments);
 Object new_round(Arguments arguments);
 Object close_round(Arguments arguments);

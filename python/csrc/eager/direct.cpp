@@ -3,6 +3,7 @@
 
 #include "../backward.hpp"
 #include "../forward.hpp"
+#include "attributes.hpp"
 #include "calls.hpp"
 #include "given_tensors.hpp"
 #include "operand.hpp"
@@ -20,6 +21,28 @@ Object pool_directly(Arguments arguments) {
   std::vector<Tensor> found;
   without_gil([&] { found = forward.run(); });
   return tensors.results(given_plan, found, trains ? attach : nullptr);
+}
+
+// In C++, since Python could let a thread wake between the question and the call.
+Object call_by_threads(Arguments arguments) {
+  constexpr std::size_t own = 5;
+  const auto [count_threads, current_frames, waits, while_others_wait, otherwise] =
+      unpack<own>(arguments.first(std::min(own, arguments.size())));
+  const Arguments given = arguments.subspan(own);
+  const Object all = tuple_of(std::ssize(given), [&](Py_ssize_t at) { return shared(given[at]); });
+  bool do_others_wait = true;
+  if (is_true(call(count_threads).get())) {
+    const Object frames = call(current_frames);
+    PyObject* thread = nullptr;
+    PyObject* top = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(frames.get(), &at, &thread, &top) != 0;) {
+      if (PyLong_AsUnsignedLong(thread) == PyThread_get_thread_ident()) continue;
+      const int is_waiting = PySequence_Contains(waits, attribute<"f_code">(top).get());
+      if (is_waiting < 0) throw PythonError{};
+      do_others_wait = do_others_wait && is_waiting != 0;
+    }
+  }
+  return owned(PyObject_Call(do_others_wait ? while_others_wait : otherwise, all.get(), nullptr));
 }
 
 Object pool_backward_directly(Arguments arguments) {

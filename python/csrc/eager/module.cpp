@@ -76,6 +76,7 @@ PyMODINIT_FUNC PyInit__C() {
                             method<is_watched>("is_watched"),
                             method<pool_directly>("pool"),
                             method<pool_backward_directly>("pool_backward"),
+                            method<call_by_threads, OnError::raises>("call_by_threads"),
                             method<look_up>("look_up"),
                             method<new_round, OnError::raises>("new_round"),
                             method<close_round, OnError::raises>("close_round"),
