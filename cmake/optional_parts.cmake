@@ -33,7 +33,7 @@ if(BAGJIT_BUILD_ONNX STREQUAL AUTO)
   if(ONNXRUNTIME_INCLUDE_DIR)
     file(STRINGS ${ONNXRUNTIME_INCLUDE_DIR}/onnxruntime_c_api.h recent REGEX KernelContext_ParallelFor)
   endif()
-  bagjit_decide(ONNX "libonnxruntime-dev, 1.17 or later" recent)
+  bagjit_decide(ONNX "libonnxruntime-dev, 1.17 or later, which scripts/wheel fetches itself" recent)
 endif()
 
 if(BAGJIT_BUILD_TESTS STREQUAL AUTO AND NOT BAGJIT_BUILD_FUZZERS)
