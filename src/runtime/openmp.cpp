@@ -23,6 +23,11 @@ extern "C" {
 [[gnu::weak]] void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 [[gnu::weak]] int omp_get_max_threads();
 [[gnu::weak]] int omp_in_parallel();
+// Null unless it runs under ThreadSanitizer.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+[[gnu::weak]] void __tsan_acquire(void* address);
+[[gnu::weak]] void __tsan_release(void* address);
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 }
 #pragma GCC visibility pop
 
@@ -84,6 +89,26 @@ bool open_runtime(int flags) {
   return false;
 }
 
+// ThreadSanitizer cannot see how libgomp starts and joins a team, and would report false races.
+struct AnnotatedRegion {
+  void (*body)(void*);
+  void* context;
+  char end = 0;  // only its address counts
+
+  void run(int threads) {
+    __tsan_release(this);
+    runtime.parallel(run_member, this, threads, 0);
+    __tsan_acquire(&end);
+  }
+
+  static void run_member(void* self) {
+    __tsan_acquire(self);
+    auto& region = *static_cast<AnnotatedRegion*>(self);
+    region.body(region.context);
+    __tsan_release(&region.end);
+  }
+};
+
 // Linux's PF_FORKNOEXEC, among the flags in the ninth field. The second is a name in brackets.
 bool forked_without_exec() {
   std::FILE* file = std::fopen("/proc/self/stat", "re");
@@ -128,7 +153,10 @@ int team_size(int wanted) {
 }
 
 void parallel(int threads, void (*body)(void*), void* context) {
-  in_runtime([&] { runtime.parallel(body, context, threads, 0); });
+  in_runtime([&] {
+    if (__tsan_acquire != nullptr) return AnnotatedRegion{body, context}.run(threads);
+    runtime.parallel(body, context, threads, 0);
+  });
 }
 
 }  // namespace bagjit::openmp

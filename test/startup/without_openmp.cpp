@@ -21,7 +21,7 @@ void require_unpinned(const char* when) {
 }
 
 void call_in_parallel() {
-  std::vector<float> values(1 << 20);
+  std::vector<float> values(1 << 18);
   std::vector<double> wide(values.size());
   for (const int threads : {0, 2, 0}) {
     bagjit::convert({values.data(), bagjit::Format::fp32, std::ssize(values)},
@@ -35,5 +35,6 @@ void call_in_parallel() {
 int main() {
   require_unpinned("at the start");
   call_in_parallel();
-  std::thread(call_in_parallel).join();
+  // Each has a new team, whose worker may get to a task first. ThreadSanitizer must see no race.
+  for (int thread = 0; thread < 20; ++thread) std::thread(call_in_parallel).join();
 }
