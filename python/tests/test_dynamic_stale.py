@@ -76,18 +76,109 @@ def test_one_evicted_row_gives_a_snapshot_away(width, dtype, is_in_step):
                 table(torch.tensor([-1]))
 
 
-def test_a_constraint_or_a_perturbation_may_come_within_a_step():
-    table = full(1)
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_constraint_or_a_perturbation_may_come_within_a_step(width):
+    table = full(width)
     optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
     for id in range(-200, 0):
         table(torch.tensor([id])).square().sum().backward()
-        weight = table.weight.data
+        weight, before = table.weight.data, table.weight.detach().clone()
         weight.clamp_(-0.25, 0.25) if id % 2 else weight.add_(table.weight.grad, alpha=0.05)
         assert_same(
             table(torch.tensor([id])).detach(), weight[table.id_map.find(torch.tensor([id]))]
         )
+        if width == 1 and not id % 2:  # one value that stayed could be an average: see below
+            weight.copy_(before)
         optimizer.step()
         optimizer.zero_grad()
+
+
+COPIES = {
+    "slow average": lambda now, former: now.lerp(former, 0.99),
+    "mean": lambda now, former: now.lerp(former, 0.5),
+    "rounded": lambda now, former: former.half(),
+}
+USES = {
+    "lookup": lambda table, optimizer: table(torch.tensor([-1])),
+    "validation": lambda table, optimizer: read(table),
+    "step": lambda table, optimizer: optimizer.step(),
+    "perturbed step": lambda table, optimizer: (table(torch.tensor([-1])), optimizer.step()),
+}
+
+
+@pytest.mark.parametrize("kind", COPIES)
+@pytest.mark.parametrize("width", [1, 2, 4, 16])
+@pytest.mark.parametrize("use", USES)
+def test_an_inexact_copy_is_refused_within_a_step(kind, width, use):
+    for seed in range(4):
+        table = full(width, seed=seed)
+        optimizer, snapshot = torch.optim.SGD(table.parameters()), table.weight.detach().clone()
+        rows = table(torch.tensor([-1]))
+        if use != "lookup":
+            rows.backward(torch.randn_like(rows))
+        own = table.weight.detach().clone()
+        written = COPIES[kind](own, snapshot).float()
+        assert written[177].dist(own[177]) > 0.05 * own[177].norm()
+        table.weight.detach().copy_(written)
+        with pytest.raises(RuntimeError, match=STALE):
+            USES[use](table, optimizer)
+        assert_same(table.weight.detach(), written)
+
+
+@pytest.mark.parametrize("optim", [torch.optim, bagjit.optim])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_gradient_may_lead_towards_the_evicted_values(optim, sparse):
+    table = full(4, sparse=sparse)
+    optimizer, former = optim.SGD(table.parameters(), lr=0.25), table.weight.detach()[177].clone()
+    rows = table(torch.tensor([-1]))
+    rows.backward(gradient := rows.detach() - former)
+    table.weight.data[177] -= 0.5 * gradient[0]
+    optimizer.step()
+    torch.testing.assert_close(read(table)[177], rows.detach()[0].lerp(former, 0.75))
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("constraint", ["decay", "renorm", "sign", "rounding", "pruning"])
+def test_other_rows_bear_out_a_constraint_within_a_step(width, constraint):
+    table = full(width)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    for id in range(-20, 0):
+        table(torch.tensor([id])).backward(torch.randn(1, width))
+        weight = table.weight.data
+        expected = weight.copy_(CONSTRAINTS[constraint](weight)) - 0.1 * table.weight.grad
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(read(table), expected)
+
+
+def test_a_row_that_stays_zero_hides_no_snapshot():
+    table = DynamicEmbedding(CAPACITY, 8, init_std=0)
+    table(torch.tensor([0]))  # as FTRL leaves a rare id
+    table.id_map.end_step()
+    step(table, range(1, CAPACITY))
+    snapshot = table.weight.detach().clone()
+    table(torch.tensor([-1, -2]))
+    table.weight.data.copy_(snapshot)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+
+
+@pytest.mark.parametrize("width", [4, 16])
+@pytest.mark.parametrize("is_in_step", [False, True])
+def test_a_snapshot_is_refused_where_all_rows_are_much_alike(width, is_in_step):
+    torch.manual_seed(0)
+    table = DynamicEmbedding(CAPACITY, width)
+    nn.init.normal_(table.weight, 5, 0.01)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.001)
+    for ids in torch.arange(CAPACITY), torch.tensor([-1]):
+        snapshot = table.weight.detach().clone()
+        table(ids).backward(torch.randn(len(ids), width))
+        if len(ids) > 1 or not is_in_step:
+            optimizer.step()
+            optimizer.zero_grad()
+    table.weight.data.lerp_(snapshot, 0.99)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
 
 
 @pytest.mark.parametrize("after_backward", [False, True])

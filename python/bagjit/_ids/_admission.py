@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bagjit._ids import _strays
-from bagjit._ids._copies import Reuse, note_own_write
 from bagjit._ids._maps import IdMap
+from bagjit._ids._reuse import Reuse
 from bagjit._pytorch._torch_private import version_of
 
 # The rows that got a new id, how many of the first were free, the bytes of a few of the others
@@ -30,7 +30,7 @@ class MapUse:
 
     def request(self, trains: bool) -> Request:
         keys, weight, tracker = self.keys, self.weight, self.keys._tracker
-        state = tracker.settle(weight)
+        state = tracker.settle(weight, trains=trains)
         if not self.admits:
             return state.handle, self.padding, self.features, None
         if tracker.training.step_version is None:
@@ -79,5 +79,5 @@ class MapUse:
                 if self._first_values is None:
                     self._first_values = self.weight.data[reuse.rows] + start.mean
                 self.weight.data[reuse.rows] = self._first_values
-                note_own_write(self.weight, reuse)
+                reuse.note_own_write(self.weight)
         tracker.training.restart(self.weight, rows, start is None or reuse is not None, reuse)

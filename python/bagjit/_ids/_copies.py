@@ -4,90 +4,21 @@ A copy does not see a row start afresh, and writing it back gives the new id the
 PyTorch does not tell what was copied where, so the values must.
 """
 
-import ctypes
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from bagjit._ids import _stale
-from bagjit._ids._strays import is_readable, is_table
+from bagjit._ids._strays import is_table
 
 _RUNS = _LONGEST_RUN = 64
 _PLACES_AT_ONCE = 1 << 22
 _MOST_COMPARED = 256
-_ADVICE = (
+ADVICE = (
     "a copy, such as fp32 master weights, does not follow its rows to new ids. Let the optimizer "
     "hold the table's own weight: bagjit.optim's rounding='split' trains bfloat16 as fp32 would"
 )
-
-
-class Reuse(NamedTuple):
-    """The rows that one call took from other ids, and the bytes of the first few."""
-
-    rows: Tensor
-    before: bytearray
-    after: bytearray
-    dtype: torch.dtype  # of those bytes. The table may have been cast since.
-
-    def values(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of the first few rows: before, after, and now."""
-        before, after = (
-            torch.frombuffer(each, dtype=self.dtype).view(-1, weight.shape[1])
-            for each in (self.before, self.after)
-        )
-        return before, after, weight.detach()[self.rows[: len(after)]]
-
-
-def is_untouched(weight: Tensor, reuse: Reuse) -> bool:
-    """A quick look at the first row."""
-    size = weight.shape[1] * weight.itemsize
-    if type(weight) is not Parameter or not is_readable(weight):
-        return False
-    row = int(reuse.rows[0])
-    return row < len(weight) and (
-        ctypes.string_at(weight.data_ptr() + row * size, size) == reuse.after[:size]
-    )
-
-
-def note_own_write(weight: Tensor, reuse: Reuse) -> None:
-    if reuse.after:
-        _, start, now = reuse.values(weight)
-        start.copy_(now)
-
-
-def is_only_constrained(weight: Tensor, reuse: Reuse) -> bool:
-    _, start, now = reuse.values(weight)
-    rows = zip(start.tolist(), now.tolist(), strict=True)
-    return all(_stale.is_constraint(list(zip(*row, strict=True)), weight) for row in rows)
-
-
-def require_own_values(weight: Tensor, reuse: Reuse, is_stray: bool) -> None:
-    """Refuses rows that are back at the evicted ids' values, or in 16 bits, a step from them.
-
-    `is_stray` is whether the write came while an optimizer's step was due, and so was no update.
-    """
-    before, start, now = (each.double() for each in reuse.values(weight))
-    moved, sizes = float(now.dist(start)), (float(before.norm()), float(start.norm()))
-    # An ordinary step must be unable to get this near by chance.
-    nearest_other = min(moved, sizes[0]) if is_stray else min(moved, *sizes)
-    chance = 1e-4 if weight.itemsize == 2 else 1e-7 if is_stray else 0
-    share = min(0.5, chance ** (1 / now.numel()))
-    if not (nearest_other > 0 and now.dist(before) <= share * nearest_other):
-        return
-    # Constraints such as `clamp_` and `sign_` give every id the same few values, and so do equal
-    # gradients from an equal start.
-    is_telling = start.min() < start.max() and before.abs().unique().count_nonzero() >= 3
-    if is_stray and not now.equal(before) and is_only_constrained(weight, reuse):
-        return
-    if is_stray and not is_telling:
-        row = list(zip(start[0].tolist(), now[0].tolist(), strict=True))
-        is_telling = not _stale.is_borne_out(row, [], weight)
-    if is_telling:
-        cause = "a dynamic table's new ids got the values of those that they evicted"
-        raise RuntimeError(_stale.REFUSAL if is_stray else f"{cause}: {_ADVICE}")
 
 
 class Witness(NamedTuple):
@@ -109,7 +40,7 @@ def witness_of(weight: Tensor) -> Witness:
 
 def require_no_copy(parameters: Iterable[Tensor], witness: Witness) -> None:
     if any(_holds_copy(other, witness) and not is_table(other) for other in parameters):
-        raise RuntimeError(f"the optimizer holds a copy of a dynamic table's weight: {_ADVICE}")
+        raise RuntimeError(f"the optimizer holds a copy of a dynamic table's weight: {ADVICE}")
 
 
 def _holds_copy(other: Tensor, witness: Witness) -> bool:

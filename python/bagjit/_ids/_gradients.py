@@ -139,18 +139,32 @@ def _rows_of(calls: list[_Call]) -> Iterator[Tensor]:
 
 def _rows_with_gradient(weight: Tensor) -> Tensor:
     """None has one if any value is not finite: GradScaler discards such a gradient."""
-    mask, gradient = torch.zeros(len(weight), dtype=torch.bool, device="cpu"), weight.grad
-    if gradient is None:
+    mask = torch.zeros(len(weight), dtype=torch.bool, device="cpu")
+    if weight.grad is None:
         return mask
-    if isinstance(gradient, RecordedGradient):
-        rows, values = gradient.record.sums()
-    elif gradient.is_sparse:
-        (rows, *_), values = sparse_entries(gradient)
-    else:
-        rows, values = torch.arange(len(weight), device="cpu"), gradient
+    rows, values = _entries(weight.grad)
     if len(rows) and values.isfinite().all():
         mask[rows[values.reshape(len(rows), -1).any(1)]] = True
     return mask
+
+
+def gradient_of_rows(weight: Tensor, wanted: Tensor) -> Tensor:
+    found = torch.zeros(len(wanted), weight.shape[1], dtype=torch.double, device="cpu")
+    if weight.is_leaf and (gradient := weight.grad) is not None:
+        rows, values = _entries(gradient.detach())
+        for total, row in zip(found, wanted, strict=True):
+            total += values[rows == row].sum(0)
+    return found
+
+
+def _entries(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows, which may repeat, and their values."""
+    if isinstance(gradient, RecordedGradient):
+        return gradient.record.sums()
+    if gradient.is_sparse:
+        (rows, *_), values = sparse_entries(gradient)
+        return rows, values
+    return torch.arange(len(gradient), device="cpu"), gradient
 
 
 def clear_gradient(weight: Tensor, rows: Tensor) -> None:

@@ -6,6 +6,7 @@ at all is stale in the row that changed hands last.
 
 import math
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from itertools import accumulate, chain
 
 import torch
@@ -16,8 +17,9 @@ REFUSAL = (
     "a moving average would hold the former ids' values. Give it a whole state with "
     "load_state_dict, rows by id with assign, or a new start with reset_parameters"
 )
-_NOISE = 0.05  # of a row's norm
-_ROUNDING = 0.01  # of its largest value
+_NOISE = 0.05
+_ROUNDING = 0.2  # of the tolerance, and of a row's largest value
+_SAMPLED_ROWS = 32
 _CHANCE = 1e-5  # that another id's row has the same direction
 _FEWEST_IN_ORDER = 8  # values. Fewer keep their order by chance, so other rows must bear them out.
 _FEWEST_WITNESS_ROWS, _FEWEST_WITNESS_VALUES = 8, 64
@@ -36,12 +38,28 @@ def rows_in(
     }
 
 
-def only_adjusts(rows: Sequence[Pairs], width: int) -> bool:
+def tolerance_of(weight: Tensor) -> float:
+    """By what part of its norm a row may change. It is less where all rows are much alike."""
+    rows = weight.detach()[:_SAMPLED_ROWS].double()
+    spread = 2 * float((rows - rows.mean(0)).norm() / rows.norm())
+    if len(rows) == 1 or not spread < 1:
+        return _NOISE
+    return max(_NOISE * spread, least_tolerance(weight.dtype))
+
+
+def least_tolerance(dtype: torch.dtype) -> float:
+    return max(_CHANCE, torch.finfo(dtype).eps) / _ROUNDING
+
+
+def only_adjusts(rows: Sequence[Pairs], width: int, tolerance: float) -> bool:
     """Whether each row keeps its direction, or its order as under `clamp_`."""
-    turned = [row for row in rows if not _keeps_direction(row, may_scale=width > 1)]
+    turned = [row for row in rows if not _keeps_direction(row, tolerance, may_scale=width > 1)]
     if turned and width < _FEWEST_IN_ORDER:
         turned = [list(chain(*rows))]
-    return all(_keeps_order(row) or _keeps_order([(abs(a), b) for a, b in row]) for row in turned)
+    return all(
+        _keeps_order(row, tolerance) or _keeps_order([(abs(a), b) for a, b in row], tolerance)
+        for row in turned
+    )
 
 
 def may_keep_order_by_chance(row: Pairs) -> bool:
@@ -53,45 +71,52 @@ def lacks_witnesses(weight: Tensor) -> bool:
     return len(weight) < _FEWEST_WITNESS_ROWS or weight.numel() < _FEWEST_WITNESS_VALUES
 
 
-def is_constraint(row: Pairs, weight: Tensor) -> bool:
-    """By what the row shows on its own."""
+def is_constraint(row: Pairs, others: Pairs, weight: Tensor, tolerance: float) -> bool:
     if may_keep_order_by_chance(row):
-        return is_borne_out(row, [], weight)
-    return only_adjusts([row], len(row))
+        return is_borne_out(row, others, weight, tolerance)
+    return only_adjusts([row], len(row), tolerance)
 
 
-def is_borne_out(row: Pairs, others: Pairs, weight: Tensor) -> bool:
+def is_borne_out(row: Pairs, others: Pairs, weight: Tensor, tolerance: float) -> bool:
     """Whether a row changed as the other watched values did, or as by a common constraint."""
-    if _keeps_direction(row, may_scale=False):
+    if _keeps_direction(row, tolerance, may_scale=False):
         return True
     old, new = zip(*row, strict=True)
-    expected = [min(_guesses(a, others), key=lambda guess: abs(guess - b)) for a, b in row]
     values, rounding = weight.detach(), 2 * torch.finfo(weight.dtype).eps
-    slack = _NOISE if len(others) >= _FEWEST_IN_ORDER else rounding
+    is_signed = bool(values[:_SAMPLED_ROWS].min() < 0)
+    expected = [min(_guesses(a, others, is_signed), key=lambda c: abs(c - b)) for a, b in row]
+    slack = tolerance if len(others) >= _FEWEST_IN_ORDER else rounding
     if math.dist(expected, new) <= slack * math.hypot(*new):
         return True
     if _all_shrink(row) and _all_shrink(others) and sum(a != b for a, b in others) > 1:
         return True
-    if any(a != b for a, b in others) and math.dist(old, new) <= _ROUNDING * _largest(others):
+    grid = _ROUNDING * tolerance * _largest(others)
+    if any(a != b for a, b in others) and math.dist(old, new) <= grid:
         return True  # as by rounding to a grid
-    if len(row) > 1 and any(old) and _keeps_direction(row, may_scale=True, noise=rounding):
+    if len(row) > 1 and any(old) and _keeps_direction(row, rounding, may_scale=True):
         is_no_chance = rounding ** (len(set(map(abs, old))) - 1) < _CHANCE
         return is_no_chance or any(_is_longest(new, values, p) for p in (2, 1, math.inf))
+    return _are_bounded_or_rounded(row, others, values)
+
+
+def _are_bounded_or_rounded(row: Pairs, others: Pairs, values: Tensor) -> bool:
     least, most = map(float, values.aminmax())
+    grids = [_grid_of(new, values.dtype) for _, new in others[:_FEWEST_IN_ORDER]]
 
     def is_constrained(a: float, b: float) -> bool:
-        is_clamped = b == min(max(a, least), most)
-        is_sign = abs(b) == 1 and values.sign().equal(values)
-        is_rounded = a * b >= 0 and (values.itemsize > 2 or is_sign)
-        if a == b or ((is_clamped or is_rounded) and _is_round(b, values.dtype)):
+        bounded, grid = min(max(a, least), most), _grid_of(b, values.dtype)
+        if a == b or (values.itemsize > 2 and abs(a - b) <= min([grid, *grids])):
             return True
-        return is_clamped and int((values == b).sum()) > 1
+        if not grid:
+            return b == bounded and int((values == b).sum()) > 1
+        is_sign = a * b >= 0 and (values.sign() * abs(b)).allclose(values)
+        return is_sign or math.isclose(b, bounded, rel_tol=_CHANCE)
 
     return all(is_constrained(a, b) for a, b in row)
 
 
 def _largest(pairs: Pairs) -> float:
-    return max(abs(new) for _, new in pairs)
+    return max((abs(new) for _, new in pairs), default=0)
 
 
 def _is_longest(row: Sequence[float], values: Tensor, p: float) -> bool:
@@ -105,11 +130,11 @@ def _all_shrink(pairs: Pairs) -> bool:
     return all(min(0, old) <= new <= max(0, old) for old, new in pairs)
 
 
-def _guesses(value: float, others: Pairs) -> list[float]:
+def _guesses(value: float, others: Pairs, is_signed: bool) -> list[float]:
     """What a constraint may make of a value, given what it made of the nearest ones."""
     below = max((pair for pair in others if pair[0] <= value), default=None)
     above = min((pair for pair in others if pair[0] > value), default=None)
-    guesses = [value, abs(value), 0.0]
+    guesses = [value, 0.0] if is_signed else [value, 0.0, abs(value)]
     for old, new in filter(None, (below, above)):
         if old != new or (new * value > 0 and sum(new == each for _, each in others) > 2):
             guesses += [new, -new, value + new - old, value * new / old if old else new]
@@ -119,14 +144,21 @@ def _guesses(value: float, others: Pairs) -> list[float]:
     return guesses
 
 
-def _is_round(value: float, dtype: torch.dtype) -> bool:
-    """A number that a constraint gives, and training hardly ever."""
-    digits, steps = (1, 4) if dtype.itemsize == 2 else (3, 256)
-    written = torch.tensor(float(f"{value:.{digits}g}"), dtype=dtype, device="cpu")
-    return math.isclose(written, value, rel_tol=1e-6) or (value * steps).is_integer()
+def _grid_of(value: float, dtype: torch.dtype) -> float:
+    """The last place of a number that a constraint gives, and training hardly ever. Else 0."""
+    if value == 0:
+        return math.inf
+    most_digits, most_bits = (1, 2) if dtype.itemsize == 2 else (3, 8)
+    grids = [2.0**-bits for bits in range(most_bits + 1) if (value * 2**bits).is_integer()]
+    for digits in range(1, most_digits + 1):
+        written = Decimal(f"{value:.{digits - 1}e}")
+        stored = torch.tensor(float(written), dtype=dtype, device="cpu")
+        if math.isfinite(value) and math.isclose(stored, value, rel_tol=1e-6):
+            grids.append(10.0 ** (written.adjusted() - digits + 1))
+    return max(grids, default=0)
 
 
-def _keeps_direction(pairs: Pairs, may_scale: bool, noise: float = _NOISE) -> bool:
+def _keeps_direction(pairs: Pairs, noise: float, may_scale: bool) -> bool:
     old, new = zip(*pairs, strict=True)
     before, after = math.hypot(*old), math.hypot(*new)
     if not math.isfinite(before + after):
@@ -135,8 +167,8 @@ def _keeps_direction(pairs: Pairs, may_scale: bool, noise: float = _NOISE) -> bo
     return math.dist([scale * value for value in old], new) <= noise * after
 
 
-def _keeps_order(pairs: Pairs) -> bool:
+def _keeps_order(pairs: Pairs, tolerance: float) -> bool:
     """Equal values must stay equal."""
     new = [-negated for _, negated in sorted((old, -new) for old, new in pairs)]
-    slack = _ROUNDING * max(map(abs, new))
+    slack = _ROUNDING * tolerance * max(map(abs, new))
     return all(most - value <= slack for most, value in zip(accumulate(new, max), new, strict=True))

@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -69,6 +69,8 @@ class Watch:
         """For a table with other ids, or another capacity."""
         self._place: tuple[int, int] | None = None
         self._seen: _Values | None = None
+        # The same, before any writes by the user that it has accepted since.
+        self._own: tuple[tuple[slice, ...], _Values, torch.dtype] | None = None
         self._refused: tuple[_Values, str] | None = None
         self._unmatched: _Values | None = None  # no living table explains them
         self._used = self._oldest = self._handed = -1
@@ -105,6 +107,7 @@ class Watch:
             )
             self._used = used
         self._seen, self._refused, self._unmatched = self._read(), None, None
+        self._own = self._windows, self._seen, self._dtype
 
     def end_step(self) -> None:
         if self.handed_in_step >= 0:
@@ -157,8 +160,23 @@ class Watch:
             elif own.state.evictions:  # as after a load, when a step may come before any lookup
                 own.follow_steps(weight)
             if not _dying:  # others may be dying with it, unseen until their turn
+                before = self._own
                 self.note(weight, own.state)
+                self._own = before or self._own
         return None
+
+    def changes_beside(self, rows: Tensor, weight: Tensor) -> _stale.Pairs:
+        """What the user's writes have made of the watched values of other rows."""
+        if self._own is None or not is_readable(weight):
+            return []
+        windows, seen, dtype = self._own
+        is_excused = set(rows.tolist()).__contains__
+        watched: dict[int, _stale.Pairs] = {}
+        for window, old, new in zip(windows, seen, _values_at(weight, windows, dtype), strict=True):
+            watched |= (
+                _rows_in(window, as_tensor(old, dtype), new, weight, is_excused) if old else {}
+            )
+        return list(chain(*watched.values()))
 
     def _cause_in(self, weight: Tensor, values: _Values, own: "Tracker") -> str | None:
         assert self._seen is not None
@@ -198,7 +216,7 @@ class Watch:
     def _replaces(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
         """Whether the write is more than an update or a constraint."""
         assert self._seen is not None
-        state, size = own.state, self._dtype.itemsize
+        state = own.state
         step, used = own.training.last_step(state), state.used
         last_steps = state.last_steps() if step >= self.first_unapplied else None
 
@@ -209,18 +227,19 @@ class Watch:
             return last_steps is not None and int(last_steps[row]) >= step
 
         watched: dict[int, _stale.Pairs] = {}
+        tolerance = _stale.tolerance_of(weight)
         for window, seen, now in zip(self._windows, self._seen, values, strict=True):
             if seen != now or (seen and values[-1] != self._seen[-1]):
-                old, new = as_tensor(seen, self._dtype), as_tensor(now, weight.dtype)
-                pairs = list(zip(old.tolist(), new.tolist(), strict=True))
-                rows = _stale.rows_in(pairs, window.start // size, self._shape[1], is_excused)
-                if seen != now and not _stale.only_adjusts(list(rows.values()), self._shape[1]):
+                rows = _rows_in(window, as_tensor(seen, self._dtype), now, weight, is_excused)
+                if seen != now and not _stale.only_adjusts(
+                    list(rows.values()), self._shape[1], tolerance
+                ):
                     return True
                 watched |= rows
         handed = watched.pop(self._handed, None)
         if handed is None or not _stale.may_keep_order_by_chance(handed):
             return False
-        return not _stale.is_borne_out(handed, list(chain(*watched.values())), weight)
+        return not _stale.is_borne_out(handed, list(chain(*watched.values())), weight, tolerance)
 
     def _came_from_other(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
         assert self._seen is not None
@@ -275,6 +294,13 @@ def is_readable(weight: Tensor) -> bool:
     if not weight.is_floating_point() or weight.data_ptr() <= offset:  # a zero tensor has no memory
         return False
     return weight.untyped_storage().nbytes() >= offset + weight.nbytes
+
+
+def _rows_in(
+    window: slice, old: Tensor, new: bytes, weight: Tensor, is_excused: Callable[[int], bool]
+) -> dict[int, _stale.Pairs]:
+    pairs = list(zip(old.tolist(), as_tensor(new, weight.dtype).tolist(), strict=True))
+    return _stale.rows_in(pairs, window.start // old.itemsize, weight.shape[1], is_excused)
 
 
 def _memory_of(weight: Tensor) -> "ctypes.Array[ctypes.c_char]":

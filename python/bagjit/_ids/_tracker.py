@@ -46,12 +46,17 @@ class Tracker:
                     self.take(self._overwritten_state(), is_load=False)
         return self.state
 
-    def settle(self, weight: Tensor, is_before_step: bool = False) -> LiveState:
-        """`current`, which also ends the step if the weight has changed."""
+    def settle(
+        self, weight: Tensor, is_before_step: bool = False, trains: bool = False
+    ) -> LiveState:
+        """`current`, which also ends the step if the weight has changed.
+
+        `trains` is for a lookup with gradients.
+        """
         state = self.current()
         if refusal := self.watch.refusal(weight, self):
             raise RuntimeError(refusal)
-        if self.training.settle(weight, is_before_step):
+        if self.training.settle(weight, self.watch, is_before_step, trains):
             self.end_step()
         return state
 

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bagjit._ids import _copies, _optimizers, _stale
+from bagjit._ids import _copies, _optimizers
 from bagjit._ids._gradients import PendingCalls, clear_gradient, note_changed_rows
+from bagjit._ids._lock import changing
 from bagjit._ids._moves import Moves
+from bagjit._ids._reuse import Reuse, Write, require_own_values
 from bagjit._ids._state import LiveState
+from bagjit._ids._strays import Watch
 from bagjit._pytorch._torch_private import version_of
 
 _MOST_LISTS = 64
@@ -30,25 +33,36 @@ class Training:
         self._has_optimizer = False  # one that holds the weight ended the last step
         self._reloaded: list[Tensor] = []  # rows that `.grad` may hold for another id
         self._stepped_ids: LiveState | None = None  # the map before a load, which optimizers fit
-        self._reuse: _copies.Reuse | None = None
+        self._reuse: Reuse | None = None
         self._witness: _copies.Witness | None = None
         self._has_drawn_rows = False  # since the witness
         self._cleared = weakref.WeakKeyDictionary[Optimizer, set[int]]()  # these are no copies
 
-    def settle(self, weight: Tensor, is_before_step: bool) -> bool:
+    def settle(self, weight: Tensor, watch: Watch, is_before_step: bool, trains: bool) -> bool:
         """Catches up with what has happened to the weight. True if that has ended the step."""
         while self._reloaded:
             clear_gradient(weight, self._reloaded.pop())
         has_ended = self.step_version is not None and self.step_version != version_of(weight)
-        if self._reuse is not None and not _copies.is_untouched(weight, self._reuse):
-            is_stray = is_before_step or self._has_optimizer or self.pending.awaits_first_backward()
-            _copies.require_own_values(weight, self._reuse, is_stray)
-            is_unjudged = self.step_version is not None and _stale.lacks_witnesses(weight)
-            if is_stray and is_unjudged and not _copies.is_only_constrained(weight, self._reuse):
-                raise RuntimeError(_stale.REFUSAL)
+        write = None
+        if (reuse := self._reuse) is not None and not reuse.is_untouched(weight):
+            with changing:
+                if reuse is self._reuse:  # another thread's step may have ended
+                    may_perturb = trains or watch.stepping_thread is not None  # a line search
+                    write = self._kind_of_write(weight, is_before_step, may_perturb)
+                    require_own_values(weight, reuse, write, self.step_version is not None, watch)
         if has_ended:
-            self._reuse, self._has_optimizer = None, False
+            self._has_optimizer = False
+            if write is not Write.PERTURBATION:  # which the optimizer's step must find undone
+                self._reuse = None
         return has_ended
+
+    def _kind_of_write(self, weight: Tensor, is_before_step: bool, may_perturb: bool) -> Write:
+        is_before_backward = self.pending.awaits_first_backward()
+        if is_before_step or (is_before_backward and weight.grad is None):
+            return Write.SETTING
+        if not (self._has_optimizer or is_before_backward):
+            return Write.UPDATE
+        return Write.PERTURBATION if may_perturb else Write.SETTING
 
     def last_step(self, state: LiveState) -> int:
         """The one under way, or else the one that has ended."""
@@ -60,15 +74,13 @@ class Training:
         if self.step_version is None and not self._has_optimizer:
             self._witness, self._has_drawn_rows = _copies.witness_of(weight), False
 
-    def restart(
-        self, weight: Tensor, rows: Tensor, drawn: bool, reuse: _copies.Reuse | None
-    ) -> None:
+    def restart(self, weight: Tensor, rows: Tensor, drawn: bool, reuse: Reuse | None) -> None:
         """For rows that have a new id. `drawn` is whether any has new values."""
         self._has_drawn_rows |= drawn
         if reuse is not None:
             self.pending.forget(reuse.rows)
             clear_gradient(weight, reuse.rows)
-            self._reuse = reuse if reuse.before else None
+            self._reuse = reuse
         _optimizers.restart_known(weight, rows)
         self.started.append(rows)
         if len(self.started) > _MOST_LISTS:
@@ -83,13 +95,16 @@ class Training:
 
     def note_renorm(self, weight: Tensor) -> None:
         if self._reuse is not None:
-            _copies.note_own_write(weight, self._reuse)
-        if self.step_version is not None:  # this was no update
-            self.step_version = version_of(weight)
+            self._reuse.note_own_write(weight)
+        self._keep_step(weight)
 
     def _note_write(self, weight: Tensor) -> None:
         note_changed_rows(weight)
-        if self.step_version is not None:  # this was no update
+        self._keep_step(weight)
+
+    def _keep_step(self, weight: Tensor) -> None:
+        """After a write that was no update."""
+        if self.step_version is not None:
             self.step_version = version_of(weight)
 
     def follow(self, weight: Tensor, moves: Moves) -> None:
