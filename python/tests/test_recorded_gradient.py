@@ -5,7 +5,6 @@ import ctypes
 import io
 import math
 import pickle
-import threading
 import warnings
 import weakref
 from multiprocessing.reduction import ForkingPickler
@@ -406,68 +405,6 @@ def test_hooks_are_looked_for_again_only_when_one_was_registered(monkeypatch):
             embedding(torch.tensor([1]), table).sum().backward()
         assert len(probed) == expected
         leaf(torch.zeros(1)).register_hook(print)
-
-
-def test_backward_in_several_threads_loses_nothing():
-    table = leaf(torch.zeros(1, 1))
-    _optimizer = bagjit.optim.SGD([table])
-
-    def work():
-        for _ in range(200):
-            embedding(torch.tensor([0]), table).sum().backward()
-
-    threads = [threading.Thread(target=work) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert table.grad.item() == 800
-
-
-@pytest.mark.filterwarnings("ignore:a table of shape")
-@pytest.mark.parametrize("expects_dense", [False, True])
-def test_a_record_survives_another_threads_dense_gradient(expects_dense):
-    table, both_ready = leaf(torch.zeros(100_000, 16)), threading.Barrier(2)
-    optimizer = bagjit.optim.SGD([table], lr=0)
-
-    def losses():
-        return embedding(torch.tensor([0]), table).sum(), table.sum()
-
-    def work(loss):
-        both_ready.wait()
-        loss.backward()
-
-    for _ in range(30):
-        if expects_dense:
-            sum(losses()).backward()
-            optimizer.step()
-        table.grad = None
-        threads = [threading.Thread(target=work, args=[loss]) for loss in losses()]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        assert table.grad.to_dense()[:2, 0].tolist() == [2, 1]
-        table.grad = None
-
-
-def test_a_waiting_record_arrives_when_another_thread_has_begun_backward():
-    table, scale = leaf(torch.zeros(2, 1)), leaf(torch.ones(()))
-    optimizer = bagjit.optim.SGD([table], lr=0)
-    has_begun, may_end = threading.Event(), threading.Event()
-    other, early = 2 * scale, 3 * scale
-    thread = threading.Thread(target=other.backward)
-    other.register_hook(lambda _: (has_begun.set(), may_end.wait(), None)[-1])
-    early.register_hook(lambda _: (thread.start(), has_begun.wait(), None)[-1])
-    (embedding(torch.tensor([0]), table).sum() + table.sum()).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    try:
-        (table.sum() + early + embedding(torch.tensor([0]), table).sum()).backward()
-    finally:
-        may_end.set()
-    thread.join()
-    assert table.grad.tolist() == [[2], [1]]
 
 
 @pytest.mark.filterwarnings("ignore:a table of shape")

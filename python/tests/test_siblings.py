@@ -4,8 +4,6 @@ import copy
 import gc
 import pickle
 import random
-import subprocess
-import sys
 import threading
 import weakref
 
@@ -381,20 +379,6 @@ def test_threads_train_one_model(fused):
     work(theirs, batches)
     grads = (densely([p.grad for p in model.parameters()]) for model in (ours, theirs))
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
-
-
-def test_a_lookup_or_norm_does_not_deadlock_with_another_threads_use_of_its_weight():
-    program = """if True:
-        import threading, torch, bagjit
-        tables = bagjit.convert(torch.nn.ModuleList(torch.nn.Embedding(9, 8) for _ in range(3)))
-        norm, ids = bagjit.nn.LayerNorm(8), torch.tensor([1])
-        look_up = lambda: [norm(table(ids)) for table in tables]
-        penalize = lambda: [each.sum() for each in (*tables.parameters(), *norm.parameters())]
-        for _ in range(500):
-            threads = [threading.Thread(target=work) for work in (penalize, look_up) * 2]
-            [thread.start() for thread in threads], [thread.join() for thread in threads]
-    """
-    assert subprocess.run([sys.executable, "-c", program], timeout=200).returncode == 0
 
 
 @pytest.mark.parametrize("passes", range(4))

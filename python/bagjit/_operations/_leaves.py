@@ -5,7 +5,6 @@ leaf's accumulator takes the two in the other order. So an operator goes first.
 """
 
 import selectors
-import sys
 import threading
 from _thread import _count as other_threads
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from bagjit import _C
+from bagjit._pytorch._torch_private import current_frames
 
 # Where the threads of a data loader or a progress bar spend their time.
 _WAITS = threading.Condition.wait.__code__, selectors.DefaultSelector.select.__code__
@@ -35,5 +35,5 @@ def with_accumulators(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 def with_accumulators_if_needed(apply: Callable[..., Any]) -> Callable[..., Any]:
     """For an `apply` that runs no Python before it takes the mutexes, so that no thread wakes."""
-    ways = other_threads, sys._current_frames, _WAITS, apply, with_accumulators(apply)
+    ways = other_threads, current_frames, _WAITS, apply, with_accumulators(apply)
     return partial(_C.call_by_threads, *ways)

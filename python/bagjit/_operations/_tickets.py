@@ -199,7 +199,7 @@ def _deliver(grad_anchor: Tensor) -> None:
 
 def _send_through_autograd(waiting: list[tuple[Tensor, Tensor]]) -> None:
     with torch.enable_grad():
-        root = with_accumulators(_Delivery.apply)(waiting, *(table for table, _ in waiting))
+        root = _apply_delivery(waiting, *(table for table, _ in waiting))
     if root.requires_grad:
         root.backward(_anchor.detach())
 
@@ -227,6 +227,7 @@ class _Delivery(torch.autograd.Function):
         return None, *found
 
 
+_apply_delivery = with_accumulators(_Delivery.apply)
 with torch.inference_mode(False):
     _anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
 _anchor.register_hook(_deliver)

@@ -7,6 +7,7 @@
 #include "calls.hpp"
 #include "given_tensors.hpp"
 #include "operand.hpp"
+#include "other_threads.hpp"
 
 namespace bagjit::python {
 
@@ -30,18 +31,13 @@ Object call_by_threads(Arguments arguments) {
       unpack<own>(arguments.first(std::min(own, arguments.size())));
   const Arguments given = arguments.subspan(own);
   const Object all = tuple_of(std::ssize(given), [&](Py_ssize_t at) { return shared(given[at]); });
-  bool do_others_wait = true;
-  if (is_true(call(count_threads).get())) {
-    const Object frames = call(current_frames);
-    PyObject* thread = nullptr;
-    PyObject* top = nullptr;
-    for (Py_ssize_t at = 0; PyDict_Next(frames.get(), &at, &thread, &top) != 0;) {
-      if (PyLong_AsUnsignedLong(thread) == PyThread_get_thread_ident()) continue;
-      const int is_waiting = PySequence_Contains(waits, attribute<"f_code">(top).get());
-      if (is_waiting < 0) throw PythonError{};
-      do_others_wait = do_others_wait && is_waiting != 0;
-    }
-  }
+  const auto is_waiting = [codes = waits](PyObject* top) {
+    const int found = PySequence_Contains(codes, attribute<"f_code">(top).get());
+    if (found < 0) throw PythonError{};
+    return found != 0;
+  };
+  const bool do_others_wait =
+      !is_true(call(count_threads).get()) || all_other_threads(call(current_frames), is_waiting);
   return owned(PyObject_Call(do_others_wait ? while_others_wait : otherwise, all.get(), nullptr));
 }
 

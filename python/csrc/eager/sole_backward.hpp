@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attributes.hpp"
+#include "other_threads.hpp"
 
 namespace bagjit::python {
 
@@ -19,19 +20,14 @@ class SoleBackward {
   }
 
   [[nodiscard]] bool holds() const {
-    const Object frames = call_method<"current_frames">(pytorch_);
     const Object engine = attribute<"engine_code">(pytorch_);
-    PyObject* thread = nullptr;
-    PyObject* top = nullptr;
-    for (Py_ssize_t at = 0; PyDict_Next(frames.get(), &at, &thread, &top) != 0;) {
-      if (PyLong_AsUnsignedLong(thread) == PyThread_get_thread_ident()) continue;
-      if (engine.get() == Py_None) return false;
+    return all_other_threads(call_method<"current_frames">(pytorch_), [&](PyObject* top) {
       for (Object frame = shared(top); frame.get() != Py_None;
            frame = attribute<"f_back">(frame.get())) {
         if (attribute<"f_code">(frame.get()) == engine) return false;
       }
-    }
-    return true;
+      return engine.get() != Py_None;
+    });
   }
 
  private:
