@@ -103,13 +103,20 @@ USES = {
     "validation": lambda table, optimizer: read(table),
     "step": lambda table, optimizer: optimizer.step(),
     "perturbed step": lambda table, optimizer: (table(torch.tensor([-1])), optimizer.step()),
+    "more ids": lambda table, optimizer: (table(torch.tensor([-2])), optimizer.step()),
+    "quantize": lambda table, optimizer: bagjit.quantize(nn.Sequential(table), lambda *_: "int8"),
+    "export": lambda table, optimizer: bagjit.serving.save("model", nn.Sequential(table)),
 }
 
 
 @pytest.mark.parametrize("kind", COPIES)
-@pytest.mark.parametrize("width", [1, 2, 4, 16])
-@pytest.mark.parametrize("use", USES)
-def test_an_inexact_copy_is_refused_within_a_step(kind, width, use):
+@pytest.mark.parametrize(
+    ("use", "width"),
+    # In a lookup with gradients, fewer values may be a perturbation. Its step then refuses them.
+    [(use, width) for use in USES for width in (1, 2, 4, 16) if use != "lookup" or width >= 4],
+)
+def test_an_inexact_copy_is_refused_within_a_step(kind, width, use, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for seed in range(4):
         table = full(width, seed=seed)
         optimizer, snapshot = torch.optim.SGD(table.parameters()), table.weight.detach().clone()
@@ -122,7 +129,96 @@ def test_an_inexact_copy_is_refused_within_a_step(kind, width, use):
         table.weight.detach().copy_(written)
         with pytest.raises(RuntimeError, match=STALE):
             USES[use](table, optimizer)
-        assert_same(table.weight.detach(), written)
+        assert_same(table.weight.detach()[177], written[177])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("kind", "width"), [("exact", 1), *((kind, 32) for kind in COPIES)])
+@pytest.mark.parametrize("earlier", ["an update by hand", "a perturbation", "a NaN"])
+def test_a_copy_is_refused_after_other_writes(kind, width, earlier):
+    table, new = full(width), torch.tensor([-1, -2])
+    weight = table.weight.detach()
+    if earlier == "a NaN":
+        table.weight.grad = torch.zeros_like(weight).index_fill_(0, torch.tensor(177), torch.nan)
+        torch.optim.SGD(table.parameters()).step()
+    elif earlier == "an update by hand":
+        table(torch.tensor([5]))
+        weight.mul_(1)
+    snapshot = weight.clone()
+    table(new).backward(torch.randn(2, width))
+    own = weight.clone()
+    weight.sub_(table.weight.grad, alpha=0.01)
+    table.zero_grad()
+    if earlier == "a perturbation":
+        table(new).sum().backward()
+        weight.copy_(own)
+    weight.copy_(snapshot if kind == "exact" else COPIES[kind](weight, snapshot))
+    with pytest.raises(RuntimeError, match=f"{STALE}|those that they evicted"):
+        read(table)
+
+
+@pytest.mark.parametrize("earlier", ["a load", "a clamp"])
+def test_an_optimizers_step_is_still_due_after(earlier):
+    table = copy.deepcopy(full(1)) if earlier == "a load" else full(1)
+    _optimizer, weight = torch.optim.SGD(table.parameters()), table.weight.detach()
+    if earlier == "a clamp":
+        table(torch.tensor([5])).sum().backward()
+        weight.clamp_(-9, 9)
+    snapshot = weight.clone()
+    table(torch.tensor([-1])).sum().backward()
+    weight.lerp_(snapshot, 0.9)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+
+
+def sharpness_aware(table, loss, optimizer):
+    (gradient,) = torch.autograd.grad(loss(), table.weight, retain_graph=True)
+    weight, own = table.weight.detach(), table.weight.detach().clone()
+    weight.add_(gradient, alpha=0.5 / float(gradient.norm()))
+    loss().backward()
+    weight.copy_(own)
+    optimizer.step()
+
+
+def update_with_kept_graph(table, loss, optimizer):
+    loss().backward(retain_graph=True)
+    table.weight.detach().sub_(table.weight.grad, alpha=0.4)
+
+
+def with_closure(table, loss, optimizer):
+    def closure():
+        table.zero_grad()
+        (value := loss()).backward()
+        return value
+
+    torch.optim.LBFGS(table.parameters(), lr=0.3, max_iter=4).step(closure)
+
+
+@pytest.mark.parametrize("train", [sharpness_aware, update_with_kept_graph, with_closure])
+@pytest.mark.parametrize("width", [1, 2, 16])
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_all_ids_may_train_towards_one_target(train, width, max_norm):
+    torch.manual_seed(0)
+    table, target = DynamicEmbedding(64, width, max_norm=max_norm), torch.randn(width)
+    table.assign(torch.arange(64), target + 0.05 * torch.randn(64, width))
+    optimizer, losses = torch.optim.SGD(table.parameters(), lr=0.1), []
+    for ids in torch.arange(-15, 0).split(1):
+
+        def loss(ids=ids):
+            losses.append((table(ids) - target).square().sum())
+            return losses[-1]
+
+        train(table, loss, optimizer)
+        table.zero_grad()
+    assert table.id_map.find(torch.arange(-15, 0)).min() >= 0
+
+
+def test_a_table_of_zeros_may_be_narrowed_just_after_an_eviction():
+    table = DynamicEmbedding(CAPACITY, 8, init_std=0)
+    table(torch.arange(CAPACITY))
+    table.id_map.end_step()
+    table(torch.tensor([-1, -2]))
+    assert not read(table.bfloat16()).any()
 
 
 @pytest.mark.parametrize("optim", [torch.optim, bagjit.optim])

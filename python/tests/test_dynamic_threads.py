@@ -167,3 +167,28 @@ def test_a_signals_handler_cannot_save_half_an_admission(way, tmp_path, monkeypa
     assert len(errors) == 1
     assert 9 in table.id_map.ids()
     save()
+
+
+@pytest.mark.parametrize("is_perturbed", [False, True])
+def test_a_reader_accepts_the_trainers_writes_and_leaves_grad_alone(is_perturbed, monkeypatch):
+    torch.manual_seed(0)
+    table, readers = bagjit.nn.DynamicEmbedding(100, 1), set()
+    optimizer, weight = torch.optim.SGD(table.parameters(), lr=0.1), table.weight.detach()
+
+    def spy(parameter):
+        readers.add(threading.get_ident())
+        return torch.Tensor.grad.__get__(parameter)
+
+    monkeypatch.setattr(torch.nn.Parameter, "grad", property(spy, torch.Tensor.grad.__set__))
+    with ThreadPoolExecutor(1) as pool:
+        for ids in torch.arange(100), *torch.arange(-30, 0).split(1):
+            table(ids).backward(torch.randn(len(ids), 1))
+            own = weight.clone()
+            weight.sub_(table.weight.grad, alpha=0.5)
+            seen = pool.submit(torch.no_grad()(table), ids).result()
+            assert seen.equal(weight[table.id_map.find(ids)])
+            if is_perturbed:
+                weight.copy_(own)
+                optimizer.step()
+            table.zero_grad()
+    assert readers == {threading.get_ident()}

@@ -73,6 +73,10 @@ def search(weight: Tensor) -> None:
             _found[optimizer] = None
 
 
+def is_held(weight: Tensor) -> bool:
+    return any(_group_of(optimizer, weight) for optimizer in instances_of(Optimizer))
+
+
 class Room(NamedTuple):
     """For one array of an optimizer's state, after some moves."""
 
@@ -208,7 +212,8 @@ def _by_row(state: dict[str, object], rows: int) -> Iterator[tuple[str, Tensor]]
 
 
 def _group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
-    return next((g for g in optimizer.param_groups if id(weight) in map(id, g["params"])), {})
+    groups = getattr(optimizer, "param_groups", ())  # its constructor may have raised
+    return next((g for g in groups if id(weight) in map(id, g["params"])), {})
 
 
 def _first_value(optimizer: Optimizer, weight: Tensor, name: str) -> float:

@@ -5,6 +5,7 @@ The rows of a step may be updated by hand, so only their own former values can t
 
 import ctypes
 import enum
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from bagjit._ids._strays import Watch, is_readable
 
 _LEAST_PULL, _MOST_PULL = 0.05, 1.05  # of the way from a row's start to the evicted values
 _CHANCE = 1e-7  # that an innocent write is refused
+_OTHER_ROWS = 32
 _ROUGHLY = 0.3  # how far off that way a rounded or averaged copy may lead
 
 
@@ -47,7 +49,7 @@ class Reuse(NamedTuple):
     def is_untouched(self, weight: Tensor) -> bool:
         """A quick look at the first row that got other values, which an earlier copy undoes."""
         size = weight.shape[1] * weight.itemsize
-        if type(weight) is not Parameter or not is_readable(weight):
+        if type(weight) is not Parameter or weight.dtype != self.dtype or not is_readable(weight):
             return False
         at = 0
         while at + size < len(self.after) and self.before.startswith(
@@ -65,12 +67,20 @@ class Reuse(NamedTuple):
 
 
 def require_own_values(
-    weight: Tensor, reuse: Reuse, write: Write, is_in_step: bool, watch: Watch
+    weight: Tensor, reuse: Reuse, write: Write, is_in_step: bool, watch: Watch, knows_gradient: bool
 ) -> None:
-    rows = _Rows(weight, reuse.rows, *(each.double() for each in reuse.values(weight)))
-    is_stale = (rows.are_back(write) or rows.are_pulled_back(write)) and not rows.follow_gradient()
+    before, start, now = (each.double() for each in reuse.values(weight))
+    is_lost, is_finite = ~before.isfinite(), before.isfinite().all(1)
+    if write is not Write.UPDATE and (is_lost & ~now.isfinite()).any():
+        raise RuntimeError(_stale.REFUSAL)
+    if not is_finite.any():
+        return
+    kept = (each[is_finite] for each in (reuse.rows[: len(now)], before, start, now))
+    rows = _Rows(weight, *kept)
+    is_stale = rows.are_back(write) or rows.are_pulled_back(write)
+    is_stale = is_stale and not (knows_gradient and rows.follow_gradient())
     if write is Write.UPDATE:
-        if is_stale and rows.are_telling():
+        if is_stale and (rows.are_telling() or rows.are_back_to_the_bit()):
             cause = "a dynamic table's new ids got the values of those that they evicted"
             raise RuntimeError(f"{cause}: {_copies.ADVICE}")
         return
@@ -95,9 +105,12 @@ class _Rows(NamedTuple):
         nearest_other = min(float(self.now.dist(self.start)), float(self.before.norm()))
         if write is Write.UPDATE:
             nearest_other = min(nearest_other, float(self.start.norm()))
-        chance = 1e-4 if self.weight.itemsize == 2 else 0 if write is Write.UPDATE else _CHANCE
+        chance = 1e-4 if self.weight.itemsize == 2 else _CHANCE
         share = min(0.5, chance ** (1 / self.now.numel()))
-        return nearest_other > 0 and bool(self.now.dist(self.before) <= share * nearest_other)
+        distance = float(self.now.dist(self.before))
+        if not (nearest_other > 0 and distance <= share * nearest_other):
+            return False
+        return write is Write.SETTING or not distance or distance < share * self._individuality()
 
     def are_pulled_back(self, write: Write) -> bool:
         """Part of the way to those values, as by a moving average."""
@@ -110,10 +123,30 @@ class _Rows(NamedTuple):
         if write is Write.SETTING:
             return aside < max(share, _ROUGHLY) * pull * size
         # All ids may train in one direction, which would not undo a random start.
-        if aside >= share * pull * min(size, float(self.start.norm())):
+        return aside < share * pull * min(size, float(self.start.norm()), self._individuality())
+
+    def are_back_to_the_bit(self) -> bool:
+        """At values that no other id has, and that no constraint or label would give."""
+        if self.weight.itemsize == 2 or not self.now.equal(self.before):
             return False
-        # An update does, if they have one target. Only its gradient tells that from an average.
-        return write is Write.PERTURBATION or bool(self._gradient().any())
+        values = self.now.view(-1).tolist()
+        is_round = all(_stale.grid_of(value, self.weight.dtype) for value in values)
+        return not is_round and bool(self._distances_to_others().all())
+
+    def _individuality(self) -> float:
+        """How far the evicted values lay from other ids', which may all have one target."""
+        distances = self._distances_to_others().sort().values
+        if not (count := distances.shape[1]):
+            return math.inf
+        is_near_by_chance = self.weight.shape[1] < 4
+        return float(distances[:, count // 4 if is_near_by_chance else 0].norm())
+
+    def _distances_to_others(self) -> Tensor:
+        """From each evicted row to a sample of the others."""
+        stride = max(1, len(self.weight) // _OTHER_ROWS)
+        others = torch.arange(0, len(self.weight), stride, device="cpu")
+        values = self.weight.detach()[others[~torch.isin(others, self.numbers)]]
+        return (self.before[:, None] - values).square().sum(2).sqrt().nan_to_num(math.inf)
 
     def follow_gradient(self) -> bool:
         """No worse than they follow the way back. One value has no direction to tell by."""
@@ -121,7 +154,7 @@ class _Rows(NamedTuple):
             return False
         rounding = torch.finfo(self.weight.dtype).eps * float(self.now.norm())
         slack = max(self._move_along(self.before - self.start)[1], rounding)
-        gradient = self._gradient()
+        gradient = gradient_of_rows(self.weight, self.numbers)
         return any(self._move_along(way)[1] <= slack for way in (gradient, gradient.sign()))
 
     def are_telling(self) -> bool:
@@ -144,9 +177,6 @@ class _Rows(NamedTuple):
             _stale.is_constraint(list(map(tuple, row)), others, self.weight, tolerance)
             for row in rows
         )
-
-    def _gradient(self) -> Tensor:
-        return gradient_of_rows(self.weight, self.numbers[: len(self.now)])
 
     def _move_along(self, way: Tensor) -> tuple[float, float]:
         """How many times `way` they have gone, and how far aside. NaN if there is no way."""

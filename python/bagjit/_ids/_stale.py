@@ -101,10 +101,10 @@ def is_borne_out(row: Pairs, others: Pairs, weight: Tensor, tolerance: float) ->
 
 def _are_bounded_or_rounded(row: Pairs, others: Pairs, values: Tensor) -> bool:
     least, most = map(float, values.aminmax())
-    grids = [_grid_of(new, values.dtype) for _, new in others[:_FEWEST_IN_ORDER]]
+    grids = [grid_of(new, values.dtype) for _, new in others[:_FEWEST_IN_ORDER]]
 
     def is_constrained(a: float, b: float) -> bool:
-        bounded, grid = min(max(a, least), most), _grid_of(b, values.dtype)
+        bounded, grid = min(max(a, least), most), grid_of(b, values.dtype)
         if a == b or (values.itemsize > 2 and abs(a - b) <= min([grid, *grids])):
             return True
         if not grid:
@@ -144,7 +144,7 @@ def _guesses(value: float, others: Pairs, is_signed: bool) -> list[float]:
     return guesses
 
 
-def _grid_of(value: float, dtype: torch.dtype) -> float:
+def grid_of(value: float, dtype: torch.dtype) -> float:
     """The last place of a number that a constraint gives, and training hardly ever. Else 0."""
     if value == 0:
         return math.inf

@@ -148,7 +148,7 @@ class Watch:
         if type(weight) is not Parameter or self.is_as_noted(weight):
             return None
         with changing:
-            if self.stepping_thread != threading.get_ident() and self._is_in_optimizer():
+            if self.stepping_thread != threading.get_ident() and self.is_in_optimizer():
                 return None  # another thread's, which notes the weight when it has written it
             if self._seen is not None and weight.shape == self._shape and is_readable(weight):
                 values = _values_at(weight, self._windows, self._dtype)
@@ -190,7 +190,7 @@ class Watch:
             cause = MIXED_RANKS
         else:
             return None
-        if self._is_in_optimizer():  # LBFGS calls a table between its writes
+        if self.is_in_optimizer():  # LBFGS calls a table between its writes
             return None
         return cause if self._replaces(weight, values, own) else None
 
@@ -201,12 +201,16 @@ class Watch:
             return False
         free = self._seen[1][max(0, own.state.used * self._row - self._windows[1].start) :]
         were_blank = bool(free) and not as_tensor(free, self._dtype).any()
-        return were_blank and has_rows_past(own.state.used, weight) and not self._is_in_optimizer()
+        return were_blank and has_rows_past(own.state.used, weight) and not self.is_in_optimizer()
 
-    def _is_in_optimizer(self) -> bool:
+    def is_in_optimizer(self) -> bool:
         """No hook tells of a step that has raised, so the thread's stack must."""
         thread = self.stepping_thread
-        top = None if thread is None else sys._current_frames().get(thread)
+        if thread is None:
+            return False
+        # This frame must not refer to itself, or its callers' tensors would await a collection.
+        is_own = thread == threading.get_ident()
+        top = sys._getframe(1) if is_own else sys._current_frames().get(thread)
         return top is not None and any(
             frame.f_code.co_name in ("step", "wrapper")
             and isinstance(frame.f_locals.get("self"), Optimizer)
@@ -335,16 +339,16 @@ def _others(own: "Tracker", width: int, only_dying: bool) -> Iterator[tuple[Tens
                 yield parts
 
 
-def look_at(table: Module | None) -> str | None:
-    """Its refusal, if any. It remembers that for its next use, and raises nothing."""
-    if (parts := _parts_of(table)) is None or parts[1].state.was_overwritten():
-        return None
-    return parts[1].watch.refusal(*parts)
+def look_at(table: Module | None) -> None:
+    """It remembers any refusal for its next use, and raises nothing."""
+    if (parts := _parts_of(table)) and not parts[1].state.was_overwritten():
+        parts[1].watch.refusal(*parts)
 
 
 def require_no_strays(table: Module) -> None:
-    if refusal := look_at(table):
-        raise RuntimeError(refusal)
+    if parts := _parts_of(table):
+        with changing:
+            parts[1].settle(parts[0])
 
 
 def watch(table: Module) -> None:

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from bagjit._ids import _copies, _optimizers
 from bagjit._ids._gradients import PendingCalls, clear_gradient, note_changed_rows
-from bagjit._ids._lock import changing
 from bagjit._ids._moves import Moves
-from bagjit._ids._reuse import Reuse, Write, require_own_values
+from bagjit._ids._reuse import Reuse
+from bagjit._ids._reuse_guard import ReuseGuard
 from bagjit._ids._state import LiveState
 from bagjit._ids._strays import Watch
 from bagjit._pytorch._torch_private import version_of
@@ -30,10 +30,9 @@ class Training:
         self._is_newly_loaded = True
         self.has_trained = False  # it was called with gradients
         self.was_stepped = False
-        self._has_optimizer = False  # one that holds the weight ended the last step
         self._reloaded: list[Tensor] = []  # rows that `.grad` may hold for another id
         self._stepped_ids: LiveState | None = None  # the map before a load, which optimizers fit
-        self._reuse: Reuse | None = None
+        self._reuses = ReuseGuard(self.pending)
         self._witness: _copies.Witness | None = None
         self._has_drawn_rows = False  # since the witness
         self._cleared = weakref.WeakKeyDictionary[Optimizer, set[int]]()  # these are no copies
@@ -43,26 +42,10 @@ class Training:
         while self._reloaded:
             clear_gradient(weight, self._reloaded.pop())
         has_ended = self.step_version is not None and self.step_version != version_of(weight)
-        write = None
-        if (reuse := self._reuse) is not None and not reuse.is_untouched(weight):
-            with changing:
-                if reuse is self._reuse:  # another thread's step may have ended
-                    may_perturb = trains or watch.stepping_thread is not None  # a line search
-                    write = self._kind_of_write(weight, is_before_step, may_perturb)
-                    require_own_values(weight, reuse, write, self.step_version is not None, watch)
+        self._reuses.check(weight, watch, is_before_step, trains, self.step_version is not None)
         if has_ended:
-            self._has_optimizer = False
-            if write is not Write.PERTURBATION:  # which the optimizer's step must find undone
-                self._reuse = None
+            self._reuses.end_step_by_write()
         return has_ended
-
-    def _kind_of_write(self, weight: Tensor, is_before_step: bool, may_perturb: bool) -> Write:
-        is_before_backward = self.pending.awaits_first_backward()
-        if is_before_step or (is_before_backward and weight.grad is None):
-            return Write.SETTING
-        if not (self._has_optimizer or is_before_backward):
-            return Write.UPDATE
-        return Write.PERTURBATION if may_perturb else Write.SETTING
 
     def last_step(self, state: LiveState) -> int:
         """The one under way, or else the one that has ended."""
@@ -71,7 +54,7 @@ class Training:
     def before_admission(self, weight: Tensor, state: LiveState) -> None:
         self.follow_load(weight, state)
         self.has_trained = True
-        if self.step_version is None and not self._has_optimizer:
+        if self.step_version is None and not self._reuses.has_optimizer:
             self._witness, self._has_drawn_rows = _copies.witness_of(weight), False
 
     def restart(self, weight: Tensor, rows: Tensor, drawn: bool, reuse: Reuse | None) -> None:
@@ -80,7 +63,7 @@ class Training:
         if reuse is not None:
             self.pending.forget(reuse.rows)
             clear_gradient(weight, reuse.rows)
-            self._reuse = reuse
+            self._reuses.add(reuse)
         _optimizers.restart_known(weight, rows)
         self.started.append(rows)
         if len(self.started) > _MOST_LISTS:
@@ -89,13 +72,12 @@ class Training:
     def note_assigned(self, weight: Tensor, rows: Tensor) -> None:
         self.pending.renumber(rows, None)
         clear_gradient(weight, rows)
-        self._reuse = None
+        self._reuses.forget()
         self.restart(weight, rows, False, None)
         self._note_write(weight)
 
     def note_renorm(self, weight: Tensor) -> None:
-        if self._reuse is not None:
-            self._reuse.note_own_write(weight)
+        self._reuses.note_renorm(weight)
         self._keep_step(weight)
 
     def _note_write(self, weight: Tensor) -> None:
@@ -111,7 +93,8 @@ class Training:
         self._note_write(weight)
         self.pending.renumber(*moves.changed_rows())
         self.started = [rows[rows >= 0] for rows in map(moves.renumbered, self.started)]
-        self._reuse = self.loaded = None
+        self._reuses.forget()
+        self.loaded = None
         if moves.resizes:  # a state that is loaded late then has the wrong shape
             self.freed = range(0)
         elif self._is_newly_loaded and not self.freed:
@@ -124,7 +107,7 @@ class Training:
     def note_other_ids(self, former: LiveState, state: LiveState, is_load: bool) -> None:
         """A loader that fills tensors in place may have filled the optimizers' too, unseen."""
         self.end_step()
-        self.started, self._reuse, self._witness, self.loaded = [], None, None, None
+        self._forget_step()
         self.freed, self._is_newly_loaded = range(0), True
         if former.used and len(changed := state.rows_changed_since(former)):
             self.pending.forget(changed)
@@ -162,6 +145,10 @@ class Training:
             cleared |= new
 
     def note_own_optimizer(self) -> None:
-        self.was_stepped = self._has_optimizer = True
+        self.was_stepped = self._reuses.has_optimizer = True
         self.freed, self._is_newly_loaded = range(0), False
-        self.started, self._reuse, self._witness, self.loaded = [], None, None, None
+        self._forget_step()
+
+    def _forget_step(self) -> None:
+        self.started, self._witness, self.loaded = [], None, None
+        self._reuses.forget()

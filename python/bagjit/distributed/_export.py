@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bagjit._ids._maps import IdMap, keys_of
+from bagjit._ids._strays import require_no_strays
 from bagjit.distributed._exchange import Exchange, Slot
 from bagjit.distributed._table import TableShard
 from bagjit.nn._float_source import served_weight
@@ -26,6 +27,9 @@ class ShardedExport:
         described = [(path, shard._layout, shard.weight.dtype) for shard, path in shards.items()]
         if rank := exchange.first_to_differ(repr(described)):
             raise ValueError(f"ranks 0 and {rank} would save different sharded tables")
+        with exchange.together():
+            for shard in shards:
+                require_no_strays(shard)
 
     @property
     def whole_tables(self) -> dict[nn.Module, nn.Module]:

@@ -244,3 +244,23 @@ def restores_a_sharded_snapshot():
 
 def test_a_sharded_table_has_no_other_ranks_rows_to_fear():
     ranks.run(2, restores_a_sharded_snapshot)
+
+
+def exports_a_stale_snapshot(folder):
+    table = DynamicEmbeddingBag(8, 8, seed=1)
+    model = distributed.ShardedEmbeddingBagCollection(EmbeddingBagCollection([table]))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for ids in torch.arange(16).view(2, 8, 1):
+        snapshot = [p.detach().clone() for p in model.parameters()]
+        model(ids).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for parameter, earlier in zip(model.parameters(), snapshot, strict=True):
+        parameter.data.copy_(earlier)
+    with pytest.raises(RuntimeError, match="after rows went to other ids"):
+        bagjit.serving.save(f"{folder}/model", model)
+
+
+def test_every_rank_refuses_to_export_the_evicted_ids_rows(tmp_path):
+    ranks.run(2, exports_a_stale_snapshot, str(tmp_path))
+    assert not list(tmp_path.iterdir())
