@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import BF16, FP32, assert_same
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import bagjit
 from bagjit.nn import DynamicEmbedding
@@ -169,6 +170,73 @@ def test_an_optimizers_step_is_still_due_after(earlier):
     weight.lerp_(snapshot, 0.9)
     with pytest.raises(RuntimeError, match=STALE):
         read(table)
+
+
+WRAPPERS = {
+    "prune": lambda table: prune.l1_unstructured(table, "weight", 0.1),
+    "parametrize": parametrizations.weight_norm,
+    "weight_norm": nn.utils.weight_norm,
+    "spectral_norm": nn.utils.spectral_norm,
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_no_wrapper_of_the_weight_hides_a_snapshot(wrap):
+    table = full()
+    snapshot = table.weight.detach().clone()
+    step(table, [-1])
+    twin = copy.deepcopy(table).eval()
+    WRAPPERS[wrap](twin)
+    assert_same(twin(table.id_map.ids()).detach(), twin.weight.detach())
+    table.weight.data.copy_(snapshot)
+    with pytest.raises(RuntimeError, match=STALE):
+        WRAPPERS[wrap](table.eval())
+
+
+@pytest.mark.parametrize("share", [1, 0.9])
+def test_evicted_rows_of_one_value_are_not_taken_for_a_clamp(share):
+    table = DynamicEmbedding(40, 16, seed=0)
+    table.assign(torch.arange(500, 510), torch.ones(10, 16))
+    table.id_map.end_step()
+    step(table, range(30))
+    snapshot = table.weight.detach().clone()
+    table(torch.arange(-8, 0)).sum().backward()
+    table.weight.data.lerp_(snapshot, share)
+    with pytest.raises(RuntimeError, match=STALE):
+        read(table)
+
+
+def test_a_zeroed_gradient_is_no_sign_of_an_optimizers_step():
+    torch.manual_seed(0)
+    table, targets = DynamicEmbedding(40, 8), 3 * torch.randn(8)
+    optimizer = torch.optim.SGD(table.parameters())
+    for ids in torch.arange(200).split(4):
+        (table(ids) - targets).square().sum().backward()
+        expected = table.weight.data.sub_(table.weight.grad, alpha=0.45).clone()
+        optimizer.zero_grad(set_to_none=False)
+        assert_same(read(table), expected[: len(table.id_map.ids())])
+        table.id_map.end_step()
+
+
+def test_a_table_may_be_saved_after_an_interrupted_step():
+    step(table := full(), [-1])
+
+    class Interrupted(torch.optim.SGD):
+        def step(self):
+            table.weight.detach().add_(torch.randn_like(table.weight), alpha=0.08)  # as momentum
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        step(table, [5], Interrupted)
+    assert_same(table.state_dict()["weight"], table.weight.detach())
+
+
+def test_a_table_that_went_to_the_meta_device_in_a_step_says_so(tmp_path):
+    table = full()
+    table(torch.tensor([-1]))
+    with pytest.raises(ValueError, match="meta device"):
+        bagjit.serving.save(tmp_path / "model", nn.Sequential(table.to("meta")))
 
 
 def sharpness_aware(table, loss, optimizer):

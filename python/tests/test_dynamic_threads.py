@@ -192,3 +192,33 @@ def test_a_reader_accepts_the_trainers_writes_and_leaves_grad_alone(is_perturbed
                 optimizer.step()
             table.zero_grad()
     assert readers == {threading.get_ident()}
+
+
+LOOKS = {
+    "state_dict": lambda table: table.state_dict(),
+    "quantize": bagjit.nn.QuantizedEmbedding.from_float,
+    "lookup": lambda table: torch.no_grad()(table)(table.id_map.ids()[:0]),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+def test_another_threads_look_expires_no_id_within_an_optimizers_step(look):
+    def trained(look):
+        table = DynamicEmbedding(20, 8, expire_after=2, seed=1)
+
+        class Decaying(torch.optim.Optimizer):
+            def step(self):
+                weight, gradient = table.weight.detach(), table.weight.grad.clone()
+                weight.mul_(0.99)
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(look, table).result()
+                weight.sub_(gradient, alpha=0.1)
+
+        optimizer = Decaying(table.parameters(), {})
+        for ids in torch.arange(24).split(3):
+            table(ids).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return table.weight.detach()
+
+    assert trained(LOOKS[look]).equal(trained(id))

@@ -173,10 +173,10 @@ class _Rows(NamedTuple):
         if exactly:
             tolerance = _stale.least_tolerance(self.weight.dtype)
         rows = torch.stack([self.start, self.now], 2).tolist()
-        return all(
-            _stale.is_constraint(list(map(tuple, row)), others, self.weight, tolerance)
-            for row in rows
-        )
+        # A row of one value keeps any order, but a clamp to it would have changed the others too.
+        is_alone = exactly and all(old == new for old, new in others)
+        holds = _stale.is_borne_out if is_alone else _stale.is_constraint
+        return all(holds(list(map(tuple, row)), others, self.weight, tolerance) for row in rows)
 
     def _move_along(self, way: Tensor) -> tuple[float, float]:
         """How many times `way` they have gone, and how far aside. NaN if there is no way."""

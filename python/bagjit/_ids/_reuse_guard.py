@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bagjit._ids import _optimizers
-from bagjit._ids._gradients import PendingCalls
+from bagjit._ids._gradients import PendingCalls, gradient_of_rows
 from bagjit._ids._lock import changing
 from bagjit._ids._reuse import Reuse, Write, require_own_values
 from bagjit._ids._strays import Watch
@@ -52,16 +52,15 @@ class ReuseGuard:
         with changing:
             if last is not self._last or written is not self._written:
                 return  # another thread has gone on
-            thread = threading.get_ident()
-            if watch.is_in_optimizer() and not (is_before_step and watch.stepping_thread == thread):
+            if watch.is_stepped_elsewhere() if is_before_step else watch.is_in_optimizer():
                 return  # these are its writes, between which LBFGS calls the table
             # PyTorch crashes if a thread reads `.grad` while another one replaces it.
-            is_trainer = is_before_step or thread == self._thread
+            is_trainer = is_before_step or threading.get_ident() == self._thread
             judge = partial(require_own_values, weight, watch=watch, knows_gradient=is_trainer)
             if earlier is not None:
                 judge(earlier, Write.SETTING if is_trainer else Write.PERTURBATION, False)
             if touched is not None:
-                is_final = is_trainer and not trains and self._awaits_optimizer(weight)
+                is_final = is_trainer and not trains and self._awaits_optimizer(weight, touched)
                 write = Write.SETTING if is_before_step or is_final else self._passing_write()
                 judge(touched, write, is_in_step)
                 if written is None or not self._was_perturbed:
@@ -71,14 +70,14 @@ class ReuseGuard:
         is_early = self.has_optimizer or self._pending.awaits_first_backward()
         return Write.PERTURBATION if is_early else Write.UPDATE
 
-    def _awaits_optimizer(self, weight: Tensor) -> bool:
+    def _awaits_optimizer(self, weight: Tensor, reuse: Reuse) -> bool:
         """Also in the first step after a load, or after a constraint in place has ended a step."""
         if self.has_optimizer or weight.grad is None:
             return self.has_optimizer
         if self._is_held is None:  # the search is slow
             self._is_held = _optimizers.is_held(weight)
-        return self._is_held
+        return self._is_held and bool(gradient_of_rows(weight, reuse.rows[:1]).any())
 
 
 def _if_touched(reuse: Reuse | None, weight: Tensor) -> Reuse | None:
-    return None if reuse is None or reuse.is_untouched(weight) else reuse
+    return None if reuse is None or weight.is_meta or reuse.is_untouched(weight) else reuse

@@ -39,6 +39,7 @@ _PARTLY_SET = (
 _WINDOW = 64  # values, which every call reads. A table without ids has four times as many.
 # Updates by hand and constraints write at every step, and a search costs as much as a small step.
 _FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
+_FOR_INTERRUPTED_STEP = 5  # times the usual tolerance, since its momentum may have moved any row
 
 
 _Values = tuple[bytes, ...]
@@ -91,6 +92,7 @@ class Watch:
             self._seen, self._used = None, -1
             if not self._aim(weight):
                 return
+        windows = self._windows
         if (used := state.used) != self._used or self._handed < 0 <= self.handed_in_step:
             if self._oldest < 0:
                 self._oldest, self.first_unapplied = state.next_to_evict(), state.step
@@ -99,15 +101,15 @@ class Watch:
             size = self._dtype.itemsize * (_WINDOW if used else 4 * _WINDOW)
             free, oldest = max(0, used * self._row - size // 2), self._oldest * self._row
             handed = self._handed * self._row
-            self._windows = (
+            windows = (
                 slice(0, size),
                 slice(free, free + size),
                 slice(oldest, oldest + size),
                 slice(handed, handed + size) if handed >= 0 else slice(0, 0),
             )
-            self._used = used
-        self._seen, self._refused, self._unmatched = self._read(), None, None
-        self._own = self._windows, self._seen, self._dtype
+        # All at once, so that Ctrl-C cannot part the windows from their values.
+        self._seen, self._windows, self._used = self._read(windows), windows, used
+        self._own, self._refused, self._unmatched = (windows, self._seen, self._dtype), None, None
 
     def end_step(self) -> None:
         if self.handed_in_step >= 0:
@@ -123,13 +125,14 @@ class Watch:
         self._place = weight.data_ptr(), weight.nbytes  # last, since it vouches for the memory
         return True
 
-    def _read(self) -> _Values:
-        memory, (first, free, oldest, handed) = self._memory, self._windows
+    def _read(self, windows: tuple[slice, ...]) -> _Values:
+        memory, (first, free, oldest, handed) = self._memory, windows
         return memory[first], memory[free], memory[oldest], memory[handed]  # type: ignore[return-value]
 
     def is_as_noted(self, weight: Tensor) -> bool:
         _kept = weight.untyped_storage()  # since the weight's own thread may give it other memory
-        return (weight.data_ptr(), weight.nbytes) == self._place and self._read() == self._seen
+        is_in_place = (weight.data_ptr(), weight.nbytes) == self._place
+        return is_in_place and self._read(self._windows) == self._seen
 
     def was_seen_in(self, weight: Tensor) -> bool:
         """Whether that holds what this table held, as after the two have swapped their values."""
@@ -148,8 +151,8 @@ class Watch:
         if type(weight) is not Parameter or self.is_as_noted(weight):
             return None
         with changing:
-            if self.stepping_thread != threading.get_ident() and self.is_in_optimizer():
-                return None  # another thread's, which notes the weight when it has written it
+            if self.is_stepped_elsewhere():
+                return None  # that thread notes the weight when it has written it
             if self._seen is not None and weight.shape == self._shape and is_readable(weight):
                 values = _values_at(weight, self._windows, self._dtype)
                 if self._refused is not None and values == self._refused[0]:
@@ -203,6 +206,9 @@ class Watch:
         were_blank = bool(free) and not as_tensor(free, self._dtype).any()
         return were_blank and has_rows_past(own.state.used, weight) and not self.is_in_optimizer()
 
+    def is_stepped_elsewhere(self) -> bool:
+        return self.stepping_thread != threading.get_ident() and self.is_in_optimizer()
+
     def is_in_optimizer(self) -> bool:
         """No hook tells of a step that has raised, so the thread's stack must."""
         thread = self.stepping_thread
@@ -232,6 +238,8 @@ class Watch:
 
         watched: dict[int, _stale.Pairs] = {}
         tolerance = _stale.tolerance_of(weight)
+        if self.stepping_thread is not None:
+            tolerance *= _FOR_INTERRUPTED_STEP
         for window, seen, now in zip(self._windows, self._seen, values, strict=True):
             if seen != now or (seen and values[-1] != self._seen[-1]):
                 rows = _rows_in(window, as_tensor(seen, self._dtype), now, weight, is_excused)
@@ -347,8 +355,7 @@ def look_at(table: Module | None) -> None:
 
 def require_no_strays(table: Module) -> None:
     if parts := _parts_of(table):
-        with changing:
-            parts[1].settle(parts[0])
+        parts[1].require_own_rows(parts[0])
 
 
 def watch(table: Module) -> None:

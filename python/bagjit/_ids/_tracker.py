@@ -46,18 +46,27 @@ class Tracker:
                     self.take(self._overwritten_state(), is_load=False)
         return self.state
 
-    def settle(
+    def require_own_rows(
         self, weight: Tensor, is_before_step: bool = False, trains: bool = False
     ) -> LiveState:
-        """`current`, which also ends the step if the weight has changed.
-
-        `trains` is for a lookup with gradients.
-        """
+        """`current`, after a look at the user's writes. `trains` is for a lookup with gradients."""
         state = self.current()
         if refusal := self.watch.refusal(weight, self):
             raise RuntimeError(refusal)
-        if self.training.settle(weight, self.watch, is_before_step, trains):
-            self.end_step()
+        self.training.require_own_values(weight, self.watch, is_before_step, trains)
+        return state
+
+    def settle(
+        self, weight: Tensor, is_before_step: bool = False, trains: bool = False
+    ) -> LiveState:
+        """The same, and it ends the step if the weight has changed."""
+        state = self.require_own_rows(weight, is_before_step, trains)
+        self.training.clear_reloaded(weight)
+        if self.training.was_updated(weight):
+            with changing:  # an expiry would move rows under another thread's optimizer
+                if self.training.was_updated(weight) and not self.watch.is_stepped_elsewhere():
+                    self.training.note_update()
+                    self.end_step()
         return state
 
     def end_step(self) -> None:

@@ -37,15 +37,21 @@ class Training:
         self._has_drawn_rows = False  # since the witness
         self._cleared = weakref.WeakKeyDictionary[Optimizer, set[int]]()  # these are no copies
 
-    def settle(self, weight: Tensor, watch: Watch, is_before_step: bool, trains: bool) -> bool:
-        """Catches up with what has happened to the weight. True if that has ended the step."""
+    def require_own_values(
+        self, weight: Tensor, watch: Watch, is_before_step: bool, trains: bool
+    ) -> None:
+        self._reuses.check(weight, watch, is_before_step, trains, self.step_version is not None)
+
+    def clear_reloaded(self, weight: Tensor) -> None:
         while self._reloaded:
             clear_gradient(weight, self._reloaded.pop())
-        has_ended = self.step_version is not None and self.step_version != version_of(weight)
-        self._reuses.check(weight, watch, is_before_step, trains, self.step_version is not None)
-        if has_ended:
-            self._reuses.end_step_by_write()
-        return has_ended
+
+    def was_updated(self, weight: Tensor) -> bool:
+        """In place, since the step's last lookup."""
+        return self.step_version is not None and self.step_version != version_of(weight)
+
+    def note_update(self) -> None:
+        self._reuses.end_step_by_write()
 
     def last_step(self, state: LiveState) -> int:
         """The one under way, or else the one that has ended."""

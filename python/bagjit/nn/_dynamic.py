@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from bagjit._extension._ops import ops
 from bagjit._ids import _changes, _strays
@@ -121,6 +122,19 @@ class DynamicTable(SavesKeys):
             self._show_map()
         elif name == "weight" and isinstance(keys := keys_of(self), IdMap):
             keys._tracker.note_other_weight(value)
+
+    # Pruning and parametrizations take the weight away by one of these, and so out of sight.
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            _strays.require_no_strays(self)
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        keys = keys_of(self)
+        if name in ("weight_orig", "weight_v") and param is not None and isinstance(keys, IdMap):
+            keys._tracker.require_own_rows(param)
+        super().register_parameter(name, param)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
