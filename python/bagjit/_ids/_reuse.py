@@ -51,10 +51,8 @@ class Reuse(NamedTuple):
         size = weight.shape[1] * weight.itemsize
         if type(weight) is not Parameter or weight.dtype != self.dtype or not is_readable(weight):
             return False
-        at = 0
-        while at + size < len(self.after) and self.before.startswith(
-            self.after[at : at + size], at
-        ):
+        at, last = 0, len(self.after) - size
+        while at < last and self.before[at : at + size] == self.after[at : at + size]:
             at += size
         row = int(self.rows[at // size])
         return row < len(weight) and (
@@ -70,22 +68,23 @@ def require_own_values(
     weight: Tensor, reuse: Reuse, write: Write, is_in_step: bool, watch: Watch, knows_gradient: bool
 ) -> None:
     before, start, now = (each.double() for each in reuse.values(weight))
-    is_lost, is_finite = ~before.isfinite(), before.isfinite().all(1)
-    if write is not Write.UPDATE and (is_lost & ~now.isfinite()).any():
-        raise RuntimeError(_stale.REFUSAL)
-    if not is_finite.any():
-        return
-    kept = (each[is_finite] for each in (reuse.rows[: len(now)], before, start, now))
-    rows = _Rows(weight, *kept)
-    is_stale = rows.are_back(write) or rows.are_pulled_back(write)
+    rows = _Rows(weight, reuse.rows[: len(now)], before, start, now)
+    if not math.isfinite(before.sum()):
+        if write is not Write.UPDATE and not (before.isfinite() | now.isfinite()).all():
+            raise RuntimeError(_stale.REFUSAL)
+        if not (is_finite := before.isfinite().all(1)).any():
+            return
+        rows = _Rows(weight, *(each[is_finite] for each in rows[1:]))
+    is_stale = rows.head_back() and (rows.are_back(write) or rows.are_pulled_back(write))
     is_stale = is_stale and not (knows_gradient and rows.follow_gradient())
     if write is Write.UPDATE:
         if is_stale and (rows.are_telling() or rows.are_back_to_the_bit()):
             cause = "a dynamic table's new ids got the values of those that they evicted"
             raise RuntimeError(f"{cause}: {_copies.ADVICE}")
         return
-    is_exact, is_tiny = rows.now.equal(rows.before), _stale.lacks_witnesses(weight)
+    is_tiny = _stale.lacks_witnesses(weight)
     if is_stale:
+        is_exact = rows.now.equal(rows.before)
         others = [] if is_exact or is_tiny else watch.changes_beside(reuse.rows, weight)
         if (is_exact and rows.are_telling()) or not rows.are_constrained(others, exactly=True):
             raise RuntimeError(_stale.REFUSAL)
@@ -99,6 +98,11 @@ class _Rows(NamedTuple):
     before: Tensor
     start: Tensor
     now: Tensor
+
+    def head_back(self) -> bool:
+        """Within about 30 degrees. Most writes need no closer look than this."""
+        move, way = self.now - self.start, self.before - self.start
+        return float((move * way).sum()) > 0.85 * float(move.norm()) * float(way.norm())
 
     def are_back(self, write: Write) -> bool:
         """At the evicted values, or a step from them. No other write gets so near by chance."""
@@ -173,7 +177,7 @@ class _Rows(NamedTuple):
         if exactly:
             tolerance = _stale.least_tolerance(self.weight.dtype)
         rows = torch.stack([self.start, self.now], 2).tolist()
-        # A row of one value keeps any order, but a clamp to it would have changed the others too.
+        # A constant row keeps any order, but a clamp to it would have changed the others too.
         is_alone = exactly and all(old == new for old, new in others)
         holds = _stale.is_borne_out if is_alone else _stale.is_constraint
         return all(holds(list(map(tuple, row)), others, self.weight, tolerance) for row in rows)

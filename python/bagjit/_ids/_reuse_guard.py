@@ -80,4 +80,4 @@ class ReuseGuard:
 
 
 def _if_touched(reuse: Reuse | None, weight: Tensor) -> Reuse | None:
-    return None if reuse is None or weight.is_meta or reuse.is_untouched(weight) else reuse
+    return None if reuse is None or not weight.is_cpu or reuse.is_untouched(weight) else reuse

@@ -4,6 +4,7 @@ Once a row has changed hands, such a copy holds the former id's values in it. An
 at all is stale in the row that changed hands last.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -41,10 +42,10 @@ def rows_in(
 def tolerance_of(weight: Tensor) -> float:
     """By what part of its norm a row may change. It is less where all rows are much alike."""
     rows = weight.detach()[:_SAMPLED_ROWS].double()
-    spread = 2 * float((rows - rows.mean(0)).norm() / rows.norm())
-    if len(rows) == 1 or not spread < 1:
+    spread, size = 2 * float(rows.dist(rows.mean(0))), float(rows.norm())
+    if len(rows) == 1 or not spread < size:
         return _NOISE
-    return max(_NOISE * spread, least_tolerance(weight.dtype))
+    return max(_NOISE * spread / size, least_tolerance(weight.dtype))
 
 
 def least_tolerance(dtype: torch.dtype) -> float:
@@ -103,13 +104,16 @@ def _are_bounded_or_rounded(row: Pairs, others: Pairs, values: Tensor) -> bool:
     least, most = map(float, values.aminmax())
     grids = [grid_of(new, values.dtype) for _, new in others[:_FEWEST_IN_ORDER]]
 
+    sample = values[:_SAMPLED_ROWS]
+    is_shared = functools.cache(lambda bound: int((values == bound).sum()) > 1)
+
     def is_constrained(a: float, b: float) -> bool:
         bounded, grid = min(max(a, least), most), grid_of(b, values.dtype)
         if a == b or (values.itemsize > 2 and abs(a - b) <= min([grid, *grids])):
             return True
         if not grid:
-            return b == bounded and int((values == b).sum()) > 1
-        is_sign = a * b >= 0 and (values.sign() * abs(b)).allclose(values)
+            return b == bounded and is_shared(b)
+        is_sign = a * b >= 0 and (sample.sign() * abs(b)).allclose(sample)
         return is_sign or math.isclose(b, bounded, rel_tol=_CHANCE)
 
     return all(is_constrained(a, b) for a, b in row)

@@ -176,9 +176,8 @@ class Watch:
         is_excused = set(rows.tolist()).__contains__
         watched: dict[int, _stale.Pairs] = {}
         for window, old, new in zip(windows, seen, _values_at(weight, windows, dtype), strict=True):
-            watched |= (
-                _rows_in(window, as_tensor(old, dtype), new, weight, is_excused) if old else {}
-            )
+            if old:
+                watched |= _rows_in(window, as_tensor(old, dtype), new, weight, is_excused)
         return list(chain(*watched.values()))
 
     def _cause_in(self, weight: Tensor, values: _Values, own: "Tracker") -> str | None:
@@ -226,7 +225,7 @@ class Watch:
     def _replaces(self, weight: Tensor, values: _Values, own: "Tracker") -> bool:
         """Whether the write is more than an update or a constraint."""
         assert self._seen is not None
-        state = own.state
+        state, width = own.state, self._shape[1]
         step, used = own.training.last_step(state), state.used
         last_steps = state.last_steps() if step >= self.first_unapplied else None
 
@@ -243,9 +242,7 @@ class Watch:
         for window, seen, now in zip(self._windows, self._seen, values, strict=True):
             if seen != now or (seen and values[-1] != self._seen[-1]):
                 rows = _rows_in(window, as_tensor(seen, self._dtype), now, weight, is_excused)
-                if seen != now and not _stale.only_adjusts(
-                    list(rows.values()), self._shape[1], tolerance
-                ):
+                if seen != now and not _stale.only_adjusts([*rows.values()], width, tolerance):
                     return True
                 watched |= rows
         handed = watched.pop(self._handed, None)
