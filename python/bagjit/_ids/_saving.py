@@ -10,6 +10,7 @@ from bagjit._ids._first_values import follow_moves, is_blank, learn_start
 from bagjit._ids._lock import changing, require_no_change_under_way
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._state import LiveState, adopted, own_copy
+from bagjit._ids._strays import require_no_strays
 from bagjit._ids._torchrec_tools import refuse_rebuilding
 
 
@@ -33,6 +34,8 @@ class SavesKeys(torch.nn.Module):
         if keys := keys_of(self):
             refuse_rebuilding(prefix)
         if isinstance(keys, IdMap):
+            require_no_change_under_way()
+            require_no_strays(self)
             _save(keys, destination, prefix, self.weight)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
@@ -51,7 +54,6 @@ class SavesKeys(torch.nn.Module):
 
 
 def _save(keys: IdMap, destination: dict[str, Any], prefix: str, weight: Tensor) -> None:
-    require_no_change_under_way()
     with changing:
         state = keys._tracker.settle(weight)
         if keys._tracker.was_blank and weight.requires_grad and weight.is_cpu:

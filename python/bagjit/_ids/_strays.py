@@ -40,6 +40,7 @@ _WINDOW = 64  # values, which every call reads. A table without ids has four tim
 # Updates by hand and constraints write at every step, and a search costs as much as a small step.
 _FIRST_SEARCHES, _SEARCHED_EVERY = 8, 64
 _FOR_INTERRUPTED_STEP = 5  # times the usual tolerance, since its momentum may have moved any row
+_ORIGINALS = ("weight_orig", "weight_v", *(f"parametrizations.weight.original{n}" for n in ("", 1)))
 
 
 _Values = tuple[bytes, ...]
@@ -128,6 +129,9 @@ class Watch:
     def _read(self, windows: tuple[slice, ...]) -> _Values:
         memory, (first, free, oldest, handed) = self._memory, windows
         return memory[first], memory[free], memory[oldest], memory[handed]  # type: ignore[return-value]
+
+    def has_no_values(self) -> bool:
+        return self._seen is None
 
     def is_as_noted(self, weight: Tensor) -> bool:
         _kept = weight.untyped_storage()  # since the weight's own thread may give it other memory
@@ -353,6 +357,22 @@ def look_at(table: Module | None) -> None:
 def require_no_strays(table: Module) -> None:
     if parts := _parts_of(table):
         parts[1].require_own_rows(parts[0])
+    elif (original := original_of(table)) is not None:
+        tracker: Tracker = vars(table)["id_map"]._tracker
+        tracker.tables.add(table)
+        tracker.follow_steps(original)
+        tracker.require_own_rows(original)
+
+
+def original_of(table: Module) -> Tensor | None:
+    """The rows from which pruning or a parametrization computes a dynamic table's weight."""
+    tracker = getattr(vars(table).get("id_map"), "_tracker", None)
+    if tracker is None or "weight" in table._parameters:
+        return None
+    parameters = dict(table.named_parameters())
+    shape = tracker.state.capacity, table.embedding_dim
+    found = (parameters[name] for name in _ORIGINALS if name in parameters)
+    return next((each for each in found if each.shape == shape), None)
 
 
 def watch(table: Module) -> None:

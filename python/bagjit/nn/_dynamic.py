@@ -103,7 +103,9 @@ class DynamicTable(SavesKeys):
     def __getstate__(self) -> Any:
         if isinstance(self.id_map, IdMap):
             require_no_change_under_way()
-            self.id_map._tracker.settle(self.weight)  # a copy could not tell that a step has ended
+            _strays.require_no_strays(self)
+            if hasattr(self, "weight"):  # a copy could not tell that a step has ended
+                self.id_map._tracker.settle(self.weight)
         state = super().__getstate__()
         buffers = {name: buffer for name, buffer in self._buffers.items() if name != MAP_BUFFER}
         return state | {"_buffers": buffers}
@@ -121,13 +123,17 @@ class DynamicTable(SavesKeys):
         if name == "id_map":
             self._show_map()
         elif name == "weight" and isinstance(keys := keys_of(self), IdMap):
-            keys._tracker.note_other_weight(value)
+            is_computed = _strays.original_of(self) is not None
+            if not is_computed:
+                keys._tracker.note_other_weight(value)
 
-    # Pruning and parametrizations take the weight away by one of these, and so out of sight.
+    # Pruning and parametrizations take the weight away, and give it back, by these.
 
     def __delattr__(self, name: str) -> None:
         if name == "weight":
             _strays.require_no_strays(self)
+            if "weight_orig" in self._parameters and isinstance(self.id_map, IdMap):
+                self.id_map._tracker.watch.forget()  # its mask is about to be applied for good
         super().__delattr__(name)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
@@ -135,6 +141,8 @@ class DynamicTable(SavesKeys):
         if name in ("weight_orig", "weight_v") and param is not None and isinstance(keys, IdMap):
             keys._tracker.require_own_rows(param)
         super().register_parameter(name, param)
+        if name == "weight" and isinstance(keys, IdMap) and keys._tracker.watch.has_no_values():
+            _strays.look_at(self)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
