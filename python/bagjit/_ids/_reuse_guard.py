@@ -60,8 +60,8 @@ class ReuseGuard:
             if earlier is not None:
                 judge(earlier, Write.SETTING if is_trainer else Write.PERTURBATION, False)
             if touched is not None:
-                is_final = is_trainer and not trains and self._awaits_optimizer(weight, touched)
-                write = Write.SETTING if is_before_step or is_final else self._passing_write()
+                is_due = is_trainer and not trains and self._awaits_optimizer(weight, touched)
+                write = Write.SETTING if is_before_step or is_due else self._passing_write()
                 judge(touched, write, is_in_step)
                 if written is None or not self._was_perturbed:
                     self._written, self._was_perturbed = touched, self.has_optimizer

@@ -10,7 +10,7 @@ from bagjit._ids._first_values import follow_moves, is_blank, learn_start
 from bagjit._ids._lock import changing, require_no_change_under_way
 from bagjit._ids._maps import IdMap, keys_of
 from bagjit._ids._state import LiveState, adopted, own_copy
-from bagjit._ids._strays import require_no_strays
+from bagjit._ids._strays import require_no_strays_in_original
 from bagjit._ids._torchrec_tools import refuse_rebuilding
 
 
@@ -35,7 +35,7 @@ class SavesKeys(torch.nn.Module):
             refuse_rebuilding(prefix)
         if isinstance(keys, IdMap):
             require_no_change_under_way()
-            require_no_strays(self)
+            require_no_strays_in_original(self)
             _save(keys, destination, prefix, self.weight)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:

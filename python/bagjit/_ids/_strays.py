@@ -357,7 +357,13 @@ def look_at(table: Module | None) -> None:
 def require_no_strays(table: Module) -> None:
     if parts := _parts_of(table):
         parts[1].require_own_rows(parts[0])
-    elif (original := original_of(table)) is not None:
+    else:
+        require_no_strays_in_original(table)
+
+
+def require_no_strays_in_original(table: Module) -> None:
+    """For callers that settle the weight, which shows nothing if it is computed."""
+    if (original := original_of(table)) is not None:
         tracker: Tracker = vars(table)["id_map"]._tracker
         tracker.tables.add(table)
         tracker.follow_steps(original)

@@ -19,7 +19,7 @@ from bagjit._ids._data_parallel import require_same_map
 from bagjit._ids._gradients import row_changes
 from bagjit._ids._lock import changing
 from bagjit._ids._maps import Hashing, IdMap, Keys, as_ids, as_int64, hash_settings, keys_of
-from bagjit._ids._strays import require_no_strays
+from bagjit._ids._strays import require_no_strays_in_original
 from bagjit._operations._checks import renorm
 from bagjit._operations._tickets import is_exporting
 from bagjit._plan import Form, Lookups
@@ -139,7 +139,7 @@ def _mapped(
         padding = None if padding is None else as_int64(padding, "padding_idx")
         admits = table.training and weight.requires_grad
         if not (admits or "weight" in table._parameters or "weight" in table._buffers):
-            require_no_strays(table)
+            require_no_strays_in_original(table)
         if wrapper is not None:
             require_same_map(wrapper, table, admits)
         if admits:

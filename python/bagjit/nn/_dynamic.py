@@ -103,7 +103,7 @@ class DynamicTable(SavesKeys):
     def __getstate__(self) -> Any:
         if isinstance(self.id_map, IdMap):
             require_no_change_under_way()
-            _strays.require_no_strays(self)
+            _strays.require_no_strays_in_original(self)
             if hasattr(self, "weight"):  # a copy could not tell that a step has ended
                 self.id_map._tracker.settle(self.weight)
         state = super().__getstate__()
